@@ -23,6 +23,7 @@ class Entry:
     # Component -> key in architectures.json, for planning without the Hub.
     architecture: Mapping[str, str] = field(default_factory=dict)
     gated: bool = False
+    parameter_bytes: int = 2  # in its files
     demo: bool = False
     steps: int | None = None
     guidance: float | None = None
@@ -99,6 +100,7 @@ _ENTRIES = (
         "XLabs canny",
         "XLabs-AI/flux-controlnet-canny-diffusers",
         "controlnet-xlabs",
+        parameter_bytes=4,
         steps=25,
         controls={"canny": (0.7, 1.0)},
     ),
@@ -134,7 +136,7 @@ _ENTRIES = (
         vae="sdxl-vae-fp16-fix",
     ),
     *(
-        Entry(name, "vae", title, f"madebyollin/{name}", "MIT", {"vae": name})
+        Entry(name, "vae", title, f"madebyollin/{name}", "MIT", {"vae": name}, parameter_bytes=4)
         for name, title in (
             ("sdxl-vae-fp16-fix", "SDXL VAE, fp16 fix"),
             ("taef1", "Tiny VAE for Flux"),

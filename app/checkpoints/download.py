@@ -3,15 +3,16 @@
 import contextlib
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants
+from huggingface_hub import constants, try_to_load_from_cache
 from huggingface_hub.utils import tqdm
 
+from app import catalog
 from app.checkpoints.sources import Source
-from app.checkpoints.stack import Part
+from app.checkpoints.stack import Part, Stack
 from app.errors import StudioError
 from app.units import transfer_text
 
@@ -25,6 +26,34 @@ def missing_files(parts: Iterable[Part]) -> list[tuple[Source, str]]:
     missing = [(source, file) for source, file in wanted.values() if not source.has_locally(file)]
     # Small files first, so that a cached model that has its weights has everything.
     return sorted(missing, key=lambda item: item[0].sizes[item[1]])
+
+
+def download_bytes(stack: Stack, parameters: Mapping[str, int]) -> int:
+    """What a first job would fetch. For catalog models it is an estimate, made offline."""
+    parts = (*stack.networks.values(), *stack.helpers.values())
+    size = sum(source.sizes[file] for source, file in missing_files(parts))
+    for name, part in stack.networks.items():
+        if part.catalog_entry:
+            entry = catalog.CATALOG[part.catalog_entry]
+            size += _not_cached_bytes(entry, name, parameters[name])
+    return size
+
+
+def _not_cached_bytes(entry: catalog.Entry, component: str, parameters: int) -> int:
+    expected = parameters * entry.parameter_bytes
+    folder = f"{component}/" if len(entry.architecture) > 1 else ""
+    config = try_to_load_from_cache(entry.repo, f"{folder}config.json")
+    if not isinstance(config, str):
+        return expected
+    files = Path(config).parent.glob("*.safetensors")
+    cached = sum(file.stat().st_size for file in files if file.is_file())
+    # A whole file in 16 bits is enough, whatever the catalog expects.
+    return 0 if cached >= 2 * parameters else expected - cached
+
+
+def free_disk_bytes() -> int:
+    cache = Path(constants.HF_HUB_CACHE)
+    return shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free
 
 
 def download(parts: Iterable[Part], report: Callable[[int, int], None]) -> None:
@@ -59,8 +88,7 @@ def _make_room(needed_bytes: int, repos: set[str]) -> None:
             with contextlib.suppress(OSError):
                 if time.time() - part.stat().st_mtime > _ABANDONED_SECONDS:
                     part.unlink()
-    free_bytes = shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free
-    if free_bytes < needed_bytes:
+    if (free_bytes := free_disk_bytes()) < needed_bytes:
         raise StudioError(
             f"The download is {transfer_text(needed_bytes)} and the disk has "
             f"{transfer_text(free_bytes)} free. Free some space, or point HF_HOME at a larger disk."

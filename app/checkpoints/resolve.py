@@ -125,7 +125,10 @@ class _Resolver:
         if not (entry and entry.architecture and self.offline):
             return open_source(entry.repo if entry else reference)
         configs = {name: catalog.architectures()[key] for name, key in entry.architecture.items()}
-        return {name: Part(config["_class_name"], config) for name, config in configs.items()}
+        return {
+            name: Part(config["_class_name"], config, catalog_entry=entry.name)
+            for name, config in configs.items()
+        }
 
     def _pipeline(
         self, kind: str, reference: str, base: str | None, replaced: Collection[str]

@@ -1,6 +1,5 @@
 """Recognises single-file checkpoints and LoRAs by their tensors' names."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -79,12 +78,10 @@ def parts(source: Source, shapes: Shapes, base: dict[str, Part]) -> dict[str, Pa
     }
 
 
-def lora_parameters(path: Path) -> tuple[int, int]:
-    """How many parameters a LoRA adds to the denoiser, and to the text encoders."""
+def lora_shapes(path: Path) -> Shapes:
     if not path.is_file():
         raise ModelError(f"LoRA {path.name} was not found. Give the path of a .safetensors file.")
     shapes = read_shapes(path)
     if kind_of(shapes) != "lora":
         raise ModelError(f"{path.name} is not a LoRA. If it is a checkpoint, give it as the model.")
-    text = sum(math.prod(s) for k, s in shapes.items() if k.startswith(("lora_te", "text_encoder")))
-    return sum(map(math.prod, shapes.values())) - text, text
+    return shapes

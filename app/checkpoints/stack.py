@@ -16,6 +16,7 @@ class Part:
     source: Source | None = None  # None for an architecture alone, which loads as random weights
     files: tuple[str, ...] = ()
     single_file: bool = False  # the tensors have their original names, not diffusers'
+    catalog_entry: str | None = None  # where an architecture alone would get its files
 
 
 @dataclass(frozen=True)

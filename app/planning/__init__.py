@@ -1,6 +1,6 @@
 """Models, GPUs and a request's size in; a Plan out. Pure arithmetic."""
 
-from app.planning.cards import PRESETS, Card, Host, assumed
+from app.planning.cards import PRESETS, Card, Host, Link, assumed
 from app.planning.graph import Workload
 from app.planning.plan import Arrangement, Plan, Rung
 from app.planning.planner import Planner
@@ -10,6 +10,7 @@ __all__ = [
     "Arrangement",
     "Card",
     "Host",
+    "Link",
     "Plan",
     "Planner",
     "Rung",

@@ -1,7 +1,8 @@
 """The GPUs that a plan is made for, real or assumed."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from app.errors import BadInput
 from app.settings import Hardware
@@ -18,17 +19,52 @@ class Card:
     used_bytes: int = 0  # by other programs
     capability: tuple[int, int] = (8, 6)
     flops: float = 60e12  # sustained, per second; an A10's unless measured
-    uuid: str | None = None
+    uuid: str | None = None  # only a real card has one
     unusable: str | None = None  # why torch cannot run on it, with the remedy
+    host_bytes_per_second: float = 8e9  # from host memory
+    measured: bool = False  # both of its speeds
+
+
+@dataclass(frozen=True)
+class Link:
+    """Direct copies from one card to another."""
+
+    sound: bool
+    bytes_per_second: float  # through host memory, if it is not sound
 
 
 @dataclass(frozen=True)
 class Host:
     cards: tuple[Card, ...]
     backend: str = "cuda"  # or "vgpu"; or "cpu", where a card is a core, for benchmarks
-    link_bytes_per_second: float = 4e9  # a slow PCIe link unless measured
-    measured: bool = False
+    link_bytes_per_second: float = 4e9  # for a pair that is not in `links`: a slow PCIe link
+    links: Mapping[tuple[int, int], Link] = field(default_factory=dict)  # by (source, target)
+    # Bytes a second that each of these cards sends in an all-reduce, where that was timed.
+    collectives: Mapping[frozenset[int], float] = field(default_factory=dict)
+    no_peer_access: bool = False  # NCCL failed its self-test with it
     no_collectives: str | None = None  # why `auto` must not use several processes for a picture
+    memory_bytes: int | None = None  # of host memory, that workers may take; None if unknown
+    fault: str | None = None  # why torch cannot use this machine's real GPUs, with the remedy
+
+    @property
+    def measured(self) -> bool:
+        """Whether every card's speeds, and every pair's, are measurements."""
+        pairs = itertools.permutations((card.index for card in self.cards), 2)
+        return all(card.measured for card in self.cards) and all(p in self.links for p in pairs)
+
+    def link_speed(self, source: int, target: int) -> float:
+        link = self.links.get((source, target))
+        return link.bytes_per_second if link else self.link_bytes_per_second
+
+    def collective_speed(self, cards: Iterable[int]) -> float:
+        """Until it is timed, that of the slowest copy, which it is unlikely to beat."""
+        group = frozenset(cards)
+        copies = itertools.starmap(self.link_speed, itertools.permutations(group, 2))
+        return self.collectives.get(group) or min(copies)
+
+    def allows_peer_access(self, cards: Iterable[int], via_host: bool) -> bool:
+        links = (self.links.get(pair) for pair in itertools.permutations(cards, 2))
+        return not (via_host or self.no_peer_access) and all(link.sound for link in links if link)
 
     def device(self, index: int) -> str:
         return "cpu" if self.backend == "cpu" else f"{self.backend}:{index}"

@@ -1,28 +1,23 @@
 """What one process needs for a request: weights by piece, and working memory by segment."""
 
 import functools
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from app.checkpoints import Stack
+from app.checkpoints.lora_sizes import LoraSize
 from app.planning.architectures import flux, text, unet, vae
-from app.planning.graph import BETWEEN, Piece, Step, Unit, Workload
+from app.planning.graph import BETWEEN, Count, Piece, Unit, Workload
 from app.planning.precision import SIZES
+from app.planning.segments import MARGIN, Segments, segments_of
+from app.planning.workspace import workspace_bytes
 
 _DENOISERS = {"FluxTransformer2DModel": flux.step, "UNet2DConditionModel": unet.step}
 
-
-@dataclass(frozen=True)
-class Segments:
-    """Entry [i, j] is for a card that runs units i to j - 1 of a step."""
-
-    denoising_bytes: np.ndarray
-    resting_bytes: np.ndarray  # still held while the VAE decodes
-    incoming_bytes: np.ndarray  # per step
-    rows: np.ndarray  # of the table below
-    unit_bytes: np.ndarray  # [row, unit]: held while that unit runs
+Bytes = TypeVar("Bytes", int, np.ndarray)
 
 
 class Footprint:
@@ -35,7 +30,10 @@ class Footprint:
         fp8: bool = False,
         ranks: int = 1,
         block_cache: bool = False,
+        workspaces: bool = False,
     ) -> None:
+        """``workspaces`` is for real GPUs, which need more than their tensors."""
+        self._workspaces = workspaces
         self.stack, self.work, self.dtypes, self.fp8, self.ranks = stack, work, dtypes, fp8, ranks
         denoiser, size = stack.networks[stack.denoiser], SIZES[dtypes[stack.denoiser]]
         self.step = _DENOISERS[denoiser.class_name](stack, work, size, ranks)
@@ -45,7 +43,7 @@ class Footprint:
             units, activations = text.encoder(name, stack.networks[name], stack.text_tokens)
             self.text += units
             self.text_working_bytes = max(
-                self.text_working_bytes, activations * SIZES[dtypes[name]]
+                self.text_working_bytes, int(MARGIN * activations * SIZES[dtypes[name]])
             )
         # Asked for again for each card of each candidate plan.
         self._vae_at = functools.cache(functools.partial(vae.autoencoder, stack.networks["vae"]))
@@ -53,22 +51,38 @@ class Footprint:
         self.divided = divided_components(stack, ranks)
         if block_cache:
             flux.add_block_cache(self.step, stack, work, size)
-        self._lora_shares = {}
-        for name, added in (
-            (stack.denoiser, work.lora_parameters),
-            ("text_encoder", work.text_lora_parameters),
-        ):
-            total = sum(piece.count.total for piece in self.pieces if piece.component == name)
-            self._lora_shares[name] = added / total
+        self._loras = self._loras_by_piece()
+        # A rank loads its LoRAs whole, and slices them before it encodes the text.
+        sliced_off = sum(lora.divisible - lora.divisible // ranks for lora in self._loras.values())
+        self.text_working_bytes = max(self.text_working_bytes, sliced_off * size)
+        # Home makes the finished picture fit for saving, in up to four copies.
+        finishing = len(self.step.units) - BETWEEN
+        self.step.hold(4 * self._picture_bytes("vae"), [0], finishing, finishing)
+        self.step.hold(self._picture_bytes(stack.denoiser), [0], finishing, len(self.step.units))
         for index, unit in enumerate(self.step.units if fp8 else ()):
-            widened = max(self.running_bytes(piece) for piece in unit.pieces if piece.is_block)
+            widened = max(self._call_bytes(piece) for piece in unit.pieces if piece.is_block)
             self.step.hold(widened, [index], index, index)
 
     @functools.cached_property
     def pieces(self) -> list[Piece]:
         return [piece for unit in (*self.step.units, *self.text, self.vae) for piece in unit.pieces]
 
+    @functools.cached_property
+    def parameters(self) -> Counter[str]:
+        """By component."""
+        counts: Counter[str] = Counter()
+        for piece in self.pieces:
+            counts[piece.component] += piece.count.total
+        return counts
+
     def stored_bytes(self, piece: Piece) -> int:
+        return self._stored[piece.name]
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, int]:
+        return {piece.name: self._stored_bytes(piece) for piece in self.pieces}
+
+    def _stored_bytes(self, piece: Piece) -> int:
         count, size = piece.count, SIZES[self.dtypes[piece.component]]
         if not (self.fp8 and piece.is_block):
             return self.running_bytes(piece)
@@ -77,30 +91,98 @@ class Footprint:
 
     def running_bytes(self, piece: Piece) -> int:
         """In the precision that it computes in, with its share of the LoRAs."""
-        count, dtype = piece.count, self.dtypes[piece.component]
+        return self._bytes(piece, piece.count)
+
+    def _call_bytes(self, piece: Piece) -> int:
+        """The most of it that is streamed in, or widened from fp8, at one time."""
+        return self._bytes(piece, piece.largest_call or piece.count)
+
+    def _bytes(self, piece: Piece, count: Count) -> int:
+        dtype, lora = self.dtypes[piece.component], self._loras.get(piece.name, LoraSize())
         ranks = self.ranks if piece.component in self.divided else 1
-        parameters = count.total - count.divisible + count.divisible // ranks
-        parameters += int(count.total * self._lora_shares.get(piece.component, 0))
+        divisible = count.divisible + lora.divisible
+        parameters = count.total + lora.total - divisible + divisible // ranks
         return parameters * SIZES[dtype] + (2 * count.float32 // ranks if dtype == "float16" else 0)
+
+    def _loras_by_piece(self) -> dict[str, LoraSize]:
+        """What lies in no known block counts at both ends of the denoiser."""
+        left, placed = dict(self.work.loras), {}
+        denoiser = [piece for piece in self.pieces if piece.component == self.stack.denoiser]
+        for piece in denoiser:
+            if piece.paths[0] in left:
+                placed[piece.name] = left.pop(piece.paths[0])
+        for unit in self.text:
+            if unit.component in left:
+                placed[unit.pieces[0].name] = left.pop(unit.component)
+        rest = LoraSize(sum(lora.total for lora in left.values()))
+        return placed | {denoiser[0].name: rest, denoiser[-1].name: rest}
+
+    def file_bytes(self, piece: Piece) -> int:
+        return int(piece.count.total * self._file_widths[piece.component])
+
+    @functools.cached_property
+    def _file_widths(self) -> dict[str, float]:
+        """Bytes a parameter. A single file may hold other networks too, so it is capped."""
+        widths = {}
+        for name, part in self.stack.networks.items():
+            size = sum(part.source.sizes[file] for file in part.files) if part.source else 0
+            widths[name] = min(size / self.parameters[name], 2 if part.single_file else 4) or 2
+        return widths
+
+    def streamed_bytes(self, piece: Piece) -> int:
+        """What travels to a card for each call."""
+        if self.fp8 and piece.is_block:
+            return self.stored_bytes(piece)
+        return self.file_bytes(piece) // (self.ranks if piece.component in self.divided else 1)
+
+    def pool_bytes(
+        self, tensor_bytes: Bytes, convolution_bytes: float = 0, *, first: bool = True
+    ) -> Bytes:
+        """What the allocator holds for a picture with so many bytes of tensors."""
+        if not self._workspaces:
+            return tensor_bytes
+        return tensor_bytes + workspace_bytes(tensor_bytes, convolution_bytes, first=first)
 
     def visiting_bytes(self, pieces: Iterable[Piece], streamed: Collection[str]) -> int:
         """The largest of these pieces that is streamed in. A step counts fp8 ones already."""
         visitors = (p for p in pieces if p.name in streamed and not (self.fp8 and p.is_block))
-        return max(map(self.running_bytes, visitors), default=0)
+        return max(map(self._call_bytes, visitors), default=0)
 
-    def vae_working_bytes(self, tiled: bool, decodes: bool = True) -> int:
-        part, work, size = self.stack.networks["vae"], self.work, SIZES[self.dtypes["vae"]]
-        tile = vae.tile_size(part.config) if tiled else max(work.width, work.height)
-        pixels = min(work.width, tile) * min(work.height, tile)
-        if not decodes:
-            return int(vae.encoding_activations(part, pixels) * size)
+    def _vae_pixels(self, tiled: bool) -> int:
+        work = self.work
+        tile = vae.tile_size(self.stack.networks["vae"].config)
+        return min(work.width, tile) * min(work.height, tile) if tiled else work.width * work.height
+
+    def _picture_bytes(self, component: str) -> int:
+        return 3 * self.work.width * self.work.height * SIZES[self.dtypes[component]]
+
+    @property
+    def vae_input_bytes(self) -> int:
+        """A picture on its way into the VAE: as it arrives, and in the VAE's precision."""
+        return self._picture_bytes(self.stack.denoiser) + self._picture_bytes("vae")
+
+    def encoding_bytes(self, tiled: bool) -> int:
+        """Before the first step, with the inputs that are held meanwhile."""
+        part, pixels = self.stack.networks["vae"], self._vae_pixels(tiled) * self.step.encodes
+        if self.work.previews:
+            side = vae.PALETTE_LATENTS * self.stack.vae_scale
+            pixels = max(pixels, (min(side, vae.tile_size(part.config)) if tiled else side) ** 2)
+        activations = vae.encoding_activations(part, pixels) * SIZES[self.dtypes["vae"]]
+        return int(MARGIN * (activations + self.vae_input_bytes + self.step.input_bytes))
+
+    def decoding_bytes(self, tiled: bool) -> int:
+        activations = self._vae_at(self._vae_pixels(tiled))[1] * SIZES[self.dtypes["vae"]]
         # Overlapping tiles, their rows and the joined picture are alive together.
-        joining = 12 * work.width * work.height if tiled else 0
-        return int((self._vae_at(pixels)[1] + joining) * size)
+        joining = 4 * self._picture_bytes("vae") if tiled else 0
+        return int(MARGIN * (activations + joining))
+
+    def vae_convolution_bytes(self, tiled: bool, decodes: bool = True) -> int:
+        channels = vae.convolution_channels(self.stack.networks["vae"], decodes)
+        return int(channels * self._vae_pixels(tiled) * SIZES[self.dtypes["vae"]])
 
     @functools.cached_property
     def segments(self) -> Segments:
-        return _segments(self.step, whole_only=self.ranks > 1)  # a rank runs every unit
+        return segments_of(self.step, whole_only=self.ranks > 1)  # a rank runs every unit
 
 
 def divided_components(stack: Stack, ranks: int) -> frozenset[str]:
@@ -110,35 +192,3 @@ def divided_components(stack: Stack, ranks: int) -> frozenset[str]:
     t5 = stack.networks["text_encoder_2"].config
     divides = t5["num_heads"] % ranks == 0 and t5["d_ff"] % ranks == 0
     return frozenset({"transformer", *stack.controlnets, *["text_encoder_2"] * divides})
-
-
-def _segments(step: Step, *, whole_only: bool) -> Segments:
-    count, buffers = len(step.units), step.buffers
-    uses = np.zeros((count + 1, len(buffers)), dtype=np.int16)
-    makes = np.zeros_like(uses)
-    for column, buffer in enumerate(buffers):
-        uses[[unit + 1 for unit in buffer.units], column] = 1
-        if buffer.maker is not None:
-            makes[buffer.maker + 1, column] = 1
-    uses, makes = uses.cumsum(axis=0, dtype=np.int16), makes.cumsum(axis=0, dtype=np.int16)
-    starts, ends = np.triu_indices(count + 1, count if whole_only else 1)
-    present = ((uses[ends] > uses[starts]) & (makes[ends] == makes[starts])).astype(np.float64)
-
-    sizes, first, last = np.array([(b.size_bytes, b.first, b.last) for b in buffers]).T
-    times = np.array(sorted({*range(count), *(t for t in first if t % 1 == BETWEEN), count}))
-    alive = sizes[:, None] * ((first[:, None] <= times) & (times <= last[:, None]))
-    held = present @ alive
-
-    def table(values: np.ndarray) -> np.ndarray:
-        full = np.zeros((count + 1, count + 1), dtype=np.int64)
-        full[starts, ends] = values
-        return full
-
-    incoming = present @ (sizes * (makes[-1] > 0))
-    return Segments(
-        denoising_bytes=table(held[:, :-1].max(axis=1)),
-        resting_bytes=table(held[:, -1]),
-        incoming_bytes=table(incoming),
-        rows=table(np.arange(len(starts))),
-        unit_bytes=held[:, times % 1 == 0],
-    )

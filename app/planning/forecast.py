@@ -1,31 +1,41 @@
-"""The memory, traffic and time that an arrangement will take."""
+"""The memory and traffic that an arrangement will take, put together as a Plan."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from app.planning import host_memory, timing
 from app.planning.cards import Host
 from app.planning.footprint import Footprint
-from app.planning.plan import Arrangement, Crossing, GpuForecast, Group, Plan, Rung
+from app.planning.plan import (
+    Arrangement,
+    Crossing,
+    GpuForecast,
+    Group,
+    HostForecast,
+    Plan,
+    Rung,
+    cards_of,
+)
 from app.units import memory_text, seconds_text
 
-# Estimates. A step cannot be faster than Python can issue it.
-_HOST_SECONDS_PER_STEP = 0.055
-_EXCHANGE_SECONDS = 30e-6
-_STREAM_BYTES_PER_SECOND = 8e9
-_ONCE_EFFICIENCY = 0.5  # of text encoding and the VAE, against denoising
+Stages = list[tuple[tuple[int, int], int]]  # (segment, card), in the order that they run
 
 
 @dataclass(frozen=True)
 class Needs:
-    component_bytes: Mapping[str, int]
-    working_bytes: int
-    lane_bytes: int
-    segment: tuple[int, int]  # the units of a step that the card runs
+    """One card's. A pool is a picture's tensors with the workspaces and gaps that go with them."""
+
+    component_bytes: Mapping[str, int] = field(default_factory=dict)
+    working_bytes: int = 0
+    pool_bytes: int = 0
+    lane_bytes: int = 0  # the tensors of a picture that waits for the card
+    lane_pool_bytes: int = 0
+    segment: tuple[int, int] = (0, 0)  # the units of a step that the card runs
 
     @property
     def one_picture_bytes(self) -> int:
-        return sum(self.component_bytes.values()) + self.working_bytes
+        return sum(self.component_bytes.values()) + self.pool_bytes
 
 
 def card_needs(
@@ -40,17 +50,34 @@ def card_needs(
     mine = [index for index, unit in enumerate(units) if cards[unit.pieces[0].name] == card]
     segment = (mine[0], mine[-1] + 1) if mine else (0, 0)
     denoising = int(footprint.segments.denoising_bytes[segment])
-    phases = [denoising]
+    stepping = denoising
     for index in mine if streamed else ():
         held = int(footprint.segments.unit_bytes[footprint.segments.rows[segment], index])
-        phases.append(held + footprint.visiting_bytes(units[index].pieces, streamed))
+        stepping = max(stepping, held + footprint.visiting_bytes(units[index].pieces, streamed))
+    phases = [(stepping, footprint.step.convolution_bytes)] if mine else []
+    waiting = denoising
     if text := [piece for piece in here if piece.component.startswith("text_encoder")]:
-        phases.append(footprint.text_working_bytes + footprint.visiting_bytes(text, streamed))
+        phases.append((footprint.text_working_bytes + footprint.visiting_bytes(text, streamed), 0))
+        waiting = max(waiting, footprint.text_working_bytes)
+    # Each picture has its own stream, and so its own pool, which stays as large as it has been.
+    # The VAE's share counts once: pictures take turns, and at its limit the allocator frees it.
+    pools = [footprint.pool_bytes(*phase, first=False) for phase in phases]
     if any(piece.component == "vae" for piece in here):
-        resting = int(footprint.segments.resting_bytes[segment])
-        phases.append(resting + footprint.vae_working_bytes(tiled, decodes))
-    # Pictures take turns on a card, so a waiting one holds at most its denoising tensors.
-    return Needs(dict(weights), max(phases), denoising, segment)
+        waiting = max(waiting, footprint.vae_input_bytes)
+        pools.append(footprint.pool_bytes(footprint.vae_input_bytes, first=False))
+        working = footprint.encoding_bytes(tiled)
+        if decodes:
+            resting = int(footprint.segments.resting_bytes[segment])
+            working = max(working, resting + footprint.decoding_bytes(tiled))
+        phases.append((working, footprint.vae_convolution_bytes(tiled, decodes)))
+    return Needs(
+        dict(weights),
+        working_bytes=max((tensors for tensors, _ in phases), default=0),
+        pool_bytes=max((footprint.pool_bytes(*phase) for phase in phases), default=0),
+        lane_bytes=waiting,
+        lane_pool_bytes=max(pools, default=0),
+        segment=segment,
+    )
 
 
 def assemble(
@@ -78,45 +105,35 @@ def assemble(
         rung = Rung.BLOCKS_STREAMED
 
     stages = [
-        sorted((needs[c].segment, c) for c in set(g[0].cards.values()) if needs[c].lane_bytes)
+        sorted((needs[c].segment, c) for c in set(g[0].cards.values()) if needs[c].segment[1])
         for g in groups
     ]
     # One more than the stages, so that a card has a picture waiting when it finishes another.
     depth = min(map(len, stages))
     lanes = 1 if one_lane or depth == 1 else depth + 1
     for card, need in needs.items():
-        if need.lane_bytes:
-            lanes = min(
-                lanes, 1 + max(0, budgets[card] - need.one_picture_bytes) // need.lane_bytes
-            )
+        if need.lane_pool_bytes:
+            spare = max(0, budgets[card] - need.one_picture_bytes)
+            lanes = min(lanes, 1 + spare // need.lane_pool_bytes)
     in_flight = min(lanes, -(-footprint.work.pictures // len(groups)))
+    gpus = [
+        _gpu(footprint, card.index, budgets[card.index], needs.get(card.index, Needs()), in_flight)
+        for card in host.cards
+    ]
 
     units, incoming = footprint.step.units, footprint.segments.incoming_bytes
-    share = footprint.ranks if footprint.divided else 1
-    gpus = []
-    for index in (known.index for known in host.cards):
-        need = needs.get(index, Needs({}, 0, 0, (0, 0)))
-        peak = need.one_picture_bytes + (in_flight - 1) * need.lane_bytes
-        flops = sum(unit.flops for unit in units[slice(*need.segment)]) / share
-        gpus.append(
-            GpuForecast(
-                index,
-                budgets[index],
-                need.component_bytes,
-                need.working_bytes,
-                need.lane_bytes,
-                peak,
-                flops,
-            )
-        )
     crossings = tuple(
         Crossing(units[segment[0]].pieces[0].name, source, target, int(incoming[segment]))
         for (_, source), (segment, target) in zip(stages[0], stages[0][1:], strict=False)
     )
-    traffic = sum(int(incoming[segment]) for segment, _ in stages[0])
-    if (ranks := footprint.ranks) > 1:
-        traffic = int(footprint.step.exchanged_bytes * 2 * (ranks - 1))
-    timings = [_seconds(footprint, group, host, gpus, traffic, lanes) for group in groups]
+    flops = {gpu.index: gpu.flops for gpu in gpus}
+    traffic = [_traffic(footprint, *pair, host) for pair in zip(groups, stages, strict=True)]
+    timings = [
+        timing.group_seconds(footprint, group, host, flops, seconds, lanes)
+        for group, (_, seconds) in zip(groups, traffic, strict=True)
+    ]
+    ranks = [rank for group in groups for rank in group]
+    memory = host_memory.forecast(footprint, ranks, host, gpus, in_flight)
     return Plan(
         strategy,
         tuple(groups),
@@ -127,45 +144,49 @@ def assemble(
         tiled,
         lanes,
         tuple(gpus),
+        memory,
         crossings,
-        traffic,
+        traffic_bytes=traffic[0][0],
         picture_seconds=timings[0][0],
         batch_seconds=1 / sum(1 / batch for _, batch in timings),
-        notes=_notes(footprint, groups[0][0], tiled),
+        notes=_notes(footprint, groups[0][0], tiled, host, memory),
     )
 
 
-def _streamed_bytes(footprint: Footprint, rank: Arrangement, *, blocks: bool) -> int:
-    pieces = (p for p in footprint.pieces if p.name in rank.streamed and p.is_block == blocks)
-    return sum(map(footprint.stored_bytes, pieces))
+def _gpu(footprint: Footprint, index: int, budget: int, need: Needs, in_flight: int) -> GpuForecast:
+    weights, waiting = sum(need.component_bytes.values()), in_flight - 1
+    peak = weights + need.working_bytes + waiting * need.lane_bytes
+    needed = need.one_picture_bytes + waiting * need.lane_pool_bytes
+    share = footprint.ranks if footprint.divided else 1
+    flops = sum(unit.flops for unit in footprint.step.units[slice(*need.segment)]) / share
+    return GpuForecast(
+        index,
+        budget,
+        need.component_bytes,
+        need.working_bytes,
+        need.lane_bytes,
+        peak,
+        flops,
+        workspace_bytes=needed - peak,
+    )
 
 
-def _seconds(
-    footprint: Footprint,
-    group: Group,
-    host: Host,
-    gpus: Sequence[GpuForecast],
-    traffic: int,
-    lanes: int,
-) -> tuple[float, float]:
-    """For one picture alone, and per picture of a long batch."""
-    speeds = {card.index: card.flops for card in host.cards}
-    cards = {card for rank in group for card in rank.cards.values()}
-    busy = [gpu.flops / speeds[gpu.index] for gpu in gpus if gpu.index in cards]
-    ranks, rank = len(group), group[0]
-    step = max(sum(busy) if ranks == 1 else max(busy), _HOST_SECONDS_PER_STEP)
-    step += traffic / ranks / host.link_bytes_per_second
-    step += footprint.step.exchanges * _EXCHANGE_SECONDS * (ranks > 1)
-    step += _streamed_bytes(footprint, rank, blocks=True) / _STREAM_BYTES_PER_SECOND
-    once = _streamed_bytes(footprint, rank, blocks=False) / _STREAM_BYTES_PER_SECOND
-    for unit in (*footprint.text, footprint.vae):
-        once += unit.flops / speeds[rank.cards[unit.pieces[0].name]] / _ONCE_EFFICIENCY
-    steps = footprint.work.steps
-    overlapped = max(step / lanes, max(busy), _HOST_SECONDS_PER_STEP)
-    return steps * step + once, steps * overlapped + once
+def _traffic(footprint: Footprint, group: Group, stages: Stages, host: Host) -> tuple[int, float]:
+    """The bytes between a group's cards in a step, and the seconds that they take."""
+    if (ranks := len(group)) > 1:
+        size = int(footprint.step.exchanged_bytes * 2 * (ranks - 1))
+        return size, size / ranks / host.collective_speed(cards_of(group))
+    size, seconds = 0, 0.0
+    for position, (segment, card) in enumerate(stages):
+        incoming = int(footprint.segments.incoming_bytes[segment])
+        source = stages[position - 1][1]  # the first card gets the prediction from the last
+        size, seconds = size + incoming, seconds + incoming / host.link_speed(source, card)
+    return size, seconds
 
 
-def _notes(footprint: Footprint, rank: Arrangement, tiled: bool) -> tuple[str, ...]:
+def _notes(
+    footprint: Footprint, rank: Arrangement, tiled: bool, host: Host, memory: HostForecast
+) -> tuple[str, ...]:
     notes = []
     if tiled:
         notes.append(
@@ -175,14 +196,21 @@ def _notes(footprint: Footprint, rank: Arrangement, tiled: bool) -> tuple[str, .
         (False, "The text encoders", "each new prompt"),
         (True, "Some denoiser blocks", "each step"),
     ):
-        if size := _streamed_bytes(footprint, rank, blocks=blocks):
+        pieces = (p for p in footprint.pieces if p.name in rank.streamed and p.is_block == blocks)
+        if size := sum(map(footprint.streamed_bytes, pieces)):
+            seconds = timing.streaming_seconds(footprint, rank, host, blocks=blocks)
             notes.append(
                 f"{what} ({memory_text(size)}) stay in host memory and stream through a GPU, "
-                f"which adds an estimated {seconds_text(size / _STREAM_BYTES_PER_SECOND)} to {when}"
-                "."
+                f"which adds an estimated {seconds_text(seconds)} to {when}."
             )
             if blocks and not footprint.fp8:
                 notes.append("fp8 storage (--fp8) would stream less, but changes the picture.")
+    if memory.fits and memory.available_bytes and memory.total_bytes > memory.available_bytes:
+        notes.append(
+            f"The plan wants {memory_text(memory.total_bytes)} of host memory and "
+            f"{memory_text(memory.available_bytes)} is available, so streamed weights will be "
+            "read from the disk again and again, which is much slower."
+        )
     if footprint.fp8:
         notes.append("Denoiser weights are stored in fp8, which changes the picture.")
     return tuple(notes)

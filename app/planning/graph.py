@@ -4,6 +4,8 @@ import functools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from app.checkpoints.lora_sizes import LoraSizes
+
 BETWEEN = 0.5
 
 
@@ -54,6 +56,7 @@ class Piece:
     paths: tuple[str, ...]  # within the component
     count: Count
     is_block: bool = False  # a denoiser's blocks can be streamed, or stored in fp8
+    largest_call: Count | None = None  # of its modules, if they are called one after another
 
     @functools.cached_property
     def name(self) -> str:
@@ -97,6 +100,9 @@ class Step:
     buffers: list[Buffer] = field(default_factory=list)
     exchanged_bytes: float = 0.0  # that each rank all-reduces or gathers
     exchanges: int = 0
+    encodes: bool = True  # whether the input picture goes through the VAE
+    input_bytes: float = 0.0  # on home while the VAE encodes: the prompt's and the latents
+    convolution_bytes: float = 0.0  # the input and output of its largest convolution
 
     def add(self, unit: Unit, working_bytes: float) -> int:
         index = len(self.units)
@@ -128,6 +134,6 @@ class Workload:
     steps: int = 28
     controls: int = 1
     guided: bool = True  # SDXL's classifier-free guidance, which doubles the batch
-    lora_parameters: int = 0
-    text_lora_parameters: int = 0
+    loras: LoraSizes = field(default_factory=dict)
     pictures: int = 1  # that may be wanted at once
+    previews: bool = False

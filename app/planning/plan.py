@@ -28,6 +28,10 @@ class Arrangement:
 Group = tuple[Arrangement, ...]  # one for each rank
 
 
+def cards_of(group: Group) -> frozenset[int]:
+    return frozenset(card for rank in group for card in rank.cards.values())
+
+
 @dataclass(frozen=True)
 class GpuForecast:
     index: int
@@ -37,10 +41,30 @@ class GpuForecast:
     lane_bytes: int  # more for each further picture in flight
     peak_bytes: int  # for the pictures that the request can have in flight
     flops: float  # per step
+    workspace_bytes: int = 0  # beside the tensors: cuDNN's and cuBLAS's, and the allocator's pools
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.peak_bytes + self.workspace_bytes
 
     @property
     def weights_bytes(self) -> int:
         return sum(self.component_bytes.values())
+
+
+@dataclass(frozen=True)
+class HostForecast:
+    private_bytes: int  # without which a worker is killed
+    cache_bytes: int  # streamed weights; without room in the file cache they come from the disk
+    available_bytes: int | None
+
+    @property
+    def total_bytes(self) -> int:
+        return self.private_bytes + self.cache_bytes
+
+    @property
+    def fits(self) -> bool:
+        return self.available_bytes is None or self.private_bytes <= self.available_bytes
 
 
 @dataclass(frozen=True)
@@ -64,6 +88,7 @@ class Plan:
     tile_vae: bool
     lanes: int  # pictures that a group may have in flight
     gpus: tuple[GpuForecast, ...]
+    host: HostForecast
     crossings: tuple[Crossing, ...]
     traffic_bytes: int  # between cards, per step of one picture
     picture_seconds: float  # estimated, for one picture alone
@@ -73,8 +98,8 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return all(gpu.peak_bytes <= gpu.budget_bytes for gpu in self.gpus)
+        return self.host.fits and all(gpu.needed_bytes <= gpu.budget_bytes for gpu in self.gpus)
 
     @property
     def cards_per_picture(self) -> int:
-        return len({card for rank in self.groups[0] for card in rank.cards.values()})
+        return len(cards_of(self.groups[0]))

@@ -11,7 +11,7 @@ from app.planning.cards import Card, Host
 from app.planning.footprint import Footprint
 from app.planning.forecast import assemble
 from app.planning.graph import Workload
-from app.planning.plan import Group, Plan, Rung
+from app.planning.plan import Group, HostForecast, Plan, Rung
 from app.planning.staging import Stager
 from app.settings import STRATEGIES, Hardware
 from app.units import memory_text, seconds_text
@@ -34,14 +34,19 @@ class Planner:
     ) -> None:
         """``ceiling_bytes`` bounds a GPU's budget, after an out-of-memory error."""
         self.stack, self.work, self.hardware = stack, work, hardware
-        self.host, self._ceilings = host.selected(hardware), ceiling_bytes or {}
+        self.host = host.selected(hardware)
         self.budgets = {card.index: host.budget_bytes(card, hardware) for card in self.host.cards}
-        for index in self.budgets.keys() & self._ceilings.keys():
-            self.budgets[index] = min(self.budgets[index], self._ceilings[index])
+        self._ceilings = {
+            index: ceiling
+            for index, ceiling in (ceiling_bytes or {}).items()
+            if ceiling < self.budgets.get(index, 0)
+        }
+        self.budgets |= self._ceilings
         self.dtypes = precision.choose(stack, self.host, hardware.dtype)
         self._pins = {name: card for name, card in hardware.pin.items() if name in stack.networks}
         self._caching = bool(hardware.block_cache) and stack.denoiser == "transformer"
         self._stagers: dict[int, Stager] = {}
+        self._beyond_host: list[HostForecast] = []  # of plans that only the host cannot hold
 
     def plan(self) -> Plan:
         """Raises DoesNotFit, saying what is missing and what would fit."""
@@ -49,6 +54,7 @@ class Planner:
             return replace(self.named(self.hardware.strategy), reason="Chosen by name.")
         if reason := self._obstacle("stages"):
             raise DoesNotFit(reason)
+        self._beyond_host = []
         for rung in Rung:
             if candidates := [*self._auto_candidates(rung)]:
                 return self._choose(candidates)
@@ -57,7 +63,7 @@ class Planner:
     def named(self, strategy: str) -> Plan:
         if reason := self._obstacle(strategy):
             raise DoesNotFit(reason)
-        sizes = self._group_sizes(strategy)
+        sizes, self._beyond_host = self._group_sizes(strategy), []
         for rung in Rung:
             for size in sizes:
                 if plan := self._build(
@@ -83,15 +89,29 @@ class Planner:
         """The forecast for this request on a placement that is already loaded. It may not fit."""
         return replace(self._assemble(loaded.strategy, loaded.groups), reason=loaded.reason)
 
+    @property
+    def parameters(self) -> Mapping[str, int]:
+        """By component."""
+        return self._stager(1).footprint.parameters
+
     def _stager(self, ranks: int) -> Stager:
         if ranks not in self._stagers:
-            options = {"fp8": self.hardware.fp8, "block_cache": self._caching}
-            footprint = Footprint(self.stack, self.work, self.dtypes, ranks=ranks, **options)
+            footprint = Footprint(
+                self.stack,
+                self.work,
+                self.dtypes,
+                ranks=ranks,
+                fp8=self.hardware.fp8,
+                block_cache=self._caching,
+                workspaces=self.host.backend == "cuda",
+            )
             self._stagers[ranks] = Stager(footprint, self.budgets, self._pins)
         return self._stagers[ranks]
 
     def _obstacle(self, strategy: str) -> str | None:
         if reason := support.obstacle(strategy, self.stack, self.hardware):
+            return reason
+        if reason := precision.obstacle(self.host, self.hardware.dtype):
             return reason
         if self.hardware.compile and self.host.backend == "vgpu":
             return "Virtual GPUs have no compiler. Switch compile off."
@@ -136,15 +156,19 @@ class Planner:
         for start in range(0, count * size, size):
             if group := self._group(strategy, cards[start : start + size], rung, use_all):
                 groups.append(group)
-        if len(groups) < (2 if strategy == "replicas" else 1):
-            return None
-        return self._assemble(strategy, groups)
+        while len(groups) >= (2 if strategy == "replicas" else 1):
+            if (plan := self._assemble(strategy, groups)).host.fits:
+                return plan
+            self._beyond_host.append(plan.host)
+            groups.pop()  # each has processes of its own
+        return None
 
     def _group(
         self, strategy: str, cards: Sequence[Card], rung: Rung, use_all: bool
     ) -> Group | None:
         if strategy in ("stages", "replicas"):
-            found = self._stager(1).arrange(cards, rung, use_all=use_all)
+            batch = self.work.pictures > 1 and not self.hardware.compile
+            found = self._stager(1).arrange(cards, rung, use_all=use_all, batch=batch)
             return (found,) if found else None
         ranks = [self._stager(len(cards)).arrange([card], rung) for card in cards]
         return tuple(filter(None, ranks)) if all(ranks) else None
@@ -156,7 +180,14 @@ class Planner:
         if self._caching:
             note = "First-block caching skips most of some steps, which changes the picture."
             plan = replace(plan, notes=(*plan.notes, note))
-        return plan
+        return replace(plan, notes=(*plan.notes, *self._ceiling_notes()))
+
+    def _ceiling_notes(self) -> list[str]:
+        return [
+            f"GPU {index} has run out of memory, so only {memory_text(ceiling)} of it is planned "
+            "for, until Unload or a change of hardware settings."
+            for index, ceiling in sorted(self._ceilings.items())
+        ]
 
     def _auto_candidates(self, rung: Rung) -> Iterator[Plan]:
         count, pictures = len(self.host.cards), self.work.pictures
@@ -174,14 +205,14 @@ class Planner:
                 )
             if pictures > 1 and size < count and self.hardware.prefer == "throughput":
                 yield from filter(None, [self._build("stages", count, rung, 1)])
-        helps = {
-            "guidance": self.work.guided,
-            "tensor": self.host.link_bytes_per_second >= _TENSOR_LINK_BYTES_PER_SECOND,
-        }
-        for strategy in () if self.host.no_collectives else filter(helps.get, helps):
-            if not self._obstacle(strategy):
-                for size in self._group_sizes(strategy):
-                    yield from filter(None, [self._build(strategy, size, rung, pictures)])
+        if self.host.no_collectives:
+            return
+        if self.work.guided and not self._obstacle("guidance"):
+            yield from filter(None, [self._build("guidance", 2, rung, pictures)])
+        for size in () if self._obstacle("tensor") else self._group_sizes("tensor"):
+            first = (card.index for card in self._ranked()[:size])
+            if self.host.collective_speed(first) >= _TENSOR_LINK_BYTES_PER_SECOND:
+                yield from filter(None, [self._build("tensor", size, rung, pictures)])
 
     def _choose(self, candidates: list[Plan]) -> Plan:
         latency = self.hardware.prefer == "latency"
@@ -208,6 +239,10 @@ class Planner:
         return replace(chosen, reason=reason)
 
     def _shortfall(self, ranks: int, cards: Sequence[Card]) -> DoesNotFit:
+        if self._beyond_host:
+            return _host_shortfall(
+                min(self._beyond_host, key=lambda h: h.private_bytes), self.hardware
+            )
         footprint, work = self._stager(ranks).footprint, self.work
 
         def fits_with(extra_bytes: int) -> bool:
@@ -233,5 +268,18 @@ class Planner:
         return DoesNotFit(
             f"{work.width}x{work.height} does not fit, even with the weights streamed from host "
             f"memory: {memory_text(missing)} is missing{' on each GPU' * (len(cards) > 1)}. "
-            f"{advice}"
+            + " ".join([advice, *self._ceiling_notes()])
         )
+
+
+def _host_shortfall(least: HostForecast, hardware: Hardware) -> DoesNotFit:
+    remedies = ["Close other programs", "raise the container's memory limit"]
+    if hardware.strategy not in ("auto", "stages"):
+        remedies.append("use the stages strategy, which needs one process")
+    if hardware.fp8:
+        remedies.append("switch fp8 off, so that streamed weights stay in their files")
+    return DoesNotFit(
+        f"The GPUs have room, but the workers need {memory_text(least.private_bytes)} of host "
+        f"memory and {memory_text(least.available_bytes or 0)} is available, so they would be "
+        f"killed. {', or '.join(remedies)}."
+    )

@@ -6,12 +6,27 @@ from app.planning.cards import Host
 SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
+def has_bfloat16(host: Host) -> bool:
+    """Older cards claim it, but emulate it, and have no fused attention for it."""
+    return all(card.capability >= (8, 0) for card in host.cards)
+
+
+def obstacle(host: Host, asked: str) -> str | None:
+    if asked != "bfloat16" or has_bfloat16(host):
+        return None
+    old = min(host.cards, key=lambda card: card.capability)
+    return (
+        f"bfloat16 needs compute capability 8.0, and GPU {old.index} ({old.name}) has "
+        f"{old.capability[0]}.{old.capability[1]}: its attention would take several GiB more, and "
+        "be slow. Choose the precision auto, float16 or float32 (--dtype)."
+    )
+
+
 def choose(stack: Stack, host: Host, asked: str) -> dict[str, str]:
     dtype = asked
     if asked == "auto":
-        # Older cards claim bfloat16 but emulate it. SDXL's weights were published in float16.
-        native = all(card.capability >= (8, 0) for card in host.cards)
-        dtype = "bfloat16" if native and stack.denoiser == "transformer" else "float16"
+        # SDXL's weights were published in float16.
+        dtype = "bfloat16" if has_bfloat16(host) and stack.denoiser == "transformer" else "float16"
         dtype = dtype if host.backend == "cuda" else "float32"
     dtypes = dict.fromkeys(stack.networks, dtype)
     vae = stack.networks["vae"]

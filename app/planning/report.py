@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from app.planning.cards import Host
-from app.planning.plan import Plan
+from app.planning.plan import HostForecast, Plan, cards_of
 from app.units import memory_text, seconds_text, transfer_text
 
 
@@ -38,7 +38,13 @@ def as_json(
     """``outcome`` is a Plan, or the reason why there is none."""
     if isinstance(outcome, str):
         gpus = [
-            {"index": i, "weights_bytes": 0, "peak_bytes": 0, "budget_bytes": b}
+            {
+                "index": i,
+                "weights_bytes": 0,
+                "peak_bytes": 0,
+                "workspace_bytes": 0,
+                "budget_bytes": b,
+            }
             for i, b in budgets.items()
         ]
         return {
@@ -46,21 +52,26 @@ def as_json(
             "strategy": strategy,
             "reason": outcome,
             "placement": {},
+            "host_bytes": 0,
+            "host_available_bytes": host.memory_bytes,
             "gpus": gpus,
         }
-    fields = ("index", "weights_bytes", "peak_bytes", "budget_bytes")
+    fields = ("index", "weights_bytes", "peak_bytes", "workspace_bytes", "budget_bytes")
     return {
         "fits": True,
         "strategy": outcome.strategy,
         "reason": outcome.reason,
         "notes": list(outcome.notes),
         "dtypes": dict(outcome.dtypes),
-        "groups": [sorted({c for rank in g for c in rank.cards.values()}) for g in outcome.groups],
+        "groups": [sorted(cards_of(g)) for g in outcome.groups],
         "pictures_in_flight": outcome.lanes,
         "tile_vae": outcome.tile_vae,
         "traffic_bytes_per_step": outcome.traffic_bytes,
         "estimated_picture_seconds": round(outcome.picture_seconds, 2),
         "estimated_batch_seconds": round(outcome.batch_seconds, 2),
+        "host_bytes": outcome.host.total_bytes,
+        "host_cache_bytes": outcome.host.cache_bytes,
+        "host_available_bytes": host.memory_bytes,
         "cuts": [vars(crossing) for crossing in outcome.crossings],
         "placement": placement(outcome, host),
         "gpus": [
@@ -85,12 +96,25 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def host_text(memory: HostForecast) -> str:
+    text = f"Host memory: an estimated {memory_text(memory.total_bytes)}"
+    if memory.cache_bytes:
+        text += f", of which {memory_text(memory.cache_bytes)} is file cache for streamed weights"
+    if memory.available_bytes is not None:
+        text += f"; {memory_text(memory.available_bytes)} is available"
+    return f"{text}."
+
+
 def as_text(plan: Plan, host: Host) -> str:
     total_flops = sum(gpu.flops for gpu in plan.gpus) / len(plan.groups)
     names = {card.index: card.name for card in host.cards}
-    gpus: list[tuple[str, ...]] = [("GPU", "name", "weights", "peak", "budget", "share of a step")]
+    gpus: list[tuple[str, ...]] = [
+        ("GPU", "name", "weights", "peak", "workspace", "budget", "share of a step")
+    ]
     for gpu in plan.gpus:
-        sizes = map(memory_text, (gpu.weights_bytes, gpu.peak_bytes, gpu.budget_bytes))
+        sizes = map(
+            memory_text, (gpu.weights_bytes, gpu.peak_bytes, gpu.workspace_bytes, gpu.budget_bytes)
+        )
         gpus.append((str(gpu.index), names[gpu.index], *sizes, f"{gpu.flops / total_flops:.0%}"))
     modules = [("modules", "device"), *runs(plan, host)]
     cuts = [
@@ -108,7 +132,12 @@ def as_text(plan: Plan, host: Host) -> str:
         f"{transfer_text(plan.traffic_bytes)} between GPUs a step."
     )
     return "\n\n".join(
-        ["\n".join(summary), table(gpus), table(modules), "\n".join([*cuts, estimate])]
+        [
+            "\n".join(summary),
+            table(gpus),
+            table(modules),
+            "\n".join([*cuts, estimate, host_text(plan.host)]),
+        ]
     )
 
 

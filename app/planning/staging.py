@@ -39,15 +39,17 @@ class Stager:
         self._arranged: dict[tuple[object, ...], Arrangement | None] = {}
 
     def arrange(
-        self, cards: Sequence[Card], rung: Rung, *, use_all: bool = False
+        self, cards: Sequence[Card], rung: Rung, *, use_all: bool = False, batch: bool = False
     ) -> Arrangement | None:
         """Alike sets of cards are solved once, and the answer is relabelled."""
         shape = tuple(
             (self.budgets[c.index], c.flops, c.index if self.pins else None) for c in cards
         )
-        key = shape, rung, use_all
+        key = shape, rung, use_all, batch
         if key not in self._arranged:
             found = self._arrange(cards, rung, use_all)
+            if found and batch and len(cards) > 1 and rung < Rung.BLOCKS_STREAMED:
+                found = self._with_room_for_two(found, cards, rung, use_all)
             positions = {card.index: position for position, card in enumerate(cards)}
             self._arranged[key] = found and _relabel(found, positions)
         found = self._arranged[key]
@@ -87,6 +89,20 @@ class Stager:
                 *_, cut, order = min(cuts, key=lambda found: found[:2])
                 return self._tidy(self._from_cut(cut, order, streamed), cards, tiled)
         return None
+
+    def _with_room_for_two(
+        self, found: Arrangement, cards: Sequence[Card], rung: Rung, use_all: bool
+    ) -> Arrangement:
+        """The solver may fill a card, and without a second picture in flight the others wait."""
+        needs = {
+            c.index: card_needs(self.footprint, found, c.index, rung >= Rung.TILED) for c in cards
+        }
+        budgets = {
+            index: self.budgets[index] - need.lane_pool_bytes for index, need in needs.items()
+        }
+        if all(need.one_picture_bytes <= budgets[index] for index, need in needs.items()):
+            return found
+        return Stager(self.footprint, budgets, self.pins)._arrange(cards, rung, use_all) or found
 
     def _streamed(self, rung: Rung, blocks: int) -> frozenset[str]:
         text = self.footprint.text if rung >= Rung.TEXT_STREAMED else []
@@ -138,13 +154,21 @@ class Stager:
         weights = sums[None, :] - sums[:, None]
         starts, ends = np.indices(weights.shape)
         visiting = footprint.visiting_bytes((p for unit in units for p in unit.pieces), streamed)
-        denoising = np.where(ends > starts, segments.denoising_bytes + visiting, 0)
-        decoding = np.maximum(
-            denoising, segments.resting_bytes + footprint.vae_working_bytes(tiled)
+        denoising = footprint.pool_bytes(
+            segments.denoising_bytes + visiting, footprint.step.convolution_bytes
         )
-        text_working = footprint.text_working_bytes
-        text_working += footprint.visiting_bytes(
-            (p for u in footprint.text for p in u.pieces), streamed
+        denoising = np.where(ends > starts, denoising, 0)
+        decoding = footprint.pool_bytes(
+            np.maximum(
+                segments.resting_bytes + footprint.decoding_bytes(tiled),
+                footprint.encoding_bytes(tiled),
+            ),
+            footprint.vae_convolution_bytes(tiled),
+        )
+        decoding = np.maximum(denoising, decoding)
+        text = (piece for unit in footprint.text for piece in unit.pieces)
+        text_working = footprint.pool_bytes(
+            footprint.text_working_bytes + footprint.visiting_bytes(text, streamed)
         )
         needs = (
             (weights, denoising),

@@ -2,17 +2,22 @@
 
 import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from unittest import mock
 
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 from app.checkpoints import Selection
 from app.checkpoints.synthetic import full_size
-from app.jobs import Control, FluxRequest, InpaintRequest
+from app.jobs import Control, FluxRequest, InpaintRequest, Lora
 from app.planning import Planner, Workload, assumed
 from app.protocol import Draw, Load
 from app.settings import Hardware
 from app.units import GIB, parse_cards
-from app.worker import virtual
+from app.worker import loading, virtual
 from app.worker.runner import Runner
 from app.worker.service import Channel
 
@@ -25,6 +30,75 @@ def flux(*controlnets):
 
 def sdxl():
     return full_size(Selection("inpaint", "sdxl-inpaint"))
+
+
+def request_for(stack, size, steps, controls):
+    picture, shared = Image.new("RGB", size), {"size": size, "steps": steps, "guidance": 3.5}
+    if stack.kind == "flux":
+        control = Control(image=picture, scale=0.7, end=1.0, mode=0)
+        return FluxRequest(**shared, controls=(control,) * controls)
+    return InpaintRequest(**shared, image=picture, mask=picture.convert("L"), strength=1)
+
+
+def lora_shapes(stack, rank, mark):
+    """On the denoiser's linear layers with the mark in their paths, and on CLIP's attention."""
+    shapes = {}
+    for name, wanted in ((stack.denoiser, mark), ("text_encoder", "_proj")):
+        for path, layer in loading.build(stack.networks[name]).named_modules():
+            if isinstance(layer, torch.nn.Linear) and wanted in path:
+                shapes[f"{name}.{path}.lora_A.weight"] = rank, layer.in_features
+                shapes[f"{name}.{path}.lora_B.weight"] = layer.out_features, rank
+    return shapes
+
+
+class LoneRank:
+    """Stands for the other ranks, so that one can be counted in this process."""
+
+    def __init__(self, setup, device):
+        self.rank, self.count = setup.rank, len(setup.plan.groups[setup.group])
+
+    def sum(self, tensor):
+        return tensor
+
+    def gather(self, tensor):
+        return torch.cat([tensor] * self.count)
+
+    def agree_to_stop(self, wish, position):
+        return wish
+
+
+def peaks(rig, folder):
+    """By card, for the rig's first group. Its cards are just as large as the plan was told."""
+    request = request_for(rig.stack, (rig.work.width, rig.work.height), 3, rig.work.controls)
+    if rig.lora:
+        path = folder / "lora.safetensors"
+        save_file({key: torch.full(shape, 0.01).half() for key, shape in rig.lora.items()}, path)
+        request = replace(request, loras=(Lora(str(path)),))
+    in_flight, counted = min(rig.work.pictures, rig.plan.lanes), {}
+    draws = [
+        Draw(request, f"a cat {seed}", seed, rig.plan.tile_vae, rig.work.previews)
+        for seed in range(in_flight + (in_flight > 1))
+    ]
+    ranks = len(rig.plan.groups[0])
+    for rank in {0, ranks - 1}:
+        runner = Runner(
+            Load(
+                rig.stack,
+                rig.host,
+                rig.hardware,
+                rig.plan,
+                rank=rank,
+                store=folder if ranks > 1 else None,
+            ),
+            weightless=True,
+        )
+        with mock.patch("app.worker.runner.connect", LoneRank):
+            runner.start(SILENT)
+        virtual.machine.reset_counters()  # of the link test, on empty cards
+        with ThreadPoolExecutor(in_flight) as lanes:
+            list(lanes.map(runner.run, draws, [SILENT] * len(draws)))
+        counted |= {card: virtual.machine.cards[card].peak_bytes for card in runner.networks.cards}
+    return counted
 
 
 class Counted:
@@ -45,13 +119,8 @@ class Counted:
 
     def draw(self, size, steps=2):
         """Returns the forecast for this size, and the machine that counted it."""
-        plan, picture = self.planner(size).refit(self.plan), Image.new("RGB", size)
-        shared = {"size": size, "steps": steps, "guidance": 3.5}
-        if self.stack.kind == "flux":
-            control = Control(image=picture, scale=0.7, end=1.0, mode=0)
-            request = FluxRequest(**shared, controls=(control,) * self.controls)
-        else:
-            request = InpaintRequest(**shared, image=picture, mask=picture.convert("L"), strength=1)
+        plan = self.planner(size).refit(self.plan)
+        request = request_for(self.stack, size, steps, self.controls)
         gc.collect()
         virtual.machine.reset_counters()
         prompt = f"a cat {size} {steps}"  # a new one, or its embedding would come from the cache

@@ -1,5 +1,7 @@
 """Footprints, which come from configurations alone, against the real classes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -23,7 +25,21 @@ SELECTIONS = [
 
 @pytest.mark.parametrize("selection", SELECTIONS, ids=lambda s: s.model)
 def test_pieces_hold_every_parameter_exactly_once(selection):
-    stack = describe(selection)
+    assert_pieces_are_whole(describe(selection))
+
+
+@pytest.mark.parametrize(
+    "keys", [{"is_gated_act": True}, {"feed_forward_proj": "gated-gelu", "is_gated_act": False}, {}]
+)
+def test_t5s_gates_are_read_as_transformers_reads_them(keys):
+    stack = describe(SELECTIONS[3])
+    t5 = stack.networks["text_encoder_2"]
+    config = {k: v for k, v in t5.config.items() if k not in ("is_gated_act", "feed_forward_proj")}
+    networks = {**stack.networks, "text_encoder_2": replace(t5, config=config | keys)}
+    assert_pieces_are_whole(replace(stack, networks=networks))
+
+
+def assert_pieces_are_whole(stack):
     pieces = Footprint(stack, Workload(1024, 1024), dict.fromkeys(stack.networks, "float32")).pieces
     for name, part in stack.networks.items():
         model, seen = loading.build(part), []
@@ -55,7 +71,7 @@ def assert_forecast_holds(counted, size):
     for gpu, card, weights in zip(plan.gpus, machine.cards, counted.weights, strict=True):
         assert gpu.weights_bytes == pytest.approx(weights, abs=MIB)
         allowed = max(0.15 * (card.peak_bytes - weights), 128 * MIB)
-        assert gpu.peak_bytes == pytest.approx(card.peak_bytes, abs=allowed), (size, gpu.index)
+        assert 0 <= gpu.peak_bytes - card.peak_bytes <= allowed, (size, gpu.index)
         assert card.peak_bytes <= card.total_bytes
     return plan
 
@@ -81,7 +97,8 @@ def test_a_rank_that_does_not_decode_is_forecast_by_its_encoding():
     size = (2048, 2048)
     counted = Counted(counting.sdxl(), "2x40GiB", size, rank=1, strategy="guidance")
     plan, machine = counted.draw(size, steps=1)
-    assert plan.gpus[1].peak_bytes == pytest.approx(machine.cards[1].peak_bytes, abs=128 * MIB)
+    counted_bytes, gpu = machine.cards[1].peak_bytes, plan.gpus[1]
+    assert 0 <= gpu.peak_bytes - counted_bytes <= 0.03 * gpu.working_bytes + 128 * MIB
 
 
 @pytest.mark.parametrize("cards", ["24GiB", "2x12GiB"])

@@ -57,7 +57,8 @@ def test_a_plan_keeps_its_budgets_and_places_every_piece_once(
         assert re.search("is missing|needs|only", str(refusal))
         return
     for gpu, card in zip(plan.gpus, host.cards, strict=True):
-        assert gpu.weights_bytes <= gpu.peak_bytes <= gpu.budget_bytes == card.total_bytes - GIB
+        assert gpu.weights_bytes <= gpu.peak_bytes <= gpu.needed_bytes <= gpu.budget_bytes
+        assert gpu.budget_bytes == card.total_bytes - GIB
     ranks = [rank for group in plan.groups for rank in group]
     assert all(sorted(rank.cards) == sorted(piece.name for piece in plan.pieces) for rank in ranks)
     used = [card for rank in ranks for card in set(rank.cards.values())]
@@ -225,10 +226,6 @@ def test_precision_follows_the_oldest_card(stack, capability, denoiser, vae):
 
 
 def test_a_card_without_kernels_is_refused_with_the_remedy():
-    from app.worker.probe import _missing_kernels
-
-    built = ["sm_75", "sm_80", "sm_90a", "compute_90"]
-    assert [_missing_kernels("card", c, built) for c in ((8, 6), (12, 0))] == [None, None]
-    v100 = Card(0, "V100", 32 * GIB, unusable=_missing_kernels("V100", (7, 0), built))
-    with pytest.raises(BadInput, match=r"no kernels for the V100.*cu126.*--gpus"):
-        planner(SDXL, Host((v100,)))
+    v100 = Card(1, "V100", 32 * GIB, unusable="No kernels. Install cu126.")
+    with pytest.raises(BadInput, match=r"No kernels.*cu126.*leave GPU 1 out, with --gpus"):
+        planner(SDXL, Host((Card(0, "A10", 24 * GIB), v100)))

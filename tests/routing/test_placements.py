@@ -173,7 +173,7 @@ def test_a_half_precision_vae_is_upcast_where_it_lies(machine):
     assert len({weight.device for weight in pipe.vae.parameters()}) == 2
 
 
-@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize("name", PIPELINES)
 def test_a_real_gpu_mixed_with_the_cpu(name):
     pipe = PIPELINES[name]()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from app.checkpoints import Stack
+from app.checkpoints.lora_sizes import LoraSize
 from app.planning.graph import BETWEEN, Count, Piece, Step, Unit, Workload, conv, linear
 
 
@@ -53,21 +54,20 @@ class _Shape:
             count += conv(3, 16) + 6 * conv(16, 16) + conv(16, hint)
         return Piece(component, tuple(paths), count)
 
-    def working_bytes(self, name: str, size: int, ranks: int, lora: bool) -> float:
-        """The peak is in the rotary embedding, which computes in float32."""
-        rotary = size + 12
-        whole: float
-        divided: float
+    def working_bytes(self, name: str, size: int, ranks: int, lora: LoraSize | None) -> float:
+        """The worst of a block's moments, each (whole, divided) in bytes a token and channel."""
+        rotary = size + 12  # it computes in float32
+        mlp = (12 if lora and lora.on_mlp else 8) * size  # a LoRA triples a layer's output
+        moments: list[tuple[float, float]]
         if name.startswith("single"):
-            whole, divided = 3 * size, 7 * size + rotary
-            # Afterwards attention and MLP are joined; a LoRA adds three copies of an output.
-            divided = max(divided, 16 * size if lora else 10 * size)
+            joining = (6 if lora else 5) * size, 10 * size
+            moments = [(3 * size, 7 * size + rotary), (3 * size, mlp), joining]
         else:
-            whole, divided = 2 * size, 3.7 * size + rotary
-            whole, divided = max(
-                (whole, divided), (4 * size, (14.5 if lora else 7.5) * size), key=sum
-            )
-        return self.tokens * self.width * (whole + divided / ranks)
+            # Image and text go through their MLPs in turn.
+            larger = max(self.image, self.tokens - self.image) / self.tokens
+            leaving = (5 + 3 * larger if lora else 5 + larger) * size, 4 * larger * size
+            moments = [(2 * size, 4 * size + rotary), (5 * size, larger * mlp), leaving]
+        return self.tokens * self.width * max(whole + part / ranks for whole, part in moments)
 
 
 def step(stack: Stack, work: Workload, size: int, ranks: int) -> Step:
@@ -87,9 +87,21 @@ def step(stack: Stack, work: Workload, size: int, ranks: int) -> Step:
         for name, shape in shapes.items()
     }
     main, end = shapes["transformer"], len(graph.units)
+    if any(
+        kind.startswith("single") for name in stack.controlnets for kind, _ in shapes[name].blocks
+    ):
+        # A single block's output stays alive through its text, beside its sum with a residual.
+        for unit, (kind, _) in zip(spans["transformer"], main.blocks, strict=True):
+            if kind.startswith("single"):
+                graph.hold(image * main.width * size, [unit], unit, unit)
     latents, prompt = image * main.channels * size, text * main.text_width * size
-    graph.hold(prompt + 3 * latents, [0], 0, end)
-    graph.hold(work.width * work.height * 3 * size, [0], end, end)
+    # The latents, the prediction, a preview's guess, and the controls, which the VAE may widen.
+    hinted = "conditioning_embedding_channels"
+    control = 2 * latents
+    if any(shape.config.get(hinted) for shape in shapes.values()):
+        control, graph.encodes = work.width * work.height * 3 * size, False
+    graph.input_bytes = prompt + 3 * latents + work.controls * control
+    graph.hold(graph.input_bytes, [0], 0, end)
     graph.hand_over(latents, end - 1, 0)
     for name, span in spans.items():
         inputs = prompt + latents * (1 if name == "transformer" else 2)
@@ -115,9 +127,9 @@ def _add_model(
 ) -> range:
     first, w = len(graph.units), shape.width
     states = shape.tokens * w * size
-    lora = name == "transformer" and work.lora_parameters > 0
+    counts = {blocks: shape.block(blocks) for blocks in {blocks for blocks, _ in shape.blocks}}
     for position, (blocks, index) in enumerate(shape.blocks):
-        pieces = [Piece(name, (f"{blocks}.{index}",), shape.block(blocks), is_block=True)]
+        pieces = [Piece(name, (f"{blocks}.{index}",), counts[blocks], is_block=True)]
         flops = shape.block_flops()
         if name != "transformer":
             head = blocks.replace("transformer_", "")
@@ -130,6 +142,7 @@ def _add_model(
             pieces.append(
                 Piece(name, ("norm_out", "proj_out"), linear(w, 2 * w) + linear(w, outputs))
             )
+        lora = work.loras.get(f"{blocks}.{index}") if name == "transformer" else None
         unit = graph.add(
             Unit(tuple(pieces), passes * flops), shape.working_bytes(blocks, size, ranks, lora)
         )
@@ -189,4 +202,4 @@ def add_block_cache(graph: Step, stack: Stack, work: Workload, size: int) -> Non
     shape = _Shape(config, (work.width // patch) * (work.height // patch), stack.text_tokens)
     states, end = shape.image * shape.width * size, len(graph.units)
     graph.hold(2 * states, [end - len(shape.blocks)], 0, end)
-    graph.hold(2 * states, [end - 1], 0, end)
+    graph.hold(states, [end - 1], 0, end)

@@ -36,7 +36,8 @@ def _clip(name: str, part: Part, tokens: int) -> tuple[list[Unit], int]:
 def _t5(name: str, part: Part, tokens: int) -> tuple[list[Unit], int]:
     config = part.config
     width, inner, heads = config["d_model"], config["d_ff"], config["num_heads"]
-    gates = 2 if "gated" in config.get("feed_forward_proj", "relu") else 1
+    # As in transformers, the derived key wins. Some copies of Flux's T5 have only that one.
+    gates = 2 if config.get("is_gated_act", "gated" in config.get("feed_forward_proj", "")) else 1
     divisible = 4 * width * heads * config["d_kv"] + (gates + 1) * width * inner
     block = Count(divisible + 2 * width, divisible, divisible, float32=width * inner)
     bias = linear(config.get("relative_attention_num_buckets", 32), heads, bias=False, split="row")
@@ -47,4 +48,5 @@ def _t5(name: str, part: Part, tokens: int) -> tuple[list[Unit], int]:
         if index == config["num_layers"] - 1:
             pieces.append(Piece(name, ("encoder.final_layer_norm",), Count(width)))
         units.append(Unit(tuple(pieces), 2 * tokens * divisible))
-    return units, tokens * (heads * tokens + 4 * inner + 4 * width)
+    # The position bias exists twice in attention, the second time with the mask.
+    return units, tokens * (2 * heads * tokens + 4 * inner + 4 * width)

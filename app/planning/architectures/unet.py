@@ -18,6 +18,13 @@ class _Layer:
     resampler: str = ""
 
 
+@dataclass(frozen=True)
+class _Skip:
+    maker: int
+    size_bytes: int
+    is_output: bool = False  # and so the next unit's input too
+
+
 def _per_level(value: Any, level: int) -> Any:
     return value[level] if isinstance(value, (list, tuple)) else value
 
@@ -74,32 +81,41 @@ def step(stack: Stack, work: Workload, size: int, ranks: int) -> Step:
         return batch * -(-work.width // scale) * -(-work.height // scale)
 
     layers = _layers(config)
-    skips = [(0, area(0) * base * size)]  # (maker, bytes)
+    skips = [_Skip(0, area(0) * base * size)]
     attending = []
     for unit, layer in enumerate(layers):
         w, pixels = layer.outputs, area(layer.level)
         paths, count = [f"resnets.{layer.index}"], resnet(layer.inputs, w, time_width)
+        largest = count
         if layer.block == "mid_block" and layer.depth:
             paths, count = [*paths, "resnets.1"], 2 * count
         flops = 2 * pixels * count.matrices
-        working = pixels * max(3 * layer.inputs, layer.inputs + 3 * w)
+        lora = work.loras.get(f"{layer.block}.{paths[0]}")  # it triples a layer's output
+        working = pixels * max(
+            3 * layer.inputs, layer.inputs + 3 * w, bool(lora) * (2 * layer.inputs + 3 * w)
+        )
         if layer.depth:
             attending.append(unit)
             paths.append(f"attentions.{layer.index}")
             attention = _attention(w, text_width, layer.depth)
             count += attention
+            largest = max(largest, attention, key=lambda call: call.total)
             for_text = 2 * layer.depth * text_width * w
             flops += 2 * pixels * (attention.matrices - for_text) + 2 * batch * text * for_text
             flops += 4 * layer.depth * pixels * (pixels // batch + text) * w
             # The feed-forward layer widens eightfold, then gates.
-            working = max(working, pixels * w * (38 if work.lora_parameters else 22))
+            working = max(working, pixels * w * (30 if lora and lora.on_mlp else 22))
         next_level = layer.level + {"d": 1, "u": -1, "": 0}[layer.resampler[:1]]
+        widest = pixels * (layer.inputs + w)
         if layer.resampler:
+            widest = max(widest, (max(pixels, area(next_level)) + area(next_level)) * w)
             paths.append(layer.resampler)
             count += conv(w, w)
             flops += 18 * area(next_level) * w * w
             working = max(working, (2 * pixels + 2 * area(next_level)) * w)
-        pieces = [Piece("unet", tuple(f"{layer.block}.{p}" for p in paths), count, is_block=True)]
+        graph.convolution_bytes = max(graph.convolution_bytes, widest * size)
+        modules = tuple(f"{layer.block}.{path}" for path in paths)
+        pieces = [Piece("unet", modules, count, is_block=True, largest_call=largest)]
         if unit == 0:
             pieces.insert(0, _stem(config, base, time_width))
         if unit == len(layers) - 1:
@@ -107,18 +123,22 @@ def step(stack: Stack, work: Workload, size: int, ranks: int) -> Step:
             pieces.append(Piece("unet", ("conv_norm_out", "conv_out"), head))
         graph.add(Unit(tuple(pieces), flops), working * size)
         output = area(next_level) * w * size
-        if layer.block.startswith("down"):
-            skips += [(unit, pixels * w * size), *([(unit, output)] if layer.resampler else [])]
         if layer.block.startswith("up"):
-            _join_skip(graph, layers, unit, *skips.pop())
-        if unit + 1 < len(layers):
+            _join_skip(graph, layers, unit, skips.pop())
+        if layer.block.startswith("down"):
+            if layer.resampler:
+                skips.append(_Skip(unit, pixels * w * size))
+            skips.append(_Skip(unit, output, is_output=True))
+        elif unit + 1 < len(layers) and layers[unit + 1].block != layer.block:
+            # The UNet keeps a block's input meanwhile, and routing keeps its copy as long.
+            graph.hold(output, [unit], unit + 1, _block_end(layers, unit + 1))
+            graph.hold(output, [unit + 1], unit + 1, _block_end(layers, unit + 1), maker=unit)
+        elif unit + 1 < len(layers):
             graph.hand_over(output, unit, unit + 1)
-            if layers[unit + 1].block != layer.block:  # the UNet keeps a block's input meanwhile
-                graph.hold(output, [unit], unit + 1, _block_end(layers, unit + 1))
     end, prompt = len(layers), batch * text * text_width * size
-    graph.hold(2 * prompt + 40 * area(0) * size, [0], 0, end)
+    graph.input_bytes = 2 * prompt + 40 * area(0) * size
+    graph.hold(graph.input_bytes, [0], 0, end)
     graph.hold(prompt, attending, 0, end - 1, maker=0)
-    graph.hold(work.width * work.height * 3 * size, [0], end, end)
     graph.hand_over(area(0) * 4 * size, end - 1, 0)
     graph.exchanged_bytes, graph.exchanges = area(0) * 4 * size, 1
     return graph
@@ -137,8 +157,11 @@ def _block_end(layers: list[_Layer], unit: int) -> int:
     return max(i for i, layer in enumerate(layers) if layer.block == layers[unit].block)
 
 
-def _join_skip(graph: Step, layers: list[_Layer], taker: int, maker: int, size_bytes: int) -> None:
+def _join_skip(graph: Step, layers: list[_Layer], taker: int, skip: _Skip) -> None:
     """An up block fetches all of its skip connections as it starts, and drops them as it ends."""
-    end = _block_end(layers, taker)
-    graph.hold(size_bytes, [maker], maker + 1, end)
-    graph.hold(size_bytes, [taker], taker - layers[taker].index, end, maker=maker)
+    maker, end = skip.maker, _block_end(layers, taker)
+    graph.hold(skip.size_bytes, [maker], maker + 1, end)
+    if skip.is_output:  # a card keeps its copy for as long as the original lives
+        graph.hold(skip.size_bytes, [maker + 1, taker], maker + 1, end, maker=maker)
+    else:
+        graph.hold(skip.size_bytes, [taker], taker - layers[taker].index, end, maker=maker)

@@ -1,4 +1,4 @@
-"""The VAEs. Decoding needs more memory than encoding, so it sets the peak."""
+"""The VAEs. Decoding mostly needs more memory than encoding."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,8 @@ from app.checkpoints import Part
 from app.planning.graph import Count, Piece, Unit, conv, linear, norm, resnet
 
 MAX_TILE = 512
+SWATCHES, SWATCH_LATENTS = 6, 3  # a side of the colour card that previews are fitted on
+PALETTE_LATENTS = SWATCHES * SWATCH_LATENTS
 
 
 def tile_size(config: Mapping[str, Any]) -> int:
@@ -21,10 +23,18 @@ def autoencoder(part: Part, pixels: int) -> tuple[Unit, float]:
 
 
 def encoding_activations(part: Part, pixels: int) -> float:
-    """For a rank that only encodes. Its first block holds five tensors of the picture's size."""
+    """Its first block holds five tensors of the picture's size."""
     if part.class_name == "AutoencoderTiny":
         return autoencoder(part, pixels)[1]
     return 5.0 * part.config["block_out_channels"][0] * pixels
+
+
+def convolution_channels(part: Part, decodes: bool) -> float:
+    """The input and output of the largest convolution, in values for each pixel."""
+    if part.class_name == "AutoencoderTiny":
+        return 2 * part.config.get("decoder_block_out_channels", [64])[0]
+    # The decoder's last upsampler works at full size, with the second level's width.
+    return 2 * max(part.config["block_out_channels"][: 2 if decodes else 1])
 
 
 def _kl(config: Mapping[str, Any]) -> tuple[tuple[Piece, ...], float, float]:
@@ -46,7 +56,7 @@ def _kl(config: Mapping[str, Any]) -> tuple[tuple[Piece, ...], float, float]:
         decoder += up + (conv(width, width) if level else Count())
         # The block's input stays alive beside a resnet's tensors, or beside the upsampled ones.
         peak = max(
-            peak, share * max(3 * above, above + 3 * width, (above + 9 * width) * bool(level))
+            peak, share * max(3 * above, above + 4 * width, (above + 9 * width) * bool(level))
         )
         flops += 8 * share * conv(width, width).matrices * bool(level)
     encoder_paths, decoder_paths = ["encoder"], ["decoder"]

@@ -1,0 +1,114 @@
+"""Seeded random rigs of unequal cards, each with a random job, and its counted peaks."""
+
+import contextlib
+import random
+from dataclasses import dataclass, replace
+
+from app.checkpoints import synthetic
+from app.checkpoints.lora_sizes import lora_sizes
+from app.errors import DoesNotFit
+from app.planning import Planner, Rung, Workload, assumed
+from app.settings import Hardware
+from tests.planning import counting
+
+FEATURES = ("tensor", "guidance", "LoRA", "block cache", "in flight", "tiling", "streaming", "fp8")
+_SHORTER = {
+    "transformer": {"num_layers": 3, "num_single_layers": 4},
+    "text_encoder_2": {"num_layers": 2, "num_hidden_layers": 2},
+    "text_encoder": {"num_hidden_layers": 2},
+    "unet": {"transformer_layers_per_block": (1, 1, 2)},
+}
+
+
+def shortened(stack):
+    """Full width, so every tensor has its real size, but few blocks, so it runs in a second."""
+    networks = {}
+    for name, part in stack.networks.items():
+        changes = _SHORTER.get(name, {})
+        if name.startswith("controlnet"):
+            changes = {
+                "num_layers": 2,
+                "num_single_layers": min(2, part.config["num_single_layers"]),
+            }
+        networks[name] = replace(part, config={**part.config, **changes})
+    return replace(stack, networks=networks)
+
+
+@dataclass
+class Rig:
+    stack: object
+    work: Workload
+    host: object
+    hardware: Hardware
+    plan: object
+    lora: dict
+
+    @property
+    def features(self):
+        return {
+            name
+            for name, present in {
+                self.plan.strategy: True,
+                "LoRA": self.lora,
+                "block cache": self.hardware.block_cache,
+                "in flight": min(self.work.pictures, self.plan.lanes) > 1,
+                "tiling": self.plan.tile_vae,
+                "streaming": self.plan.rung == Rung.BLOCKS_STREAMED,
+                "fp8": self.hardware.fp8,
+            }.items()
+            if present
+        }
+
+    def __str__(self):
+        cards = [card.total_bytes >> 20 for card in self.host.cards]
+        job = f"{self.stack.kind} {self.work.width}x{self.work.height} {self.hardware.dtype}"
+        return f"{job}, {self.work.controls} controls, on {cards} MiB: {sorted(self.features)}"
+
+
+def rig(seed, demo=False, shorten=shortened):
+    """The seeds take the features in turn, so that a few of them cover all."""
+    choose, wanted = random.Random(seed), FEATURES[seed % len(FEATURES)]
+    while True:
+        with contextlib.suppress(DoesNotFit):
+            if wanted in (found := _rig(choose, demo, shorten)).features:
+                return found
+
+
+def _rig(choose, demo, shorten):
+    flux, controls = choose.random() < 0.65, 1
+    if demo:
+        stack = synthetic.demo("flux" if flux else "inpaint")
+    elif flux:
+        nets = choose.choice(
+            [["union-pro-2"], ["union-pro"], ["xlabs-canny"], ["instantx-canny", "jasper-depth"]]
+        )
+        stack, controls = shorten(counting.flux(*nets)), len(nets)
+    else:
+        stack = shorten(counting.sdxl())
+    controls = max(controls, choose.choice([1, 1, 2])) if flux else 0
+    sides = range(32, 257, 16) if demo else range(256, 2049, 64)
+    strategy = choose.choice(["stages", "stages", "tensor" if flux else "guidance"])
+    hardware = Hardware(
+        strategy=strategy,
+        dtype="float32" if demo else choose.choice(["bfloat16", "float16"]),
+        fp8=choose.random() < 0.25,
+        block_cache=0.1 if flux and strategy == "stages" and choose.random() < 0.4 else 0.0,
+    )
+    lora = {}
+    if choose.random() < 0.4:  # on all blocks, or as some trainers do, on one part of the model
+        mark = choose.choice(["transformer_blocks", "single_" if flux else "up_blocks"])
+        lora = counting.lora_shapes(stack, 4 if demo else 64, mark)
+    work = Workload(
+        choose.choice(sides),
+        choose.choice(sides),
+        controls=controls,
+        loras=lora_sizes([lora]),
+        previews=choose.random() < 0.5,
+        pictures=choose.choice([1, 1, 3]) if strategy == "stages" else 1,
+    )
+    count = choose.randint(1, 4) if strategy == "stages" else choose.choice([2, 4] if flux else [2])
+    roomy = Planner(stack, work, assumed([2**40] * count, "vgpu"), hardware).plan()
+    most = max(gpu.peak_bytes for gpu in roomy.gpus) * choose.choice([0.4, 0.7, 1.2])
+    host = assumed([int(most * choose.uniform(0.6, 1.4)) for _ in range(count)], "vgpu")
+    plan = Planner(stack, work, host, hardware).plan()
+    return Rig(stack, work, host, hardware, plan, lora)
