@@ -19,7 +19,11 @@ class DoesNotFit(BadInput):
     """No plan fits the selected GPUs, or the strategy cannot work on them."""
 
 
+def without_tokens(text: str) -> str:
+    return re.sub(r"\bhf_\w{8,}", "[token]", text)
+
+
 def without_secrets(text: str) -> str:
     """Libraries put paths, and sometimes tokens, into their errors, and visitors read these."""
-    text = re.sub(r"\bhf_\w{8,}", "[token]", text)
+    text = without_tokens(text)
     return re.sub(r"(?<![\w:/.])(?:[A-Za-z]:)?(?:[/\\][^\s/\\'\"]+)+[/\\](?=[^\s/\\])", "", text)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from app.builds import Build
 from app.checkpoints import Part, Stack
 from app.jobs import Notice, Progress, Request
 from app.planning import Host, Plan
@@ -17,9 +18,31 @@ LINKING = "Testing the links"  # the stage in which a group's ranks try their co
 
 @dataclass(frozen=True)
 class Probe:
-    """Find the GPUs, answer with a Host, and exit."""
+    """Find the GPUs, answer with a Found, and exit."""
 
-    measure: bool
+
+@dataclass(frozen=True)
+class Found:
+    host: Host
+    build: Build
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Time this host's cards and links, touch no others, answer with a Host, and exit."""
+
+    host: Host
+
+
+@dataclass(frozen=True)
+class TimeCollectives:
+    """As one rank on these cards: test and time an all-reduce, answer with its speed, and exit."""
+
+    host: Host
+    cards: tuple[int, ...]
+    rank: int
+    store: Path
+    peer_access: bool
 
 
 @dataclass(frozen=True)
@@ -34,19 +57,6 @@ class Depth:
     """Serve depth maps on the CPU. A task is a picture."""
 
     model: str
-
-
-@dataclass(frozen=True)
-class Diagnose:
-    """Test the links, answer with a Findings, and exit."""
-
-    host: Host
-
-
-@dataclass(frozen=True)
-class Findings:
-    build: str
-    links: Mapping[tuple[int, int], tuple[bool, float | None]]  # sound?, bytes per second
 
 
 @dataclass(frozen=True)
@@ -71,8 +81,12 @@ class Load:
     rank: int = 0
     store: Path | None = None  # where the ranks of a group find each other
 
+    @property
+    def cards(self) -> list[int]:
+        return sorted(set(self.plan.groups[self.group][self.rank].cards.values()))
 
-Setup = Probe | Fetch | Depth | Diagnose | Baseline | Load
+
+Setup = Probe | Measure | TimeCollectives | Fetch | Depth | Baseline | Load
 
 
 @dataclass(frozen=True)
@@ -89,6 +103,14 @@ class Draw:
 @dataclass(frozen=True)
 class Stop:
     pass
+
+
+@dataclass(frozen=True)
+class Share:
+    """A loaded plan's share of the cards. It has no answer."""
+
+    limit_bytes: Mapping[int, int]  # for the allocator, by card
+    alone: bool  # beside another pipeline, it gives its cache back whenever it falls idle
 
 
 @dataclass(frozen=True)
@@ -114,7 +136,7 @@ class Failure:
     message: str
     # "input" and "error" leave a lone process fit for more work; "fault" does not.
     kind: str = "fault"  # or "memory", or "collectives"
-    card: int | None = None
+    cards: tuple[int, ...] = ()  # that may be the one out of memory
 
 
 @dataclass(frozen=True)
@@ -129,12 +151,22 @@ class Cell:
 
 
 @dataclass(frozen=True)
+class Memory:
+    """One process's allocator on one card. What is reserved and not allocated is its cache."""
+
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_bytes: int
+    reserved_peak_bytes: int
+    retries: int  # the times that it had to give up its cache to go on
+
+
+@dataclass(frozen=True)
 class Report:
     """Sent unasked, so that the panel never waits for a worker."""
 
-    reserved_bytes: Mapping[int, int]
-    peak_bytes: Mapping[int, int]
-    cells: tuple[Cell, ...]
+    memory: Mapping[int, Memory]  # by card
+    cells: tuple[Cell, ...] = ()
 
 
 Update = Progress | Notice

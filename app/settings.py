@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from app.errors import BadInput
 from app.units import MIB, parse_bytes, parse_cards
 
@@ -18,6 +20,14 @@ VIRTUAL_GPU_BYTES = 256 * MIB
 
 _PACKAGE = Path(__file__).parent
 ASSETS = _PACKAGE / "assets" if (_PACKAGE / "assets").is_dir() else _PACKAGE.parent / "assets"
+
+
+def cache_dir() -> Path:
+    return platformdirs.user_cache_path("shardstudio", appauthor=False)
+
+
+def log_file() -> Path:
+    return platformdirs.user_log_path("shardstudio", appauthor=False) / "workers.log"
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,7 @@ class Settings:
     offer: tuple[str, ...] = ()
     on_space: bool = False
     on_zero_gpu: bool = False
+    visible_gpus: str | None = None  # CUDA_VISIBLE_DEVICES
     given: frozenset[str] = frozenset()  # the settings that the user chose
 
     @property
@@ -197,6 +208,7 @@ def load(flags: Mapping[str, Any], environment: Mapping[str, str] = os.environ) 
             form = option.form or "1 or 0"
             raise BadInput(f"{source}: '{text}' is not valid. Expected {form}.") from None
     given = frozenset(values)
+    values["visible_gpus"] = environment.get("CUDA_VISIBLE_DEVICES")
     if environment.get("SPACE_ID"):
         zero = environment.get("SPACES_ZERO_GPU", "").lower() in ("1", "true")
         zero |= environment.get("ACCELERATOR", "").startswith("zero")

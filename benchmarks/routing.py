@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from app.checkpoints import synthetic
-from app.commands.bench import task_for
+from app.commands.timed_rows import task_for
 from app.planning import assumed
 from app.protocol import Baseline
 from app.routing import route

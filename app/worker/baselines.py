@@ -8,7 +8,7 @@ import torch
 from accelerate import dispatch_model, infer_auto_device_map
 from diffusers import FluxPipeline
 
-from app.protocol import Baseline, Draw, Drawn
+from app.protocol import Baseline, Draw, Drawn, Report
 from app.worker import devices, loading, pipelines
 from app.worker.service import Channel, Service
 
@@ -20,8 +20,12 @@ class StockPipeline(Service):
         self._setup, self._recipe = setup, pipelines.recipe(setup.stack.kind)
         self._plain = setup.name == "device-map"  # it fails with a ControlNet
         cards = [card.index for card in setup.host.cards][: None if self._plain else 1]
+        self._cards = cards
         devices.activate(setup.host, cards)
         self._devices = [torch.device(setup.host.device(card)) for card in cards]
+
+    def report(self) -> Report:
+        return Report(devices.memory(self._setup.host, self._cards))
 
     def start(self, channel: Channel) -> None:
         stack = self._setup.stack
@@ -67,6 +71,7 @@ class StockPipeline(Service):
     def run(self, task: Draw, channel: Channel) -> Drawn:
         pipe, stack, request = self.pipe, self._setup.stack, task.request
         assert request.size is not None
+        devices.make_current(self._devices[0])
         times: list[float] = []
 
         def mark(*_: Any) -> dict[str, Any]:

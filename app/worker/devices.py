@@ -4,11 +4,12 @@ import contextlib
 import multiprocessing
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
 from app.planning import Host
+from app.protocol import Memory
 from app.worker import virtual
 
 _lane = threading.local()
@@ -18,7 +19,7 @@ _CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") els
 def activate(host: Host, cards: Iterable[int], *, weightless: bool = False) -> None:
     cards = sorted(cards)
     if host.backend == "cuda":
-        torch.accelerator.set_device_index(cards[0])  # or a context would open on GPU 0
+        make_current(torch.device(host.device(cards[0])))
         return
     # Pictures then do not depend on how many processes share the cores.
     torch.set_num_threads(1)
@@ -29,6 +30,39 @@ def activate(host: Host, cards: Iterable[int], *, weightless: bool = False) -> N
         virtual.install([sizes.get(i, 0) for i in range(max(sizes) + 1)], weightless=weightless)
     else:
         run_on_cores(cards)
+
+
+def make_current(device: torch.device) -> None:
+    """For each thread, or it would open a context on GPU 0."""
+    if device.type == "cuda":
+        torch.accelerator.set_device_index(device.index)
+
+
+def limit_memory(host: Host, limit_bytes: Mapping[int, int]) -> None:
+    """At its limit the allocator gives up its cache, and if that is not enough it raises."""
+    for card in host.cards if host.backend != "cpu" else ():
+        if card.index in limit_bytes:
+            fraction = min(1.0, limit_bytes[card.index] / card.total_bytes)
+            getattr(torch, host.backend).set_per_process_memory_fraction(fraction, card.index)
+
+
+def release_cache(host: Host) -> None:
+    if host.backend != "cpu":
+        torch.accelerator.empty_cache()
+
+
+def memory(host: Host, cards: Iterable[int]) -> dict[int, Memory]:
+    allocator = torch.accelerator
+    return {
+        card: Memory(
+            allocator.memory_allocated(card),
+            allocator.memory_reserved(card),
+            allocator.max_memory_allocated(card),
+            allocator.max_memory_reserved(card),
+            allocator.memory_stats(card).get("num_alloc_retries", 0),
+        )
+        for card in (cards if host.backend != "cpu" else ())
+    }
 
 
 def run_on_cores(cards: Iterable[int]) -> None:

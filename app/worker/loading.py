@@ -1,5 +1,6 @@
-"""Builds each network empty, then sends each weight from its file straight to its device."""
+"""Builds each network empty, then sends each weight from its file to its device."""
 
+import functools
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,8 @@ from torch import nn
 
 from app.checkpoints import Part
 from app.errors import ModelError
-from app.worker import virtual, weights
+from app.worker import virtual, visiting, weights
+from app.worker.upload import Slices, joined_shape, upload
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,10 @@ class Spot:
     device: torch.device
     dtype: torch.dtype
     fp8: bool = False
+    streamed: bool = False
 
 
-Shard = Callable[[str, torch.Tensor], torch.Tensor]
+Shard = Callable[[str, torch.Tensor], Slices]
 
 
 def owner_path(key: str, paths: Container[str]) -> str:
@@ -70,18 +73,34 @@ def fill(
         elif dtype == torch.float16 and any(step in kept_wide for step in keys[0].split(".")):
             dtype = torch.float32
         values = empty if tensors is None else _find(tensors, keys, empty, part)
-        values = shard(keys[0], values) if shard else values
-        values = (
-            _random(values, spot).to(dtype) if tensors is None else values.to(spot.device, dtype)
-        )
+        slices = shard(keys[0], values) if shard else [values]
+        if spot.streamed:
+            slices = _for_streaming(slices, spot, dtype)
+            values = visiting.stand_in(slices, dtype)
+        elif tensors is None:
+            values = _random(joined_shape(slices), spot.device, spot.dtype).to(dtype)
+        else:
+            values = upload(slices, spot.device, dtype)
         parameter = nn.Parameter(values, requires_grad=False)
         for key in keys:
             path, _, attribute = key.rpartition(".")
-            model.get_submodule(path)._parameters[attribute] = parameter
+            layer = model.get_submodule(path)
+            layer._parameters[attribute] = parameter
+            if spot.streamed:
+                visiting.keep_on_host(layer, attribute, slices)
         yield parameter.nbytes
     for key, buffer in model.named_buffers():
         path, _, attribute = key.rpartition(".")
         model.get_submodule(path)._buffers[attribute] = buffer.to(spot_of(key).device)
+
+
+def _for_streaming(slices: Slices, spot: Spot, dtype: torch.dtype) -> Slices:
+    """Views of the file, which cost no private memory, except that fp8 storage makes a copy."""
+    if slices[0].is_meta:
+        return [_shared_random(joined_shape(slices), spot.dtype, dtype)]
+    if dtype == torch.float8_e4m3fn and slices[0].dtype != dtype:
+        return [upload(slices, spot.device, dtype)]  # half as much then travels in each step
+    return slices
 
 
 def _find(
@@ -102,13 +121,19 @@ def _find(
     return values
 
 
-def _random(like: torch.Tensor, spot: Spot) -> torch.Tensor:
+def _random(shape: torch.Size, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """Small enough that activations stay finite through any depth."""
-    values = torch.empty(like.shape, device=spot.device, dtype=spot.dtype)
+    values = torch.empty(shape, device=device, dtype=dtype)
     if virtual.machine.weightless:
         return values  # never touched, so streamed weights take no host memory either
-    bound = (like[0].numel() if like.dim() > 1 else 100) ** -0.5
+    bound = (shape[1:].numel() if len(shape) > 1 else 100) ** -0.5
     return values.uniform_(-bound, bound)
+
+
+@functools.cache
+def _shared_random(shape: torch.Size, drawn_in: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
+    """Streamed random weights have no file to stay in, so those of one shape are one tensor."""
+    return _random(shape, torch.device("cpu"), drawn_in).to(dtype)
 
 
 def helper(part: Part) -> Any:

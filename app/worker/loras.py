@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from app.checkpoints.single_file import lora_parameters
+from app.checkpoints.lora_sizes import lora_sizes
+from app.checkpoints.single_file import lora_shapes
 from app.errors import BadInput
 from app.jobs import Lora
 from app.worker.strategies.tensor import Division
@@ -19,7 +20,7 @@ class Loras:
         self, pipe: Any, denoiser: Any, dtype: torch.dtype, division: Division | None
     ) -> None:
         self._pipe, self._denoiser, self._dtype, self._division = pipe, denoiser, dtype, division
-        self._files: list[tuple[Path, int]] = []
+        self._files: list[Path] = []
         self._weights: list[float] = []
 
     @property
@@ -27,13 +28,16 @@ class Loras:
         return *self._files, *self._weights
 
     def apply(self, loras: Sequence[Lora]) -> None:
-        """The engine runs no other picture in this process while the LoRAs change."""
-        files = [(Path(lora.source), Path(lora.source).stat().st_mtime_ns) for lora in loras]
+        """The engine runs no other picture in this process while the LoRAs change.
+
+        The files are the engine's copies, so one path always has the same content.
+        """
+        files = [Path(lora.source) for lora in loras]
         weights, names = [lora.weight for lora in loras], [f"lora{i}" for i in range(len(loras))]
         if files != self._files:
             self._files, self._weights = [], []
             try:
-                self._load([path for path, _ in files], names)
+                self._load(files, names)
             except Exception:
                 self._load([], [])
                 raise
@@ -61,8 +65,6 @@ class Loras:
             self._pipe.load_lora_weights(
                 str(path.parent), weight_name=path.name, adapter_name=name, local_files_only=True
             )
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
             raise mismatch from error
         if self._denoiser.config.in_channels != channels:
@@ -70,7 +72,8 @@ class Loras:
             raise RuntimeError(f"{path.name} is a Flux Control LoRA, which takes no ControlNet.")
         # Both families have a CLIP, so that part of the other family's LoRA does load.
         takers = [part for part, names in self._pipe.get_list_adapters().items() if name in names]
-        if not takers or (lora_parameters(path)[0] and not {"transformer", "unet"} & set(takers)):
+        for_denoiser = lora_sizes([lora_shapes(path)]).keys() - {"text_encoder", "text_encoder_2"}
+        if not takers or (for_denoiser and not {"transformer", "unet"} & set(takers)):
             raise mismatch
 
     @contextlib.contextmanager

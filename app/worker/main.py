@@ -1,14 +1,12 @@
 """A worker process's loop. It imports torch late, so that it notices its parent's end early."""
 
 import contextlib
+import logging
 import os
 import queue
-import re
 import signal
 import threading
 import time
-import traceback
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
@@ -16,17 +14,20 @@ from typing import Any
 
 import tqdm
 
-from app import protocol
-from app.errors import BadInput, StudioError
-from app.protocol import SETUP, Failure, Result, Stop, Stopped
-from app.worker.service import Channel, CollectivesFailed, Service, StopRequested
+from app import protocol, settings
+from app.protocol import SETUP, Result, Share, Stop, Stopped
+from app.worker import logs
+from app.worker.failures import failure_of
+from app.worker.service import Channel, Service, StopRequested
 
+_log = logging.getLogger(__name__)
 _REPORT_SECONDS = 0.25
 
 
 def main(connection: Connection, setup: protocol.Setup) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends us
-    os.dup2(2, 1)  # standard output belongs to the command line's results
+    logs.start(settings.log_file())
+    _log.info("A worker starts: %s", type(setup).__name__)
     sending = threading.Lock()
     stops: dict[int, threading.Event] = {}
     tasks: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
@@ -51,8 +52,15 @@ def main(connection: Connection, setup: protocol.Setup) -> None:
         channel = Channel(
             lambda update: send(task_id, update), stops.get(task_id) or threading.Event()
         )
-        outcome = _outcome(work, channel)
+        outcome: protocol.Outcome
+        try:
+            outcome = Result(work(channel))
+        except StopRequested:
+            outcome = Stopped()
+        except Exception as error:
+            outcome = failure_of(error, _cards(setup))
         stops.pop(task_id, None)
+        service.after_task()
         if report := service.report():
             send(SETUP, report)
         send(task_id, outcome)
@@ -65,21 +73,37 @@ def main(connection: Connection, setup: protocol.Setup) -> None:
             time.sleep(_REPORT_SECONDS)
 
     threading.Thread(target=listen, daemon=True).start()
-    service = _service(setup)
+    try:
+        service = _service(setup)
+    except Exception as error:  # opening a context on a full card, for one
+        send(SETUP, failure_of(error, _cards(setup)))
+        threading.Event().wait()  # for the engine, to which an exit would look like a crash
+    logs.take_over_libraries()
     threading.Thread(target=keep_reporting, daemon=True).start()
     attempt(SETUP, service.start)
     with ThreadPoolExecutor(service.most_at_once) as lanes:
         while True:
             task_id, task = tasks.get()
+            if isinstance(task, Share):
+                service.share(task)
+                continue
             lanes.submit(attempt, task_id, lambda channel, task=task: service.run(task, channel))  # type: ignore[misc]
 
 
 def _service(setup: protocol.Setup) -> Service:
-    _quieten()
+    tqdm.tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process leaks
     if isinstance(setup, protocol.Probe):
         from app.worker.probe import Prober
 
-        return Prober(setup)
+        return Prober()
+    if isinstance(setup, protocol.Measure):
+        from app.worker.measuring import Measurer
+
+        return Measurer(setup)
+    if isinstance(setup, protocol.TimeCollectives):
+        from app.worker.measuring import CollectiveTimer
+
+        return CollectiveTimer(setup)
     if isinstance(setup, protocol.Fetch):
         from app.worker.fetching import Fetcher
 
@@ -88,10 +112,6 @@ def _service(setup: protocol.Setup) -> Service:
         from app.worker.depth import DepthMaps
 
         return DepthMaps(setup)
-    if isinstance(setup, protocol.Diagnose):
-        from app.worker.diagnosis import Diagnosis
-
-        return Diagnosis(setup)
     if isinstance(setup, protocol.Baseline):
         from app.worker.baselines import StockPipeline
 
@@ -101,25 +121,8 @@ def _service(setup: protocol.Setup) -> Service:
     return Runner(setup)
 
 
-def _quieten() -> None:
-    """The libraries' advice is for people who call them; what matters is sent as a Notice."""
-    warnings.simplefilter("ignore", FutureWarning)
-    warnings.filterwarnings("ignore", module="peft")
-    tqdm.tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process leaks
-
-
-def _outcome(work: Callable[[Channel], object], channel: Channel) -> protocol.Outcome:
-    try:
-        return Result(work(channel))
-    except StopRequested:
-        return Stopped()
-    except CollectivesFailed as error:
-        return Failure(str(error), "collectives")
-    except StudioError as error:
-        return Failure(str(error), "input" if isinstance(error, BadInput) else "error")
-    except Exception as error:
-        if type(error).__name__ == "OutOfMemoryError":
-            card = re.search(r"GPU (\d+)", str(error))
-            return Failure(str(error), "memory", int(card[1]) if card else None)
-        traceback.print_exc()
-        return Failure(f"The worker failed with {type(error).__name__}: {error}")
+def _cards(setup: protocol.Setup) -> list[int]:
+    """Those that this process loads onto."""
+    if isinstance(setup, protocol.TimeCollectives):
+        return [setup.cards[setup.rank]]
+    return setup.cards if isinstance(setup, protocol.Load) else []

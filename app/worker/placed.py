@@ -18,7 +18,7 @@ class PlacedNetworks:
     def __init__(self, setup: Load) -> None:
         self._setup = setup
         self.arrangement = setup.plan.groups[setup.group][setup.rank]
-        self.cards = sorted(set(self.arrangement.cards.values()))
+        self.cards = setup.cards
         self.models: dict[str, Any] = {}
         self.divisions: dict[str, Division] = {}
         self.cells: tuple[Cell, ...] = ()
@@ -63,9 +63,8 @@ class PlacedNetworks:
         device = (
             torch.device("cpu") if streamed else self.device(self.arrangement.cards[piece.name])
         )
-        return loading.Spot(
-            device, self.dtype(piece.component), self._setup.hardware.fp8 and piece.is_block
-        )
+        fp8 = self._setup.hardware.fp8 and piece.is_block
+        return loading.Spot(device, self.dtype(piece.component), fp8, streamed)
 
     def _spots(self, component: str) -> Callable[[str], loading.Spot]:
         pieces = [piece for piece in self._setup.plan.pieces if piece.component == component]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-_SWATCHES, _SWATCH_LATENTS = 6, 3
+from app.planning.architectures.vae import SWATCH_LATENTS, SWATCHES
 
 
 class Palette:
@@ -14,14 +14,14 @@ class Palette:
 
     def __init__(self, vae: Any, scale: int, device: torch.device) -> None:
         generator = torch.Generator().manual_seed(0)
-        colours = 2 * torch.rand(1, 3, _SWATCHES, _SWATCHES, generator=generator) - 1
-        card = torch.nn.functional.interpolate(colours, scale_factor=_SWATCH_LATENTS * scale)
+        colours = 2 * torch.rand(1, 3, SWATCHES, SWATCHES, generator=generator) - 1
+        card = torch.nn.functional.interpolate(colours, scale_factor=SWATCH_LATENTS * scale)
         encoded = vae.encode(card.to(device))
         latents = encoded.latents if hasattr(encoded, "latents") else encoded.latent_dist.mode()
         latents = (
             latents.cpu().float() - (vae.config.get("shift_factor") or 0)
         ) * vae.config.scaling_factor
-        inputs = _rows(latents[0, :, 1::_SWATCH_LATENTS, 1::_SWATCH_LATENTS])
+        inputs = _rows(latents[0, :, 1::SWATCH_LATENTS, 1::SWATCH_LATENTS])
         ridge = 1e-2 * torch.eye(inputs.shape[1])
         self._map = torch.linalg.solve(
             inputs.T @ inputs + ridge, inputs.T @ colours[0].flatten(1).T

@@ -9,7 +9,7 @@ import torch
 from app.checkpoints import Stack
 from app.jobs import Notice
 from app.protocol import Draw
-from app.worker.checks import require_finite
+from app.worker.checks import Checks
 from app.worker.pipelines import Recipe
 from app.worker.service import Channel
 
@@ -17,8 +17,8 @@ _KEPT = 32  # a Flux prompt is 4 MB
 
 
 class Prompts:
-    def __init__(self, pipe: Any, stack: Stack, recipe: Recipe) -> None:
-        self._pipe, self._stack, self._recipe = pipe, stack, recipe
+    def __init__(self, pipe: Any, stack: Stack, recipe: Recipe, checks: Checks) -> None:
+        self._pipe, self._stack, self._recipe, self._checks = pipe, stack, recipe, checks
         self._kept: OrderedDict[object, dict[str, torch.Tensor]] = OrderedDict()
         self._lock = threading.Lock()  # tokenizers are not thread-safe
 
@@ -38,7 +38,7 @@ class Prompts:
             if key not in self._kept:
                 encoded = self._recipe.encode(self._pipe, self._stack, texts)
                 for tensor in encoded.values():
-                    require_finite(tensor, "Text encoding")
+                    self._checks.require_finite(tensor, "Text encoding")
                 self._kept[key] = {name: tensor.cpu() for name, tensor in encoded.items()}
                 if len(self._kept) > _KEPT:
                     self._kept.popitem(last=False)

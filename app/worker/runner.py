@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import threading
 import time
 import warnings
@@ -10,16 +11,18 @@ from typing import Any
 import torch
 
 from app.jobs import Notice, Progress
+from app.planning import precision
 from app.planning.architectures.vae import tile_size
-from app.protocol import LINKING, Draw, Drawn, Load, Report
-from app.routing import CorruptLinkWarning, route
-from app.worker import checks, devices, loading, pipelines, previews, shortcuts
+from app.protocol import LINKING, Draw, Drawn, Load, Report, Share
+from app.routing import CorruptLinkWarning, link_is_sound, route
+from app.worker import devices, loading, pipelines, previews, shortcuts
+from app.worker.checks import Checks
 from app.worker.loras import Loras
 from app.worker.placed import PlacedNetworks
 from app.worker.prompts import Prompts
 from app.worker.service import Channel, Service, StopRequested
 from app.worker.strategies.guidance import split_guidance
-from app.worker.strategies.peers import Peers
+from app.worker.strategies.peers import Peers, connect
 from app.worker.turns import Turns
 
 _PREVIEW_SECONDS = 0.5
@@ -39,21 +42,33 @@ class Runner(Service):
         self._block_cache = shortcuts.BlockCache()
         self._palette: previews.Palette | None = None
         self._preparing = threading.Lock()
+        self._checks = Checks(precision.has_bfloat16(setup.host.selected(setup.hardware)))
+        self._drawing: set[int] = set()  # threads
+        self._alone = True
 
     def report(self) -> Report:
-        cards = self.networks.cards if self._setup.host.backend != "cpu" else []
-        return Report(
-            {card: torch.accelerator.memory_reserved(card) for card in cards},
-            {card: torch.accelerator.max_memory_allocated(card) for card in cards},
-            self.networks.cells,
-        )
+        return Report(devices.memory(self._setup.host, self._devices), self.networks.cells)
+
+    def share(self, share: Share) -> None:
+        self._alone = share.alone
+        own = {card: size for card, size in share.limit_bytes.items() if card in self._devices}
+        devices.limit_memory(self._setup.host, own)
+        if not share.alone:  # even in mid-picture, since a lower limit frees nothing by itself
+            devices.release_cache(self._setup.host)
+
+    def after_task(self) -> None:
+        if not (self._alone or self._drawing):
+            devices.release_cache(self._setup.host)
 
     def start(self, channel: Channel) -> None:
         setup, stack, hardware = self._setup, self._setup.stack, self._setup.hardware
         if setup.store:
             channel.send(Progress(LINKING))
-            ranks = len(setup.plan.groups[setup.group])
-            self._peers = Peers(setup.store, setup.rank, ranks, self._home, hardware.via_host)
+            self._peers = connect(setup, self._home)
+        elif not hardware.via_host:
+            self._test_links(channel)
+        budgets = {card.index: setup.host.budget_bytes(card, hardware) for card in setup.host.cards}
+        self.share(Share(budgets, alone=True))
         channel.send(Progress("Loading"))
         helpers = {name: loading.helper(part) for name, part in stack.helpers.items()}
         self.networks.load(self._peers, self._turns, channel.meter("Loading"))
@@ -61,7 +76,7 @@ class Runner(Service):
         self.pipe = self._recipe.assemble(stack, models | helpers)
         self.pipe.set_progress_bar_config(disable=True)
         vae = models["vae"]
-        checks.guard_vae(vae, self.networks.dtype("vae"))
+        self._checks.guard_vae(vae, self.networks.dtype("vae"))
         vae.tile_sample_min_size = tile_size(vae.config)
         vae.tile_latent_min_size = vae.tile_sample_min_size // stack.vae_scale
         for name in (stack.denoiser, *stack.controlnets) if hardware.compile else ():
@@ -74,15 +89,22 @@ class Runner(Service):
                 )
         if self._peers and setup.plan.strategy == "guidance":
             split_guidance(denoiser, self._peers)
+        route(self.pipe, via_host=hardware.via_host, home=self._home)
+        division = self.networks.divisions.get(stack.denoiser)
+        self._loras = Loras(self.pipe, denoiser, self.networks.dtype(stack.denoiser), division)
+        self._prompts = Prompts(self.pipe, stack, self._recipe, self._checks)
+        self._finish_all()
+        devices.release_cache(setup.host)  # of the default streams, which no picture uses
+
+    def _test_links(self, channel: Channel) -> None:
+        """While the cards are empty. Routing keeps the verdicts."""
         with warnings.catch_warnings(record=True) as caught:
-            route(self.pipe, via_host=hardware.via_host, home=self._home)
+            for source, target in itertools.permutations(self._devices.values(), 2):
+                if source != target:
+                    link_is_sound(source, target)
         for warning in caught:
             if warning.category is CorruptLinkWarning:
                 channel.send(Notice(str(warning.message)))
-        division = self.networks.divisions.get(stack.denoiser)
-        self._loras = Loras(self.pipe, denoiser, self.networks.dtype(stack.denoiser), division)
-        self._prompts = Prompts(self.pipe, stack, self._recipe)
-        self._finish_all()
 
     @torch.no_grad()  # a new thread starts with gradients on
     def run(self, task: Draw, channel: Channel) -> Drawn:
@@ -90,10 +112,10 @@ class Runner(Service):
             if channel.stop.is_set() and not self._peers:  # ranks stop together, after a step
                 raise StopRequested
 
-        if self._home.type == "cuda":
-            torch.accelerator.set_device_index(self._home.index)
-        self._prepare(task)
+        devices.make_current(self._home)
+        self._drawing.add(threading.get_ident())
         try:
+            self._prepare(task)
             with (
                 devices.own_streams(self._devices.values()),
                 self._turns.picture(check_stop) as turn,
@@ -101,6 +123,7 @@ class Runner(Service):
                 return self._draw(task, channel, turn.busy_seconds)
         finally:
             self._block_cache.reset()
+            self._drawing.remove(threading.get_ident())
 
     def _prepare(self, task: Draw) -> None:
         with self._preparing:
@@ -132,7 +155,7 @@ class Runner(Service):
         pipe = copy.copy(self.pipe)
         pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config)
         arguments = self._recipe.arguments(pipe, self._setup.stack, task)
-        checks.guard_steps(pipe.scheduler)
+        self._checks.guard_steps(pipe.scheduler)
         guess = previews.CleanGuess(pipe.scheduler) if task.previews and decodes else None
         encoded = stepped = time.monotonic()
         previewed = looping = 0.0

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from app.jobs import Progress
-from app.protocol import Report, Update
+from app.protocol import Report, Share, Update
 
 _PROGRESS_SECONDS = 0.2
 
@@ -48,6 +48,12 @@ class Service:
 
     def run(self, task: Any, channel: Channel) -> object:
         raise NotImplementedError(f"{type(self).__name__} takes no tasks")
+
+    def share(self, share: Share) -> None:
+        raise NotImplementedError(f"{type(self).__name__} shares no cards")
+
+    def after_task(self) -> None:
+        """Called once a task's tensors are freed, however it ended."""
 
     def report(self) -> Report | None:
         """Called from another thread, at any time."""

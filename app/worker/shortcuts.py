@@ -1,6 +1,7 @@
 """Ways to do less work in a step. Each wraps a ``forward`` from outside."""
 
 import functools
+import logging
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,9 @@ import torch
 from torch import nn
 
 from app.routing.links import transfer
+
+_log = logging.getLogger(__name__)
+COMPILED_VARIANTS = 128  # of one block class: each card, size and set of LoRAs takes some
 
 
 def skip_idle_controls(multi: Any) -> None:
@@ -38,7 +42,21 @@ def compile_blocks(model: Any) -> None:
             "FluxSingleTransformerBlock",
             "BasicTransformerBlock",
         ):
-            module.forward = torch.compile(module.forward)
+            module.forward = functools.partial(_call_compiled, torch.compile(module.forward))
+
+
+def _call_compiled(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Past its limit of variants, Dynamo would run new ones uncompiled and say nothing."""
+    # For each call, since its settings belong to a thread.
+    with torch._dynamo.config.patch(
+        recompile_limit=COMPILED_VARIANTS, fail_on_recompile_limit_hit=True
+    ):
+        try:
+            return forward(*args, **kwargs)
+        except torch._dynamo.exc.FailOnRecompileLimitHit:
+            _log.warning("The compiled variants are dropped, to make room for new ones")
+            torch.compiler.reset()
+            return forward(*args, **kwargs)
 
 
 class BlockCache(threading.local):

@@ -3,34 +3,61 @@
 This serves both streaming from host memory and fp8 storage.
 """
 
+import threading
 from typing import Any
 
 import torch
 from torch import nn
 
 from app.routing import runs_on
+from app.worker.upload import Slices, joined_shape, upload
+
+_STREAMED = "_streamed_weights"
+
+
+def keep_on_host(layer: nn.Module, name: str, slices: Slices) -> None:
+    """Record where a stand-in's values are."""
+    vars(layer).setdefault(_STREAMED, {})[name] = slices
+
+
+def stand_in(slices: Slices, dtype: torch.dtype) -> torch.Tensor:
+    """Takes a streamed weight's place between calls, in no memory.
+
+    The values keep their file's dtype, but pipelines and peft read the dtype of the computation
+    off the parameters. It is NaN, so that computing with it cannot go unnoticed.
+    """
+    return torch.tensor(float("nan")).to(dtype).expand(joined_shape(slices))
+
+
+class _Replaced(threading.local):
+    """By thread, since ``leave`` also runs for a picture that was stopped before it arrived."""
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[dict[str, Any], str, torch.Tensor]] = []
 
 
 def visit_for_each_call(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Only one thread may call the module at a time, which taking turns on its card ensures."""
-    stored: list[tuple[dict[str, Any], str, torch.Tensor]] = []
+    """Only one thread may be in the module at a time, which taking turns on its card ensures."""
+    replaced = _Replaced()
+
+    def visitor(layer: nn.Module, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        wide = dtype if tensor.dtype == torch.float8_e4m3fn else tensor.dtype
+        if slices := vars(layer).get(_STREAMED, {}).get(name):
+            return upload(slices, device, wide)
+        return tensor.to(device, wide)
 
     def arrive(*_: Any) -> None:
         for layer in module.modules():  # looked up anew, as a LoRA adds layers
             tables: tuple[dict[str, Any], ...] = layer._parameters, layer._buffers
             for table in tables:
                 for name, tensor in table.items():
-                    if tensor is None:
-                        continue
-                    stored.append((table, name, tensor))
-                    visitor = tensor.to(device)  # before widening, so that fewer bytes travel
-                    table[name] = (
-                        visitor.to(dtype) if tensor.dtype == torch.float8_e4m3fn else visitor
-                    )
+                    if tensor is not None:
+                        replaced.entries.append((table, name, tensor))
+                        table[name] = visitor(layer, name, tensor)
 
     def leave(*_: Any) -> None:
-        while stored:
-            table, name, tensor = stored.pop()
+        while replaced.entries:
+            table, name, tensor = replaced.entries.pop()
             table[name] = tensor
 
     runs_on(module, device)

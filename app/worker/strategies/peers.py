@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from torch import distributed
 
+from app.planning.plan import cards_of
+from app.protocol import Load
 from app.worker.service import CollectivesFailed
 
 _TEST_ELEMENTS = 2**16
@@ -17,7 +19,7 @@ _TIMEOUT = datetime.timedelta(hours=1)
 
 class Peers:
     def __init__(
-        self, store: Path, rank: int, count: int, device: torch.device, via_host: bool
+        self, store: Path, rank: int, count: int, device: torch.device, peer_access: bool
     ) -> None:
         self.rank, self.count, self._device = rank, count, device
         try:
@@ -26,7 +28,8 @@ class Peers:
             if sys.platform == "linux":  # the ranks share a machine, so nothing listens outside it
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            if via_host:
+            os.environ.setdefault("NCCL_DEBUG", "WARN")  # its reasons then reach the log
+            if not peer_access:
                 os.environ["NCCL_P2P_DISABLE"] = "1"
             distributed.init_process_group(
                 "nccl" if direct else "gloo",
@@ -38,15 +41,15 @@ class Peers:
             )
             sound = self._self_test()
         except (RuntimeError, ValueError, AttributeError) as error:
-            raise CollectivesFailed(f"they could not connect ({type(error).__name__})") from error
+            raise CollectivesFailed(f"they could not connect ({_words(error)})") from error
         if not sound:
             raise CollectivesFailed("test data arrived corrupted")
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """May overwrite ``tensor``."""
+        """Overwrites ``tensor``."""
         total = tensor.to(self._wire).contiguous()
         distributed.all_reduce(total)
-        return total.to(tensor.device)
+        return tensor if total is tensor else tensor.copy_(total)
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, joined along the first dimension in rank order."""
@@ -73,3 +76,15 @@ class Peers:
         mine = rows[self.rank : self.rank + 1].to(self._device, copy=True)
         gathered, total = self.gather(mine).cpu(), self.sum(mine).cpu()
         return torch.equal(gathered, rows) and torch.equal(total[0], rows.sum(dim=0))
+
+
+def connect(setup: Load, device: torch.device) -> Peers:
+    assert setup.store is not None
+    group = setup.plan.groups[setup.group]
+    peer_access = setup.host.allows_peer_access(cards_of(group), setup.hardware.via_host)
+    return Peers(setup.store, setup.rank, len(group), device, peer_access)
+
+
+def _words(error: Exception) -> str:
+    """NCCL puts its reason on the last lines, after which torch may add a C++ stack."""
+    return " ".join(str(error).partition("Exception raised from")[0].split())

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from app.errors import BadInput
 from app.worker.strategies.peers import Peers
+from app.worker.upload import Slices
 
 # diffusers' plan leaves adaLN whole, which is 6 GiB too much for two 24 GB cards.
 _FLUX = FluxTransformer2DModel._tp_plan | {
@@ -47,18 +48,19 @@ class Division:
                 self._packed[path] = getattr(layer, "_tp_packed_row_blocks", [])
         self._hooks: list[RemovableHandle] = []
 
-    def shard(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
+    def shard(self, key: str, tensor: torch.Tensor) -> Slices:
+        """This rank's part, as views, so that a streamed weight can stay in its file."""
         path, _, kind = key.rpartition(".")
         style = self._styles.get(path)
         if style is None:
-            return tensor
+            return [tensor]
         if style == "colwise":
-            return self._mine(tensor, 0)
+            return [self._mine(tensor, 0)]
         if kind == "bias":  # outputs are summed, so it must be added once
-            return tensor if self._peers.rank == 0 else torch.zeros_like(tensor)
+            return [tensor if self._peers.rank == 0 else torch.zeros_like(tensor)]
         # A packed layer takes two inputs side by side, and each of them is divided.
         blocks = tensor.split(self._packed[path] or [tensor.shape[1]], dim=1)
-        return torch.cat([self._mine(block, 1) for block in blocks], dim=1)
+        return [self._mine(block, 1) for block in blocks]
 
     def shard_loras(self) -> None:
         """Slice newly loaded adapters as their layers are: B by column, or A by row."""
@@ -77,7 +79,7 @@ class Division:
                 )
             half = layer.lora_B if style == "colwise" else layer.lora_A
             for linear in half.values():
-                values = self.shard(f"{path}.weight", linear.weight).clone()
+                values = torch.cat([*self.shard(f"{path}.weight", linear.weight)], dim=1)
                 linear.weight = nn.Parameter(values, requires_grad=False)
 
     def connect(self) -> None:

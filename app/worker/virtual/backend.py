@@ -16,8 +16,10 @@ _ALLOCATOR_FUNCTIONS = (
     "empty_cache",
     "get_memory_info",
     "max_memory_allocated",
+    "max_memory_reserved",
     "memory_allocated",
     "memory_reserved",
+    "memory_stats",
     "reset_peak_memory_stats",
     "synchronize",
 )
@@ -31,16 +33,26 @@ class _DeviceModule(backend_registration._DummyBackendModule):
 
     def get_memory_info(self, device: Any) -> tuple[int, int]:
         card = _card(device)
-        return card.total_bytes - card.allocated_bytes, card.total_bytes
+        return card.total_bytes - card.reserved_bytes, card.total_bytes
 
     def memory_allocated(self, device: Any) -> int:
         return _card(device).allocated_bytes
 
-    memory_reserved = memory_allocated
+    def memory_reserved(self, device: Any) -> int:
+        return _card(device).reserved_bytes
+
+    def memory_stats(self, device: Any) -> dict[str, int]:
+        return {}
+
+    def set_per_process_memory_fraction(self, fraction: float, device: Any) -> None:
+        _card(device).fraction = fraction
+
     mem_get_info = get_memory_info
 
     def max_memory_allocated(self, device: Any) -> int:
         return _card(device).peak_bytes
+
+    max_memory_reserved = max_memory_allocated
 
     def reset_peak_memory_stats(self, device: Any) -> None:
         _card(device).peak_bytes = _card(device).allocated_bytes
@@ -52,7 +64,8 @@ class _DeviceModule(backend_registration._DummyBackendModule):
         """Work is finished by the time its call returns."""
 
     def empty_cache(self) -> None:
-        """Nothing is cached."""
+        for card in machine.cards:
+            card.reserved_bytes = card.allocated_bytes
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.float16, torch.bfloat16]

@@ -14,6 +14,8 @@ class VirtualCard:
     allocated_bytes: int = 0
     peak_bytes: int = 0
     flops: int = 0
+    fraction: float = 1.0  # of the total, that this process may take
+    reserved_bytes: int = 0  # as a caching allocator would: the most since its cache was emptied
 
 
 @dataclass
@@ -43,7 +45,7 @@ class Machine:
             return
         card, size = self.card(index), storage.nbytes()
         with self._lock:
-            free = card.total_bytes - card.allocated_bytes
+            free = max(0, round(card.fraction * card.total_bytes) - card.allocated_bytes)
             if size > free:
                 raise torch.OutOfMemoryError(
                     f"vgpu out of memory. Tried to allocate {size / 2**20:.2f} MiB. GPU {index} "
@@ -53,6 +55,7 @@ class Machine:
             self._charged.add(key)
             card.allocated_bytes += size
             card.peak_bytes = max(card.peak_bytes, card.allocated_bytes)
+            card.reserved_bytes = max(card.reserved_bytes, card.allocated_bytes)
         weakref.finalize(storage, self._release, key, card, size).atexit = False
 
     def _release(self, key: int, card: VirtualCard, size: int) -> None:

@@ -1,0 +1,156 @@
+"""Times the chosen cards, the links between them and to the host, and their collectives."""
+
+import itertools
+import logging
+import math
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import torch
+
+from app.jobs import Progress
+from app.planning import Card, Host, Link
+from app.protocol import LINKING, Measure, TimeCollectives
+from app.routing import link_is_sound
+from app.routing.links import transfer
+from app.worker import devices
+from app.worker.service import Channel, Service
+from app.worker.strategies.peers import Peers
+from app.worker.upload import upload
+
+_log = logging.getLogger(__name__)
+# A cold card boosts above the clock that its power limit lets it keep.
+_HEATING_SECONDS, _TIMED_SECONDS = 2.0, 0.5
+_BURST_SECONDS = 0.02  # of work between two waits, so that launches do not count
+_SUSTAINED = 0.8  # a model's speed, as a share of one large matrix product's
+_ALIKE = 0.05
+_PAYLOAD_ELEMENTS = 14 * 10**6  # of 16 bits: what crosses a cut in Flux at 1024 x 1024
+
+
+class Measurer(Service):
+    """What cannot be measured, as on a card that is full, keeps its assumed figure."""
+
+    def __init__(self, setup: Measure) -> None:
+        self._host = setup.host
+        devices.activate(setup.host, (card.index for card in setup.host.cards))
+
+    def start(self, channel: Channel) -> Host:
+        host = self._host
+        # All at once, as they share a power supply and a case when they draw.
+        with ThreadPoolExecutor(len(host.cards)) as pool:
+            speeds = list(pool.map(self._flops, host.cards))
+        cards = [self._card(*pair) for pair in zip(host.cards, speeds, strict=True)]
+        links = {}
+        for pair in itertools.permutations((card.index for card in cards), 2):
+            try:
+                links[pair[0], pair[1]] = _link(*map(self._device, pair))
+            except RuntimeError:
+                _log.exception("The link from GPU %d to GPU %d could not be measured", *pair)
+        return replace(host, cards=_evened(cards), links=links)
+
+    def _device(self, index: int) -> torch.device:
+        return torch.device(self._host.device(index))
+
+    def _flops(self, card: Card) -> float | None:
+        if card.uuid is None:
+            return None  # a virtual card has no speed of its own
+        try:
+            return _heated_flops(self._device(card.index))
+        except RuntimeError:
+            _log.exception("GPU %d could not be measured", card.index)
+            return None
+
+    def _card(self, card: Card, flops: float | None) -> Card:
+        if flops is None:
+            return card
+        device, payload = self._device(card.index), _payload(torch.device("cpu"))
+        try:
+            seconds = _seconds(lambda: upload([payload], device, payload.dtype), device)
+            # For machines without NVML. It includes one context, so it errs on the safe side.
+            free, total = torch.accelerator.get_memory_info(card.index)
+        except RuntimeError:
+            _log.exception("The host's link to GPU %d could not be measured", card.index)
+            return card
+        return replace(
+            card,
+            flops=flops,
+            host_bytes_per_second=payload.nbytes / seconds,
+            used_bytes=max(0, total - free - torch.accelerator.memory_reserved(card.index)),
+            measured=True,
+        )
+
+
+class CollectiveTimer(Service):
+    def __init__(self, setup: TimeCollectives) -> None:
+        self._setup = setup
+        devices.activate(setup.host, [setup.cards[setup.rank]])
+
+    def start(self, channel: Channel) -> float:
+        """The bytes a second that this rank sends in an all-reduce, with all links loaded."""
+        setup, count = self._setup, len(self._setup.cards)
+        device = torch.device(setup.host.device(setup.cards[setup.rank]))
+        channel.send(Progress(LINKING))
+        peers = Peers(setup.store, setup.rank, count, device, setup.peer_access)
+        payload = _payload(device)
+        seconds = _seconds(lambda: peers.sum(payload), device)
+        return payload.nbytes * 2 * (count - 1) / count / seconds
+
+
+def _heated_flops(device: torch.device) -> float:
+    devices.make_current(device)
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
+    for side in (256, 512, 1024, 2048, 4096):
+        # Random values draw more power than constant ones, and so run slower.
+        square = torch.randn(side, side, device=device, dtype=dtype)
+        seconds = _seconds(lambda square=square: square @ square, device)  # type: ignore[misc]
+        if seconds > _BURST_SECONDS / 4:
+            break
+    burst = math.ceil(_BURST_SECONDS / seconds)
+
+    def products_per_second(duration: float) -> float:
+        start, done = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < duration:
+            for _ in range(burst):
+                square @ square
+            devices.finish(device)
+            done += burst
+        return done / elapsed
+
+    products_per_second(_HEATING_SECONDS)
+    return _SUSTAINED * 2 * side**3 * products_per_second(_TIMED_SECONDS)
+
+
+def _evened(cards: list[Card]) -> tuple[Card, ...]:
+    """Alike cards get one figure, or noise would move the cuts. A slow one keeps its own."""
+
+    def evened(card: Card) -> Card:
+        usual = statistics.median(c.flops for c in cards if c.measured and c.name == card.name)
+        return replace(card, flops=usual) if abs(card.flops / usual - 1) < _ALIKE else card
+
+    return tuple(evened(card) if card.measured else card for card in cards)
+
+
+def _link(source: torch.device, target: torch.device) -> Link:
+    with warnings.catch_warnings(action="ignore"):
+        sound = link_is_sound(source, target)
+    payload = _payload(source)
+    seconds = _seconds(lambda: transfer(payload, target, via_host=False), target)
+    return Link(sound, payload.nbytes / seconds)
+
+
+def _payload(device: torch.device) -> torch.Tensor:
+    return torch.zeros(_PAYLOAD_ELEMENTS, dtype=torch.float16, device=device)
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        work()
+        devices.finish(device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])  # the first run warms up

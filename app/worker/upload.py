@@ -1,0 +1,78 @@
+"""Copies weights from host memory to a device, and casts them there."""
+
+import functools
+import logging
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from app.planning.host_memory import STAGING_BUFFERS, STAGING_BYTES
+
+_log = logging.getLogger(__name__)
+Slices = Sequence[torch.Tensor]  # one weight, or parts of it that join along the second dimension
+
+
+def joined_shape(slices: Slices) -> torch.Size:
+    first = slices[0]
+    if len(slices) == 1:
+        return first.shape
+    return torch.Size((len(first), sum(part.shape[1] for part in slices), *first.shape[2:]))
+
+
+def upload(slices: Slices, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """A new tensor. On a GPU it is filled in the order of the current stream."""
+    joined = torch.empty(joined_shape(slices), device=device, dtype=dtype)
+    targets = [joined]
+    if len(slices) > 1:
+        targets = list(joined.split([part.shape[1] for part in slices], dim=1))
+    for target, source in zip(targets, slices, strict=True):
+        if device.type == "cuda" and source.is_cpu:
+            _staging(device).copy(target, source)
+        else:
+            target.copy_(source)
+    return joined
+
+
+class Staging:
+    """Pinned buffers that are used in turn, so that one is filled while another is sent.
+
+    The driver copies from a mapped file many times slower than from memory, if the file is cold.
+    """
+
+    def __init__(self, buffers: Sequence[torch.Tensor]) -> None:
+        self._buffers = list(buffers)
+        self._sent: list[torch.cuda.Event | None] = [None] * len(buffers)
+        self._next = 0
+        self._lock = threading.Lock()
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        target, source = torch.atleast_1d(target), torch.atleast_1d(source)
+        row_bytes = source.nbytes // len(source)
+        rows = len(self._buffers[0]) // row_bytes
+        with self._lock:
+            for start in range(0, len(source), rows):
+                self._send(target[start : start + rows], source[start : start + rows])
+
+    def _send(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        index = self._next
+        self._next = (index + 1) % len(self._buffers)
+        if sent := self._sent[index]:
+            sent.synchronize()
+        staged = self._buffers[index][: source.nbytes].view(source.dtype).view(source.shape)
+        staged.copy_(source)
+        if staged.dtype != target.dtype:  # a copy that also casts may do so on the host
+            staged = staged.to(target.device, non_blocking=True)
+        target.copy_(staged, non_blocking=True)
+        if target.is_cuda:
+            self._sent[index] = torch.cuda.current_stream(target.device).record_event()
+
+
+@functools.cache
+def _staging(device: torch.device) -> Staging:
+    buffers = [torch.empty(STAGING_BYTES, dtype=torch.uint8) for _ in range(STAGING_BUFFERS)]
+    try:
+        buffers = [buffer.pin_memory() for buffer in buffers]
+    except RuntimeError as error:
+        _log.warning("Host memory cannot be pinned, so weights load more slowly: %s", error)
+    return Staging(buffers)
