@@ -48,3 +48,29 @@ def read(uuid: str | None) -> Reading:
         _ask(lambda: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU)),
         _ask(lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000),
     )
+
+
+def cards() -> list[tuple[str, tuple[int, int] | None]]:
+    """The name and compute capability of every card that the driver has."""
+    count = _ask(pynvml.nvmlDeviceGetCount) if driver_version() else 0
+    handles = (
+        _ask(functools.partial(pynvml.nvmlDeviceGetHandleByIndex, i)) for i in range(count or 0)
+    )
+    return [
+        (
+            _ask(functools.partial(pynvml.nvmlDeviceGetName, handle)) or "NVIDIA GPU",
+            _ask(functools.partial(pynvml.nvmlDeviceGetCudaComputeCapability, handle)),
+        )
+        for handle in handles
+        if handle is not None
+    ]
+
+
+def slot(uuid: str) -> str:
+    """Where a card is plugged in, and what that link can do at best."""
+    if (handle := _handle(uuid)) is None:
+        return ""
+    address = _ask(lambda: pynvml.nvmlDeviceGetPciInfo(handle).busId)
+    generation = _ask(lambda: pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle))
+    width = _ask(lambda: pynvml.nvmlDeviceGetMaxPcieLinkWidth(handle))
+    return f"{address}, PCIe {generation} x{width}"

@@ -12,12 +12,16 @@ from tests.mock_hub import MockHub
 
 # Set before huggingface_hub is imported, here or in a worker: no test can reach the real Hub.
 _hub, _home = MockHub(), tempfile.mkdtemp(prefix="hub-home-")
-atexit.register(shutil.rmtree, _home, ignore_errors=True)
+_state = tempfile.mkdtemp(prefix="studio-state-")
+for folder in (_home, _state):
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
 for name in [name for name in os.environ if name.startswith(("HF_", "SHARD_", "SPACE"))]:
     del os.environ[name]
 os.environ.update(
     HF_ENDPOINT=_hub.address,
     HF_HOME=_home,
+    XDG_CACHE_HOME=_state,  # the measured speeds
+    XDG_STATE_HOME=_state,  # the workers' log
     HF_HUB_DISABLE_XET="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     USE_HUB_KERNELS="NO",
@@ -29,6 +33,14 @@ os.environ.update(
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.device_count():
+            pytest.skip("needs a CUDA GPU")
 
 
 def pytest_collection_finish():
@@ -63,6 +75,38 @@ def hub():
     shutil.rmtree(_home, ignore_errors=True)
     yield _hub
     _hub.reset()
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    """Makes NVML list cards in this process. It takes the arguments of ``stand_ins``."""
+    import pynvml
+
+    from app import monitor
+    from tests.nvml import stand_ins
+
+    def forget():
+        monitor.driver_version.cache_clear()
+        monitor._handle.cache_clear()
+
+    def install(*arguments, **options):
+        for name, stand_in in stand_ins(*arguments, **options).items():
+            monkeypatch.setattr(pynvml, name, stand_in)
+        forget()
+
+    yield install
+    forget()
+
+
+@pytest.fixture
+def in_workers(monkeypatch, tmp_path, pytestconfig):
+    """Runs some code first in each Python that is started. Virtual GPUs' workers fork instead."""
+
+    def install(code):
+        (tmp_path / "sitecustomize.py").write_text(code)
+        monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{pytestconfig.rootpath}")
+
+    return install
 
 
 @pytest.fixture

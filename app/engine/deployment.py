@@ -10,7 +10,7 @@ from pathlib import Path
 from app.checkpoints import Selection, Stack
 from app.engine.processes import Abandoned, Group, ignore, never
 from app.planning import Host, Plan
-from app.protocol import Load, Update
+from app.protocol import Load, Share, Update
 from app.settings import Hardware
 
 
@@ -28,6 +28,10 @@ class Deployment:
     ) -> None:
         self.selection, self.stack, self.host = selection, stack, host
         self.hardware, self.plan = hardware, plan
+        self.needed_bytes: dict[int, int] = {}  # by card, the most for any job so far
+        self.budget_bytes: dict[int, int] = {}
+        self.expect(plan, host)
+        self._share: Share | None = None
         self.groups: list[Group] = []
         self.seats: dict[Group, list[Seat]] = {}
         self.ready = False
@@ -44,7 +48,19 @@ class Deployment:
 
     @property
     def cards(self) -> frozenset[int]:
-        return frozenset(gpu.index for gpu in self.plan.gpus if gpu.peak_bytes)
+        return frozenset(self.needed_bytes)
+
+    def expect(self, plan: Plan, host: Host) -> None:
+        """Take note of a job's plan on this placement, and of the host that it was made for."""
+        needed = {gpu.index: gpu.needed_bytes for gpu in plan.gpus if gpu.peak_bytes}
+        self.needed_bytes = {c: max(n, self.needed_bytes.get(c, 0)) for c, n in needed.items()}
+        self.budget_bytes = {c.index: host.budget_bytes(c, self.hardware) for c in host.cards}
+
+    def share(self, share: Share) -> None:
+        if self.ready and share != self._share:
+            self._share = share
+            for group in self.groups:
+                group.tell(share)
 
     def load(
         self,

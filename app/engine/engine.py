@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from app.engine.deployment import Deployment, Seat
 from app.engine.fair_queue import FairQueue
 from app.engine.fleet import Fleet
 from app.engine.job import OWNER, Job
+from app.engine.lora_copies import LoraCopies
 from app.engine.orders import Clerk
 from app.engine.processes import Abandoned, Group, WorkerFailed, ignore
 from app.errors import BadInput, DoesNotFit, StudioError, without_secrets
@@ -21,7 +22,6 @@ from app.protocol import Draw, Drawn, Update
 from app.settings import Hardware, Settings
 
 _log = logging.getLogger(__name__)
-_RETRY_SHARE = 0.9  # of the forecast peak that ran out of memory
 
 
 class Engine:
@@ -33,6 +33,7 @@ class Engine:
         self.last_done: Done | None = None
         self._changed = threading.Condition()
         self.fleet = Fleet(settings, host, self._changed, pictures)
+        self._lora_copies = LoraCopies()
         self._queue = FairQueue[Job]()
         self._forecast: list[Job] | None = None
         self._seconds_per_work: dict[str, float] = {}
@@ -53,9 +54,16 @@ class Engine:
         self._check_room(visitor)
         order = self.clerk.order(request, visitor == OWNER, update)
         folder = folder or history.folder_of(self.settings.data_dir, visitor)
+        loras = self._lora_copies.take(order.inputs.loras)
+        inputs, work = replace(order.inputs, loras=loras), replace(order.work, previews=previews)
+        order = replace(order, inputs=inputs, work=work)
         job = Job(order, self.hardware, visitor, folder, previews)
         with self._changed:
-            self._check_room(visitor)
+            try:
+                self._check_room(visitor)
+            except BadInput:
+                self._lora_copies.release(loras)
+                raise
             self._queue.add(job)
             self._notify()
         return job
@@ -87,6 +95,8 @@ class Engine:
         """For jobs submitted from now on."""
         require_owner(visitor, "change the hardware settings")
         self.fleet.host.selected(hardware)
+        if hardware != self.hardware:
+            self.fleet.forget_shortages()
         self.hardware = hardware
 
     def unload(self, visitor: str = OWNER) -> None:
@@ -99,6 +109,7 @@ class Engine:
             loaded = list(self.fleet.deployments)
             for deployment in loaded:
                 deployment.retired = True
+            self.fleet.forget_shortages()
         self.fleet.unload(loaded)
         self.clerk.control_maps.close()
 
@@ -111,6 +122,7 @@ class Engine:
         self.fleet.unload(list(self.fleet.deployments))
         self.clerk.control_maps.close()
         self._scheduler.join(timeout=10)
+        self._lora_copies.close()
 
     def _check_room(self, visitor: str) -> None:
         limits = self.settings.limits
@@ -158,7 +170,7 @@ class Engine:
                 if not (job.placed and job.placed[0].usable):
                     return job
                 deployment, plan = job.placed
-                seat = Seat(plan.lanes, (job.order.request.loras, plan.tile_vae))
+                seat = Seat(plan.lanes, (job.order.inputs.loras, plan.tile_vae))
                 if (group := deployment.free_group(seat)) is None:
                     self._changed.wait()
                     continue
@@ -221,37 +233,35 @@ class Engine:
         self, job: Job, error: Exception, deployment: Deployment | None, index: int | None = None
     ) -> None:
         if isinstance(error, WorkerFailed) and error.failure.kind == "memory":
-            card = error.failure.card
-            fault = f"{'A GPU' if card is None else f'GPU {card}'} ran out of memory"
-            if self._retry_with_headroom(job, card, deployment, index):
+            cards = error.failure.cards
+            fault = f"{f'GPU {cards[0]}' if len(cards) == 1 else 'A GPU'} ran out of memory"
+            if self._retry_with_headroom(job, cards, deployment, index):
                 job.emit(Notice(f"{fault}. Trying again with more headroom."))
                 return
             error = StudioError(
                 f"{fault} twice, the second time with more headroom. Close other programs that "
-                "use it, choose a smaller size, or raise --reserve."
+                "use it, choose a smaller size, or try again, which leaves more still."
             )
-        if isinstance(error, DoesNotFit) and job.ceiling_bytes:
-            cards = ", ".join(map(str, job.ceiling_bytes))
-            error = StudioError(f"GPU {cards} ran out of memory. With more headroom, {error}")
+        if isinstance(error, DoesNotFit) and job.retried:  # the request was not at fault
+            error = StudioError(str(error))
         if not isinstance(error, StudioError):
             _log.error("A job failed", exc_info=error)
             error = StudioError(f"The job failed with {type(error).__name__}: {error}")
         self._decide(job, Failed(without_secrets(str(error)), isinstance(error, BadInput)))
 
     def _retry_with_headroom(
-        self, job: Job, card: int | None, deployment: Deployment | None, index: int | None
+        self, job: Job, cards: Sequence[int], deployment: Deployment | None, index: int | None
     ) -> bool:
         with self._changed:
             # Several pictures in flight on the same plan count as one attempt.
             same_attempt = deployment is not None and deployment.retired
+            if job.attempt:
+                self.fleet.ran_out(job.attempt, cards, deployment)
+            if deployment:
+                deployment.retired = True
             if job.retried and not same_attempt:
                 return False
             job.retried = True
-            if deployment:
-                deployment.retired = True
-            for gpu in job.attempt.gpus if job.attempt else ():
-                if gpu.peak_bytes and card in (None, gpu.index):
-                    job.ceiling_bytes[gpu.index] = int(_RETRY_SHARE * gpu.peak_bytes)
             if index is not None and not job.outcome:
                 job.pending.appendleft(index)
             self._notify()
@@ -271,6 +281,7 @@ class Engine:
                 )
                 self.last_done = job.outcome
             self._queue.remove(job)
+            self._lora_copies.release(job.order.inputs.loras)
             job.emit(job.outcome)
         self._notify()
 

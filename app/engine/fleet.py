@@ -1,20 +1,23 @@
 """Decides what is loaded on the GPUs."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from app.checkpoints import Stack, resolve
 from app.checkpoints.download import missing_files
-from app.engine import hosts
+from app.engine import card_sharing, hosts
 from app.engine.deployment import Deployment
 from app.engine.job import Job
-from app.engine.processes import Abandoned, WorkerFailed, ask_once, never
-from app.errors import StudioError
-from app.jobs import Notice, Progress
+from app.engine.measurements import Measurements
+from app.engine.processes import Abandoned, ask_once, never
+from app.jobs import Progress
 from app.planning import Host, Plan, Planner, Workload
-from app.protocol import Fetch, Probe
+from app.planning.plan import cards_of
+from app.protocol import Fetch
 from app.settings import Hardware, Settings
+
+_RETRY_SHARE = 0.9  # of what was planned for a card that ran out of memory
 
 
 class Fleet:
@@ -30,70 +33,52 @@ class Fleet:
             pictures,
         )
         self.deployments: list[Deployment] = []
-        self._measuring = threading.Lock()
+        self.measurements = Measurements(host, settings.hang_seconds)
+        self._ceiling_bytes: dict[int, int] = {}  # by card, since it ran out of memory
 
     @property
     def host(self) -> Host:
         """With what other programs hold now."""
         with self._changed:
             occupied = frozenset(card for loaded in self.deployments for card in loaded.cards)
-            if not self._measuring.locked():  # the measuring process is not another program
+            if not self.measurements.running:  # the measuring process is not another program
                 self._host = hosts.with_free_memory(self._host, occupied)
-            return self._host
-
-    def measure(self, hardware: Hardware) -> None:
-        """Measure speeds and links once, if the plan depends on them."""
-        with self._measuring:
-            host = self._host
-            alike = len({card.name for card in host.cards}) == 1
-            if host.backend != "cuda" or host.measured or len(host.cards) == 1:
-                return
-            if hardware.strategy == "auto" or not alike:
-                self._host = ask_once(Probe(measure=True), self._settings.hang_seconds)
+            return self.measurements.applied_to(self._host)
 
     def planner(
-        self,
-        stack: Stack,
-        work: Workload,
-        hardware: Hardware,
-        ceiling_bytes: dict[int, int] | None = None,
-        host: Host | None = None,
+        self, stack: Stack, work: Workload, hardware: Hardware, host: Host | None = None
     ) -> Planner:
         """For this machine, unless another ``host`` is given."""
-        host = host or self.host
+        ceilings = None if host else self._ceiling_bytes
+        host = host or self.measurements.applied_to(self.host, hardware.via_host)
         # A server keeps its plan for whatever comes, so it plans for full use.
         work = replace(work, pictures=self._pictures or 2 * len(host.cards))
-        return Planner(stack, work, host, hardware, ceiling_bytes)
+        return Planner(stack, work, host, hardware, ceilings)
 
     def place(self, job: Job, unwanted: Callable[[], bool]) -> tuple[Deployment, Plan]:
         """A deployment that can run the job, loading one if need be, and the job's plan on it."""
+        hardware, measurements = job.hardware, self.measurements
         job.emit(Progress("Planning"))
-        self.measure(job.hardware)
-        stack = resolve(job.order.selection, prefer_half=job.hardware.dtype != "float32")
+        stack = resolve(job.order.selection, prefer_half=hardware.dtype != "float32")
+        if measurements.are_missing(hardware) and measurements.decide_the_plan(hardware):
+            job.emit(Progress("Measuring the GPUs"))
+            self._drain(list(self.deployments), unwanted)  # they have other hardware settings
+            measurements.measure(hardware, job.emit)
         # Gone before planning, so that the free memory of their cards is read anew.
         self._drain([loaded for loaded in list(self.deployments) if not loaded.usable], unwanted)
         while True:
-            planner = self.planner(stack, job.order.work, job.hardware, job.ceiling_bytes)
+            planner = self.planner(stack, job.order.work, hardware)
             plan = job.attempt = planner.plan()
             if reused := self._reuse(job, stack, planner, plan):
                 return reused
             self._download(job, stack, unwanted)  # first, so that its failure unloads nothing
-            self._make_room(job, stack, plan, unwanted)
-            try:
-                return self._load(job, stack, plan, unwanted), plan
-            except WorkerFailed as error:
-                if error.failure.kind != "collectives":
-                    raise
-                reason = (
-                    f"The {plan.strategy} strategy's processes failed their self-test: {error}."
-                )
-                if job.hardware.strategy != "auto":
-                    raise StudioError(
-                        f"{reason} Use the stages strategy, or try --via-host."
-                    ) from None
-                job.emit(Notice(f"{reason} Falling back to stages."))
-                with self._changed:
-                    self._host = replace(self._host, no_collectives=str(error))
+            if self._make_room(job, stack, plan, unwanted):
+                continue
+            with measurements.self_test(map(cards_of, plan.groups), hardware, job.emit):
+                if cards := measurements.untimed_group(plan, hardware):
+                    measurements.time_collectives(cards, hardware, job.emit, unwanted)
+                else:
+                    return self._load(job, stack, planner.host, plan, unwanted), plan
 
     def unload(self, deployments: list[Deployment]) -> None:
         for deployment in deployments:
@@ -101,6 +86,28 @@ class Fleet:
             with self._changed:
                 if deployment in self.deployments:
                     self.deployments.remove(deployment)
+        self._share_cards()
+
+    def ran_out(self, plan: Plan, cards: Sequence[int], deployment: Deployment | None) -> None:
+        """From now on, plan for less on these cards, or on all if none is given."""
+        with self._changed:
+            others = [loaded for loaded in self.deployments if loaded is not deployment]
+            ceilings = dict(self._ceiling_bytes)
+            for gpu in plan.gpus:
+                if gpu.peak_bytes and (gpu.index in cards or not cards):
+                    planned = gpu.needed_bytes + card_sharing.held_bytes(others, gpu.index)
+                    lower = int(_RETRY_SHARE * planned)
+                    ceilings[gpu.index] = min(lower, ceilings.get(gpu.index, lower))
+            self._ceiling_bytes = ceilings
+
+    def forget_shortages(self) -> None:
+        self._ceiling_bytes = {}
+
+    def _share_cards(self) -> None:
+        with self._changed:
+            for loaded in self.deployments:
+                others = [other for other in self.deployments if other is not loaded]
+                loaded.share(card_sharing.share_of(loaded, others))
 
     def _download(self, job: Job, stack: Stack, unwanted: Callable[[], bool]) -> None:
         parts = (*stack.networks.values(), *stack.helpers.values())
@@ -118,9 +125,8 @@ class Fleet:
                 if plan.fits and plan.rung <= fresh.rung:
                     self._make_room(job, stack, plan, never, keep=loaded)
                     loaded.selection = job.order.selection
-                    loaded.plan = max(
-                        loaded.plan, plan, key=lambda p: sum(g.peak_bytes for g in p.gpus)
-                    )
+                    loaded.expect(plan, planner.host)
+                    self._share_cards()
                     job.attempt = plan
                     return loaded, plan
         return None
@@ -132,15 +138,17 @@ class Fleet:
         plan: Plan,
         unwanted: Callable[[], bool],
         keep: Deployment | None = None,
-    ) -> None:
-        """The other pipeline stays loaded if both fit, at their peaks."""
-        leaving = [
-            loaded
-            for loaded in list(self.deployments)
-            if loaded is not keep
-            and (loaded.stack.kind == stack.kind or not self._fit_together(plan, loaded, job))
-        ]
+    ) -> bool:
+        """Whether anything was unloaded. The other pipeline stays if both fit, at their peaks."""
+
+        def stays(other: Deployment) -> bool:
+            if other.stack.kind == stack.kind or job.retried:
+                return False
+            return card_sharing.fit_together(plan, other, is_loaded=keep is not None)
+
+        leaving = [other for other in list(self.deployments) if not (other is keep or stays(other))]
         self._drain(leaving, unwanted)
+        return bool(leaving)
 
     def _drain(self, leaving: list[Deployment], unwanted: Callable[[], bool]) -> None:
         """Unload them once their pictures in flight are done."""
@@ -151,26 +159,18 @@ class Fleet:
                 self._changed.wait(0.25)
         self.unload(leaving)
 
-    def _fit_together(self, plan: Plan, loaded: Deployment, job: Job) -> bool:
-        if job.retried:
-            return False
-        # Each process has a context of its own.
-        reserve = self._host.reserve_bytes(job.hardware)
-        held = {gpu.index: gpu.peak_bytes + reserve for gpu in loaded.plan.gpus if gpu.peak_bytes}
-        return all(
-            gpu.peak_bytes + held.get(gpu.index, 0) <= gpu.budget_bytes
-            for gpu in plan.gpus
-            if gpu.peak_bytes
-        )
-
-    def _load(self, job: Job, stack: Stack, plan: Plan, unwanted: Callable[[], bool]) -> Deployment:
-        deployment = Deployment(job.order.selection, stack, self.host, job.hardware, plan)
+    def _load(
+        self, job: Job, stack: Stack, host: Host, plan: Plan, unwanted: Callable[[], bool]
+    ) -> Deployment:
+        deployment = Deployment(job.order.selection, stack, host, job.hardware, plan)
         with self._changed:
             self.deployments.append(deployment)
+        self._share_cards()  # the other pipeline gives its cache back
         job.emit(Progress("Starting a worker"))
         try:
             deployment.load(self._settings.hang_seconds, job.emit, unwanted)
         except BaseException:
             self.unload([deployment])
             raise
+        self._share_cards()
         return deployment

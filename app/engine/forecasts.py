@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from app.checkpoints import Stack, describe
+from app.checkpoints.download import download_bytes
 from app.engine.orders import Clerk, recommended, workload
 from app.errors import BadInput, DoesNotFit
 from app.imaging.control import Size, size_like
-from app.planning import PRESETS, Host, Plan, Planner, Workload, assumed
+from app.planning import PRESETS, Host, Plan, Planner, Workload, assumed, report
 from app.units import parse_cards
 
 
@@ -49,3 +51,15 @@ def outcome(planner: Planner) -> Plan | str:
         return planner.plan()
     except DoesNotFit as error:
         return str(error)
+
+
+def download_size(planner: Planner) -> int:
+    return download_bytes(planner.stack, planner.parameters)
+
+
+def as_json(planner: Planner) -> dict[str, Any]:
+    """What `plan --json` prints and the API answers."""
+    answer = report.as_json(
+        outcome(planner), planner.host, planner.budgets, planner.hardware.strategy
+    )
+    return answer | {"download_bytes": download_size(planner)}

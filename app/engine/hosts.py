@@ -1,24 +1,41 @@
-"""Finds out what GPUs there are, and how much of their memory other programs hold."""
+"""Finds out what GPUs there are, and how much memory other programs hold."""
 
 from dataclasses import replace
 
-from app import monitor
+from app import builds, monitor, ram
 from app.engine.processes import ask_once
 from app.planning import Host, assumed
-from app.protocol import Probe
+from app.protocol import Found, Probe
 from app.settings import VIRTUAL_GPU_BYTES, Settings
 
 
+def probe(settings: Settings) -> Found:
+    return ask_once(Probe(), settings.hang_seconds, virtual=bool(settings.virtual_gpus))
+
+
 def detect(
-    settings: Settings, *, measure: bool = False, fallback_bytes: int = VIRTUAL_GPU_BYTES
+    settings: Settings, *, fallback_bytes: int = VIRTUAL_GPU_BYTES, found: Found | None = None
 ) -> tuple[Settings, Host]:
-    """Without a GPU: two virtual ones, and settings that ask for the demo models."""
+    """Without a GPU that torch can use: two virtual ones, and settings for the demo models."""
+    fault = None
     if not settings.virtual_gpus:
-        host: Host = ask_once(Probe(measure), settings.hang_seconds)
-        if host.cards:
+        found = found or probe(settings)
+        if any(not card.unusable for card in found.host.cards):
+            host = replace(found.host, memory_bytes=ram.available_bytes())
             return settings, with_free_memory(host)
+        fault = _fault(found, settings.visible_gpus)
         settings = replace(settings, virtual_gpus=(fallback_bytes,) * 2, demo=True)
-    return settings, assumed(settings.virtual_gpus, "vgpu")
+    virtual = assumed(settings.virtual_gpus, "vgpu")
+    return settings, replace(virtual, memory_bytes=ram.available_bytes(), fault=fault)
+
+
+def _fault(found: Found, visible: str | None) -> str | None:
+    if found.host.cards:
+        return found.host.cards[0].unusable
+    cards, driver = monitor.cards(), monitor.driver_version()
+    if not (cards and driver) or visible in ("", "-1"):  # those two hide the cards on purpose
+        return None
+    return builds.unseen_gpus(cards, found.build, driver, visible)
 
 
 def with_free_memory(host: Host, occupied: frozenset[int] = frozenset()) -> Host:
@@ -29,4 +46,7 @@ def with_free_memory(host: Host, occupied: frozenset[int] = frozenset()) -> Host
         cards.append(
             card if free is None else replace(card, used_bytes=max(0, card.total_bytes - free))
         )
-    return replace(host, cards=tuple(cards))
+    memory = host.memory_bytes
+    if memory is not None:  # what our workers hold comes back when they make way
+        memory = max(ram.available_bytes(), memory if occupied else 0)
+    return replace(host, cards=tuple(cards), memory_bytes=memory)

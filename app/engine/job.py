@@ -35,8 +35,7 @@ class Job:
         self.ended = False
         self.placed: tuple[Deployment, Plan] | None = None
         self.attempt: Plan | None = None  # the latest plan, loaded or not
-        self.retried = False
-        self.ceiling_bytes: dict[int, int] = {}  # by GPU, after running out of memory
+        self.retried = False  # after running out of memory
         self.started: float | None = None
         self.phase_seconds: dict[str, float] = defaultdict(float)
         self.busy_seconds: dict[int, float] = defaultdict(float)

@@ -11,7 +11,8 @@ from PIL import Image
 from app import catalog
 from app.checkpoints import Selection, Stack, describe
 from app.checkpoints.library import Library
-from app.checkpoints.single_file import lora_parameters
+from app.checkpoints.lora_sizes import lora_sizes
+from app.checkpoints.single_file import lora_shapes
 from app.engine.control_maps import ControlMaps
 from app.errors import BadInput
 from app.imaging import inpainting
@@ -194,9 +195,8 @@ def recommended(selection: Selection, stack: Stack) -> catalog.Entry:
 
 
 def workload(size: Size, steps: int, loras: list[str], **options: Any) -> Workload:
-    added = [lora_parameters(Path(source).expanduser()) for source in loras]
-    denoiser, text = (sum(counts[i] for counts in added) for i in (0, 1))
-    return Workload(*size, steps, lora_parameters=denoiser, text_lora_parameters=text, **options)
+    sizes = lora_sizes(lora_shapes(Path(source).expanduser()) for source in loras)
+    return Workload(*size, steps, loras=sizes, **options)
 
 
 def _completed(control: Control, net: str, mode_count: int | None) -> Control:

@@ -6,19 +6,22 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import queue
+import signal
+import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
 from app import protocol
 from app.errors import BadInput, StudioError
 from app.jobs import Progress
-from app.protocol import SETUP, Failure, Outcome, Report, Result, Stop, Stopped, Update
+from app.protocol import SETUP, Failure, Outcome, Report, Result, Share, Stop, Stopped, Update
 from app.worker import entry
 
 _POLL_SECONDS = 0.05
 _LINK_TEST_SECONDS = 120
+_LAST_WORDS_SECONDS = 1.0
 _PRELOADED = [
     "diffusers.pipelines.flux.pipeline_flux_controlnet",
     "diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl_inpaint",
@@ -47,12 +50,23 @@ def never() -> bool:
 def _context(virtual: bool) -> Any:
     """CUDA cannot survive a fork. Without it, forking skips several seconds of imports."""
     os.environ["USE_HUB_KERNELS"] = "NO"  # transformers would download compiled code
-    for library in ("TRANSFORMERS", "DIFFUSERS"):
+    for library in ("TRANSFORMERS", "DIFFUSERS"):  # while importing; later they write to the log
         os.environ.setdefault(f"{library}_VERBOSITY", "error")
+    if sys.platform == "linux":
+        use_expandable_segments(os.environ)
     if virtual and "forkserver" in multiprocessing.get_all_start_methods():
         multiprocessing.set_forkserver_preload(_PRELOADED)
         return multiprocessing.get_context("forkserver")
     return multiprocessing.get_context("spawn")
+
+
+def use_expandable_segments(environment: MutableMapping[str, str]) -> None:
+    """They remove most of the allocator's fragmentation. The user's own options stay."""
+    names = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"  # torch reads the first that is set
+    name = next((name for name in names if name in environment), names[0])
+    options = environment.get(name, "")
+    if "expandable_segments" not in options:
+        environment[name] = f"{options},expandable_segments:True".lstrip(",")
 
 
 def warm_up() -> None:
@@ -69,6 +83,8 @@ class Group:
     ) -> None:
         self.reports: list[Report | None] = [None] * len(setups)
         self.dead = False
+        self._lost_rank: int | None = None  # the first to end by itself
+        self._exit_code: int | None = None  # that rank's
         self._hang_seconds = hang_seconds
         self._ids = itertools.count(SETUP + 1)
         self._mailboxes: dict[int, queue.SimpleQueue[Any]] = {SETUP: queue.SimpleQueue()}
@@ -124,6 +140,10 @@ class Group:
 
         return self._answers(task_id, update, check)
 
+    def tell(self, share: Share) -> None:
+        """It takes effect before any task that is sent later."""
+        self._send(SETUP, share)
+
     def close(self) -> None:
         """Returns once the processes are gone, and with them all of their memory."""
         self.dead = True
@@ -134,6 +154,8 @@ class Group:
                 outbox.put(None)
             for finishing in (*self._processes, *self._threads):
                 finishing.join()
+            if self._processes and self._lost_rank is not None:
+                self._exit_code = self._processes[self._lost_rank].exitcode
             for resource in (*self._processes, *self._connections):
                 resource.close()
             self._processes, self._connections, self._threads = [], [], []
@@ -169,6 +191,8 @@ class Group:
                     self.reports[rank] = message
                 elif mailbox := self._mailboxes.get(task_id):
                     mailbox.put((rank, message))
+        if not self.dead:
+            self._lost_rank = rank
         self.dead, self.reports[rank] = True, None
 
     def _answers(
@@ -187,7 +211,7 @@ class Group:
                     continue
                 heard = time.monotonic()
                 if isinstance(message, Failure):
-                    raise WorkerFailed(message)
+                    raise WorkerFailed(self._first_cause(task_id, message))
                 if isinstance(message, (Result, Stopped)):
                     outcomes[rank] = message
                 elif rank == 0:
@@ -207,14 +231,35 @@ class Group:
             return None
         return [answer.value for answer in answers if isinstance(answer, Result)]
 
+    def _first_cause(self, task_id: int, failure: Failure) -> Failure:
+        """If a rank dies or runs out of memory, another's broken connection may be heard first."""
+        if len(self.reports) == 1 or failure.kind not in ("fault", "collectives"):
+            return failure
+        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(queue.Empty):
+                _, other = self._mailboxes[task_id].get(timeout=_POLL_SECONDS)
+                if isinstance(other, Failure) and other.kind == "memory":
+                    return other
+            if self._lost_rank is not None:
+                return self._loss()
+        return failure
+
+    def _loss(self) -> Failure:
+        self.close()
+        code = self._exit_code or 0
+        cause = ". The log that `doctor` names may say why"
+        if code == -9:  # SIGKILL
+            cause = ": it was killed, perhaps for lack of host memory"
+        elif code < 0:
+            cause = f" ({signal.strsignal(-code)}){cause}"
+        return Failure(
+            f"A worker process ended unexpectedly{cause}. Try again: a new one will start."
+        )
+
     def _check_alive(self, dead: bool, silent_seconds: float, linking: bool) -> None:
         if dead:
-            raise WorkerFailed(
-                Failure(
-                    "The worker process ended unexpectedly, perhaps for lack of host memory. "
-                    "Try again: a new one will start."
-                )
-            )
+            raise WorkerFailed(self._loss())
         if linking and silent_seconds > min(_LINK_TEST_SECONDS, self._hang_seconds):
             raise WorkerFailed(Failure("they did not answer each other", "collectives"))
         if silent_seconds > self._hang_seconds:

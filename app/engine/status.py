@@ -19,13 +19,16 @@ class GpuStatus:
     card: Card
     component_bytes: Mapping[str, int]
     working_bytes: int
+    cached_bytes: int  # freed, but kept by our allocators for the next picture
     other_bytes: int  # other programs, and the driver's contexts
     reading: monitor.Reading
     history_bytes: tuple[int, ...] = ()  # in use, each second
 
     @property
     def used_bytes(self) -> int:
-        return sum(self.component_bytes.values()) + self.working_bytes + self.other_bytes
+        """As other programs see it, and so with the cache."""
+        ours = sum(self.component_bytes.values()) + self.working_bytes + self.cached_bytes
+        return ours + self.other_bytes
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Watcher:
     def status(self) -> Status:
         engine = self._engine
         weights: dict[int, Counter[str]] = {index: Counter() for index in self._readings}
+        allocated: Counter[int] = Counter()
         reserved: Counter[int] = Counter()
         loaded = []
         for deployment in list(engine.fleet.deployments):
@@ -70,7 +74,9 @@ class Watcher:
                 [report for report in group.reports if report] for group in list(deployment.groups)
             ]
             for report in (report for group in reports for report in group):
-                reserved.update(report.reserved_bytes)
+                for index, memory in report.memory.items():
+                    allocated[index] += memory.allocated_bytes
+                    reserved[index] += memory.reserved_bytes
                 for cell in report.cells:
                     if cell.card is not None and not cell.streamed:
                         weights[cell.card][cell.component] += cell.size_bytes
@@ -81,12 +87,16 @@ class Watcher:
         gpus = []
         for card in self._host.cards:
             reading, held = self._readings[card.index], weights[card.index].total()
-            ours = max(held, reserved[card.index])
+            in_use = max(held, allocated[card.index])
+            ours = max(in_use, reserved[card.index])
             other = card.used_bytes
             if reading.free_bytes is not None:
                 other = max(0, card.total_bytes - reading.free_bytes - ours)
             history = tuple(self._history[card.index])
-            gpus.append(GpuStatus(card, weights[card.index], ours - held, other, reading, history))
+            working, cached = in_use - held, ours - in_use
+            gpus.append(
+                GpuStatus(card, weights[card.index], working, cached, other, reading, history)
+            )
         return Status(
             self._host.backend, tuple(gpus), tuple(loaded), len(engine.jobs()), engine.last_done
         )

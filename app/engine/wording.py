@@ -1,4 +1,4 @@
-"""Events as text, the same on the command line and in the page."""
+"""Events and figures as text, the same on the command line and in the page."""
 
 from app.jobs import Done, Progress, Queued
 from app.units import seconds_text, transfer_text
@@ -17,6 +17,15 @@ def progress_text(event: Progress | Queued, pictures: int = 1) -> str:
         text = f"Step {event.done} of {event.total}"
     if pictures > 1 and event.picture is not None:
         text = f"Picture {event.picture + 1} of {pictures}. {text}"
+    return text
+
+
+def download_text(size_bytes: int, free_bytes: int) -> str:
+    if not size_bytes:
+        return "Download: nothing."
+    text = f"Download: {transfer_text(size_bytes)}; the disk has {transfer_text(free_bytes)} free."
+    if size_bytes > free_bytes:
+        text += " That is not enough: free some space, or point HF_HOME at a larger disk."
     return text
 
 

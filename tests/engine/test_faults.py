@@ -4,20 +4,21 @@ import errno
 import os
 import shutil
 import signal
+from dataclasses import replace
 
 import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from app.checkpoints import Selection, describe
 from app.engine import history
 from app.engine.status import Watcher
 from app.errors import BadInput, without_secrets
-from app.jobs import Cancelled, Done, Failed, Notice, Progress, Saved
-from app.planning import Card, Host, Planner, Workload, assumed
-from app.settings import Hardware
+from app.jobs import Cancelled, Done, Failed, Lora, Progress, Saved
+from app.planning import Card, Host, assumed
+from app.protocol import Failure
+from app.settings import log_file
 from tests import jobs, tiny
-from tests.engine.test_pictures import pids
+from tests.engine.test_pictures import pids, seeded, with_loras
 from tests.jobs import difference, ending, pictures, stock, wait_until
 
 
@@ -53,7 +54,7 @@ def test_cancel_stops_the_steps_and_leaves_the_group_in_step(engines, kind, stra
 
 @pytest.mark.parametrize("strategy", ["stages", "tensor"])
 @pytest.mark.parametrize(
-    ("sent", "words"), [(signal.SIGKILL, "worker"), (signal.SIGSTOP, "no progress")]
+    ("sent", "words"), [(signal.SIGKILL, "it was killed"), (signal.SIGSTOP, "no progress")]
 )
 def test_a_worker_killed_or_hung_in_a_step(engines, strategy, sent, words):
     engine = engines(strategy=strategy)
@@ -98,28 +99,42 @@ def test_a_failed_download_leaves_the_loaded_model_alone(engines, hub, models):
     assert pids(engine) == workers
 
 
-def lying_engine(engines, share):
-    """One card with only a share of the room needed, though the planner is told it has all."""
-    stack = describe(Selection("inpaint", "demo-inpaint"))
-    gpu = Planner(stack, Workload(64, 64), assumed([2**28], "vgpu"), Hardware()).plan().gpus[0]
-    real = int(gpu.peak_bytes * share)
-    return engines(host=assumed([real], "vgpu"), reserve=real - gpu.peak_bytes - 2**16)
+def test_a_killed_rank_is_named_though_the_survivor_is_heard_first(engines):
+    engine = engines(strategy="tensor")
+    job, _ = denoising(engine, jobs.flux(steps=150))
+    group, victim = engine.fleet.deployments[0].groups[0], pids(engine)[-1]
+    [mailbox] = group._mailboxes.values()
+    os.kill(victim, signal.SIGSTOP)
+    mailbox.put((0, Failure("pair.cc:547 Connection closed by peer")))
+    wait_until(mailbox.empty)
+    os.kill(victim, signal.SIGKILL)
+    assert "ended unexpectedly: it was killed" in ending(job).message
 
 
-def test_out_of_memory_is_retried_with_more_headroom(engines):
-    engine = lying_engine(engines, 0.96)
-    events = list(engine.submit(jobs.inpaint(model="demo-inpaint")).events())
-    assert Notice("GPU 0 ran out of memory. Trying again with more headroom.") in events
-    assert isinstance(events[-1], Done)
+def test_a_crash_leaves_its_traceback_in_the_log(engines):
+    engine = engines()
+    job, _ = denoising(engine, jobs.flux(steps=150))
+    os.kill(pids(engine)[0], signal.SIGSEGV)
+    assert "(Segmentation fault). The log that `doctor` names" in ending(job).message
+    assert "in _draw" in log_file().read_text().rpartition("Fatal Python error")[2]
 
 
-def test_out_of_memory_twice_names_the_card(engines):
-    engine = lying_engine(engines, 0.5)
-    assert (
-        "GPU 0 ran out of memory twice"
-        in ending(engine.submit(jobs.inpaint(model="demo-inpaint"))).message
-    )
-    assert_still_works(engine)
+def test_a_job_keeps_the_lora_that_it_was_given_and_the_next_gets_the_new_one(
+    engines, models, tmp_path
+):
+    file, engine = tmp_path / "training.safetensors", engines()
+    shutil.copyfile(models / "flux-lora-1.safetensors", file)
+    request = jobs.flux(loras=(Lora(str(file)),), steps=10, count=4)
+    first, _ = denoising(engine, request)
+    file.write_bytes(b"")  # as a trainer begins to save
+    with pytest.raises(BadInput, match=r"training\.safetensors is incomplete"):
+        engine.submit(request)
+    shutil.copyfile(models / "flux-lora-2.safetensors", file)
+    second = engine.submit(replace(request, count=1))
+    made, [changed] = pictures(first), pictures(second)
+    expected = stock(with_loras("flux", (1.0,))[0], num_inference_steps=10, generator=seeded(3))
+    assert difference(made[3], expected) <= 1 < difference(made[0], changed)
+    assert not list(engine._lora_copies._folder.iterdir())
 
 
 def test_a_larger_request_gets_a_new_plan_and_a_smaller_one_does_not(engines):
@@ -180,11 +195,14 @@ def test_a_failed_self_test_of_collectives(engines, monkeypatch, strategy):
     slow = Host(tuple(Card(index, "core", 2**28, flops=1e6) for index in (0, 1)), "cpu")
     engine = engines(host=slow, strategy=strategy, pictures=1)
     events = list(engine.submit(jobs.inpaint(steps=40)).events())
+    retries = [e.text for e in events if "without peer access" in getattr(e, "text", "")]
+    assert ["no-such-interface" in text for text in retries] == [True]
     if strategy == "auto":
         assert any("Falling back to stages" in getattr(event, "text", "") for event in events)
         assert (type(events[-1]), engine.fleet.deployments[0].plan.strategy) == (Done, "stages")
     else:
         assert "failed their self-test" in events[-1].message
+        assert "no-such-interface" in events[-1].message
 
 
 def test_both_pipelines_stay_loaded_until_unload(engines):
@@ -218,7 +236,7 @@ def test_fifty_switches_leak_nothing(engines, both_fit):
             readings.append(
                 [(p.num_fds(), p.num_threads(), p.memory_info().rss) for p in processes]
             )
-            held.append([report.reserved_bytes for report in reports])
+            held.append([report.memory[0].allocated_bytes for report in reports])
     for early, late in zip(*readings, strict=True):
         assert late[0] <= early[0], "file handles"
         assert late[1] <= early[1] + 1, "threads; a picture's may still be ending"

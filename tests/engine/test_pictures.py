@@ -123,16 +123,15 @@ def test_streaming_from_host_memory(engines, models, kind, strategy):
 
 
 @pytest.mark.parametrize(("kind", "strategy"), ONE_EACH[:3])
-def test_compiled_blocks(engines, monkeypatch, tmp_path, kind, strategy):
+def test_compiled_blocks(engines, in_workers, tmp_path, kind, strategy):
     # Dynamo traces as it would for a GPU; generating C++ for the CPU would take minutes.
-    (tmp_path / "sitecustomize.py").write_text(
+    in_workers(
         "import functools, pathlib, torch\n"
         "def backend(graph, inputs):\n"
         f"    pathlib.Path({str(tmp_path / 'traced')!r}).touch()\n"
         "    return graph\n"
         "torch.compile = functools.partial(torch.compile, backend=backend)\n"
     )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     engine = engines(host=assumed([2**28] * 2, "cpu"), strategy=strategy, compile=True)
     assert (
         difference(pictures(engine.submit(getattr(jobs, kind)()))[0], stock(getattr(tiny, kind)()))

@@ -1,0 +1,107 @@
+"""Why an installed torch cannot use the GPUs, and the command that installs one that can."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+Capability = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Build:
+    """The installed torch."""
+
+    version: str
+    cuda: str | None = None
+    kernels: tuple[str, ...] = ()
+    complaint: str = ""  # what it said when it looked for GPUs
+
+
+@dataclass(frozen=True)
+class _Wheel:
+    tag: str
+    driver: int
+    oldest: Capability
+    newest: Capability
+
+
+_DRIVERS = {"12": 525, "13": 580}  # the least that each major version of CUDA needs
+_WHEELS = (
+    _Wheel("cu130", _DRIVERS["13"], (7, 5), (99, 0)),
+    _Wheel("cu126", _DRIVERS["12"], (5, 0), (9, 0)),
+)
+
+
+def missing_kernels(
+    name: str, capability: Capability, build: Build, driver: str | None
+) -> str | None:
+    for arch in build.kernels:
+        kind, _, digits = arch.partition("_")
+        if not digits[:1].isdigit():
+            return None  # not NVIDIA's naming, so nothing can be told
+        built = divmod(int(digits.rstrip("af")), 10)
+        # Binaries run within their major version; PTX compiles for anything later.
+        if built <= capability and (kind == "compute" or built[0] == capability[0]):
+            return None
+    return (
+        f"torch {build.version} has no kernels for the {name} (compute capability "
+        f"{capability[0]}.{capability[1]}). {_remedy(build, driver, [capability])}"
+    )
+
+
+def unseen_gpus(
+    cards: Sequence[tuple[str, Capability | None]], build: Build, driver: str, visible: str | None
+) -> str:
+    """For cards that NVML lists while torch has none. ``visible`` is CUDA_VISIBLE_DEVICES."""
+    names = ", ".join(name for name, _ in cards)
+    start = f"This machine has NVIDIA GPUs ({names}) that torch {build.version} cannot use:"
+    remedy = _remedy(build, driver, [capability for _, capability in cards if capability])
+    if build.cuda is None:
+        return f"{start} it was built without CUDA. {remedy}"
+    if _major(driver) < (needed := _DRIVERS.get(build.cuda.partition(".")[0], 0)):
+        return f"{start} its CUDA {build.cuda} needs driver {needed} or later. {remedy}"
+    if visible is not None:
+        return f"{start} CUDA_VISIBLE_DEVICES is {visible!r}. Correct it, or unset it."
+    return (
+        f"{start} CUDA did not start ({build.complaint or 'no reason was given'}). After a driver "
+        "update or a suspend, restart the machine; in a container, pass --gpus all to Docker."
+    )
+
+
+def _remedy(build: Build, driver: str | None, capabilities: Sequence[Capability]) -> str:
+    def cards_served(wheel: _Wheel) -> int:
+        return sum(wheel.oldest <= capability <= wheel.newest for capability in capabilities)
+
+    def runs_now(wheel: _Wheel) -> bool:
+        return driver is None or _major(driver) >= wheel.driver
+
+    wheel = max(_WHEELS, key=lambda wheel: (cards_served(wheel), runs_now(wheel)))
+    if capabilities and not cards_served(wheel):
+        return "No build of this torch supports so old a card."
+    version = build.version.partition("+")[0]
+    command = (
+        f"`{_python()} -m pip install torch=={version}+{wheel.tag} "
+        f"--index-url https://download.pytorch.org/whl/{wheel.tag}`"
+    )
+    if not runs_now(wheel):
+        update = f"The driver is {driver}: update it to {wheel.driver} or later"
+        installed = f"cu{build.cuda}".replace(".", "") == wheel.tag
+        return f"{update}." if installed else f"{update}, then run {command}"
+    if not runs_now(_WHEELS[0]):
+        older = f"Driver {driver} is older than the {_WHEELS[0].driver} that the usual build needs"
+        return f"{older}, so install the CUDA 12.6 build: {command}"
+    return f"Install a build that can: {command}"
+
+
+def _major(driver: str) -> int:
+    return int(driver.partition(".")[0])
+
+
+def _python() -> str:
+    """This interpreter, since `make run` does not activate its environment."""
+    path = Path(sys.executable)
+    if path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    return shlex.quote(path.as_posix())

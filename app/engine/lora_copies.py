@@ -1,0 +1,76 @@
+"""A job works from copies of its LoRAs, as a trainer may write the files again at any moment."""
+
+import hashlib
+import shutil
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from app.checkpoints.headers import read_shapes
+from app.errors import BadInput, StudioError
+from app.jobs import Lora
+
+
+class LoraCopies:
+    """One version of a file always gets the same path, so a worker that has it loads nothing."""
+
+    def __init__(self) -> None:
+        self._folder: Path | None = None
+        self._users: Counter[Path] = Counter()
+        self._copying, self._counting = threading.Lock(), threading.Lock()
+
+    def take(self, loras: Sequence[Lora]) -> tuple[Lora, ...]:
+        taken: list[Lora] = []
+        try:
+            for lora in loras:
+                taken.append(replace(lora, source=str(self._take(Path(lora.source)))))
+        except OSError as error:
+            self.release(taken)
+            raise StudioError(
+                f"LoRA {Path(lora.source).name} could not be copied to the temporary folder: "
+                f"{error.strerror}. Free some space there, or point TMPDIR elsewhere."
+            ) from None
+        except BaseException:
+            self.release(taken)
+            raise
+        return tuple(taken)
+
+    def release(self, copies: Iterable[Lora]) -> None:
+        with self._counting:
+            for path in (Path(lora.source) for lora in copies):
+                self._users[path] -= 1
+                if not self._users[path]:
+                    del self._users[path]
+                    shutil.rmtree(path.parent, ignore_errors=True)
+
+    def close(self) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _take(self, source: Path) -> Path:
+        with self._copying:
+            self._folder = self._folder or Path(tempfile.mkdtemp(prefix="shardstudio-loras-"))
+            version = _version(source)
+            copy = self._folder / version / source.name
+            with self._counting:
+                self._users[copy] += 1
+            try:
+                if not copy.exists():
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(source, copy)
+                    if _version(source) != version:
+                        raise BadInput(f"LoRA {source.name} is being written. Try again shortly.")
+                    read_shapes(copy)
+            except BaseException:
+                self.release([Lora(str(copy))])
+                raise
+        return copy
+
+
+def _version(path: Path) -> str:
+    found = path.stat()
+    identity = path, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]

@@ -1,0 +1,181 @@
+"""Has the chosen cards, their links and their collectives measured, when a plan depends on it."""
+
+import contextlib
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from app import monitor
+from app.engine import speed_cache
+from app.engine.processes import Group, WorkerFailed, ask_once, ignore, never
+from app.engine.speed_cache import Speeds
+from app.errors import StudioError, without_secrets
+from app.jobs import Notice
+from app.planning import Card, Host, Plan
+from app.planning.plan import cards_of
+from app.protocol import Measure, TimeCollectives, Update
+from app.settings import Hardware
+
+_BUSY_PERCENT = 30  # more than a desktop takes
+
+
+class Measurements:
+    """One thread at a time measures. Any may read, as the tables are replaced and not changed."""
+
+    def __init__(self, host: Host, hang_seconds: float, *, fresh: bool = False) -> None:
+        self._host, self._hang_seconds = host, hang_seconds
+        self._file = speed_cache.path_for(host)
+        self._speeds = speed_cache.load(self._file) if self._file and not fresh else Speeds()
+        self._no_collectives = host.no_collectives
+        self._used_bytes: dict[int, int] = {}  # of the cards that NVML cannot read
+        self._tried: set[frozenset[int]] = set()
+        self._measuring = threading.Lock()
+
+    @property
+    def running(self) -> bool:
+        return self._measuring.locked()
+
+    def applied_to(self, host: Host, via_host: bool = False) -> Host:
+        speeds = self._speeds
+
+        def measured(card: Card) -> Card:
+            card = replace(card, used_bytes=self._used_bytes.get(card.index, card.used_bytes))
+            if card.index not in speeds.cards:
+                return card
+            flops, link = speeds.cards[card.index]
+            return replace(card, flops=flops, host_bytes_per_second=link, measured=True)
+
+        host = replace(
+            host,
+            cards=tuple(map(measured, host.cards)),
+            links={**host.links, **speeds.links},
+            no_peer_access=speeds.no_peer_access,
+            no_collectives=self._no_collectives,
+        )
+        collectives = {
+            cards: rate
+            for (cards, peer_access), rate in speeds.collectives.items()
+            if peer_access == host.allows_peer_access(cards, via_host)
+        }
+        return replace(host, collectives=collectives)
+
+    def decide_the_plan(self, hardware: Hardware) -> bool:
+        """Whether the speeds could change the plan, or a corrupt link its collectives."""
+        cards = self._host.selected(hardware).cards
+        alike = len({card.name for card in cards}) == 1
+        return len(cards) > 1 and not (alike and hardware.strategy in ("stages", "replicas"))
+
+    def are_missing(self, hardware: Hardware) -> bool:
+        with self._measuring:  # they may be on their way
+            chosen = self.applied_to(self._host).selected(hardware)
+            real = all(card.uuid for card in chosen.cards)
+            return real and not chosen.measured and _indices(chosen.cards) not in self._tried
+
+    def start(self, hardware: Hardware) -> None:
+        """Measure in the background, so that the page's forecasts rest on real speeds."""
+        if self.are_missing(hardware):
+            threading.Thread(target=self.measure, args=(hardware,), daemon=True).start()
+
+    def measure(self, hardware: Hardware, update: Callable[[Update], None] = ignore) -> None:
+        """Opens a context on the chosen cards alone. If it fails, their speeds stay assumed."""
+        chosen = self._host.selected(hardware)
+        with self._measuring:
+            self._tried.add(_indices(chosen.cards))
+            readings = {card.index: monitor.read(card.uuid) for card in chosen.cards}
+            if any((r.utilisation_percent or 0) > _BUSY_PERCENT for r in readings.values()):
+                self._file = None  # another program slows them, so these must not be remembered
+            try:
+                found: Host = ask_once(Measure(chosen), self._hang_seconds, virtual=self._virtual)
+            except WorkerFailed as error:
+                update(Notice(f"The GPUs could not be measured: {without_secrets(str(error))}"))
+                return
+            cards = [card for card in found.cards if card.measured]
+            self._used_bytes = self._used_bytes | {
+                card.index: card.used_bytes
+                for card in cards
+                if readings[card.index].free_bytes is None
+            }
+            rates = {card.index: (card.flops, card.host_bytes_per_second) for card in cards}
+            self._speeds = replace(
+                self._speeds,
+                cards=self._speeds.cards | rates,
+                links={**self._speeds.links, **found.links},
+            )
+            self._save()
+
+    def untimed_group(self, plan: Plan, hardware: Hardware) -> frozenset[int] | None:
+        """The cards of a collective that `auto` chose by a guess at its speed."""
+        host = self.applied_to(self._host, hardware.via_host)
+        if not (plan.divided and hardware.strategy == "auto" and all(c.uuid for c in host.cards)):
+            return None
+        cards = cards_of(plan.groups[0])
+        return None if cards in host.collectives else cards
+
+    def time_collectives(
+        self,
+        cards: frozenset[int],
+        hardware: Hardware,
+        update: Callable[[Update], None] = ignore,
+        abandon: Callable[[], bool] = never,
+    ) -> float:
+        """In bytes a second. Raises WorkerFailed if their self-test fails."""
+        peer_access = self.applied_to(self._host).allows_peer_access(cards, hardware.via_host)
+        with self._measuring, tempfile.TemporaryDirectory(prefix="shardstudio-") as folder:
+            order, store = tuple(sorted(cards)), Path(folder, "store")
+            setups = [
+                TimeCollectives(self._host, order, rank, store, peer_access)
+                for rank in range(len(cards))
+            ]
+            group = Group(setups, self._hang_seconds, virtual=self._virtual)
+            with contextlib.closing(group):
+                rate = min(group.started(update, abandon))
+        if len(cards) > 1:
+            timed = self._speeds.collectives | {(cards, peer_access): rate}
+            self._speeds = replace(self._speeds, collectives=timed)
+        return rate
+
+    @contextlib.contextmanager
+    def self_test(
+        self,
+        groups: Iterable[frozenset[int]],
+        hardware: Hardware,
+        update: Callable[[Update], None],
+    ) -> Iterator[None]:
+        """Round a start of ranks. If they fail their self-test, the caller should plan again.
+
+        They then go without peer access. If that fails too, `auto` does without them.
+        """
+        try:
+            yield
+        except WorkerFailed as error:
+            if error.failure.kind != "collectives":
+                raise
+            host = self.applied_to(self._host)
+            direct = any(host.allows_peer_access(cards, hardware.via_host) for cards in groups)
+            self._speeds = replace(self._speeds, no_peer_access=direct)
+            reason = f"The GPUs' processes failed their self-test: {without_secrets(str(error))}."
+            if direct:
+                update(Notice(f"{reason} Trying again without peer access between the GPUs."))
+                return
+            if "shm" in str(error).lower() or "shared memory" in str(error):
+                reason += " Enlarge /dev/shm (Docker's --shm-size), or set NCCL_SHM_DISABLE=1."
+            if hardware.strategy != "auto":
+                raise StudioError(f"{reason} The stages strategy does without it.") from None
+            update(Notice(f"{reason} Falling back to stages."))
+            self._no_collectives = str(error)
+        else:
+            self._save()
+
+    @property
+    def _virtual(self) -> bool:
+        return self._host.backend == "vgpu"
+
+    def _save(self) -> None:
+        if self._file:
+            speed_cache.save(self._file, self._speeds)
+
+
+def _indices(cards: Iterable[Card]) -> frozenset[int]:
+    return frozenset(card.index for card in cards)

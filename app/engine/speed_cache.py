@@ -1,0 +1,68 @@
+"""What has been measured on this machine, kept between starts. Losing it costs a few seconds."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from app import monitor
+from app.planning import Host, Link
+from app.settings import cache_dir
+
+_VERSION = 1
+
+
+@dataclass
+class Speeds:
+    cards: dict[int, tuple[float, float]] = field(default_factory=dict)  # FLOPs, host link
+    links: dict[tuple[int, int], Link] = field(default_factory=dict)
+    # By the cards, and whether NCCL had peer access.
+    collectives: dict[tuple[frozenset[int], bool], float] = field(default_factory=dict)
+    no_peer_access: bool = False
+
+
+def path_for(host: Host) -> Path | None:
+    """Another card, slot, driver or torch gives another file. Without NVML none can be told."""
+    if any(monitor.read(card.uuid).free_bytes is None for card in host.cards):
+        return None
+    cards = [(c.uuid, c.name, c.total_bytes, monitor.slot(c.uuid or "")) for c in host.cards]
+    machine = _VERSION, monitor.driver_version(), metadata.version("torch"), cards
+    return cache_dir() / f"speeds-{hashlib.sha256(repr(machine).encode()).hexdigest()[:16]}.json"
+
+
+def load(path: Path) -> Speeds:
+    try:
+        stored = json.loads(path.read_bytes())
+        return Speeds(
+            {int(card): (_rate(flops), _rate(link)) for card, flops, link in stored["cards"]},
+            {(a, b): Link(bool(sound), _rate(rate)) for a, b, sound, rate in stored["links"]},
+            {(frozenset(c), peer): _rate(rate) for c, peer, rate in stored["collectives"]},
+            bool(stored["no_peer_access"]),
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        return Speeds()
+
+
+def save(path: Path, speeds: Speeds) -> None:
+    stored = {
+        "cards": [(card, *rates) for card, rates in speeds.cards.items()],
+        "links": [(*pair, x.sound, x.bytes_per_second) for pair, x in speeds.links.items()],
+        "collectives": [(sorted(c), peer, rate) for (c, peer), rate in speeds.collectives.items()],
+        "no_peer_access": speeds.no_peer_access,
+    }
+    with contextlib.suppress(OSError):  # they are measured again next time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}.tmp")
+        draft.write_text(json.dumps(stored))
+        draft.replace(path)
+
+
+def _rate(value: Any) -> float:
+    if not 0 < value < math.inf:
+        raise ValueError(value)
+    return float(value)

@@ -1,0 +1,139 @@
+"""Speeds and links, on virtual GPUs that pass for real ones by having UUIDs."""
+
+import os
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from app.engine import speed_cache
+from app.engine.measurements import Measurements
+from app.engine.speed_cache import Speeds
+from app.jobs import Done, Notice
+from app.planning import Card, Host, Link, Planner, Workload
+from app.protocol import Load, Measure
+from app.settings import Hardware
+from app.worker import measuring, virtual
+from app.worker.strategies import peers
+from tests import jobs
+from tests.engine.test_pictures import pids
+from tests.planning.counting import SILENT
+from tests.planning.test_planner import FLUX
+
+HOST = Host(tuple(Card(i, "card", 2**28, uuid=str(i)) for i in range(3)), "vgpu")
+CHOSEN = Hardware(gpus=(0, 2))
+
+
+@pytest.fixture(autouse=True)
+def driver(nvml, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def install(version="580.65", **options):
+        nvml(version, [("card", (8, 6))] * 3, **options)
+
+    install()
+    return install
+
+
+def test_only_the_chosen_cards_are_measured_and_the_next_start_remembers(driver):
+    first = Measurements(HOST, 60)
+    assert not first.applied_to(HOST).selected(CHOSEN).measured
+    first.measure(CHOSEN)
+    host = first.applied_to(HOST)
+    assert [card.measured for card in host.cards] == [True, False, True]
+    assert (set(host.links), host.measured) == ({(0, 2), (2, 0)}, False)
+    assert host.cards[0].flops != Card.flops
+    assert host.cards[0].host_bytes_per_second != Card.host_bytes_per_second
+    later = Measurements(HOST, 60)
+    assert later.applied_to(HOST) == host
+    assert (later.are_missing(CHOSEN), later.are_missing(Hardware())) == (False, True)
+    driver("590.10")
+    assert Measurements(HOST, 60).are_missing(CHOSEN)
+
+
+def test_speeds_taken_beside_a_busy_program_are_not_remembered(driver):
+    driver(busy_percent=95)
+    (first := Measurements(HOST, 60)).measure(CHOSEN)
+    assert (first.are_missing(CHOSEN), Measurements(HOST, 60).are_missing(CHOSEN)) == (False, True)
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"cards": [[0, 0, 1]], "links": []}', "\0\0"])
+def test_a_damaged_file_of_speeds_is_measured_anew(content):
+    speed_cache.save(path := speed_cache.path_for(HOST), Speeds({0: (1e12, 1e9)}))
+    assert not Measurements(HOST, 60).are_missing(Hardware(gpus=(0,)))
+    path.write_text(content)
+    assert Measurements(HOST, 60).are_missing(Hardware(gpus=(0,)))
+
+
+def test_a_card_that_is_full_is_not_called_measured_and_a_corrupt_link_is_found(machine):
+    host = replace(HOST, cards=(replace(HOST.cards[0], total_bytes=1000), *HOST.cards[1:]))
+    measurer = measuring.Measurer(Measure(host))
+    virtual.machine.corrupt_links.add((1, 2))
+    found = measurer.start(SILENT)
+    assert [card.measured for card in found.cards] == [False, True, True]
+    assert {pair: link.sound for pair, link in found.links.items()} == {(1, 2): False, (2, 1): True}
+
+
+def test_the_speed_is_that_of_the_heated_card(machine, monkeypatch):
+    """On a clock by which each product takes 10 ms, or 20 ms from the second second on."""
+    card = machine.cards[0]
+
+    def clock():
+        products = card.flops / (2 * 256**3)
+        return 0.01 * products + 0.01 * max(0, products - 100)
+
+    monkeypatch.setattr(measuring, "time", SimpleNamespace(perf_counter=clock))
+    assert measuring._heated_flops(torch.device("vgpu:0")) == pytest.approx(0.8 * 2 * 256**3 / 0.02)
+
+
+def test_a_throttled_card_keeps_its_own_speed_among_alike_ones():
+    cards = [Card(i, "x", 1, flops=f, measured=True) for i, f in enumerate((99, 100, 101, 102, 70))]
+    assert [card.flops for card in measuring._evened(cards)] == [100, 100, 100, 100, 70]
+
+
+@pytest.mark.parametrize(("corrupt", "peer_access"), [((0, 1), False), ((0, 2), True)])
+def test_a_corrupt_link_between_ranks_switches_peer_access_off(monkeypatch, corrupt, peer_access):
+    host = Host(tuple(Card(i, "x", 2**36) for i in range(3)), links={corrupt: Link(False, 1e9)})
+    hardware = Hardware(strategy="tensor", gpus=(0, 1))
+    plan = Planner(FLUX, Workload(512, 512), host, hardware).plan()
+    monkeypatch.setattr(peers, "Peers", lambda *arguments: arguments[-1])
+    assert peers.connect(Load(FLUX, host, hardware, plan, store="store"), None) is peer_access
+
+
+def test_auto_times_the_collective_and_plans_with_that(engines):
+    # By these copies and cards `tensor` wins, but gloo on loopback is far below 8 GB/s.
+    links = {(a, b): Link(True, 1e12) for a in range(3) for b in range(3) if a != b}
+    speed_cache.save(speed_cache.path_for(HOST), Speeds(dict.fromkeys(range(3), (1e6, 1e9)), links))
+    engine = engines(host=HOST, strategy="auto", gpus=(0, 1), pictures=1)
+    job = engine.submit(jobs.flux(steps=20))
+    guess = Planner(
+        job.order.stack, job.order.work, replace(engine.fleet.host, collectives={}), job.hardware
+    )
+    assert guess.plan().strategy == "tensor"
+    assert isinstance(jobs.ending(job), Done)
+    assert engine.fleet.deployments[0].plan.strategy == "stages"
+    assert list(Measurements(HOST, 60).applied_to(HOST).collectives) == [frozenset({0, 1})]
+
+
+def test_a_failed_self_test_is_tried_again_without_peer_access(engines, in_workers):
+    in_workers(
+        "import os\n"
+        "from app.worker.strategies.peers import Peers\n"
+        "def broken(self, test=Peers._self_test):\n"
+        "    if os.environ.get('NCCL_P2P_DISABLE') != '1':\n"
+        "        raise RuntimeError('NCCL error.\\nLast error:\\nCuda failure 217')\n"
+        "    return test(self)\n"
+        "Peers._self_test = broken\n"
+    )
+    host = replace(HOST, backend="cpu")
+    links = {(a, b): Link(True, 1e9) for a in range(3) for b in range(3) if a != b}
+    speed_cache.save(speed_cache.path_for(host), Speeds(dict.fromkeys(range(3), (1e9, 1e9)), links))
+    engine = engines(host=host, strategy="guidance", pictures=1)
+    events = list(engine.submit(jobs.inpaint()).events())
+    [notice] = [event.text for event in events if isinstance(event, Notice)]
+    assert "Last error: Cuda failure 217" in notice
+    assert "without peer access" in notice
+    assert (type(events[-1]), len(pids(engine))) == (Done, 2)
+    assert Measurements(host, 60).applied_to(host).no_peer_access
+    assert "NCCL_P2P_DISABLE" not in os.environ
