@@ -105,7 +105,15 @@ def parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
         _settings_flags(command, serving=name == "serve")
         if name == "bench":
-            command.add_argument("--full-size", action="store_true", help="the real architectures")
+            sizes = command.add_mutually_exclusive_group()
+            sizes.add_argument(
+                "--full-size",
+                action="store_true",
+                help="the real architectures (the default on GPUs)",
+            )
+            sizes.add_argument(
+                "--small", action="store_true", help="a small model (the default without GPUs)"
+            )
             command.add_argument("--runs", metavar="N", type=int, default=5)
             command.add_argument("--only", metavar="NAME,...", help="the rows to run")
             command.add_argument(

@@ -13,7 +13,6 @@ from app.engine import forecasts
 from app.engine.wording import progress_text
 from app.errors import BadInput
 from app.jobs import Cancelled, Control, Failed, FluxRequest, InpaintRequest, Lora, Request
-from app.planning import report
 from app.settings import Hardware
 from app.units import parse_size
 from components.following import JobView, follow
@@ -232,9 +231,7 @@ def add_endpoints(studio: Studio) -> None:
             planner = engine.fleet.planner(
                 stack, work, Hardware() if host else engine.hardware, host=host
             )
-            return report.as_json(
-                forecasts.outcome(planner), planner.host, planner.budgets, planner.hardware.strategy
-            )
+            return forecasts.as_json(planner)
 
     def gpus() -> list[dict[str, Any]]:
         """Each GPU's memory and readings now."""
@@ -246,6 +243,7 @@ def add_endpoints(studio: Studio) -> None:
                 "used_bytes": gpu.used_bytes,
                 "weights_bytes": dict(gpu.component_bytes),
                 "working_bytes": gpu.working_bytes,
+                "cached_bytes": gpu.cached_bytes,
                 "other_bytes": gpu.other_bytes,
                 **asdict(gpu.reading),
                 "free_bytes": gpu.card.total_bytes - gpu.used_bytes,

@@ -6,7 +6,9 @@ from typing import Any
 import gradio as gr
 
 from app import catalog
+from app.checkpoints.download import free_disk_bytes
 from app.engine import forecasts
+from app.engine.wording import download_text
 from app.errors import StudioError
 from app.planning import PRESETS, Plan, Planner, report
 from app.settings import COMPONENTS, DTYPES, STRATEGIES, Hardware
@@ -161,13 +163,14 @@ def _plan_html(planner: Planner) -> str:
         for gpu in plan.gpus
     )
     notes = "".join(f'<p class="notice">{escape(note)}</p>' for note in plan.notes)
+    download = download_text(forecasts.download_size(planner), free_disk_bytes())
     modules = "".join(
         f"<tr><td>{escape(paths)}</td><td>{device}</td></tr>"
         for paths, device in report.runs(plan, planner.host)
     )
     return (
         f'<div class="status done">Fits, with <b>{plan.strategy}</b>. {escape(plan.reason)}</div>'
-        f"{notes}{bars}"
+        f'{notes}{bars}<p class="hint">{report.host_text(plan.host)} {download}</p>'
         f"<table><tr><th>Modules</th><th>Device</th></tr>{modules}</table>{panel.cuts_html(plan)}"
     )
 

@@ -1,5 +1,6 @@
 """Lays out the tabs and the panel, and wires what passes between them."""
 
+import re
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import gradio as gr
 
 from app import catalog
 from app.engine import forecasts
-from app.errors import BadInput, StudioError
+from app.errors import BadInput, StudioError, without_secrets
 from app.imaging.metadata import read_record
 from components import api
 from components.flux_tab import FluxTab
@@ -53,16 +54,17 @@ def build(studio: Studio) -> Any:
                 with gr.Tab("Hardware", id="hardware") as tab:
                     hardware = HardwareTab(studio, tab, question)
             with gr.Column(scale=2, min_width=320, elem_id="side"):
-                _panel(studio, blocks, forecast)
+                unloaded = _panel(studio, blocks, forecast)
         gr.HTML(_licences(studio), elem_id="licences")
         _forecasts(studio, flux, [blocks.load, flux_tab.select], question, forecast)
         _forecasts(studio, inpaint, [inpaint_tab.select], question, forecast)
-        on(
-            [hardware.applied.success],
-            lambda values, request: _forecast(studio, values["question"], request),
-            {"question": question},
-            forecast,
-        )
+        for event in (hardware.applied, unloaded):
+            on(
+                [event.success],
+                lambda values, request: _forecast(studio, values["question"], request),
+                {"question": question},
+                forecast,
+            )
         for source in (flux.results, inpaint.results, history):
             for button, target in ((source.to_flux, flux), (source.to_inpaint, inpaint)):
                 button.click(
@@ -80,7 +82,8 @@ def build(studio: Studio) -> Any:
     return blocks
 
 
-def _panel(studio: Studio, blocks: Any, forecast: Any) -> None:
+def _panel(studio: Studio, blocks: Any, forecast: Any) -> Any:
+    """Returns the event of Unload."""
     panel = gr.HTML(panel_html(studio.watcher.status(), None), elem_id="panel")
     unload = gr.Button(
         "Unload the models", size="sm", elem_id="unload", visible=not studio.settings.shared
@@ -104,8 +107,8 @@ def _panel(studio: Studio, blocks: Any, forecast: Any) -> None:
         api_visibility="undocumented",
         show_progress="hidden",
     )
-    unload.click(unloaded, api_name="unload", **PRIVATE)
     blocks.load(show_unload, None, unload, **PRIVATE)
+    return unload.click(unloaded, api_name="unload", **PRIVATE)
 
 
 def _forecast(studio: Studio, question: forecasts.Question | None, request: gr.Request) -> Any:
@@ -168,14 +171,14 @@ def _restoring(tabs: dict[str, Tab], switch: Any, sources: list[tuple[Any, Any]]
 
 
 def _banner(studio: Studio) -> str:
-    settings, parts = studio.settings, []
+    settings, fault, parts = studio.settings, studio.engine.fleet.host.fault, []
     if settings.on_zero_gpu:
         parts.append(
             "<b>ZeroGPU is not supported:</b> it lends one GPU for a single call, and Shard Studio "
             "keeps models on several between calls. Choose hardware such as a10g-largex2."
         )
     if count := len(settings.virtual_gpus):
-        why = "" if "virtual_gpus" in settings.given else "No GPU was found. "
+        why = "" if "virtual_gpus" in settings.given or fault else "No GPU was found. "
         parts.append(f"{why}<b>Running on {count} virtual GPU{'s' * (count > 1)}</b>, on the CPU.")
     if settings.demo:
         parts.append(
@@ -184,7 +187,17 @@ def _banner(studio: Studio) -> str:
             "triangle, diamond and star, as in “a red star on blue”. For FLUX.1 and SDXL, start on "
             "NVIDIA GPUs, without <code>--demo</code> and with <code>HF_TOKEN</code> set."
         )
-    return f'<p class="{"demo" * settings.demo}">{" ".join(parts)}</p>' if parts else ""
+    notice = f'<p class="{"demo" * settings.demo}">{" ".join(parts)}</p>' if parts else ""
+    return (
+        _fault_html(without_secrets(fault) if settings.shared else fault) + notice
+        if fault
+        else notice
+    )
+
+
+def _fault_html(fault: str) -> str:
+    text = re.sub("`(.*?)`", r"<code>\1</code>", escape(fault))
+    return f'<p class="fault" role="alert"><b>Your GPUs are not in use.</b> {text}</p>'
 
 
 def _licences(studio: Studio) -> str:

@@ -20,6 +20,8 @@ _NAMES = {
     "text_encoder_2": "Text encoder 2",
     "vae": "VAE",
     "working": "Working memory",
+    "workspace": "Workspaces",
+    "cached": "Cache, free for the next picture",
     "other": "Other programs and driver",
 }
 _GPU_COLOURS = 8
@@ -35,6 +37,8 @@ def panel_html(status: Status, forecast: Plan | str | None) -> str:
     shown = {name for gpu in status.gpus for name in gpu.component_bytes}
     shown |= {name for plan in planned.values() for name in plan.component_bytes}
     shown |= {"working", *("other" for gpu in status.gpus if gpu.other_bytes)}
+    shown |= {"cached" for gpu in status.gpus if gpu.cached_bytes}
+    shown |= {"workspace" for plan in planned.values() if plan.workspace_bytes}
     legend = "".join(
         f'<span><i class="part-{name}"></i>{title}</span>'
         for name, title in _NAMES.items()
@@ -70,16 +74,17 @@ def forecast_html(gpu: GpuForecast, card: Card) -> str:
     parts = [
         *gpu.component_bytes.items(),
         ("working", gpu.peak_bytes - gpu.weights_bytes),
+        ("workspace", gpu.workspace_bytes),
         ("other", card.used_bytes),
     ]
     text = (
-        f"{memory_text(gpu.peak_bytes)} of {memory_text(gpu.budget_bytes)}"
+        f"{memory_text(gpu.needed_bytes)} of {memory_text(gpu.budget_bytes)}"
         if gpu.peak_bytes
         else "not needed"
     )
     return (
         f'{_bar(parts, card.total_bytes, "forecast")}<div class="figures forecast-text" title="The '
-        f'peak, and what may be used">Forecast: {text}</div>'
+        f'peak with its workspaces, and what may be used">Forecast: {text}</div>'
     )
 
 
@@ -90,6 +95,7 @@ def _card(
     parts = [
         *gpu.component_bytes.items(),
         ("working", gpu.working_bytes),
+        ("cached", gpu.cached_bytes),
         ("other", gpu.other_bytes),
     ]
     readings = [
@@ -104,14 +110,18 @@ def _card(
     if last and last.seconds:
         readings.append(f"last job: busy {min(1, busy_seconds / last.seconds):.0%}")
     model = card.name.removeprefix("NVIDIA ").removeprefix("GeForce ")  # eight cards are narrow
-    free = max(0, card.total_bytes - gpu.used_bytes)
+    amounts = {
+        "used": gpu.used_bytes - gpu.cached_bytes,
+        **({"cache": gpu.cached_bytes} if gpu.cached_bytes else {}),
+        "free": max(0, card.total_bytes - gpu.used_bytes),
+    }
+    figures = "".join(f"<span>{memory_text(n)} {name}</span>" for name, n in amounts.items())
     return (
         f'<section class="gpu" data-gpu="{card.index}" data-used="{gpu.used_bytes}">'
         f'<header><i class="cell on-{card.index % _GPU_COLOURS}">{card.index}</i>'
         f'<b title="{escape(card.name)}">{escape(model)}</b>{_line(gpu)}</header>'
         f"{_bar(parts, card.total_bytes, 'live')}"
-        f'<div class="figures"><span>{memory_text(gpu.used_bytes)} used</span><span>'
-        f"{memory_text(free)} free</span></div>"
+        f'<div class="figures">{figures}</div>'
         f"{forecast_html(planned, card) if planned else ''}"
         f'<div class="figures">{" · ".join(readings)}</div></section>'
     )

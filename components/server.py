@@ -56,11 +56,14 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
             from components.studio import Studio
 
             settings, host = finding.result()
+        if host.fault:
+            print(f"warning: {host.fault}", file=sys.stderr, flush=True)
         if host.backend == "vgpu" and "strategy" not in settings.given:
             # They are there to show sharding, and `auto` would keep a toy model on one of them.
             settings = replace(settings, hardware=replace(settings.hardware, strategy="stages"))
         engine = Engine(settings, host)
         stack.callback(engine.close)
+        engine.fleet.measurements.start(settings.hardware)
         watcher = stack.enter_context(contextlib.closing(Watcher(engine)))
         blocks = page.build(Studio(settings, engine, watcher, files))
         guard = Middleware(
@@ -102,7 +105,4 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
             print(line, file=sys.stdout, flush=True)
         if host.backend == "vgpu":
             processes.warm_up()
-        threading.Thread(
-            target=engine.fleet.measure, args=(Settings().hardware,), daemon=True
-        ).start()
         yield address, engine

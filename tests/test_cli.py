@@ -8,6 +8,7 @@ import pytest
 
 from app import settings
 from app.imaging.metadata import read_record
+from app.planning import assumed
 from tests import jobs
 
 ROOT = Path(__file__).parents[1]
@@ -137,11 +138,18 @@ def test_plan_works_offline_as_json_and_as_a_table(cli, hub):
 def test_doctor_reports_without_the_token(cli, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secretsecretsecret")
     code, out, _ = cli("doctor", "--virtual-gpus", "3")
-    assert (code, out.count(": correct"), out.count("differs from one device by 0 of 255")) == (
-        0,
-        6,
-        2,
-    )
+    assert (code, out.count(": correct")) == (0, 6)
+    assert out.count("3 pictures in flight: differs from one device by 0 of 255") == 2
+    for check in (
+        "in bfloat16: differs",
+        "in float16: differs",
+        "with tensor: differs",
+        "with guidance: differs",
+    ):
+        assert check in out
+    assert "gloo on 3 GPUs passes its self-test, all-reduce at" in out
+    assert "measured" not in out
+    assert f"Workers' log: {settings.log_file()}" in out
     assert "Hub token: set" in out
     assert "secret" not in out
 
@@ -150,13 +158,25 @@ def test_bench_saves_what_it_prints(cli, tmp_path, monkeypatch):
     from app.checkpoints import synthetic
 
     monkeypatch.setattr(synthetic, "compute_bound", synthetic.demo)
-    monkeypatch.setattr("app.commands.bench.STEPS", 1)
+    monkeypatch.setattr("app.commands.timed_rows.STEPS", 1)
     code, out, _ = cli(
         "bench", "--virtual-gpus", "2", "--runs", 1, "--out", tmp_path / "bench.json"
     )
     saved = json.loads((tmp_path / "bench.json").read_text())
     assert (code, saved["figures"]) == (0, "measured on the CPU, on virtual GPUs")
     assert [f"{row['median_seconds']:.3f}" in out for row in saved["rows"]] == [True] * 9
+    for row in saved["rows"]:
+        assert row["reserved_peak_bytes"]["0"] >= row["peak_bytes"]["0"] > 0
+        assert row["allocator_retries"]["0"] == 0
+
+
+@pytest.mark.parametrize(("flags", "full_size"), [((), True), (("--small",), False)])
+def test_bench_is_full_size_by_default_on_gpus(cli, tmp_path, monkeypatch, flags, full_size):
+    monkeypatch.setattr("app.engine.hosts.detect", lambda chosen: (chosen, assumed([2**20])))
+    cli("bench", *flags, "--only", "flux/stages", "--out", tmp_path / "bench.json")
+    saved = json.loads((tmp_path / "bench.json").read_text())
+    assert saved["full_size"] is full_size
+    assert saved["rows"][0]["skipped"].startswith("1024x1024" if full_size else "128x128")
 
 
 def test_flags_win_over_the_environment_and_a_space_listens_widely():

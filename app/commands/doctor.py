@@ -1,8 +1,7 @@
 """``doctor``: a report fit for a bug report. It exits 1 if it found a fault."""
 
-import contextlib
+import itertools
 import platform
-import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,33 +9,38 @@ from importlib import metadata
 from pathlib import Path
 
 import huggingface_hub
-import numpy as np
-from PIL import Image
 
-from app import __version__, monitor
-from app.commands.shared import find_gpus
-from app.engine import Engine
-from app.engine.processes import Group, ask_once
+from app import __version__, monitor, ram
+from app.builds import Build
+from app.commands.demo_checks import Line, demo_checks
+from app.engine import hosts
+from app.engine.measurements import Measurements
 from app.errors import StudioError, without_secrets
-from app.jobs import Control, Failed, FluxRequest, InpaintRequest, Request, Saved
-from app.planning import Host
-from app.protocol import Baseline, Diagnose, Draw, Findings
-from app.settings import ASSETS, Hardware, Settings
+from app.jobs import Notice
+from app.planning import Card, Host
+from app.protocol import Update
+from app.settings import Hardware, Settings, log_file
 from app.units import memory_text
 
 _PACKAGES = ("diffusers", "transformers", "accelerate", "peft", "gradio")
-_TOLERANCE = 2  # levels of 255; cards of different kinds round differently
-Line = tuple[str, bool]  # text, and whether it is sound
 
 
 def run(options: Namespace, settings: Settings) -> int:
-    settings, host = find_gpus(settings, measure=True)
+    found = hosts.probe(settings)
+    settings, host = hosts.detect(settings, found=found)
     faults = 0
-    for text, sound in _report(settings, host):
+    for text, sound in _report(settings, host, found.build):
         faults += not sound
-        print(without_secrets(text if sound else f"FAULT: {text}"), flush=True)
+        print(text if sound else f"FAULT: {text}", flush=True)
     print(f"\n{faults or 'No'} fault{'s' * (faults != 1)} found.")
     return int(faults > 0)
+
+
+def _chosen(host: Host, hardware: Hardware) -> list[Card]:
+    """With the cards that cannot be used, which are to be reported and not refused."""
+    forgiving = replace(host, cards=tuple(replace(card, unusable=None) for card in host.cards))
+    chosen = {card.index for card in forgiving.selected(hardware).cards}
+    return [card for card in host.cards if card.index in chosen]
 
 
 def _version(package: str) -> str:
@@ -46,95 +50,88 @@ def _version(package: str) -> str:
         return "absent"
 
 
-def _report(settings: Settings, host: Host) -> Iterator[Line]:
-    if chosen := settings.hardware.gpus:
-        replace(host, cards=tuple(replace(c, unusable=None) for c in host.cards)).selected(
-            settings.hardware
-        )
-        host = replace(host, cards=tuple(card for card in host.cards if card.index in chosen))
-    findings: Findings = ask_once(
-        Diagnose(host), settings.hang_seconds, virtual=host.backend == "vgpu"
-    )
+def _report(settings: Settings, host: Host, build: Build) -> Iterator[Line]:
+    kernels = " ".join(build.kernels) or "none"
     for text in (
         f"Shard Studio {__version__}, Python {platform.python_version()}, {platform.platform()}",
         ", ".join(f"{name} {_version(name)}" for name in _PACKAGES),
-        f"torch {findings.build}",
+        f"torch {build.version}, CUDA {build.cuda or 'none'}, kernels: {kernels}",
         f"Driver: {monitor.driver_version() or 'NVML is not available'}",
+        f"Host memory: {memory_text(ram.available_bytes())} available",
         f"Hub token: {'set' if huggingface_hub.get_token() else 'not set'}",
+        f"Workers' log: {_from_home(log_file())}",
         "",
     ):
         yield text, True
+    if host.fault:
+        yield host.fault, False
+        return
+    chosen = _chosen(host, settings.hardware)
+    for card in (card for card in chosen if card.unusable):
+        yield f"GPU {card.index}: {card.unusable}", False
+    if not (usable := tuple(card.index for card in chosen if not card.unusable)):
+        return
+    hardware = Hardware(gpus=usable, via_host=settings.hardware.via_host)
+    measurements = Measurements(host, settings.hang_seconds, fresh=True)
+    updates: list[Update] = []
+    measurements.measure(hardware, updates.append)
+    yield from _faults(updates)
+    yield from _cards_and_links(measurements.applied_to(host).selected(hardware))
+    if not host.no_collectives:
+        yield from _collectives(measurements, host, hardware)
+    yield "", True
+    yield from demo_checks(replace(settings, hardware=hardware), measurements.applied_to(host))
+
+
+def _faults(updates: list[Update]) -> Iterator[Line]:
+    return ((update.text, False) for update in updates if isinstance(update, Notice))
+
+
+def _from_home(path: Path) -> Path:
+    """Without the user's name."""
+    return "~" / path.relative_to(Path.home()) if path.is_relative_to(Path.home()) else path
+
+
+def _cards_and_links(host: Host) -> Iterator[Line]:
     for card in host.cards:
-        speed = (
-            f", {card.flops / 1e12:.3g} TFLOPS (measured)"
-            if host.measured and not card.unusable
-            else ""
-        )
         capability = ", capability {}.{}".format(*card.capability) * (host.backend == "cuda")
         free = memory_text(card.total_bytes - card.used_bytes)
+        text = f"GPU {card.index}: {card.name}{capability}, {free} free of "
         yield (
-            f"GPU {card.index}: {card.name}{capability}, {free} free of "
-            f"{memory_text(card.total_bytes)}{speed}",
+            f"{text}{memory_text(card.total_bytes)}{_speeds(card)}",
+            card.measured or not card.uuid,
+        )
+    for source, target in itertools.permutations((card.index for card in host.cards), 2):
+        start = f"Link {source} -> {target}"
+        if (link := host.links.get((source, target))) is None:
+            yield f"{start}: could not be tested; see the log", False
+            continue
+        state = "correct" if link.sound else "CORRUPTS DATA; the app will go through host memory"
+        yield f"{start}: {state}, {link.bytes_per_second / 1e9:.1f} GB/s", link.sound
+
+
+def _speeds(card: Card) -> str:
+    if not card.measured:
+        return ", speed could not be measured; see the log" if card.uuid else ""
+    link = card.host_bytes_per_second / 1e9
+    return f", {card.flops / 1e12:.3g} TFLOPS and {link:.1f} GB/s from the host (measured)"
+
+
+def _collectives(measurements: Measurements, host: Host, hardware: Hardware) -> Iterator[Line]:
+    cards, library = frozenset(hardware.gpus or ()), "NCCL" if host.backend == "cuda" else "gloo"
+    updates: list[Update] = []
+    rate = None
+    while rate is None and not measurements.applied_to(host).no_collectives:
+        try:
+            with measurements.self_test([cards], hardware, updates.append):
+                rate = measurements.time_collectives(cards, hardware)
+        except StudioError as error:
+            updates.append(Notice(f"{library} failed: {without_secrets(str(error))}"))
+            break
+    yield from _faults(updates)
+    if rate is not None:
+        speed = f", all-reduce at {rate / 1e9:.1f} GB/s" if len(cards) > 1 else ""
+        yield (
+            f"{library} on {len(cards)} GPU{'s' * (len(cards) > 1)} passes its self-test{speed}",
             True,
         )
-        if card.unusable:
-            yield card.unusable, False
-    for (source, target), (sound, rate) in findings.links.items():
-        state = "correct" if sound else "CORRUPTS DATA; the app will go through host memory"
-        yield (
-            f"Link {source} -> {target}: {state}" + (f", {rate / 1e9:.1f} GB/s" if rate else ""),
-            sound,
-        )
-    usable = replace(host, cards=tuple(card for card in host.cards if not card.unusable))
-    if usable.cards:
-        yield "", True
-        yield from _demos(settings, usable)
-
-
-def _demos(settings: Settings, host: Host) -> Iterator[Line]:
-    hardware = Hardware(
-        strategy="stages", dtype="float32", reserve=0, via_host=settings.hardware.via_host
-    )
-    settings, examples = (
-        replace(settings, demo=True, hardware=hardware, offer=()),
-        ASSETS / "examples",
-    )
-    requests = {
-        "Flux ControlNet": FluxRequest(
-            prompts=("a red circle",), seed=0, controls=(Control(image=examples / "shapes.png"),)
-        ),
-        "SDXL inpainting": InpaintRequest(
-            prompts=("red",), seed=0, image=examples / "scene.png", mask=examples / "scene-mask.png"
-        ),
-    }
-    with contextlib.closing(Engine(settings, host, pictures=1)) as engine:
-        for title, request in requests.items():
-            start = f"Demo {title} on {len(host.cards)} GPU{'s' * (len(host.cards) > 1)}"
-            try:
-                difference = _difference(engine, host, request)
-            except StudioError as error:
-                yield f"{start}: {error}", False
-            else:
-                yield (
-                    f"{start}: differs from one device by {difference} of 255",
-                    difference <= _TOLERANCE,
-                )
-
-
-def _difference(engine: Engine, host: Host, request: Request) -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        job = engine.submit(request, folder=Path(folder))
-        for event in job.events():
-            if isinstance(event, Failed):
-                raise StudioError(event.message)
-            if isinstance(event, Saved):
-                with Image.open(event.path) as image:
-                    sharded = np.asarray(image, dtype=int)
-    stack = job.order.stack
-    stock = Baseline("one-device", stack, host, dict.fromkeys(stack.networks, "float32"))
-    with contextlib.closing(
-        Group([stock], engine.settings.hang_seconds, virtual=host.backend == "vgpu")
-    ) as group:
-        group.started()
-        answers = group.run(Draw(job.order.inputs, *job.picture(0))) or []
-    return int(np.abs(sharded - np.asarray(job.finish(answers[0].image))).max())

@@ -4,11 +4,15 @@ import json
 from argparse import Namespace
 from dataclasses import replace
 
-from app.commands.shared import find_gpus, lora
+from app.checkpoints import Stack
+from app.checkpoints.download import free_disk_bytes
+from app.commands.shared import find_gpus, lora, measurements_of, say_notice
 from app.engine import forecasts
 from app.engine.orders import Clerk
+from app.engine.wording import download_text
 from app.errors import BadInput
-from app.planning import Planner, report
+from app.planning import Host, Planner, Workload, report
+from app.planning.plan import cards_of
 from app.settings import Settings
 from app.units import parse_size
 
@@ -21,7 +25,7 @@ def run(options: Namespace, settings: Settings) -> int:
     if options.assume_gpus:
         host = forecasts.assumed_host(options.assume_gpus)
     else:
-        settings, host = find_gpus(settings, measure=True)
+        settings, host = find_gpus(settings)
     question = forecasts.Question(
         options.kind,
         options.model,
@@ -33,19 +37,25 @@ def run(options: Namespace, settings: Settings) -> int:
         steps=options.steps,
     )
     stack, work = forecasts.subject(Clerk(settings), question)
-    hardware = settings.hardware
     if options.count > 1 and "prefer" not in settings.given:
-        hardware = replace(hardware, prefer="throughput")
-    planner = Planner(stack, replace(work, pictures=options.count), host, hardware)
-    outcome = forecasts.outcome(planner)
+        settings = replace(settings, hardware=replace(settings.hardware, prefer="throughput"))
+    planner = _planner(stack, replace(work, pictures=options.count), host, settings)
     if options.json:
-        print(
-            json.dumps(report.as_json(outcome, host, planner.budgets, hardware.strategy), indent=2)
-        )
-    else:
-        print(
-            f"Does not fit. {outcome}"
-            if isinstance(outcome, str)
-            else report.as_text(outcome, host)
-        )
+        print(json.dumps(forecasts.as_json(planner), indent=2))
+        return 0
+    outcome = forecasts.outcome(planner)
+    print(f"Does not fit. {outcome}" if isinstance(outcome, str) else report.as_text(outcome, host))
+    print(download_text(forecasts.download_size(planner), free_disk_bytes()))
     return 0
+
+
+def _planner(stack: Stack, work: Workload, host: Host, settings: Settings) -> Planner:
+    """With all that a job would have measured before it loads."""
+    hardware, measurements = settings.hardware, measurements_of(host, settings)
+    while True:
+        planner = Planner(stack, work, measurements.applied_to(host, hardware.via_host), hardware)
+        plan = forecasts.outcome(planner)
+        if isinstance(plan, str) or not (cards := measurements.untimed_group(plan, hardware)):
+            return planner
+        with measurements.self_test(map(cards_of, plan.groups), hardware, say_notice):
+            measurements.time_collectives(cards, hardware)

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from app.imaging.metadata import read_record
 from app.settings import ASSETS
+from tests.components.serving import Server
 from tests.imaging.test_metadata import STORED
 from tests.jobs import difference, pixels, wait_until
 from training.scoring import colour_in
@@ -227,3 +228,19 @@ def test_the_hardware_tab_plans_and_applies_and_nothing_overflows_a_phone(page, 
         expect(page.locator("#panel .verdict")).to_contain_text(strategy)
     page.set_viewport_size({"width": 390, "height": 800})
     page.wait_for_function("document.documentElement.scrollWidth <= 390")
+
+
+def test_cards_that_torch_cannot_use_are_named_with_the_install_command(browser, tmp_path):
+    script = (
+        "import sys, pynvml; from tests.nvml import stand_ins; from app.cli import main\n"
+        "vars(pynvml).update(stand_ins(cards=[('RTX <3090>', (8, 6))]))\n"
+        "sys.exit(main([]))"
+    )
+    server = Server(tmp_path, launcher=("-c", script), CUDA_VISIBLE_DEVICES="99")
+    with server, browser.new_page() as page:
+        page.goto(server.address)
+        fault = page.locator("#banner").get_by_role("alert")
+        expect(fault).to_contain_text("Your GPUs are not in use. This machine has NVIDIA GPUs")
+        expect(fault).to_contain_text("(RTX <3090>)")
+        expect(fault.locator("code")).to_contain_text("pip install torch==2.13.0+cu126 --index-url")
+        expect(page.locator("#banner")).not_to_contain_text("No GPU was found")
