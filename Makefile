@@ -4,7 +4,12 @@ SOURCES := app components training benchmarks
 DEV_TOOLS = $(shell $(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["dev"])')
 
-.PHONY: run test lint wheel-check
+# `make run TORCH=cu126` installs that build of torch; it then stays until another is named.
+TORCH_PIN := $(shell grep '^torch==' requirements.txt)
+# gpu-check installs nothing. It takes the Python that is named, or else .venv's, or else python3.
+AT_HAND := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON))
+
+.PHONY: run test lint wheel-check gpu-check torch
 
 run: .venv/.run
 	$(BIN)/python app.py $(ARGS)
@@ -23,9 +28,18 @@ lint: .venv/.dev
 wheel-check: .venv/.dev
 	$(BIN)/python .ci/check_wheel.py
 
-.venv/.run: requirements.txt
+gpu-check:
+	$(AT_HAND) -m benchmarks.gpu_check $(ARGS)
+
+$(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PYTHON) -m venv .venv
+
+torch: | $(BIN)/python
+	$(BIN)/pip install $(TORCH_PIN)+$(TORCH) --index-url https://download.pytorch.org/whl/$(TORCH)
+
+# After the chosen torch, so that the default one is not downloaded as well.
+.venv/.run: requirements.txt | $(BIN)/python $(if $(TORCH),torch)
 	$(BIN)/pip install -r requirements.txt
 	touch $@
 

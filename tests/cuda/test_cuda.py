@@ -1,0 +1,93 @@
+"""What virtual GPUs cannot show: streams, pinned memory, the allocator and NCCL. One card does."""
+
+import contextlib
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from app.checkpoints import Selection, resolve
+from app.engine import hosts
+from app.engine.deployment import Deployment
+from app.engine.measurements import Measurements
+from app.engine.processes import WorkerFailed
+from app.planning import Planner, Workload
+from app.planning.host_memory import STAGING_BYTES
+from app.protocol import Draw, Share
+from app.settings import Hardware, Settings
+from app.worker.upload import upload
+from tests import jobs, tiny
+
+pytestmark = pytest.mark.cuda
+FIRST = Hardware(gpus=(0,), strategy="stages", dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def host():
+    return hosts.detect(Settings())[1]
+
+
+@contextlib.contextmanager
+def streaming_flux(models, host):
+    """With every second block streamed, whatever the room."""
+    selection = Selection("flux", str(models / "flux"), (str(models / "plain"),))
+    stack = resolve(selection)
+    plan = Planner(stack, Workload(32, 32), host, FIRST).plan()
+    streamed = [p.name for p in plan.pieces if p.is_block or p.component == "text_encoder_2"][::2]
+    plan = replace(plan, groups=((replace(plan.groups[0][0], streamed=frozenset(streamed)),),))
+    with contextlib.closing(Deployment(selection, stack, host, FIRST, plan)) as deployment:
+        deployment.load(120)
+        yield deployment.groups[0]
+
+
+def test_weights_larger_than_the_pinned_buffers_arrive_whole_on_a_side_stream():
+    rows = 3 * STAGING_BYTES // 2048 + 5
+    source = torch.randn(rows, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()
+    slices = [source[:, :300], source[:, 500:]]
+    with torch.cuda.stream(torch.cuda.Stream(0)):
+        whole = upload([source], torch.device("cuda:0"), torch.bfloat16)
+        joined = upload(slices, torch.device("cuda:0"), torch.float32)
+        assert torch.equal(whole.cpu(), source)
+        assert torch.equal(joined.cpu(), torch.cat(slices, dim=1).float())
+
+
+def test_streamed_pictures_in_flight_equal_the_cpus_and_the_allocator_keeps_its_limit(models, host):
+    def draw(seed, side=32):
+        answers = group.run(Draw(jobs.flux(size=(side, side)), "a cat", seed))
+        return jobs.pixels(answers[0].image)
+
+    with streaming_flux(models, host) as group, ThreadPoolExecutor(2) as lanes:
+        for seed, made in enumerate(list(lanes.map(draw, range(4)))):
+            expected = jobs.stock(tiny.flux(), generator=torch.Generator().manual_seed(seed))
+            assert jobs.difference(made, expected) <= 2  # cuDNN rounds to TF32
+            assert jobs.difference(made, draw(seed)) == 0
+        group.tell(Share({0: group.reports[0].memory[0].allocated_bytes + 2**20}, alone=False))
+        with pytest.raises(WorkerFailed) as refusal:
+            draw(0, side=1024)
+    assert (refusal.value.failure.kind, refusal.value.failure.cards) == ("memory", (0,))
+
+
+def test_the_card_its_host_link_and_nccl_can_be_measured(host):
+    measurements = Measurements(host, 120, fresh=True)
+    measurements.measure(FIRST)
+    assert measurements.applied_to(host).cards[0].measured
+    assert measurements.time_collectives(frozenset({0}), FIRST) == 0  # one rank sends nothing
+
+
+def test_the_drivers_own_out_of_memory_error_is_recognised():
+    # Without the caching allocator, torch passes on the driver's error as it is.
+    script = (
+        "import os; os.environ['PYTORCH_NO_CUDA_MEMORY_CACHING'] = '1'\n"
+        "import torch\n"
+        "from app.worker.failures import failure_of\n"
+        "try:\n"
+        "    torch.empty(2**40, dtype=torch.uint8, device='cuda:0')\n"
+        "except RuntimeError as error:\n"
+        "    print(failure_of(error, [0]).kind)"
+    )
+    root = Path(__file__).parents[2]
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=root) == b"memory\n"

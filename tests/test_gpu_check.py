@@ -1,0 +1,45 @@
+"""The parts of `make gpu-check` that need no GPU."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from app.checkpoints import synthetic
+from app.planning import assumed
+from benchmarks import gpu_check
+
+PASSED = {"doctor": {"exit_code": 0}, "tests": {"exit_code": 0}}
+
+
+def test_rows_put_forecasts_beside_peaks_and_a_low_one_is_a_fault(monkeypatch):
+    monkeypatch.setattr(synthetic, "full_size", lambda selection: synthetic.demo(selection.kind))
+    monkeypatch.setattr(gpu_check, "CAPS_GIB", (12,))
+    rows = list(gpu_check.full_size_rows(assumed([2**35], "vgpu"), 0, time.monotonic() + 200))
+    assert [row["budget_bytes"] for row in rows] == [{0: 12 * 2**30}] * 2
+    assert gpu_check.faults(PASSED | {"rows": rows}) == []
+    assert "inpaint, capped to 12 GiB" in gpu_check.table(rows)
+    rows[0]["peak_bytes"][0] = rows[0]["forecast_peak_bytes"][0] + 5
+    assert gpu_check.faults(PASSED | {"rows": rows, "tests": {"exit_code": 1}}) == [
+        "FAULT: tests failed.",
+        "FAULT: flux, capped to 12 GiB: the forecast is 5 bytes low.",
+    ]
+
+
+def test_what_outlasts_the_time_is_ended_and_is_a_fault():
+    hung = gpu_check.run_python(["-c", "import time; time.sleep(600)"], 0.2)
+    rows = list(gpu_check.full_size_rows(assumed([2**35], "vgpu"), 0, time.monotonic()))
+    assert len(gpu_check.faults(PASSED | {"doctor": hung, "rows": rows})) == 1 + 6
+
+
+def test_neither_it_nor_its_tests_need_gradio():
+    script = (
+        "import sys; sys.modules['gradio'] = sys.modules['playwright'] = None\n"
+        "import pytest, app.commands.bench, app.commands.doctor\n"
+        "from benchmarks.gpu_check import TESTS\n"
+        "sys.exit(pytest.main([*TESTS, '--collect-only']))"
+    )
+    root = Path(__file__).parents[1]
+    done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert "tests/cuda/test_cuda.py::" in done.stdout
