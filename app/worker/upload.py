@@ -50,6 +50,10 @@ class Staging:
         target, source = torch.atleast_1d(target), torch.atleast_1d(source)
         row_bytes = source.nbytes // len(source)
         rows = len(self._buffers[0]) // row_bytes
+        if not rows:  # one row is larger than a buffer
+            for target_row, source_row in zip(target, source, strict=True):
+                self.copy(target_row, source_row)
+            return
         with self._lock:
             for start in range(0, len(source), rows):
                 self._send(target[start : start + rows], source[start : start + rows])

@@ -51,7 +51,7 @@ def test_a_picture_cancelled_at_a_blocks_door_leaves_the_one_inside_alone(machin
         torch.testing.assert_close(first.result(), expected)
 
 
-@pytest.mark.parametrize("shape", [(), (100,), (37, 5), (9, 2, 3, 3)])
+@pytest.mark.parametrize("shape", [(), (100,), (37, 5), (9, 2, 3, 3), (2, 3, 50)])
 def test_staging_sends_any_tensor_in_parts_through_the_same_buffers(shape):
     source = torch.randn(*shape, 2).bfloat16()[..., 0]  # not contiguous
     target = torch.zeros(shape)
