@@ -66,7 +66,9 @@ class _Shape:
             # Image and text go through their MLPs in turn.
             larger = max(self.image, self.tokens - self.image) / self.tokens
             leaving = (5 + 3 * larger if lora else 5 + larger) * size, 4 * larger * size
-            moments = [(2 * size, 4 * size + rotary), (5 * size, larger * mlp), leaving]
+            # The text's query, key and value outlive their joining with the image's.
+            projected = (3 + 3 * (self.tokens - self.image) / self.tokens) * size
+            moments = [(2 * size, projected + rotary), (5 * size, larger * mlp), leaving]
         return self.tokens * self.width * max(whole + part / ranks for whole, part in moments)
 
 
@@ -106,8 +108,11 @@ def step(stack: Stack, work: Workload, size: int, ranks: int) -> Step:
     for name, span in spans.items():
         inputs = prompt + latents * (1 if name == "transformer" else 2)
         graph.hand_over(inputs, 0, span[0])
+    # The first control's residuals wait for the second's, which the same net may make.
+    waiting_from = None
+    if work.controls > 1:
+        waiting_from = 0 if passes > 1 else spans[stack.controlnets[0]].stop
     for name in stack.controlnets:
-        summed = work.controls > 1 and name == stack.controlnets[0]
         onward = spans["transformer"] if name == stack.controlnets[0] else None
         _add_residuals(
             graph,
@@ -116,7 +121,7 @@ def step(stack: Stack, work: Workload, size: int, ranks: int) -> Step:
             main,
             onward,
             size,
-            summed,
+            waiting_from,
             spans[stack.controlnets[0]],
         )
     return graph
@@ -164,7 +169,7 @@ def _add_residuals(
     main: _Shape,
     main_span: range | None,
     size: int,
-    summed: bool,
+    waiting_from: int | None,
     first_span: range,
 ) -> None:
     """``main_span`` is None for a second net, whose residuals are added to the first's."""
@@ -184,8 +189,8 @@ def _add_residuals(
             continue
         # The pipeline still holds the last step's residuals while the next ones are made.
         graph.hold(residual, [unit], 0, end)
-        if summed:
-            graph.hold(residual, [unit], 0, main_span[0] - BETWEEN)
+        if waiting_from is not None:
+            graph.hold(residual, [unit], waiting_from, main_span[0] - BETWEEN)
         made = sum(name == blocks for name, _ in net.blocks)
         takers = [main_span[i] for i, (name, _) in enumerate(main.blocks) if name == blocks]
         interval = math.ceil(len(takers) / made)
