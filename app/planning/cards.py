@@ -45,6 +45,7 @@ class Host:
     no_collectives: str | None = None  # why `auto` must not use several processes for a picture
     memory_bytes: int | None = None  # of host memory, that workers may take; None if unknown
     fault: str | None = None  # why torch cannot use this machine's real GPUs, with the remedy
+    left_out: tuple[int, ...] = ()  # by `selected`; a cap may still name them
 
     @property
     def measured(self) -> bool:
@@ -74,7 +75,7 @@ class Host:
         chosen = known if hardware.gpus is None else hardware.gpus
         for setting, indices, allowed in (
             ("gpus", chosen, known),
-            ("cap", hardware.cap, known),
+            ("cap", hardware.cap, sorted([*known, *self.left_out])),
             ("pin", hardware.pin.values(), chosen),
         ):
             for index in indices:
@@ -84,7 +85,8 @@ class Host:
         cards = tuple(card for card in self.cards if card.index in chosen)
         if unusable := next((card for card in cards if card.unusable), None):
             raise BadInput(f"{unusable.unusable} Or leave GPU {unusable.index} out, with --gpus.")
-        return replace(self, cards=cards)
+        others = (index for index in known if index not in chosen)
+        return replace(self, cards=cards, left_out=(*self.left_out, *others))
 
     def reserve_bytes(self, hardware: Hardware) -> int:
         if hardware.reserve is not None:

@@ -172,3 +172,13 @@ def test_the_size_that_a_refusal_recommends_can_be_drawn_on_the_first_runs_cards
 def test_expandable_segments_are_added_to_the_users_own_options(before, after):
     use_expandable_segments(environment := dict(before))
     assert environment == after
+
+
+def test_a_cap_may_name_a_card_that_is_left_out(engines):
+    engine = engines(3, gpus=(0, 1), cap={0: 4 * MIB, 1: 4 * MIB, 2: MIB})
+    job = engine.submit(jobs.flux())
+    assert len(pictures(job)) == 1
+    with pytest.raises(DoesNotFit, match="largest size"):
+        engine.fleet.planner(job.order.stack, Workload(2048, 2048), job.hardware).plan()
+    with pytest.raises(BadInput, match=r"cap names GPU 3\. The GPUs are 0, 1, 2\."):
+        engine.fleet.host.selected(job.hardware).selected(Hardware(cap={3: MIB}))
