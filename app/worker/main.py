@@ -60,9 +60,13 @@ def main(connection: Connection, setup: protocol.Setup) -> None:
         except Exception as error:
             outcome = failure_of(error, _cards(setup))
         stops.pop(task_id, None)
-        service.after_task()
-        if report := service.report():
-            send(SETUP, report)
+        try:
+            service.after_task()
+            if report := service.report():
+                send(SETUP, report)
+        except Exception as error:  # after a fault, CUDA fails at every call
+            if not isinstance(outcome, protocol.Failure):
+                outcome = failure_of(error, _cards(setup))
         send(task_id, outcome)
 
     def keep_reporting() -> None:

@@ -249,3 +249,21 @@ def test_messages_lose_paths_and_tokens_but_not_links():
     assert (
         without_secrets(text) == "No 'x y.png' with [token]; see https://huggingface.co/a/b or a/b"
     )
+
+
+@pytest.mark.parametrize(
+    ("draws", "words"), [("pass", "access again"), ("1 / 0", "ZeroDivisionError")]
+)
+def test_a_fault_that_also_breaks_the_clean_up_is_reported(engines, in_workers, draws, words):
+    in_workers(
+        "from app.worker.runner import Runner\n"
+        "def run(self, *_):\n"
+        "    self.faulted = True\n"
+        f"    {draws}\n"
+        "def after_task(self):\n"
+        "    if hasattr(self, 'faulted'):\n"
+        "        raise RuntimeError('an illegal memory access again')\n"
+        "Runner.run, Runner.after_task = run, after_task\n"
+    )
+    engine = engines(host=assumed([2**28], "cpu"))
+    assert words in ending(engine.submit(jobs.flux())).message
