@@ -74,7 +74,9 @@ def fill(
             dtype = torch.float32
         values = empty if tensors is None else _find(tensors, keys, empty, part)
         slices = shard(keys[0], values) if shard else [values]
-        if spot.streamed:
+        # Vectors are small, and diffusers writes a LoRA's norm weights into them.
+        stands_in = spot.streamed and empty.dim() > 1
+        if stands_in:
             slices = _for_streaming(slices, spot, dtype)
             values = visiting.stand_in(slices, dtype)
         elif tensors is None:
@@ -86,7 +88,7 @@ def fill(
             path, _, attribute = key.rpartition(".")
             layer = model.get_submodule(path)
             layer._parameters[attribute] = parameter
-            if spot.streamed:
+            if stands_in:
                 visiting.keep_on_host(layer, attribute, slices)
         yield parameter.nbytes
     for key, buffer in model.named_buffers():

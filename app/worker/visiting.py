@@ -44,7 +44,7 @@ def visit_for_each_call(module: nn.Module, device: torch.device, dtype: torch.dt
         wide = dtype if tensor.dtype == torch.float8_e4m3fn else tensor.dtype
         if slices := vars(layer).get(_STREAMED, {}).get(name):
             return upload(slices, device, wide)
-        return tensor.to(device, wide)
+        return tensor.to(wide) if tensor.device == device else upload([tensor], device, wide)
 
     def arrive(*_: Any) -> None:
         for layer in module.modules():  # looked up anew, as a LoRA adds layers

@@ -19,7 +19,7 @@ from app.worker.runner import Runner
 from app.worker.service import StopRequested
 from app.worker.turns import Turns
 from app.worker.upload import Staging
-from tests import jobs
+from tests import jobs, tiny
 from tests.planning.counting import SILENT, LoneRank
 
 
@@ -104,3 +104,24 @@ def test_streamed_weights_stay_in_their_file_and_give_the_resident_picture(
         next((mode for span, mode in ranges if part.data_ptr() in span), None) for part in kept
     }
     assert ({part.dtype for part in kept}, modes) == ({torch.bfloat16}, {"r--s"})
+
+
+def test_a_loras_norm_weights_reach_streamed_blocks_and_leave_again(models, tmp_path):
+    lora = load_file(models / "flux-lora-1.safetensors")
+    norm = "transformer_blocks.0.attn.norm_q.weight"
+    changed = 20 * tiny.flux().transformer.get_parameter(norm).detach()
+    save_file(lora | {f"transformer.{norm}": changed}, tmp_path / "norm.safetensors")
+    stack = resolve(Selection("flux", str(models / "flux"), (str(models / "plain"),)))
+    host, hardware = assumed([2**28], "vgpu"), Hardware(strategy="stages")
+    resident = Planner(stack, Workload(32, 32), host, hardware).plan()
+    blocks = frozenset(piece.name for piece in resident.pieces if piece.is_block)
+    streamed = replace(resident, groups=((replace(resident.groups[0][0], streamed=blocks),),))
+    made = []
+    for plan in (resident, streamed):
+        runner = Runner(Load(stack, host, hardware, plan))
+        runner.start(SILENT)
+        for file in (tmp_path / "norm.safetensors", models / "flux-lora-1.safetensors"):
+            request = jobs.flux(size=(32, 32), loras=(Lora(str(file)),))
+            made.append(jobs.pixels(runner.run(Draw(request, "a cat", 0), SILENT).image))
+    assert jobs.difference(made[0], made[2]) == jobs.difference(made[1], made[3]) == 0
+    assert jobs.difference(made[0], made[1]) > 1
