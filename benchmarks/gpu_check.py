@@ -6,11 +6,13 @@ It exits 1 if a test or `doctor` fails, a model does not run, or a forecast is t
 import argparse
 import contextlib
 import importlib.util
+import multiprocessing
+import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,11 +63,11 @@ def _check(gpu: int, out: Path, deadline: float) -> int:
     report: Result = {"hardware": host.cards[gpu].name, "torch": found.build.version, "rows": []}
     # Each has a share of the time, so that one which hangs leaves some for the rest.
     commands = {
-        "doctor": ("app.py", "doctor", "--gpus", str(gpu)),
-        "tests": ("-m", "pytest", *TESTS),
+        "doctor": (("app.py", "doctor", "--gpus", str(gpu)), None),
+        "tests": (("-m", "pytest", *TESTS), with_only(gpu, os.environ)),
     }
-    for name, command in commands.items():
-        report[name] = run_python(command, 0.4 * (deadline - time.monotonic()))
+    for name, (command, environment) in commands.items():
+        report[name] = run_python(command, 0.4 * (deadline - time.monotonic()), environment)
     host = Measurements(host, 0).applied_to(host)  # as doctor left them
     for row in full_size_rows(host, gpu, deadline):
         report["rows"].append(row)
@@ -76,10 +78,23 @@ def _check(gpu: int, out: Path, deadline: float) -> int:
     return int(bool(report["faults"]))
 
 
-def run_python(arguments: Sequence[str], seconds: float) -> Result:
+def with_only(gpu: int, environment: Mapping[str, str]) -> dict[str, str]:
+    """The tests use the first card that they see."""
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    return {**environment, "CUDA_VISIBLE_DEVICES": visible.split(",")[gpu] if visible else str(gpu)}
+
+
+def run_python(
+    arguments: Sequence[str], seconds: float, environment: Mapping[str, str] | None = None
+) -> Result:
     start, command = time.monotonic(), [sys.executable, *arguments]
     with subprocess.Popen(
-        command, cwd=ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        command,
+        cwd=ROOT,
+        env=environment,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
     ) as process:
         try:
             output, _ = process.communicate(timeout=seconds)
@@ -107,7 +122,11 @@ def full_size_rows(host: "Host", gpu: int, deadline: float) -> Iterator[Result]:
 
 @contextlib.contextmanager
 def _until(deadline: float) -> Iterator[None]:
+    others = set(multiprocessing.active_children())
+
     def expire(*_: object) -> None:
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.kill()  # or the threads that wait for it would hold up the exception
         raise TimeoutError
 
     if (left := deadline - time.monotonic()) <= 0:

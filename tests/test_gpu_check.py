@@ -43,3 +43,17 @@ def test_neither_it_nor_its_tests_need_gradio():
     done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     assert "tests/cuda/test_cuda.py::" in done.stdout
+
+
+def test_a_worker_that_hangs_is_ended_at_the_deadline(monkeypatch, in_workers):
+    # A failure shows as the test's own time limit.
+    in_workers("import sys, time\nif '--multiprocessing-fork' in sys.argv: time.sleep(3600)")
+    monkeypatch.setattr(synthetic, "full_size", lambda selection: synthetic.demo(selection.kind))
+    rows = gpu_check.full_size_rows(assumed([2**35], "cpu"), 0, time.monotonic() + 2)
+    assert [row["skipped"] for row in rows] == ["There was no time left."] * 6
+
+
+def test_the_tests_see_only_the_chosen_card():
+    name = "CUDA_VISIBLE_DEVICES"
+    assert gpu_check.with_only(1, {"A": "b"}) == {"A": "b", name: "1"}
+    assert gpu_check.with_only(1, {name: "3,GPU-5e"}) == {name: "GPU-5e"}
