@@ -242,7 +242,7 @@ def add_endpoints(studio: Studio) -> None:
                 "total_bytes": gpu.card.total_bytes,
                 "used_bytes": gpu.used_bytes,
                 "weights_bytes": dict(gpu.component_bytes),
-                "working_bytes": gpu.working_bytes,
+                "working_bytes": gpu.working_bytes + gpu.cached_bytes,
                 "cached_bytes": gpu.cached_bytes,
                 "other_bytes": gpu.other_bytes,
                 **asdict(gpu.reading),

@@ -96,7 +96,14 @@ def test_the_four_endpoints(visitors):
     )
     assert read_record(Path(pictures[0]))["grow"] == 1
     assert client.predict(pipeline="inpaint", assume_gpus="l4x4", api_name="/plan")["fits"]
-    assert all(gpu["weights_bytes"]["unet"] > 0 for gpu in client.predict(api_name="/gpus"))
+    gpus = client.predict(api_name="/gpus")
+    assert all(gpu["weights_bytes"]["unet"] > 0 for gpu in gpus)
+    for gpu in gpus:
+        parts = *gpu["weights_bytes"].values(), gpu["working_bytes"], gpu["other_bytes"]
+        assert (gpu["used_bytes"], gpu["cached_bytes"] <= gpu["working_bytes"]) == (
+            sum(parts),
+            True,
+        )
 
 
 def test_a_cancelled_call_leaves_no_picture(visitors, space):
