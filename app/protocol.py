@@ -32,6 +32,7 @@ class Measure:
     """Time this host's cards and links, touch no others, answer with a Host, and exit."""
 
     host: Host
+    via_host: bool = False  # make no direct copy between cards
 
 
 @dataclass(frozen=True)

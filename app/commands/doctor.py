@@ -76,7 +76,7 @@ def _report(settings: Settings, host: Host, build: Build) -> Iterator[Line]:
     updates: list[Update] = []
     measurements.measure(hardware, updates.append)
     yield from _faults(updates)
-    yield from _cards_and_links(measurements.applied_to(host).selected(hardware))
+    yield from _cards_and_links(measurements.applied_to(host).selected(hardware), hardware.via_host)
     if not host.no_collectives:
         yield from _collectives(measurements, host, hardware)
     yield "", True
@@ -92,7 +92,7 @@ def _from_home(path: Path) -> Path:
     return "~" / path.relative_to(Path.home()) if path.is_relative_to(Path.home()) else path
 
 
-def _cards_and_links(host: Host) -> Iterator[Line]:
+def _cards_and_links(host: Host, via_host: bool) -> Iterator[Line]:
     for card in host.cards:
         capability = ", capability {}.{}".format(*card.capability) * (host.backend == "cuda")
         free = memory_text(card.total_bytes - card.used_bytes)
@@ -107,6 +107,8 @@ def _cards_and_links(host: Host) -> Iterator[Line]:
             yield f"{start}: could not be tested; see the log", False
             continue
         state = "correct" if link.sound else "CORRUPTS DATA; the app will go through host memory"
+        if via_host:
+            state = "not tested, as copies go through host memory"
         yield f"{start}: {state}, {link.bytes_per_second / 1e9:.1f} GB/s", link.sound
 
 

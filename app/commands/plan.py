@@ -12,7 +12,6 @@ from app.engine.orders import Clerk
 from app.engine.wording import download_text
 from app.errors import BadInput
 from app.planning import Host, Planner, Workload, report
-from app.planning.plan import cards_of
 from app.settings import Settings
 from app.units import parse_size
 
@@ -57,5 +56,5 @@ def _planner(stack: Stack, work: Workload, host: Host, settings: Settings) -> Pl
         plan = forecasts.outcome(planner)
         if isinstance(plan, str) or not (cards := measurements.untimed_group(plan, hardware)):
             return planner
-        with measurements.self_test(map(cards_of, plan.groups), hardware, say_notice):
+        with measurements.self_test(plan.collective_groups, hardware, say_notice):
             measurements.time_collectives(cards, hardware)

@@ -13,7 +13,6 @@ from app.engine.measurements import Measurements
 from app.engine.processes import Abandoned, ask_once, never
 from app.jobs import Progress
 from app.planning import Host, Plan, Planner, Workload
-from app.planning.plan import cards_of
 from app.protocol import Fetch
 from app.settings import Hardware, Settings
 
@@ -63,7 +62,7 @@ class Fleet:
         if measurements.are_missing(hardware) and measurements.decide_the_plan(hardware):
             job.emit(Progress("Measuring the GPUs"))
             self._drain(list(self.deployments), unwanted)  # they have other hardware settings
-            measurements.measure(hardware, job.emit)
+            measurements.measure(hardware, job.emit, unwanted)
         # Gone before planning, so that the free memory of their cards is read anew.
         self._drain([loaded for loaded in list(self.deployments) if not loaded.usable], unwanted)
         while True:
@@ -74,7 +73,7 @@ class Fleet:
             self._download(job, stack, unwanted)  # first, so that its failure unloads nothing
             if self._make_room(job, stack, plan, unwanted):
                 continue
-            with measurements.self_test(map(cards_of, plan.groups), hardware, job.emit):
+            with measurements.self_test(plan.collective_groups, hardware, job.emit):
                 if cards := measurements.untimed_group(plan, hardware):
                     measurements.time_collectives(cards, hardware, job.emit, unwanted)
                 else:

@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,7 +27,10 @@ class Measurements:
     def __init__(self, host: Host, hang_seconds: float, *, fresh: bool = False) -> None:
         self._host, self._hang_seconds = host, hang_seconds
         self._file = speed_cache.path_for(host)
+        if self._file and fresh:
+            speed_cache.save(self._file, Speeds())
         self._speeds = speed_cache.load(self._file) if self._file and not fresh else Speeds()
+        self._retrying = False  # without peer access, which has yet to prove the remedy
         self._no_collectives = host.no_collectives
         self._used_bytes: dict[int, int] = {}  # of the cards that NVML cannot read
         self._tried: set[frozenset[int]] = set()
@@ -78,19 +81,24 @@ class Measurements:
         if self.are_missing(hardware):
             threading.Thread(target=self.measure, args=(hardware,), daemon=True).start()
 
-    def measure(self, hardware: Hardware, update: Callable[[Update], None] = ignore) -> None:
+    def measure(
+        self,
+        hardware: Hardware,
+        update: Callable[[Update], None] = ignore,
+        abandon: Callable[[], bool] = never,
+    ) -> None:
         """Opens a context on the chosen cards alone. If it fails, their speeds stay assumed."""
         chosen = self._host.selected(hardware)
         with self._measuring:
-            self._tried.add(_indices(chosen.cards))
             readings = {card.index: monitor.read(card.uuid) for card in chosen.cards}
             if any((r.utilisation_percent or 0) > _BUSY_PERCENT for r in readings.values()):
                 self._file = None  # another program slows them, so these must not be remembered
+            setup, found = Measure(chosen, hardware.via_host), replace(chosen, cards=(), links={})
             try:
-                found: Host = ask_once(Measure(chosen), self._hang_seconds, virtual=self._virtual)
+                found = ask_once(setup, self._hang_seconds, ignore, abandon, virtual=self._virtual)
             except WorkerFailed as error:
                 update(Notice(f"The GPUs could not be measured: {without_secrets(str(error))}"))
-                return
+            self._tried.add(_indices(chosen.cards))
             cards = [card for card in found.cards if card.measured]
             self._used_bytes = self._used_bytes | {
                 card.index: card.used_bytes
@@ -98,12 +106,9 @@ class Measurements:
                 if readings[card.index].free_bytes is None
             }
             rates = {card.index: (card.flops, card.host_bytes_per_second) for card in cards}
-            self._speeds = replace(
-                self._speeds,
-                cards=self._speeds.cards | rates,
-                links={**self._speeds.links, **found.links},
-            )
-            self._save()
+            self._speeds = self._speeds.updated(Speeds(links=dict(found.links)))
+            # Copies through the host say nothing of the direct links that another start may use.
+            self._remember(Speeds(rates, {} if hardware.via_host else dict(found.links)))
 
     def untimed_group(self, plan: Plan, hardware: Hardware) -> frozenset[int] | None:
         """The cards of a collective that `auto` chose by a guess at its speed."""
@@ -132,20 +137,20 @@ class Measurements:
             with contextlib.closing(group):
                 rate = min(group.started(update, abandon))
         if len(cards) > 1:
-            timed = self._speeds.collectives | {(cards, peer_access): rate}
-            self._speeds = replace(self._speeds, collectives=timed)
+            self._remember(Speeds(collectives={(cards, peer_access): rate}))
         return rate
 
     @contextlib.contextmanager
     def self_test(
         self,
-        groups: Iterable[frozenset[int]],
+        groups: Sequence[frozenset[int]],
         hardware: Hardware,
         update: Callable[[Update], None],
     ) -> Iterator[None]:
         """Round a start of ranks. If they fail their self-test, the caller should plan again.
 
         They then go without peer access. If that fails too, `auto` does without them.
+        ``groups`` has the cards of each group that runs collectives.
         """
         try:
             yield
@@ -155,6 +160,7 @@ class Measurements:
             host = self.applied_to(self._host)
             direct = any(host.allows_peer_access(cards, hardware.via_host) for cards in groups)
             self._speeds = replace(self._speeds, no_peer_access=direct)
+            self._retrying = direct
             reason = f"The GPUs' processes failed their self-test: {without_secrets(str(error))}."
             if direct:
                 update(Notice(f"{reason} Trying again without peer access between the GPUs."))
@@ -166,15 +172,19 @@ class Measurements:
             update(Notice(f"{reason} Falling back to stages."))
             self._no_collectives = str(error)
         else:
-            self._save()
+            if groups and self._retrying:
+                self._retrying = False
+                self._remember(Speeds(no_peer_access=True))
 
     @property
     def _virtual(self) -> bool:
         return self._host.backend == "vgpu"
 
-    def _save(self) -> None:
+    def _remember(self, found: Speeds) -> None:
+        """The file is read again, since `doctor` may have measured anew beside a server."""
+        self._speeds = self._speeds.updated(found)
         if self._file:
-            speed_cache.save(self._file, self._speeds)
+            speed_cache.save(self._file, speed_cache.load(self._file).updated(found))
 
 
 def _indices(cards: Iterable[Card]) -> frozenset[int]:

@@ -242,15 +242,18 @@ class Group:
                 if isinstance(other, Failure) and other.kind == "memory":
                     return other
             if self._lost_rank is not None:
-                return self._loss()
+                return self._loss(failure if failure.kind == "collectives" else None)
         return failure
 
-    def _loss(self) -> Failure:
+    def _loss(self, failed_test: Failure | None) -> Failure:
+        """NCCL aborts over a broken link, so a crash in the self-test is that test's failure."""
         self.close()
         code = self._exit_code or 0
         cause = ". The log that `doctor` names may say why"
         if code == -9:  # SIGKILL
             cause = ": it was killed, perhaps for lack of host memory"
+        elif failed_test:
+            return failed_test
         elif code < 0:
             cause = f" ({signal.strsignal(-code)}){cause}"
         return Failure(
@@ -259,7 +262,8 @@ class Group:
 
     def _check_alive(self, dead: bool, silent_seconds: float, linking: bool) -> None:
         if dead:
-            raise WorkerFailed(self._loss())
+            crash = Failure("one crashed; the log that `doctor` names may say why", "collectives")
+            raise WorkerFailed(self._loss(crash if linking else None))
         if linking and silent_seconds > min(_LINK_TEST_SECONDS, self._hang_seconds):
             raise WorkerFailed(Failure("they did not answer each other", "collectives"))
         if silent_seconds > self._hang_seconds:

@@ -25,6 +25,14 @@ class Speeds:
     collectives: dict[tuple[frozenset[int], bool], float] = field(default_factory=dict)
     no_peer_access: bool = False
 
+    def updated(self, newer: "Speeds") -> "Speeds":
+        return Speeds(
+            self.cards | newer.cards,
+            self.links | newer.links,
+            self.collectives | newer.collectives,
+            self.no_peer_access or newer.no_peer_access,
+        )
+
 
 def path_for(host: Host) -> Path | None:
     """Another card, slot, driver or torch gives another file. Without NVML none can be told."""

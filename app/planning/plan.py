@@ -101,5 +101,10 @@ class Plan:
         return self.host.fits and all(gpu.needed_bytes <= gpu.budget_bytes for gpu in self.gpus)
 
     @property
+    def collective_groups(self) -> list[frozenset[int]]:
+        """The cards of each group that has several ranks."""
+        return [cards_of(group) for group in self.groups if len(group) > 1]
+
+    @property
     def cards_per_picture(self) -> int:
         return len(cards_of(self.groups[0]))

@@ -35,7 +35,7 @@ class Measurer(Service):
     """What cannot be measured, as on a card that is full, keeps its assumed figure."""
 
     def __init__(self, setup: Measure) -> None:
-        self._host = setup.host
+        self._host, self._via_host = setup.host, setup.via_host
         devices.activate(setup.host, (card.index for card in setup.host.cards))
 
     def start(self, channel: Channel) -> Host:
@@ -47,7 +47,7 @@ class Measurer(Service):
         links = {}
         for pair in itertools.permutations((card.index for card in cards), 2):
             try:
-                links[pair[0], pair[1]] = _link(*map(self._device, pair))
+                links[pair[0], pair[1]] = self._link(*map(self._device, pair))
             except RuntimeError:
                 _log.exception("The link from GPU %d to GPU %d could not be measured", *pair)
         return replace(host, cards=_evened(cards), links=links)
@@ -82,6 +82,13 @@ class Measurer(Service):
             used_bytes=max(0, total - free - torch.accelerator.memory_reserved(card.index)),
             measured=True,
         )
+
+    def _link(self, source: torch.device, target: torch.device) -> Link:
+        with warnings.catch_warnings(action="ignore"):
+            sound = self._via_host or link_is_sound(source, target)
+        payload = _payload(source)
+        seconds = _seconds(lambda: transfer(payload, target, self._via_host), target)
+        return Link(sound, payload.nbytes / seconds)
 
 
 class CollectiveTimer(Service):
@@ -132,14 +139,6 @@ def _evened(cards: list[Card]) -> tuple[Card, ...]:
         return replace(card, flops=usual) if abs(card.flops / usual - 1) < _ALIKE else card
 
     return tuple(evened(card) if card.measured else card for card in cards)
-
-
-def _link(source: torch.device, target: torch.device) -> Link:
-    with warnings.catch_warnings(action="ignore"):
-        sound = link_is_sound(source, target)
-    payload = _payload(source)
-    seconds = _seconds(lambda: transfer(payload, target, via_host=False), target)
-    return Link(sound, payload.nbytes / seconds)
 
 
 def _payload(device: torch.device) -> torch.Tensor:

@@ -9,10 +9,11 @@ import torch
 
 from app.engine import speed_cache
 from app.engine.measurements import Measurements
+from app.engine.processes import Abandoned, WorkerFailed
 from app.engine.speed_cache import Speeds
 from app.jobs import Done, Notice
 from app.planning import Card, Host, Link, Planner, Workload
-from app.protocol import Load, Measure
+from app.protocol import Failure, Load, Measure
 from app.settings import Hardware
 from app.worker import measuring, virtual
 from app.worker.strategies import peers
@@ -116,13 +117,64 @@ def test_auto_times_the_collective_and_plans_with_that(engines):
     assert list(Measurements(HOST, 60).applied_to(HOST).collectives) == [frozenset({0, 1})]
 
 
-def test_a_failed_self_test_is_tried_again_without_peer_access(engines, in_workers):
+def test_a_server_leaves_what_doctor_has_measured_since():
+    path = speed_cache.path_for(HOST)
+    speed_cache.save(path, Speeds({1: (1.0, 1.0)}, {(0, 1): Link(False, 1.0)}, no_peer_access=True))
+    server = Measurements(HOST, 60)
+    Measurements(HOST, 60, fresh=True).measure(Hardware(gpus=(1,)))
+    anew = speed_cache.load(path).cards[1]
+    server.measure(Hardware(gpus=(2,)))
+    with server.self_test([frozenset({0, 1})], Hardware(), print):
+        pass
+    stored = speed_cache.load(path)
+    assert (set(stored.cards), stored.links, stored.no_peer_access) == ({1, 2}, {}, False)
+    assert stored.cards[1] == anew != (1.0, 1.0)
+
+
+def test_going_without_peer_access_is_remembered_only_once_it_has_worked():
+    measurements, pair = Measurements(HOST, 60), [frozenset({0, 1})]
+    with measurements.self_test(pair, Hardware(), print):
+        raise WorkerFailed(Failure("they did not answer", "collectives"))
+    for groups, remembered in (([], False), (pair, True)):
+        with measurements.self_test(groups, Hardware(), print):
+            pass
+        assert Measurements(HOST, 60).applied_to(HOST).no_peer_access is remembered
+
+
+def test_with_via_host_no_direct_copy_is_made_and_no_link_is_remembered(machine):
+    found = measuring.Measurer(Measure(HOST.selected(CHOSEN), via_host=True)).start(SILENT)
+    assert set(found.links) == {(0, 2), (2, 0)}
+    assert {"cpu" in ends for ends in virtual.machine.copied_bytes} == {True}
+    (first := Measurements(HOST, 60)).measure(replace(CHOSEN, via_host=True))
+    assert first.applied_to(HOST).selected(CHOSEN).measured
+    assert Measurements(HOST, 60).applied_to(HOST).links == {}
+
+
+def test_a_measurement_that_is_cancelled_is_made_for_the_next_job():
+    measurements = Measurements(HOST, 60)
+    with pytest.raises(Abandoned):
+        measurements.measure(CHOSEN, abandon=lambda: True)
+    assert measurements.are_missing(CHOSEN)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (
+            "raise RuntimeError('NCCL error.\\nLast error:\\nCuda failure 217')",
+            "Last error: Cuda failure 217",
+        ),
+        ("os._exit(134)", "one crashed"),
+    ],
+    ids=["error", "crash"],
+)
+def test_a_failed_self_test_is_tried_again_without_peer_access(engines, in_workers, fault, words):
     in_workers(
         "import os\n"
         "from app.worker.strategies.peers import Peers\n"
         "def broken(self, test=Peers._self_test):\n"
         "    if os.environ.get('NCCL_P2P_DISABLE') != '1':\n"
-        "        raise RuntimeError('NCCL error.\\nLast error:\\nCuda failure 217')\n"
+        f"        {fault}\n"
         "    return test(self)\n"
         "Peers._self_test = broken\n"
     )
@@ -132,7 +184,7 @@ def test_a_failed_self_test_is_tried_again_without_peer_access(engines, in_worke
     engine = engines(host=host, strategy="guidance", pictures=1)
     events = list(engine.submit(jobs.inpaint()).events())
     [notice] = [event.text for event in events if isinstance(event, Notice)]
-    assert "Last error: Cuda failure 217" in notice
+    assert words in notice
     assert "without peer access" in notice
     assert (type(events[-1]), len(pids(engine))) == (Done, 2)
     assert Measurements(host, 60).applied_to(host).no_peer_access
