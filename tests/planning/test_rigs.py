@@ -7,8 +7,8 @@ import pytest
 from app.units import MIB
 from tests.planning import counting, rigs
 
-# Beyond the first few: a small picture beside its text (70), and two nets on two cards (35).
-SEEDS = sorted({*range(int(os.environ.get("RIGS", 2 * len(rigs.FEATURES)))), 35, 70})
+# Later seeds with rare cases: two nets on two cards, widened XLabs controls, a small picture.
+SEEDS = sorted({*range(int(os.environ.get("RIGS", 2 * len(rigs.FEATURES)))), 35, 59, 70})
 
 
 @pytest.mark.parametrize("seed", SEEDS)

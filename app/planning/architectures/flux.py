@@ -97,17 +97,18 @@ def step(stack: Stack, work: Workload, size: int, ranks: int) -> Step:
             if kind.startswith("single"):
                 graph.hold(image * main.width * size, [unit], unit, unit)
     latents, prompt = image * main.channels * size, text * main.text_width * size
-    # The latents, the prediction, a preview's guess, and the controls, which the VAE may widen.
     hinted = "conditioning_embedding_channels"
-    control = 2 * latents
+    control = latents
     if any(shape.config.get(hinted) for shape in shapes.values()):
         control, graph.encodes = work.width * work.height * 3 * size, False
-    graph.input_bytes = prompt + 3 * latents + work.controls * control
+    # The latents, the prediction and a preview's guess. The VAE may widen each control to twice
+    # its size, and the one in use is narrowed again.
+    graph.input_bytes = prompt + 3 * latents + (2 * work.controls + 1) * control
     graph.hold(graph.input_bytes, [0], 0, end)
     graph.hand_over(latents, end - 1, 0)
     for name, span in spans.items():
-        inputs = prompt + latents * (1 if name == "transformer" else 2)
-        graph.hand_over(inputs, 0, span[0])
+        inputs = prompt + latents + (0 if name == "transformer" else control)
+        graph.hold(inputs, [span[0]], span[0], span[-1], maker=0)  # the copies last for the call
     # The first control's residuals wait for the second's, which the same net may make.
     waiting_from = None
     if work.controls > 1:
