@@ -231,7 +231,7 @@ def add_endpoints(studio: Studio) -> None:
             planner = engine.fleet.planner(
                 stack, work, Hardware() if host else engine.hardware, host=host
             )
-            return forecasts.as_json(planner)
+            return forecasts.as_json(planner, forecasts.outcome(planner))
 
     def gpus() -> list[dict[str, Any]]:
         """Each GPU's memory and readings now."""

@@ -11,7 +11,7 @@ from app.engine import forecasts
 from app.engine.orders import Clerk
 from app.engine.wording import download_text
 from app.errors import BadInput
-from app.planning import Host, Planner, Workload, report
+from app.planning import Host, Plan, Planner, Workload, report
 from app.settings import Settings
 from app.units import parse_size
 
@@ -38,23 +38,24 @@ def run(options: Namespace, settings: Settings) -> int:
     stack, work = forecasts.subject(Clerk(settings), question)
     if options.count > 1 and "prefer" not in settings.given:
         settings = replace(settings, hardware=replace(settings.hardware, prefer="throughput"))
-    planner = _planner(stack, replace(work, pictures=options.count), host, settings)
+    planner, outcome = _planned(stack, replace(work, pictures=options.count), host, settings)
     if options.json:
-        print(json.dumps(forecasts.as_json(planner), indent=2))
+        print(json.dumps(forecasts.as_json(planner, outcome), indent=2))
         return 0
-    outcome = forecasts.outcome(planner)
     print(f"Does not fit. {outcome}" if isinstance(outcome, str) else report.as_text(outcome, host))
     print(download_text(forecasts.download_size(planner), free_disk_bytes()))
     return 0
 
 
-def _planner(stack: Stack, work: Workload, host: Host, settings: Settings) -> Planner:
+def _planned(
+    stack: Stack, work: Workload, host: Host, settings: Settings
+) -> tuple[Planner, Plan | str]:
     """With all that a job would have measured before it loads."""
     hardware, measurements = settings.hardware, measurements_of(host, settings)
     while True:
         planner = Planner(stack, work, measurements.applied_to(host, hardware.via_host), hardware)
         plan = forecasts.outcome(planner)
         if isinstance(plan, str) or not (cards := measurements.untimed_group(plan, hardware)):
-            return planner
+            return planner, plan
         with measurements.self_test(plan.collective_groups, hardware, say_notice):
             measurements.time_collectives(cards, hardware)

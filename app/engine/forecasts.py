@@ -57,9 +57,7 @@ def download_size(planner: Planner) -> int:
     return download_bytes(planner.stack, planner.parameters)
 
 
-def as_json(planner: Planner) -> dict[str, Any]:
+def as_json(planner: Planner, plan: Plan | str) -> dict[str, Any]:
     """What `plan --json` prints and the API answers."""
-    answer = report.as_json(
-        outcome(planner), planner.host, planner.budgets, planner.hardware.strategy
-    )
+    answer = report.as_json(plan, planner.host, planner.budgets, planner.hardware.strategy)
     return answer | {"download_bytes": download_size(planner)}
