@@ -30,8 +30,7 @@ def missing_files(parts: Iterable[Part]) -> list[tuple[Source, str]]:
 
 def download_bytes(stack: Stack, parameters: Mapping[str, int]) -> int:
     """What a first job would fetch. For catalog models it is an estimate, made offline."""
-    parts = (*stack.networks.values(), *stack.helpers.values())
-    size = sum(source.sizes[file] for source, file in missing_files(parts))
+    size = sum(source.sizes[file] for source, file in missing_files(stack.parts))
     for name, part in stack.networks.items():
         if part.catalog_entry:
             entry = catalog.CATALOG[part.catalog_entry]

@@ -28,6 +28,10 @@ class Stack:
     options: Mapping[str, Any] = field(default_factory=dict)  # for the pipeline's constructor
 
     @property
+    def parts(self) -> tuple[Part, ...]:
+        return *self.networks.values(), *self.helpers.values()
+
+    @property
     def denoiser(self) -> str:
         return "unet" if "unet" in self.networks else "transformer"
 

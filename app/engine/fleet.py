@@ -109,8 +109,7 @@ class Fleet:
                 loaded.share(card_sharing.share_of(loaded, others))
 
     def _download(self, job: Job, stack: Stack, unwanted: Callable[[], bool]) -> None:
-        parts = (*stack.networks.values(), *stack.helpers.values())
-        if missing_files(parts):
+        if missing_files(parts := stack.parts):
             virtual = self._host.backend == "vgpu"
             ask_once(Fetch(parts), self._settings.hang_seconds, job.emit, unwanted, virtual=virtual)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from app.planning.cards import Host
 from app.planning.footprint import Footprint
-from app.planning.plan import Arrangement, Group
+from app.planning.plan import Arrangement, Group, cards_of
 
 # A step cannot be faster than Python can issue it.
 _HOST_SECONDS_PER_STEP = 0.055
@@ -40,8 +40,7 @@ def group_seconds(
         return max(streaming_seconds(footprint, rank, host, blocks=blocks) for rank in group)
 
     speeds = {card.index: card.flops for card in host.cards}
-    cards = {card for rank in group for card in rank.cards.values()}
-    busy = [flops[card] / speeds[card] for card in cards]
+    busy = [flops[card] / speeds[card] for card in cards_of(group)]
     step = max(sum(busy) if len(group) == 1 else max(busy), _HOST_SECONDS_PER_STEP)
     step += exchange_seconds + streaming(blocks=True)
     step += footprint.step.exchanges * _EXCHANGE_SECONDS * (len(group) > 1)

@@ -1,6 +1,8 @@
 """Copies between devices, avoiding the GPU-to-GPU links that corrupt data."""
 
+import itertools
 import warnings
+from collections.abc import Iterable
 
 import torch
 
@@ -30,6 +32,13 @@ def link_is_sound(source: torch.device | str, target: torch.device | str) -> boo
                 stacklevel=2,
             )
     return _verdicts[link]
+
+
+def check_links(devices: Iterable[torch.device]) -> None:
+    """Test every link between these devices' GPUs now, and not at its first use."""
+    gpus = [device for device in devices if device.type != "cpu"]
+    for source, target in itertools.permutations(gpus, 2):
+        link_is_sound(source, target)
 
 
 def transfer(tensor: torch.Tensor, target: torch.device, via_host: bool) -> torch.Tensor:

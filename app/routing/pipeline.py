@@ -1,7 +1,6 @@
 """``route`` and ``unroute``: gives a pipeline a home device and a router for each model."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -12,7 +11,7 @@ from torch import nn
 from .accelerate_hooks import refuse_whole_model_offload
 from .calls import pipeline_call
 from .layout import Layout, RoutingError
-from .links import link_is_sound
+from .links import check_links
 from .model import Owner, Role, Router
 
 Pipeline = TypeVar("Pipeline")
@@ -76,9 +75,7 @@ def route(
         vars(pipe)[_ATTRIBUTE] = routed
         object.__setattr__(pipe, "__class__", _routed_class(type(pipe)))  # type: ignore[arg-type]
     if not routed.owner.via_host:
-        gpus = [device for device in routed.devices() if device.type != "cpu"]
-        for source, target in itertools.permutations(gpus, 2):
-            link_is_sound(source, target)
+        check_links(routed.devices())
     return pipe
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import itertools
 import threading
 import time
 import warnings
@@ -14,7 +13,8 @@ from app.jobs import Notice, Progress
 from app.planning import precision
 from app.planning.architectures.vae import tile_size
 from app.protocol import LINKING, Draw, Drawn, Load, Report, Share
-from app.routing import CorruptLinkWarning, link_is_sound, route
+from app.routing import CorruptLinkWarning, route
+from app.routing.links import check_links
 from app.worker import devices, loading, pipelines, previews, shortcuts
 from app.worker.checks import Checks
 from app.worker.loras import Loras
@@ -99,9 +99,7 @@ class Runner(Service):
     def _test_links(self, channel: Channel) -> None:
         """While the cards are empty. Routing keeps the verdicts."""
         with warnings.catch_warnings(record=True) as caught:
-            for source, target in itertools.permutations(self._devices.values(), 2):
-                if source != target:
-                    link_is_sound(source, target)
+            check_links(self._devices.values())
         for warning in caught:
             if warning.category is CorruptLinkWarning:
                 channel.send(Notice(str(warning.message)))
