@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -93,22 +93,24 @@ class Measurements:
             readings = {card.index: monitor.read(card.uuid) for card in chosen.cards}
             if any((r.utilisation_percent or 0) > _BUSY_PERCENT for r in readings.values()):
                 self._file = None  # another program slows them, so these must not be remembered
-            setup, found = Measure(chosen, hardware.via_host), replace(chosen, cards=(), links={})
+            setup = Measure(chosen, hardware.via_host)
             try:
                 found = ask_once(setup, self._hang_seconds, ignore, abandon, virtual=self._virtual)
             except WorkerFailed as error:
                 update(Notice(f"The GPUs could not be measured: {without_secrets(str(error))}"))
+            else:
+                self._keep(found, readings, hardware.via_host)
             self._tried.add(_indices(chosen.cards))
-            cards = [card for card in found.cards if card.measured]
-            self._used_bytes = self._used_bytes | {
-                card.index: card.used_bytes
-                for card in cards
-                if readings[card.index].free_bytes is None
-            }
-            rates = {card.index: (card.flops, card.host_bytes_per_second) for card in cards}
-            self._speeds = self._speeds.updated(Speeds(links=dict(found.links)))
-            # Copies through the host say nothing of the direct links that another start may use.
-            self._remember(Speeds(rates, {} if hardware.via_host else dict(found.links)))
+
+    def _keep(self, found: Host, readings: Mapping[int, monitor.Reading], via_host: bool) -> None:
+        cards = [card for card in found.cards if card.measured]
+        self._used_bytes = self._used_bytes | {
+            card.index: card.used_bytes for card in cards if readings[card.index].free_bytes is None
+        }
+        rates = {card.index: (card.flops, card.host_bytes_per_second) for card in cards}
+        self._speeds = self._speeds.updated(Speeds(links=dict(found.links)))
+        # Copies through the host say nothing of the direct links that another start may use.
+        self._remember(Speeds(rates, {} if via_host else dict(found.links)))
 
     def untimed_group(self, plan: Plan, hardware: Hardware) -> frozenset[int] | None:
         """The cards of a collective that `auto` chose by a guess at its speed."""
