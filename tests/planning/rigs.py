@@ -65,16 +65,16 @@ class Rig:
         return f"{job}, {self.work.controls} controls, on {cards} MiB: {sorted(self.features)}"
 
 
-def rig(seed, demo=False, shorten=shortened):
+def rig(seed, demo=False):
     """The seeds take the features in turn, so that a few of them cover all."""
     choose, wanted = random.Random(seed), FEATURES[seed % len(FEATURES)]
     while True:
         with contextlib.suppress(DoesNotFit):
-            if wanted in (found := _rig(choose, demo, shorten)).features:
+            if wanted in (found := _rig(choose, demo)).features:
                 return found
 
 
-def _rig(choose, demo, shorten):
+def _rig(choose, demo):
     flux, controls = choose.random() < 0.65, 1
     if demo:
         stack = synthetic.demo("flux" if flux else "inpaint")
@@ -82,9 +82,9 @@ def _rig(choose, demo, shorten):
         nets = choose.choice(
             [["union-pro-2"], ["union-pro"], ["xlabs-canny"], ["instantx-canny", "jasper-depth"]]
         )
-        stack, controls = shorten(counting.flux(*nets)), len(nets)
+        stack, controls = shortened(counting.flux(*nets)), len(nets)
     else:
-        stack = shorten(counting.sdxl())
+        stack = shortened(counting.sdxl())
     controls = max(controls, choose.choice([1, 1, 2])) if flux else 0
     sides = range(32, 257, 16) if demo else range(256, 2049, 64)
     strategy = choose.choice(["stages", "stages", "tensor" if flux else "guidance"])
