@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from app import __version__, settings
 from app.errors import BadInput, StudioError
-from app.jobs import FITS, PREPROCESSORS, SAMPLERS, SIDES
+from app.requests import FITS, PREPROCESSORS, SAMPLERS, SIDES
 
 _COMMANDS = {
     "serve": "open the page (the default)",

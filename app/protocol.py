@@ -8,8 +8,9 @@ from PIL import Image
 
 from app.builds import Build
 from app.checkpoints import Part, Stack
-from app.jobs import Notice, Progress, Request
+from app.events import Notice, Progress
 from app.planning import Host, Plan
+from app.requests import Request
 from app.settings import Hardware
 
 SETUP = 0  # the task id of a worker's start-up

@@ -4,7 +4,7 @@ import statistics
 import timeit
 
 from app.checkpoints import Selection, describe
-from app.engine.forecasts import assumed_host
+from app.engine.plans import assumed_host
 from app.planning import Planner, Workload
 from app.settings import Hardware
 

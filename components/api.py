@@ -9,13 +9,14 @@ from typing import Any
 
 import gradio as gr
 
-from app.engine import forecasts
+from app.engine import plans
 from app.engine.wording import progress_text
 from app.errors import BadInput
-from app.jobs import Cancelled, Control, Failed, FluxRequest, InpaintRequest, Lora, Request
+from app.events import Cancelled, Failed
+from app.requests import Control, FluxRequest, InpaintRequest, Lora, Request
 from app.settings import Hardware
 from app.units import parse_size
-from components.following import JobView, follow
+from components.job_stream import JobView, follow
 from components.studio import Studio, error, explained, is_owner, visitor_of
 
 _FILES = ("image", "mask", "second_image")
@@ -223,15 +224,15 @@ def add_endpoints(studio: Studio) -> None:
     ) -> dict[str, Any]:
         """Whether a request fits, and its placement. Nothing is loaded."""
         with explained():
-            question = forecasts.Question(
+            question = plans.Question(
                 pipeline, model, [controlnet], size=parse_size(size) if size else None
             )
-            stack, work = forecasts.subject(engine.clerk, question, is_owner(request))
-            host = forecasts.assumed_host(assume_gpus) if assume_gpus else None
+            stack, work = plans.subject(engine.resolver, question, is_owner(request))
+            host = plans.assumed_host(assume_gpus) if assume_gpus else None
             planner = engine.fleet.planner(
                 stack, work, Hardware() if host else engine.hardware, host=host
             )
-            return forecasts.as_json(planner, forecasts.outcome(planner))
+            return plans.as_json(planner, plans.outcome(planner))
 
     def gpus() -> list[dict[str, Any]]:
         """Each GPU's memory and readings now."""

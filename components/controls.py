@@ -8,12 +8,12 @@ from PIL import Image
 
 from app import catalog
 from app.checkpoints import describe
-from app.engine.forecasts import Question
-from app.engine.orders import recommended
+from app.engine.plans import Question
+from app.engine.resolve import recommended
 from app.errors import BadInput
 from app.imaging.metadata import Record
-from app.jobs import MAX_SEED, Lora
 from app.prompt_lists import read_prompts, split_prompts
+from app.requests import MAX_SEED, Lora
 from app.units import parse_size
 from components.studio import PRIVATE, Form, Studio, explained, is_owner, on
 
@@ -168,7 +168,7 @@ def follow_advice(
 
     def advise(values: Form, request: gr.Request) -> list[Any]:
         nets = [values["controlnet_0"]] if kind == "flux" else []
-        selection = studio.engine.clerk.selection(
+        selection = studio.engine.resolver.selection(
             kind, values["model"], nets, base=values["base"], owner=is_owner(request)
         )
         advice = recommended(selection, describe(selection))

@@ -7,10 +7,10 @@ import gradio as gr
 from PIL import Image
 
 from app import catalog
-from app.engine.forecasts import Question, subject
+from app.engine.plans import Question, subject
 from app.imaging.metadata import Record
 from app.imaging.reading import read_picture
-from app.jobs import Control, FluxRequest
+from app.requests import Control, FluxRequest
 from app.settings import ASSETS
 from components import controls, results
 from components.studio import PRIVATE, Form, Studio, explained, is_owner, on, visitor_of
@@ -244,10 +244,10 @@ class FluxTab:
     def _show_maps(self, values: Form, request: gr.Request) -> Any:
         if not values["image_0"]:
             return gr.update(value=None, visible=False)
-        clerk, shown = self._studio.engine.clerk, []
-        _, work = subject(clerk, self.question(values), is_owner(request))
+        resolver, shown = self._studio.engine.resolver, []
+        _, work = subject(resolver, self.question(values), is_owner(request))
         for control in self._controls(values):
-            made = clerk.control_maps.make(
+            made = resolver.control_maps.make(
                 read_picture(control.image),
                 control,
                 (work.width, work.height),

@@ -7,7 +7,7 @@ import gradio as gr
 
 from app import catalog
 from app.checkpoints.download import free_disk_bytes
-from app.engine import forecasts
+from app.engine import plans
 from app.engine.wording import download_text
 from app.errors import StudioError
 from app.planning import PRESETS, Plan, Planner, report
@@ -134,17 +134,17 @@ class HardwareTab:
     def _outlook(self, values: Form, request: gr.Request) -> str:
         engine, own = self._studio.engine, values["assume"] in (_OWN, "", None)
         try:
-            question = values["question"] or forecasts.Question("flux")
+            question = values["question"] or plans.Question("flux")
             trusted = is_owner(request)
             if self._studio.settings.demo and not own:  # nobody buys cards for the toy models
                 real, net = catalog.default(question.kind).name, catalog.default("controlnet").name
-                question, trusted = forecasts.Question(question.kind, real, [net]), True
-            stack, work = forecasts.subject(engine.clerk, question, trusted)
-            host = None if own else forecasts.assumed_host(values["assume"])
+                question, trusted = plans.Question(question.kind, real, [net]), True
+            stack, work = plans.subject(engine.resolver, question, trusted)
+            host = None if own else plans.assumed_host(values["assume"])
             planner = engine.fleet.planner(stack, work, self._hardware(values, own), host=host)
         except StudioError as error:
             return f'<div class="status failed">{escape(str(error))}</div>'
-        model = engine.clerk.library.public_name(question.model or stack.kind)
+        model = engine.resolver.library.public_name(question.model or stack.kind)
         title = f"{escape(model)}, {work.width}x{work.height}, {work.steps} steps"
         return (
             f'<div class="outlook"><h3>{title}</h3>'
@@ -153,7 +153,7 @@ class HardwareTab:
 
 
 def _plan_html(planner: Planner) -> str:
-    plan = forecasts.outcome(planner)
+    plan = plans.outcome(planner)
     if isinstance(plan, str):
         return f'<div class="status failed">{escape(plan)}</div>'
     cards = {card.index: card for card in planner.host.cards}
@@ -163,7 +163,7 @@ def _plan_html(planner: Planner) -> str:
         for gpu in plan.gpus
     )
     notes = "".join(f'<p class="notice">{escape(note)}</p>' for note in plan.notes)
-    download = download_text(forecasts.download_size(planner), free_disk_bytes())
+    download = download_text(plans.download_size(planner), free_disk_bytes())
     modules = "".join(
         f"<tr><td>{escape(paths)}</td><td>{device}</td></tr>"
         for paths, device in report.runs(plan, planner.host)

@@ -7,10 +7,10 @@ import gradio as gr
 from PIL import Image
 
 from app import catalog
-from app.engine.forecasts import Question
+from app.engine.plans import Question
 from app.imaging.metadata import Record
 from app.imaging.reading import read_picture
-from app.jobs import INPAINT_OPTIONS, SAMPLERS, SIDES, InpaintRequest
+from app.requests import INPAINT_OPTIONS, SAMPLERS, SIDES, InpaintRequest
 from app.settings import ASSETS
 from components import controls, mask_editor, results
 from components.studio import PRIVATE, Form, Studio, explained, visitor_of

@@ -8,7 +8,7 @@ from typing import Any
 import gradio as gr
 
 from app import catalog
-from app.engine import forecasts
+from app.engine import plans
 from app.errors import BadInput, StudioError, without_secrets
 from app.imaging.metadata import read_record
 from components import api
@@ -111,11 +111,11 @@ def _panel(studio: Studio, blocks: Any, forecast: Any) -> Any:
     return unload.click(unloaded, api_name="unload", **PRIVATE)
 
 
-def _forecast(studio: Studio, question: forecasts.Question | None, request: gr.Request) -> Any:
+def _forecast(studio: Studio, question: plans.Question | None, request: gr.Request) -> Any:
     engine = studio.engine
     try:
-        stack, work = forecasts.subject(
-            engine.clerk, question or forecasts.Question("flux"), is_owner(request)
+        stack, work = plans.subject(
+            engine.resolver, question or plans.Question("flux"), is_owner(request)
         )
         return engine.fleet.planner(stack, work, engine.hardware).plan()
     except StudioError as cause:

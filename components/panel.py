@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from app.engine.status import HISTORY_SECONDS, GpuStatus, Loaded, Status
-from app.jobs import Done
+from app.events import Done
 from app.planning import Card, Plan
 from app.planning.plan import GpuForecast
 from app.protocol import Cell

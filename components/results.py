@@ -12,9 +12,10 @@ import gradio as gr
 
 from app.engine import OWNER
 from app.engine.wording import progress_text
-from app.jobs import Cancelled, Done, Failed, Progress, Request
+from app.events import Cancelled, Done, Failed, Progress
+from app.requests import Request
 from app.units import seconds_text
-from components.following import JobView, follow
+from components.job_stream import JobView, follow
 from components.studio import PRIVATE, Form, Studio, error, named, visitor_of
 
 _PREVIEW_SIDE = 192
@@ -75,7 +76,7 @@ class Results:
                     async for _ in following:
                         updates: dict[Any, Any] = {self.status: status_html(view)}
                         if view.job and len(view.files) > shown:
-                            updates[self.request] = view.job.order.request
+                            updates[self.request] = view.job.resolved.request
                             shown, paths = len(view.files), [saved.path for saved in view.saved]
                             captioned = [
                                 (f, f"Seed {s.seed}")
@@ -98,7 +99,7 @@ class Results:
 
         def stop(request: gr.Request) -> None:
             for job in studio.engine.jobs(visitor_of(request)):
-                if job.order.request.kind == self._kind:
+                if job.resolved.request.kind == self._kind:
                     studio.engine.cancel(job)
 
         def start_on(trigger: Any, **overrides: Any) -> Any:
@@ -158,7 +159,7 @@ def status_html(view: JobView) -> str:
             '<img alt="Live preview" '
             f'src="data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}">'
         )
-    text = progress_text(progress, view.job.order.request.pictures if view.job else 1)
+    text = progress_text(progress, view.job.resolved.request.pictures if view.job else 1)
     return (
         f'<div class="status running">{preview}<div><span>{escape(text)}</span>{bar}</div></div>'
         f"{notices}"

@@ -5,7 +5,8 @@ import time
 import numpy as np
 from PIL import Image
 
-from app.jobs import Control, Done, FluxRequest, InpaintRequest, Saved
+from app.events import Done, Saved
+from app.requests import Control, FluxRequest, InpaintRequest
 from tests import tiny
 from tests.routing.helpers import run
 

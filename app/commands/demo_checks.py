@@ -10,12 +10,12 @@ import numpy as np
 
 from app.checkpoints import resolve
 from app.engine.deployment import Deployment
-from app.engine.orders import Clerk
-from app.engine.processes import Group, ignore
+from app.engine.processes import Workers, ignore
+from app.engine.resolve import Resolver
 from app.errors import StudioError, without_secrets
-from app.jobs import Control, FluxRequest, InpaintRequest, Request
 from app.planning import Host, Planner, precision
 from app.protocol import Baseline, Draw
+from app.requests import Control, FluxRequest, InpaintRequest, Request
 from app.settings import ASSETS, Settings
 
 Line = tuple[str, bool]  # text, and whether it is sound
@@ -44,8 +44,8 @@ def demo_checks(settings: Settings, host: Host) -> Iterator[Line]:
 class _Demo:
     def __init__(self, settings: Settings, host: Host, request: Request) -> None:
         self._settings, self._host = settings, host
-        self._order = Clerk(settings).order(request, True, ignore)
-        self._stack = resolve(self._order.selection)
+        self._resolved = Resolver(settings).resolve(request, True, ignore)
+        self._stack = resolve(self._resolved.selection)
         self._in_flight = min(3, len(host.cards) + 1)
         self._stock = functools.cache(self._draw_stock)
 
@@ -72,24 +72,24 @@ class _Demo:
 
     def _draw_sharded(self, strategy: str, dtype: str, pictures: int) -> np.ndarray:
         hardware = replace(self._settings.hardware, strategy=strategy, dtype=dtype, reserve=0)
-        plan = Planner(self._stack, self._order.work, self._host, hardware).plan()
+        plan = Planner(self._stack, self._resolved.work, self._host, hardware).plan()
         plan = replace(plan, groups=plan.groups[:1])
-        deployment = Deployment(self._order.selection, self._stack, self._host, hardware, plan)
-        with contextlib.closing(deployment), ThreadPoolExecutor(pictures) as lanes:
+        deployment = Deployment(self._resolved.selection, self._stack, self._host, hardware, plan)
+        with contextlib.closing(deployment), ThreadPoolExecutor(pictures) as pool:
             deployment.load(self._settings.hang_seconds)
             draw = functools.partial(self._draw, deployment.groups[0])
-            return np.stack(list(lanes.map(draw, range(pictures))))
+            return np.stack(list(pool.map(draw, range(pictures))))
 
     def _draw_stock(self, dtype: str) -> np.ndarray:
         dtypes = dict.fromkeys(self._stack.networks, dtype)
         setup = Baseline("one-device", self._stack, self._host, dtypes)
-        group = Group([setup], self._settings.hang_seconds, virtual=self._host.backend == "vgpu")
+        group = Workers([setup], self._settings.hang_seconds, virtual=self._host.backend == "vgpu")
         with contextlib.closing(group):
             group.started()
             seeds = range(self._in_flight if dtype == "float32" else 1)
             return np.stack([self._draw(group, seed) for seed in seeds])
 
-    def _draw(self, group: Group, seed: int) -> np.ndarray:
-        inputs = self._order.inputs
+    def _draw(self, group: Workers, seed: int) -> np.ndarray:
+        inputs = self._resolved.inputs
         answers = group.run(Draw(inputs, inputs.prompts[0], seed)) or []
         return np.asarray(answers[0].image, dtype=int)

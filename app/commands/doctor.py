@@ -16,7 +16,7 @@ from app.commands.demo_checks import Line, demo_checks
 from app.engine import hosts
 from app.engine.measurements import Measurements
 from app.errors import StudioError, without_secrets
-from app.jobs import Notice
+from app.events import Notice
 from app.planning import Card, Host
 from app.protocol import Update
 from app.settings import Hardware, Settings, log_file

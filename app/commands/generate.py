@@ -9,22 +9,10 @@ from app.commands.shared import find_gpus, lora, say
 from app.engine import Engine, history
 from app.engine.wording import progress_text, timing_text
 from app.errors import BadInput, StudioError
+from app.events import Done, Event, Failed, Notice, Progress, Saved
 from app.imaging.reading import read_picture
-from app.jobs import (
-    INPAINT_OPTIONS,
-    SIDES,
-    Control,
-    Done,
-    Event,
-    Failed,
-    FluxRequest,
-    InpaintRequest,
-    Notice,
-    Progress,
-    Request,
-    Saved,
-)
 from app.prompt_lists import read_prompts
+from app.requests import INPAINT_OPTIONS, SIDES, Control, FluxRequest, InpaintRequest, Request
 from app.settings import ASSETS, Settings
 from app.units import parse_size
 
@@ -57,7 +45,7 @@ def run(options: Namespace, settings: Settings) -> int:
     printer = _Printer(request.pictures)
     with contextlib.closing(Engine(settings, host, pictures=request.pictures)) as engine:
         job = engine.submit(request, folder=options.out, update=printer.show)
-        if isinstance(inputs := job.order.inputs, FluxRequest) and options.save_control:
+        if isinstance(inputs := job.resolved.inputs, FluxRequest) and options.save_control:
             for index, control in enumerate(inputs.controls):
                 image = read_picture(control.image).rgb
                 say(f"Control map: {history.save(image, options.out, f'control-{index}', None)}")

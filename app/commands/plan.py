@@ -7,8 +7,8 @@ from dataclasses import replace
 from app.checkpoints import Stack
 from app.checkpoints.download import free_disk_bytes
 from app.commands.shared import find_gpus, lora, measurements_of, say_notice
-from app.engine import forecasts
-from app.engine.orders import Clerk
+from app.engine import plans
+from app.engine.resolve import Resolver
 from app.engine.wording import download_text
 from app.errors import BadInput
 from app.planning import Host, Plan, Planner, Workload, report
@@ -22,10 +22,10 @@ def run(options: Namespace, settings: Settings) -> int:
             raise BadInput(f"{name} is {value}. Use 1 or more.")
     size = parse_size(options.size) if options.size else None
     if options.assume_gpus:
-        host = forecasts.assumed_host(options.assume_gpus)
+        host = plans.assumed_host(options.assume_gpus)
     else:
         settings, host = find_gpus(settings)
-    question = forecasts.Question(
+    question = plans.Question(
         options.kind,
         options.model,
         getattr(options, "controlnet", None) or [None],
@@ -35,15 +35,15 @@ def run(options: Namespace, settings: Settings) -> int:
         size,
         steps=options.steps,
     )
-    stack, work = forecasts.subject(Clerk(settings), question)
+    stack, work = plans.subject(Resolver(settings), question)
     if options.count > 1 and "prefer" not in settings.given:
         settings = replace(settings, hardware=replace(settings.hardware, prefer="throughput"))
     planner, outcome = _planned(stack, replace(work, pictures=options.count), host, settings)
     if options.json:
-        print(json.dumps(forecasts.as_json(planner, outcome), indent=2))
+        print(json.dumps(plans.as_json(planner, outcome), indent=2))
         return 0
     print(f"Does not fit. {outcome}" if isinstance(outcome, str) else report.as_text(outcome, host))
-    print(download_text(forecasts.download_size(planner), free_disk_bytes()))
+    print(download_text(plans.download_size(planner), free_disk_bytes()))
     return 0
 
 
@@ -54,7 +54,7 @@ def _planned(
     hardware, measurements = settings.hardware, measurements_of(host, settings)
     while True:
         planner = Planner(stack, work, measurements.applied_to(host, hardware.via_host), hardware)
-        plan = forecasts.outcome(planner)
+        plan = plans.outcome(planner)
         if isinstance(plan, str) or not (cards := measurements.untimed_group(plan, hardware)):
             return planner, plan
         with measurements.self_test(plan.collective_groups, hardware, say_notice):

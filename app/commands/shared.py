@@ -6,9 +6,10 @@ from pathlib import Path
 from app.engine import hosts
 from app.engine.measurements import Measurements
 from app.errors import BadInput
-from app.jobs import Lora, Notice
+from app.events import Notice
 from app.planning import Host
 from app.protocol import Update
+from app.requests import Lora
 from app.settings import Settings
 
 

@@ -14,11 +14,11 @@ from app import catalog
 from app.checkpoints import Selection, Stack, synthetic
 from app.commands.shared import say
 from app.engine.deployment import Deployment
-from app.engine.processes import Group, WorkerFailed
+from app.engine.processes import WorkerFailed, Workers
 from app.errors import StudioError
-from app.jobs import Control, FluxRequest, InpaintRequest
 from app.planning import Host, Planner, Workload, assumed, precision, report
 from app.protocol import Baseline, Draw, Memory
+from app.requests import Control, FluxRequest, InpaintRequest
 from app.settings import Settings
 from app.units import GIB
 
@@ -46,27 +46,27 @@ def time_rows(
 ) -> list[Result]:
     """They are loaded together, and take turns. One that cannot run is marked "skipped"."""
     results: dict[Row, Result] = {row: {"name": row.name, "pictures": row.pictures} for row in rows}
-    loaded: dict[Row, tuple[list[Group], Draw]] = {}
+    loaded: dict[Row, tuple[list[Workers], Draw]] = {}
     with contextlib.ExitStack() as cleanup:
         for row, result in results.items():
             say(f"Loading {row.name}")
             with _skipping(result):
                 start = time.monotonic()
-                lanes, task = _load(row, result, settings, host, full_size, cleanup)
+                groups, task = _load(row, result, settings, host, full_size, cleanup)
                 result["load_seconds"] = time.monotonic() - start
-                _batch(lanes, task, len(lanes))  # warms up
-                loaded[row] = lanes, task
+                _batch(groups, task, len(groups))  # warms up
+                loaded[row] = groups, task
         for run in range(runs if loaded else 0):
             say(f"Run {run + 1} of {runs}")
-            for row, (lanes, task) in loaded.items():
+            for row, (groups, task) in loaded.items():
                 if "skipped" not in results[row]:
                     with _skipping(results[row]):
-                        denoising, whole = _batch(lanes, task, row.pictures)
+                        denoising, whole = _batch(groups, task, row.pictures)
                         results[row].setdefault("seconds", []).append(denoising)
                         results[row].setdefault("whole_picture_seconds", []).append(whole)
-        for row, (lanes, _) in loaded.items():
+        for row, (groups, _) in loaded.items():
             if "skipped" not in results[row]:
-                results[row] |= _memory(lanes)
+                results[row] |= _memory(groups)
                 results[row]["median_seconds"] = statistics.median(results[row]["seconds"])
     return list(results.values())
 
@@ -80,7 +80,7 @@ def _skipping(result: Result) -> Iterator[None]:
         result["skipped"] = "It runs out of memory." if full else str(error)
 
 
-def _memory(groups: list[Group]) -> Result:
+def _memory(groups: list[Workers]) -> Result:
     cards: dict[int, Memory] = {}
     for found in (found for group in groups for found in group.reports if found):
         cards |= found.memory
@@ -98,7 +98,7 @@ def _load(
     host: Host,
     full_size: bool,
     cleanup: contextlib.ExitStack,
-) -> tuple[list[Group], Draw]:
+) -> tuple[list[Workers], Draw]:
     """Returns a group for each picture in flight. What is counted goes in ``result``."""
     nets = (catalog.default("controlnet").name,) * (row.kind == "flux")
     selection = Selection(row.kind, catalog.default(row.kind).name, nets)
@@ -113,7 +113,7 @@ def _load(
         setup = Baseline(
             row.how, stack, host, precision.choose(stack, host, settings.hardware.dtype)
         )
-        group = Group([setup], settings.hang_seconds, virtual=host.backend == "vgpu")
+        group = Workers([setup], settings.hang_seconds, virtual=host.backend == "vgpu")
         cleanup.callback(group.close)
         group.started()
         return [group], task_for(stack)
@@ -131,8 +131,8 @@ def _load(
     result["forecast_host_bytes"] = plan.host.total_bytes
     result["estimated_picture_seconds"] = plan.picture_seconds
     result["notes"] = list(plan.notes)
-    lanes = (deployment.groups * plan.lanes)[: row.pictures]
-    return lanes, replace(task_for(stack), tile_vae=plan.tile_vae)
+    groups = (deployment.groups * plan.most_in_flight)[: row.pictures]
+    return groups, replace(task_for(stack), tile_vae=plan.tile_vae)
 
 
 def task_for(stack: Stack) -> Draw:
@@ -147,15 +147,15 @@ def task_for(stack: Stack) -> Draw:
     )
 
 
-def _batch(lanes: list[Group], task: Draw, pictures: int) -> tuple[float, float]:
+def _batch(groups: list[Workers], task: Draw, pictures: int) -> tuple[float, float]:
     """Seconds a picture: from the first one's first step to the last one's last, and in all."""
     start = time.monotonic()
     seeds: Iterator[int] = iter(range(pictures))
 
-    def work(group: Group) -> list[float]:
+    def work(group: Workers) -> list[float]:
         drawn = (group.run(replace(task, seed=seed)) or [] for seed in seeds)
         return [moment for answers in drawn for moment in answers[0].denoising_span]
 
-    with ThreadPoolExecutor(len(lanes)) as pool:
-        moments = [moment for lane in pool.map(work, lanes) for moment in lane]
+    with ThreadPoolExecutor(len(groups)) as pool:
+        moments = [moment for found in pool.map(work, groups) for moment in found]
     return (max(moments) - min(moments)) / pictures, (time.monotonic() - start) / pictures

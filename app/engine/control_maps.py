@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from PIL import Image
 
-from app.engine.processes import Group
+from app.engine.processes import Workers
 from app.imaging import control as maps
 from app.imaging.reading import Picture
-from app.jobs import Control
 from app.protocol import Depth, Update
+from app.requests import Control
 from app.settings import Settings
 
 _KEPT = 8
@@ -21,7 +21,7 @@ class ControlMaps:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._kept: OrderedDict[object, Image.Image] = OrderedDict()
-        self._depth: Group | None = None
+        self._depth: Workers | None = None
         self._lock, self._depth_lock = threading.Lock(), threading.Lock()
 
     def make(
@@ -69,7 +69,7 @@ class ControlMaps:
         with self._depth_lock:
             if self._depth is None or self._depth.dead:
                 self.close()
-                self._depth = Group(
+                self._depth = Workers(
                     [Depth(self._settings.depth_model)], self._settings.hang_seconds
                 )
                 self._depth.started(update)

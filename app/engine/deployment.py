@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from app.checkpoints import Selection, Stack
-from app.engine.processes import Abandoned, Group, ignore, never
+from app.engine.processes import Abandoned, Workers, ignore, never
 from app.planning import Host, Plan
 from app.protocol import Load, Share, Update
 from app.settings import Hardware
 
 
 @dataclass(frozen=True)
-class Seat:
+class InFlight:
     """A picture in flight, as far as it constrains the others in its group."""
 
-    lanes: int
+    most_in_flight: int
     shared_state: object  # what it sets on the group's models: LoRAs and VAE tiling
 
 
@@ -32,8 +32,8 @@ class Deployment:
         self.budget_bytes: dict[int, int] = {}
         self.expect(plan, host)
         self._share: Share | None = None
-        self.groups: list[Group] = []
-        self.seats: dict[Group, list[Seat]] = {}
+        self.groups: list[Workers] = []
+        self.in_flight: dict[Workers, list[InFlight]] = {}
         self.ready = False
         self.retired = False  # takes no more pictures
         self._stores: Path | None = None
@@ -44,7 +44,7 @@ class Deployment:
 
     @property
     def idle(self) -> bool:
-        return not any(self.seats.values())
+        return not any(self.in_flight.values())
 
     @property
     def cards(self) -> frozenset[int]:
@@ -70,7 +70,7 @@ class Deployment:
     ) -> None:
         failed = False
 
-        def start(group: Group) -> None:
+        def start(group: Workers) -> None:
             nonlocal failed
             try:
                 group.started(
@@ -92,19 +92,21 @@ class Deployment:
                 Load(self.stack, self.host, self.hardware, self.plan, index, rank, store)
                 for rank in range(len(ranks))
             ]
-            self.groups.append(Group(setups, hang_seconds, virtual=self.host.backend == "vgpu"))
-        self.seats = {group: [] for group in self.groups}
+            self.groups.append(Workers(setups, hang_seconds, virtual=self.host.backend == "vgpu"))
+        self.in_flight = {group: [] for group in self.groups}
         with ThreadPoolExecutor(len(self.groups)) as pool:
             list(pool.map(start, self.groups))
         self.ready = True
 
-    def free_group(self, seat: Seat) -> Group | None:
-        def has_room(group: Group) -> bool:
-            taken = self.seats[group]
-            agree = all(other.shared_state == seat.shared_state for other in taken)
-            return agree and len(taken) < min(other.lanes for other in (seat, *taken))
+    def free_group(self, picture: InFlight) -> Workers | None:
+        def has_room(group: Workers) -> bool:
+            taken = self.in_flight[group]
+            agree = all(other.shared_state == picture.shared_state for other in taken)
+            return agree and len(taken) < min(other.most_in_flight for other in (picture, *taken))
 
-        return min(filter(has_room, self.groups), key=lambda g: len(self.seats[g]), default=None)
+        return min(
+            filter(has_room, self.groups), key=lambda g: len(self.in_flight[g]), default=None
+        )
 
     def close(self) -> None:
         self.retired = True

@@ -8,17 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from app.engine import history
-from app.engine.deployment import Deployment, Seat
+from app.engine.deployment import Deployment, InFlight
 from app.engine.fair_queue import FairQueue
 from app.engine.fleet import Fleet
 from app.engine.job import OWNER, Job
 from app.engine.lora_copies import LoraCopies
-from app.engine.orders import Clerk
-from app.engine.processes import Abandoned, Group, WorkerFailed, ignore
+from app.engine.processes import Abandoned, WorkerFailed, Workers, ignore
+from app.engine.resolve import Resolver
 from app.errors import BadInput, DoesNotFit, StudioError, without_secrets
-from app.jobs import Cancelled, Done, Ending, Failed, Notice, Progress, Queued, Request, Saved
+from app.events import Cancelled, Done, Ending, Failed, Notice, Progress, Queued, Saved
 from app.planning import Host, Plan
 from app.protocol import Draw, Drawn, Update
+from app.requests import Request
 from app.settings import Hardware, Settings
 
 _log = logging.getLogger(__name__)
@@ -29,13 +30,13 @@ class Engine:
         """``pictures`` is how many will ever be wanted, if known; it spares idle replicas."""
         host.selected(settings.hardware)
         self.settings, self.hardware = settings, settings.hardware
-        self.clerk = Clerk(settings)
+        self.resolver = Resolver(settings)
         self.last_done: Done | None = None
         self._changed = threading.Condition()
         self.fleet = Fleet(settings, host, self._changed, pictures)
         self._lora_copies = LoraCopies()
         self._queue = FairQueue[Job]()
-        self._forecast: list[Job] | None = None
+        self._upcoming: list[Job] | None = None
         self._seconds_per_work: dict[str, float] = {}
         self._closed = False
         self._scheduler = threading.Thread(target=self._schedule, daemon=True)
@@ -52,12 +53,15 @@ class Engine:
     ) -> Job:
         """Raises BadInput at once for a request that is wrong or over a limit."""
         self._check_room(visitor)
-        order = self.clerk.order(request, visitor == OWNER, update)
+        resolved = self.resolver.resolve(request, visitor == OWNER, update)
         folder = folder or history.folder_of(self.settings.data_dir, visitor)
-        loras = self._lora_copies.take(order.inputs.loras)
-        inputs, work = replace(order.inputs, loras=loras), replace(order.work, previews=previews)
-        order = replace(order, inputs=inputs, work=work)
-        job = Job(order, self.hardware, visitor, folder, previews)
+        loras = self._lora_copies.take(resolved.inputs.loras)
+        inputs, work = (
+            replace(resolved.inputs, loras=loras),
+            replace(resolved.work, previews=previews),
+        )
+        resolved = replace(resolved, inputs=inputs, work=work)
+        job = Job(resolved, self.hardware, visitor, folder, previews)
         with self._changed:
             try:
                 self._check_room(visitor)
@@ -81,13 +85,13 @@ class Engine:
         with self._changed:
             if job.started or job.outcome:
                 return None
-            if self._forecast is None:
-                self._forecast = self._queue.forecast(self._loaded())
-            ahead = self._forecast[: self._forecast.index(job)]
+            if self._upcoming is None:
+                self._upcoming = self._queue.upcoming(self._loaded())
+            ahead = self._upcoming[: self._upcoming.index(job)]
             ahead += [other for other in self._queue.jobs if other.running]
         if not ahead:
             return None
-        rates = [self._seconds_per_work.get(other.order.request.kind) for other in ahead]
+        rates = [self._seconds_per_work.get(other.resolved.request.kind) for other in ahead]
         wait = sum((rate or 0) * _work(other) for rate, other in zip(rates, ahead, strict=True))
         return Queued(len(set(ahead)), wait if all(rates) else None)
 
@@ -111,7 +115,7 @@ class Engine:
                 deployment.retired = True
             self.fleet.forget_shortages()
         self.fleet.unload(loaded)
-        self.clerk.control_maps.close()
+        self.resolver.control_maps.close()
 
     def close(self) -> None:
         with self._changed:
@@ -120,7 +124,7 @@ class Engine:
                 self.cancel(job)
             self._notify()
         self.fleet.unload(list(self.fleet.deployments))
-        self.clerk.control_maps.close()
+        self.resolver.control_maps.close()
         self._scheduler.join(timeout=10)
         self._lora_copies.close()
 
@@ -135,7 +139,7 @@ class Engine:
             )
 
     def _notify(self) -> None:
-        self._forecast = None
+        self._upcoming = None
         self._changed.notify_all()
 
     def _loaded(self) -> list[object]:
@@ -170,26 +174,32 @@ class Engine:
                 if not (job.placed and job.placed[0].usable):
                     return job
                 deployment, plan = job.placed
-                seat = Seat(plan.lanes, (job.order.inputs.loras, plan.tile_vae))
-                if (group := deployment.free_group(seat)) is None:
+                picture = InFlight(plan.most_in_flight, (job.resolved.inputs.loras, plan.tile_vae))
+                if (group := deployment.free_group(picture)) is None:
                     self._changed.wait()
                     continue
                 self._queue.served(job)
-                deployment.seats[group].append(seat)
+                deployment.in_flight[group].append(picture)
                 job.running, job.started = job.running + 1, job.started or time.monotonic()
-                arguments = job, job.pending.popleft(), deployment, plan, group, seat
+                arguments = job, job.pending.popleft(), deployment, plan, group, picture
                 threading.Thread(target=self._picture, args=arguments, daemon=True).start()
                 self._notify()
         return None
 
     def _picture(
-        self, job: Job, index: int, deployment: Deployment, plan: Plan, group: Group, seat: Seat
+        self,
+        job: Job,
+        index: int,
+        deployment: Deployment,
+        plan: Plan,
+        group: Workers,
+        picture: InFlight,
     ) -> None:
         def relay(update: Update) -> None:
             job.emit(replace(update, picture=index) if isinstance(update, Progress) else update)
 
         prompt, seed = job.picture(index)
-        task = Draw(job.order.inputs, prompt, seed, plan.tile_vae, job.previews)
+        task = Draw(job.resolved.inputs, prompt, seed, plan.tile_vae, job.previews)
         try:
             try:
                 answers = group.run(task, relay, lambda: job.outcome is not None)
@@ -198,7 +208,7 @@ class Engine:
                 answers = None
             finally:
                 with self._changed:  # the GPUs go on while the picture is saved
-                    deployment.seats[group].remove(seat)
+                    deployment.in_flight[group].remove(picture)
                     self._notify()
             if answers:
                 self._save(job, index, answers, plan)
@@ -210,10 +220,10 @@ class Engine:
                 self._settle(job)
 
     def _save(self, job: Job, index: int, answers: list[Drawn], plan: Plan) -> None:
-        seed, kind = job.picture(index)[1], job.order.request.kind
+        seed, kind = job.picture(index)[1], job.resolved.request.kind
         record = None
         if not self.settings.no_metadata:
-            record = history.record_of(job, index, plan, self.clerk.library.public_name)
+            record = history.record_of(job, index, plan, self.resolver.library.public_name)
         assert answers[0].image is not None
         path = history.save(
             job.finish(answers[0].image), job.folder, f"{kind}-{index:03d}-{seed}", record
@@ -223,7 +233,7 @@ class Engine:
                 job.phase_seconds[phase] += seconds
             for card, seconds in (item for drawn in answers for item in drawn.busy_seconds.items()):
                 job.busy_seconds[card] += seconds
-            at_once = min(plan.lanes, plan.cards_per_picture) * len(plan.groups)
+            at_once = min(plan.most_in_flight, plan.cards_per_picture) * len(plan.groups)
             self._seconds_per_work[kind] = (
                 sum(answers[0].phase_seconds.values()) / _work(job) / at_once
             )
@@ -281,13 +291,13 @@ class Engine:
                 )
                 self.last_done = job.outcome
             self._queue.remove(job)
-            self._lora_copies.release(job.order.inputs.loras)
+            self._lora_copies.release(job.resolved.inputs.loras)
             job.emit(job.outcome)
         self._notify()
 
 
 def _work(job: Job) -> int:
-    work = job.order.work
+    work = job.resolved.work
     return work.steps * work.width * work.height
 
 

@@ -50,7 +50,7 @@ class FairQueue(Generic[Item]):
         self._visitors.remove(job.visitor)
         self._visitors.append(job.visitor)
 
-    def forecast(self, loaded: Sequence[object]) -> list[Item]:
+    def upcoming(self, loaded: Sequence[object]) -> list[Item]:
         """The job of each waiting picture, in the order that they start if nobody else comes."""
         trial = replace(self, _visitors=list(self._visitors))
         counts, order = {id(job): len(job.pending) for job in self.jobs}, []

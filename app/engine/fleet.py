@@ -11,7 +11,7 @@ from app.engine.deployment import Deployment
 from app.engine.job import Job
 from app.engine.measurements import Measurements
 from app.engine.processes import Abandoned, ask_once, never
-from app.jobs import Progress
+from app.events import Progress
 from app.planning import Host, Plan, Planner, Workload
 from app.protocol import Fetch
 from app.settings import Hardware, Settings
@@ -58,7 +58,7 @@ class Fleet:
         """A deployment that can run the job, loading one if need be, and the job's plan on it."""
         hardware, measurements = job.hardware, self.measurements
         job.emit(Progress("Planning"))
-        stack = resolve(job.order.selection, prefer_half=hardware.dtype != "float32")
+        stack = resolve(job.resolved.selection, prefer_half=hardware.dtype != "float32")
         if measurements.are_missing(hardware) and measurements.decide_the_plan(hardware):
             job.emit(Progress("Measuring the GPUs"))
             self._drain(list(self.deployments), unwanted)  # they have other hardware settings
@@ -66,7 +66,7 @@ class Fleet:
         # Gone before planning, so that the free memory of their cards is read anew.
         self._drain([loaded for loaded in list(self.deployments) if not loaded.usable], unwanted)
         while True:
-            planner = self.planner(stack, job.order.work, hardware)
+            planner = self.planner(stack, job.resolved.work, hardware)
             plan = job.attempt = planner.plan()
             if reused := self._reuse(job, stack, planner, plan):
                 return reused
@@ -120,9 +120,9 @@ class Fleet:
             if loaded.usable and (loaded.stack, loaded.hardware) == (stack, job.hardware):
                 plan = planner.refit(loaded.plan)
                 # A placement that streams for a large picture should not slow down small ones.
-                if plan.fits and plan.rung <= fresh.rung:
+                if plan.fits and plan.saving <= fresh.saving:
                     self._make_room(job, stack, plan, never, keep=loaded)
-                    loaded.selection = job.order.selection
+                    loaded.selection = job.resolved.selection
                     loaded.expect(plan, planner.host)
                     self._share_cards()
                     job.attempt = plan
@@ -160,7 +160,7 @@ class Fleet:
     def _load(
         self, job: Job, stack: Stack, host: Host, plan: Plan, unwanted: Callable[[], bool]
     ) -> Deployment:
-        deployment = Deployment(job.order.selection, stack, host, job.hardware, plan)
+        deployment = Deployment(job.resolved.selection, stack, host, job.hardware, plan)
         with self._changed:
             self.deployments.append(deployment)
         self._share_cards()  # the other pipeline gives its cache back

@@ -31,7 +31,7 @@ def record_of(job: Job, index: int, plan: Plan, public_name: Callable[[str], str
         }
         return {k: public_name(v) if k in _MODELS and v else v for k, v in values.items()}
 
-    order, request, (prompt, seed) = job.order, job.order.request, job.picture(index)
+    order, request, (prompt, seed) = job.resolved, job.resolved.request, job.picture(index)
     record = {"pipeline": request.kind, "prompt": prompt, **settings(request)}
     record |= {"seed": seed, "size": order.inputs.size, "auto_size": request.size is None}
     record["loras"] = [

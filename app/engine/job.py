@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from app.engine.orders import Order
-from app.jobs import Ending, Event, Notice, Progress
+from app.engine.resolve import Resolved
+from app.events import Ending, Event, Notice, Progress
 from app.settings import Hardware
 
 if TYPE_CHECKING:
@@ -25,11 +25,11 @@ class Job:
     """Callers use ``events`` and ``poll``. The rest is the engine's, under the engine's lock."""
 
     def __init__(
-        self, order: Order, hardware: Hardware, visitor: str, folder: Path, previews: bool
+        self, resolved: Resolved, hardware: Hardware, visitor: str, folder: Path, previews: bool
     ) -> None:
-        self.order, self.hardware, self.visitor = order, hardware, visitor
+        self.resolved, self.hardware, self.visitor = resolved, hardware, visitor
         self.folder, self.previews = folder, previews
-        self.pending = deque(range(order.request.pictures))
+        self.pending = deque(range(resolved.request.pictures))
         self.running = 0
         self.outcome: Ending | None = None  # decided, though pictures may still be stopping
         self.ended = False
@@ -48,17 +48,17 @@ class Job:
     @property
     def models(self) -> tuple[object, Hardware]:
         """Jobs that differ in this need different things loaded."""
-        return self.order.selection, self.hardware
+        return self.resolved.selection, self.hardware
 
     def picture(self, index: int) -> tuple[str, int]:
         """Its prompt and seed. Every prompt gets the same seeds, which makes them comparable."""
-        request = self.order.request
+        request = self.resolved.request
         prompt, offset = divmod(index, request.count)
         return request.prompts[prompt], (request.seed or 0) + offset
 
     def finish(self, drawn: Image.Image) -> Image.Image:
         with self._finishing:
-            self._finisher = self._finisher or self.order.finisher()
+            self._finisher = self._finisher or self.resolved.finisher()
         return self._finisher(drawn)
 
     def emit(self, event: Event) -> None:

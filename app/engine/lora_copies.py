@@ -11,7 +11,7 @@ from pathlib import Path
 
 from app.checkpoints.headers import read_shapes
 from app.errors import BadInput, StudioError
-from app.jobs import Lora
+from app.requests import Lora
 
 
 class LoraCopies:

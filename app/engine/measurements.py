@@ -9,10 +9,10 @@ from pathlib import Path
 
 from app import monitor
 from app.engine import speed_cache
-from app.engine.processes import Group, WorkerFailed, ask_once, ignore, never
+from app.engine.processes import WorkerFailed, Workers, ask_once, ignore, never
 from app.engine.speed_cache import Speeds
 from app.errors import StudioError, without_secrets
-from app.jobs import Notice
+from app.events import Notice
 from app.planning import Card, Host, Plan
 from app.planning.plan import cards_of
 from app.protocol import Measure, TimeCollectives, Update
@@ -135,7 +135,7 @@ class Measurements:
                 TimeCollectives(self._host, order, rank, store, peer_access)
                 for rank in range(len(cards))
             ]
-            group = Group(setups, self._hang_seconds, virtual=self._virtual)
+            group = Workers(setups, self._hang_seconds, virtual=self._virtual)
             with contextlib.closing(group):
                 rate = min(group.started(update, abandon))
         if len(cards) > 1:

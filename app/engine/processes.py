@@ -15,7 +15,7 @@ from typing import Any
 
 from app import protocol
 from app.errors import BadInput, StudioError
-from app.jobs import Progress
+from app.events import Progress
 from app.protocol import SETUP, Failure, Outcome, Report, Result, Share, Stop, Stopped, Update
 from app.worker import entry
 
@@ -75,7 +75,7 @@ def warm_up() -> None:
         multiprocessing.forkserver.ensure_running()
 
 
-class Group:
+class Workers:
     """Every rank gets each task. Any thread may run tasks."""
 
     def __init__(
@@ -284,5 +284,5 @@ def ask_once(
     virtual: bool = False,
 ) -> Any:
     """Start a worker for its start-up's answer alone."""
-    with contextlib.closing(Group([setup], hang_seconds, virtual=virtual)) as group:
+    with contextlib.closing(Workers([setup], hang_seconds, virtual=virtual)) as group:
         return group.started(update, abandon)[0]

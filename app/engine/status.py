@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from app import monitor
 from app.engine.engine import Engine
-from app.jobs import Done
+from app.events import Done
 from app.planning import Card, Plan
 from app.protocol import Cell
 
@@ -82,7 +82,7 @@ class Watcher:
                         weights[cell.card][cell.component] += cell.size_bytes
             cells = tuple(tuple(report.cells for report in group) for group in reports)
             if not deployment.ready or any(reports):
-                title = engine.clerk.library.public_name(deployment.selection.model)
+                title = engine.resolver.library.public_name(deployment.selection.model)
                 loaded.append(Loaded(title, deployment.plan, deployment.ready, cells))
         gpus = []
         for card in self._host.cards:

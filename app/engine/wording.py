@@ -1,6 +1,6 @@
 """Events and figures as text, the same on the command line and in the page."""
 
-from app.jobs import Done, Progress, Queued
+from app.events import Done, Progress, Queued
 from app.units import seconds_text, transfer_text
 
 

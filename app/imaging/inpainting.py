@@ -9,7 +9,7 @@ from PIL import Image
 from app.errors import BadInput
 from app.imaging.control import Size, size_like
 from app.imaging.reading import MAX_PIXELS, Picture, read_mask, read_picture
-from app.jobs import InpaintRequest
+from app.requests import InpaintRequest
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 

@@ -2,7 +2,7 @@
 
 from app.planning.cards import PRESETS, Card, Host, Link, assumed
 from app.planning.graph import Workload
-from app.planning.plan import Arrangement, Plan, Rung
+from app.planning.plan import Arrangement, MemorySaving, Plan
 from app.planning.planner import Planner
 
 __all__ = [
@@ -11,9 +11,9 @@ __all__ = [
     "Card",
     "Host",
     "Link",
+    "MemorySaving",
     "Plan",
     "Planner",
-    "Rung",
     "Workload",
     "assumed",
 ]

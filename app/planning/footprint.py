@@ -143,10 +143,10 @@ class Footprint:
             return tensor_bytes
         return tensor_bytes + workspace_bytes(tensor_bytes, convolution_bytes, first=first)
 
-    def visiting_bytes(self, pieces: Iterable[Piece], streamed: Collection[str]) -> int:
+    def largest_streamed_bytes(self, pieces: Iterable[Piece], streamed: Collection[str]) -> int:
         """The largest of these pieces that is streamed in. A step counts fp8 ones already."""
-        visitors = (p for p in pieces if p.name in streamed and not (self.fp8 and p.is_block))
-        return max(map(self._call_bytes, visitors), default=0)
+        loaded = (p for p in pieces if p.name in streamed and not (self.fp8 and p.is_block))
+        return max(map(self._call_bytes, loaded), default=0)
 
     def _vae_pixels(self, tiled: bool) -> int:
         work = self.work

@@ -13,8 +13,8 @@ from app.planning.plan import (
     GpuForecast,
     Group,
     HostForecast,
+    MemorySaving,
     Plan,
-    Rung,
     cards_of,
 )
 from app.units import memory_text, seconds_text
@@ -29,8 +29,8 @@ class Needs:
     component_bytes: Mapping[str, int] = field(default_factory=dict)
     working_bytes: int = 0
     pool_bytes: int = 0
-    lane_bytes: int = 0  # the tensors of a picture that waits for the card
-    lane_pool_bytes: int = 0
+    waiting_bytes: int = 0  # the tensors of a picture that waits for the card
+    waiting_pool_bytes: int = 0
     segment: tuple[int, int] = (0, 0)  # the units of a step that the card runs
 
     @property
@@ -53,11 +53,15 @@ def card_needs(
     stepping = denoising
     for index in mine if streamed else ():
         held = int(footprint.segments.unit_bytes[footprint.segments.rows[segment], index])
-        stepping = max(stepping, held + footprint.visiting_bytes(units[index].pieces, streamed))
+        stepping = max(
+            stepping, held + footprint.largest_streamed_bytes(units[index].pieces, streamed)
+        )
     phases = [(stepping, footprint.step.convolution_bytes)] if mine else []
     waiting = denoising
     if text := [piece for piece in here if piece.component.startswith("text_encoder")]:
-        phases.append((footprint.text_working_bytes + footprint.visiting_bytes(text, streamed), 0))
+        phases.append(
+            (footprint.text_working_bytes + footprint.largest_streamed_bytes(text, streamed), 0)
+        )
         waiting = max(waiting, footprint.text_working_bytes)
     # Each picture has its own stream, and so its own pool, which stays as large as it has been.
     # The VAE's share counts once: pictures take turns, and at its limit the allocator frees it.
@@ -74,8 +78,8 @@ def card_needs(
         dict(weights),
         working_bytes=max((tensors for tensors, _ in phases), default=0),
         pool_bytes=max((footprint.pool_bytes(*phase) for phase in phases), default=0),
-        lane_bytes=waiting,
-        lane_pool_bytes=max(pools, default=0),
+        waiting_bytes=waiting,
+        waiting_pool_bytes=max(pools, default=0),
         segment=segment,
     )
 
@@ -87,7 +91,7 @@ def assemble(
     host: Host,
     budgets: Mapping[int, int],
     *,
-    one_lane: bool,
+    one_at_a_time: bool,
 ) -> Plan:
     """The Plan for given arrangements. The VAE is tiled only if they do not fit otherwise."""
     for tiled in (False, True):
@@ -100,9 +104,15 @@ def assemble(
         if all(need.one_picture_bytes <= budgets[card] for card, need in needs.items()):
             break
     streamed = {name for group in groups for name in group[0].streamed}
-    rung = Rung.TEXT_STREAMED if streamed else Rung.TILED if tiled else Rung.RESIDENT
+    saving = (
+        MemorySaving.TEXT_STREAMED
+        if streamed
+        else MemorySaving.TILED
+        if tiled
+        else MemorySaving.RESIDENT
+    )
     if any(piece.is_block and piece.name in streamed for piece in footprint.pieces):
-        rung = Rung.BLOCKS_STREAMED
+        saving = MemorySaving.BLOCKS_STREAMED
 
     stages = [
         sorted((needs[c].segment, c) for c in set(g[0].cards.values()) if needs[c].segment[1])
@@ -110,12 +120,12 @@ def assemble(
     ]
     # One more than the stages, so that a card has a picture waiting when it finishes another.
     depth = min(map(len, stages))
-    lanes = 1 if one_lane or depth == 1 else depth + 1
+    most_in_flight = 1 if one_at_a_time or depth == 1 else depth + 1
     for card, need in needs.items():
-        if need.lane_pool_bytes:
+        if need.waiting_pool_bytes:
             spare = max(0, budgets[card] - need.one_picture_bytes)
-            lanes = min(lanes, 1 + spare // need.lane_pool_bytes)
-    in_flight = min(lanes, -(-footprint.work.pictures // len(groups)))
+            most_in_flight = min(most_in_flight, 1 + spare // need.waiting_pool_bytes)
+    in_flight = min(most_in_flight, -(-footprint.work.pictures // len(groups)))
     gpus = [
         _gpu(footprint, card.index, budgets[card.index], needs.get(card.index, Needs()), in_flight)
         for card in host.cards
@@ -129,7 +139,7 @@ def assemble(
     flops = {gpu.index: gpu.flops for gpu in gpus}
     traffic = [_traffic(footprint, *pair, host) for pair in zip(groups, stages, strict=True)]
     timings = [
-        timing.group_seconds(footprint, group, host, flops, seconds, lanes)
+        timing.group_seconds(footprint, group, host, flops, seconds, most_in_flight)
         for group, (_, seconds) in zip(groups, traffic, strict=True)
     ]
     ranks = [rank for group in groups for rank in group]
@@ -140,9 +150,9 @@ def assemble(
         tuple(footprint.pieces),
         footprint.dtypes,
         footprint.divided,
-        rung,
+        saving,
         tiled,
-        lanes,
+        most_in_flight,
         tuple(gpus),
         memory,
         crossings,
@@ -155,8 +165,8 @@ def assemble(
 
 def _gpu(footprint: Footprint, index: int, budget: int, need: Needs, in_flight: int) -> GpuForecast:
     weights, waiting = sum(need.component_bytes.values()), in_flight - 1
-    peak = weights + need.working_bytes + waiting * need.lane_bytes
-    needed = need.one_picture_bytes + waiting * need.lane_pool_bytes
+    peak = weights + need.working_bytes + waiting * need.waiting_bytes
+    needed = need.one_picture_bytes + waiting * need.waiting_pool_bytes
     share = footprint.ranks if footprint.divided else 1
     flops = sum(unit.flops for unit in footprint.step.units[slice(*need.segment)]) / share
     return GpuForecast(
@@ -164,7 +174,7 @@ def _gpu(footprint: Footprint, index: int, budget: int, need: Needs, in_flight: 
         budget,
         need.component_bytes,
         need.working_bytes,
-        need.lane_bytes,
+        need.waiting_bytes,
         peak,
         flops,
         workspace_bytes=needed - peak,

@@ -7,8 +7,8 @@ from enum import IntEnum
 from app.planning.graph import Piece
 
 
-class Rung(IntEnum):
-    """How far a plan has stepped down in order to fit. Each rung allows those before it."""
+class MemorySaving(IntEnum):
+    """How much speed a plan gives up in order to fit. Each level allows those before it."""
 
     RESIDENT = 0
     TILED = 1
@@ -22,7 +22,7 @@ class Arrangement:
 
     cards: Mapping[str, int]
     home: int
-    streamed: frozenset[str] = frozenset()  # kept in host memory; they visit their card
+    streamed: frozenset[str] = frozenset()  # kept in host memory, and copied for each call
 
 
 Group = tuple[Arrangement, ...]  # one for each rank
@@ -38,7 +38,7 @@ class GpuForecast:
     budget_bytes: int
     component_bytes: Mapping[str, int]
     working_bytes: int  # for one picture
-    lane_bytes: int  # more for each further picture in flight
+    waiting_bytes: int  # more for each further picture in flight
     peak_bytes: int  # for the pictures that the request can have in flight
     flops: float  # per step
     workspace_bytes: int = 0  # beside the tensors: cuDNN's and cuBLAS's, and the allocator's pools
@@ -84,9 +84,9 @@ class Plan:
     pieces: tuple[Piece, ...]
     dtypes: Mapping[str, str]
     divided: frozenset[str]  # components split by the tensor strategy
-    rung: Rung
+    saving: MemorySaving
     tile_vae: bool
-    lanes: int  # pictures that a group may have in flight
+    most_in_flight: int  # pictures that a group may have in flight
     gpus: tuple[GpuForecast, ...]
     host: HostForecast
     crossings: tuple[Crossing, ...]

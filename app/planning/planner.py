@@ -11,7 +11,7 @@ from app.planning.cards import Card, Host
 from app.planning.footprint import Footprint
 from app.planning.forecast import assemble
 from app.planning.graph import Workload
-from app.planning.plan import Group, HostForecast, Plan, Rung
+from app.planning.plan import Group, HostForecast, MemorySaving, Plan
 from app.planning.staging import Stager
 from app.settings import STRATEGIES, Hardware
 from app.units import memory_text, seconds_text
@@ -55,8 +55,8 @@ class Planner:
         if reason := self._obstacle("stages"):
             raise DoesNotFit(reason)
         self._beyond_host = []
-        for rung in Rung:
-            if candidates := [*self._auto_candidates(rung)]:
+        for saving in MemorySaving:
+            if candidates := [*self._auto_candidates(saving)]:
                 return self._choose(candidates)
         raise self._shortfall(1, self.host.cards)
 
@@ -64,10 +64,10 @@ class Planner:
         if reason := self._obstacle(strategy):
             raise DoesNotFit(reason)
         sizes, self._beyond_host = self._group_sizes(strategy), []
-        for rung in Rung:
+        for saving in MemorySaving:
             for size in sizes:
                 if plan := self._build(
-                    strategy, size, rung, len(self.host.cards), use_all=strategy == "stages"
+                    strategy, size, saving, len(self.host.cards), use_all=strategy == "stages"
                 ):
                     return plan
         cards = self._ranked()[: max(sizes)]
@@ -145,7 +145,7 @@ class Planner:
         self,
         strategy: str,
         size: int,
-        rung: Rung,
+        saving: MemorySaving,
         most_groups: int,
         *,
         use_all: bool = False,
@@ -154,7 +154,7 @@ class Planner:
         cards, groups = self._ranked(by_room), []
         count = 1 if strategy == "stages" else min(most_groups, len(cards) // size)
         for start in range(0, count * size, size):
-            if group := self._group(strategy, cards[start : start + size], rung, use_all):
+            if group := self._group(strategy, cards[start : start + size], saving, use_all):
                 groups.append(group)
         while len(groups) >= (2 if strategy == "replicas" else 1):
             if (plan := self._assemble(strategy, groups)).host.fits:
@@ -164,19 +164,21 @@ class Planner:
         return None
 
     def _group(
-        self, strategy: str, cards: Sequence[Card], rung: Rung, use_all: bool
+        self, strategy: str, cards: Sequence[Card], saving: MemorySaving, use_all: bool
     ) -> Group | None:
         if strategy in ("stages", "replicas"):
             batch = self.work.pictures > 1 and not self.hardware.compile
-            found = self._stager(1).arrange(cards, rung, use_all=use_all, batch=batch)
+            found = self._stager(1).arrange(cards, saving, use_all=use_all, batch=batch)
             return (found,) if found else None
-        ranks = [self._stager(len(cards)).arrange([card], rung) for card in cards]
+        ranks = [self._stager(len(cards)).arrange([card], saving) for card in cards]
         return tuple(filter(None, ranks)) if all(ranks) else None
 
     def _assemble(self, strategy: str, groups: Sequence[Group]) -> Plan:
         footprint = self._stager(len(groups[0])).footprint
-        one_lane = self.hardware.compile  # compiling is not thread-safe
-        plan = assemble(strategy, groups, footprint, self.host, self.budgets, one_lane=one_lane)
+        one_at_a_time = self.hardware.compile  # compiling is not thread-safe
+        plan = assemble(
+            strategy, groups, footprint, self.host, self.budgets, one_at_a_time=one_at_a_time
+        )
         if self._caching:
             note = "First-block caching skips most of some steps, which changes the picture."
             plan = replace(plan, notes=(*plan.notes, note))
@@ -189,30 +191,30 @@ class Planner:
             for index, ceiling in sorted(self._ceilings.items())
         ]
 
-    def _auto_candidates(self, rung: Rung) -> Iterator[Plan]:
+    def _auto_candidates(self, saving: MemorySaving) -> Iterator[Plan]:
         count, pictures = len(self.host.cards), self.work.pictures
         # Streaming is so slow that every card's memory helps.
-        sizes = [count] if rung == Rung.BLOCKS_STREAMED else range(1, count + 1)
+        sizes = [count] if saving == MemorySaving.BLOCKS_STREAMED else range(1, count + 1)
         for by_room in (False, True) if self._ranked() != self._ranked(True) else (False,):
-            plans = (self._build("stages", size, rung, 1, by_room=by_room) for size in sizes)
+            plans = (self._build("stages", size, saving, 1, by_room=by_room) for size in sizes)
             if not (fewest := next(filter(None, plans), None)):
                 continue
             yield fewest
             size = fewest.cards_per_picture
             if pictures > 1 and not self._obstacle("replicas"):
                 yield from filter(
-                    None, [self._build("replicas", size, rung, pictures, by_room=by_room)]
+                    None, [self._build("replicas", size, saving, pictures, by_room=by_room)]
                 )
             if pictures > 1 and size < count and self.hardware.prefer == "throughput":
-                yield from filter(None, [self._build("stages", count, rung, 1)])
+                yield from filter(None, [self._build("stages", count, saving, 1)])
         if self.host.no_collectives:
             return
         if self.work.guided and not self._obstacle("guidance"):
-            yield from filter(None, [self._build("guidance", 2, rung, pictures)])
+            yield from filter(None, [self._build("guidance", 2, saving, pictures)])
         for size in () if self._obstacle("tensor") else self._group_sizes("tensor"):
             first = (card.index for card in self._ranked()[:size])
             if self.host.collective_speed(first) >= _TENSOR_LINK_BYTES_PER_SECOND:
-                yield from filter(None, [self._build("tensor", size, rung, pictures)])
+                yield from filter(None, [self._build("tensor", size, saving, pictures)])
 
     def _choose(self, candidates: list[Plan]) -> Plan:
         latency = self.hardware.prefer == "latency"

@@ -64,7 +64,7 @@ def as_json(
         "notes": list(outcome.notes),
         "dtypes": dict(outcome.dtypes),
         "groups": [sorted(cards_of(g)) for g in outcome.groups],
-        "pictures_in_flight": outcome.lanes,
+        "pictures_in_flight": outcome.most_in_flight,
         "tile_vae": outcome.tile_vae,
         "traffic_bytes_per_step": outcome.traffic_bytes,
         "estimated_picture_seconds": round(outcome.picture_seconds, 2),

@@ -1,4 +1,4 @@
-"""Arranges one process on some cards, at a given rung of the step-down ladder."""
+"""Arranges one process on some cards, at a given level of memory saving."""
 
 import bisect
 import itertools
@@ -11,7 +11,7 @@ from app.planning.cards import Card
 from app.planning.footprint import Footprint
 from app.planning.forecast import card_needs
 from app.planning.graph import Unit
-from app.planning.plan import Arrangement, Rung
+from app.planning.plan import Arrangement, MemorySaving
 
 _GOLDEN = 0.6180339887
 # Text is weighed in fractions of a byte, so that a streamed unit can cost the smallest of them:
@@ -39,38 +39,47 @@ class Stager:
         self._arranged: dict[tuple[object, ...], Arrangement | None] = {}
 
     def arrange(
-        self, cards: Sequence[Card], rung: Rung, *, use_all: bool = False, batch: bool = False
+        self,
+        cards: Sequence[Card],
+        saving: MemorySaving,
+        *,
+        use_all: bool = False,
+        batch: bool = False,
     ) -> Arrangement | None:
         """Alike sets of cards are solved once, and the answer is relabelled."""
         shape = tuple(
             (self.budgets[c.index], c.flops, c.index if self.pins else None) for c in cards
         )
-        key = shape, rung, use_all, batch
+        key = shape, saving, use_all, batch
         if key not in self._arranged:
-            found = self._arrange(cards, rung, use_all)
-            if found and batch and len(cards) > 1 and rung < Rung.BLOCKS_STREAMED:
-                found = self._with_room_for_two(found, cards, rung, use_all)
+            found = self._arrange(cards, saving, use_all)
+            if found and batch and len(cards) > 1 and saving < MemorySaving.BLOCKS_STREAMED:
+                found = self._with_room_for_two(found, cards, saving, use_all)
             positions = {card.index: position for position, card in enumerate(cards)}
             self._arranged[key] = found and _relabel(found, positions)
         found = self._arranged[key]
         return found and _relabel(found, {position: c.index for position, c in enumerate(cards)})
 
     def can_fit(self, cards: Sequence[Card]) -> bool:
-        """Whether the last rung fits, without working out how."""
-        streamed = self._streamed(Rung.BLOCKS_STREAMED, len(self._stream_order))
+        """Whether it fits with everything streamed, without working out how."""
+        streamed = self._streamed(MemorySaving.BLOCKS_STREAMED, len(self._stream_order))
         return self._feasible(cards, streamed, True, 0)
 
-    def _arrange(self, cards: Sequence[Card], rung: Rung, use_all: bool) -> Arrangement | None:
+    def _arrange(
+        self, cards: Sequence[Card], saving: MemorySaving, use_all: bool
+    ) -> Arrangement | None:
         if not set(self.pins.values()) <= {card.index for card in cards}:
             return None
         spread = use_all and len(cards) > 1
-        tiled, count = rung >= Rung.TILED, 0
-        if rung == Rung.BLOCKS_STREAMED:
+        tiled, count = saving >= MemorySaving.TILED, 0
+        if saving == MemorySaving.BLOCKS_STREAMED:
             counts = range(len(self._stream_order) + 1)
             count = bisect.bisect_left(
-                counts, True, key=lambda n: self._feasible(cards, self._streamed(rung, n), tiled, 0)
+                counts,
+                True,
+                key=lambda n: self._feasible(cards, self._streamed(saving, n), tiled, 0),
             )
-        streamed = self._streamed(rung, count)
+        streamed = self._streamed(saving, count)
         if sum(s for n, s in self._stored.items() if n not in streamed) > sum(
             self.budgets[c.index] for c in cards
         ):
@@ -91,21 +100,22 @@ class Stager:
         return None
 
     def _with_room_for_two(
-        self, found: Arrangement, cards: Sequence[Card], rung: Rung, use_all: bool
+        self, found: Arrangement, cards: Sequence[Card], saving: MemorySaving, use_all: bool
     ) -> Arrangement:
         """The solver may fill a card, and without a second picture in flight the others wait."""
         needs = {
-            c.index: card_needs(self.footprint, found, c.index, rung >= Rung.TILED) for c in cards
+            c.index: card_needs(self.footprint, found, c.index, saving >= MemorySaving.TILED)
+            for c in cards
         }
         budgets = {
-            index: self.budgets[index] - need.lane_pool_bytes for index, need in needs.items()
+            index: self.budgets[index] - need.waiting_pool_bytes for index, need in needs.items()
         }
         if all(need.one_picture_bytes <= budgets[index] for index, need in needs.items()):
             return found
-        return Stager(self.footprint, budgets, self.pins)._arrange(cards, rung, use_all) or found
+        return Stager(self.footprint, budgets, self.pins)._arrange(cards, saving, use_all) or found
 
-    def _streamed(self, rung: Rung, blocks: int) -> frozenset[str]:
-        text = self.footprint.text if rung >= Rung.TEXT_STREAMED else []
+    def _streamed(self, saving: MemorySaving, blocks: int) -> frozenset[str]:
+        text = self.footprint.text if saving >= MemorySaving.TEXT_STREAMED else []
         return frozenset(
             [*(p.name for unit in text for p in unit.pieces), *self._stream_order[:blocks]]
         )
@@ -153,9 +163,11 @@ class Stager:
         sums = np.cumsum([0, *(self._resident_bytes(unit, streamed) for unit in units)])
         weights = sums[None, :] - sums[:, None]
         starts, ends = np.indices(weights.shape)
-        visiting = footprint.visiting_bytes((p for unit in units for p in unit.pieces), streamed)
+        streaming = footprint.largest_streamed_bytes(
+            (p for unit in units for p in unit.pieces), streamed
+        )
         denoising = footprint.pool_bytes(
-            segments.denoising_bytes + visiting, footprint.step.convolution_bytes
+            segments.denoising_bytes + streaming, footprint.step.convolution_bytes
         )
         denoising = np.where(ends > starts, denoising, 0)
         decoding = footprint.pool_bytes(
@@ -168,7 +180,7 @@ class Stager:
         decoding = np.maximum(denoising, decoding)
         text = (piece for unit in footprint.text for piece in unit.pieces)
         text_working = footprint.pool_bytes(
-            footprint.text_working_bytes + footprint.visiting_bytes(text, streamed)
+            footprint.text_working_bytes + footprint.largest_streamed_bytes(text, streamed)
         )
         needs = (
             (weights, denoising),

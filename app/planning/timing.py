@@ -32,7 +32,7 @@ def group_seconds(
     host: Host,
     flops: Mapping[int, float],
     exchange_seconds: float,
-    lanes: int,
+    most_in_flight: int,
 ) -> tuple[float, float]:
     """For one picture alone, and per picture of a long batch."""
 
@@ -48,5 +48,5 @@ def group_seconds(
     for unit in (*footprint.text, footprint.vae):
         once += unit.flops / speeds[group[0].cards[unit.pieces[0].name]] / _ONCE_EFFICIENCY
     steps = footprint.work.steps
-    overlapped = max(step / lanes, max(busy), _HOST_SECONDS_PER_STEP)
+    overlapped = max(step / most_in_flight, max(busy), _HOST_SECONDS_PER_STEP)
     return steps * step + once, steps * overlapped + once

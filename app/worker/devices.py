@@ -12,7 +12,7 @@ from app.planning import Host
 from app.protocol import Memory
 from app.worker import virtual
 
-_lane = threading.local()
+_thread = threading.local()
 _CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
@@ -78,7 +78,7 @@ def own_streams(devices: Iterable[torch.device]) -> Iterator[None]:
     A copy between GPUs makes both of their current streams wait, so pictures that shared the
     default streams would run in turn.
     """
-    streams = vars(_lane).setdefault("streams", {})
+    streams = vars(_thread).setdefault("streams", {})
     with contextlib.ExitStack() as stack:
         for device in devices:
             if device.type == "cuda":

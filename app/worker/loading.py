@@ -13,7 +13,7 @@ from torch import nn
 
 from app.checkpoints import Part
 from app.errors import ModelError
-from app.worker import virtual, visiting, weights
+from app.worker import offload, virtual, weights
 from app.worker.upload import Slices, joined_shape, upload
 
 
@@ -78,7 +78,7 @@ def fill(
         stands_in = spot.streamed and empty.dim() > 1
         if stands_in:
             slices = _for_streaming(slices, spot, dtype)
-            values = visiting.stand_in(slices, dtype)
+            values = offload.stand_in(slices, dtype)
         elif tensors is None:
             values = _random(joined_shape(slices), spot.device, spot.dtype).to(dtype)
         else:
@@ -89,7 +89,7 @@ def fill(
             layer = model.get_submodule(path)
             layer._parameters[attribute] = parameter
             if stands_in:
-                visiting.keep_on_host(layer, attribute, slices)
+                offload.keep_on_host(layer, attribute, slices)
         yield parameter.nbytes
     for key, buffer in model.named_buffers():
         path, _, attribute = key.rpartition(".")

@@ -11,7 +11,7 @@ from torch import nn
 from app.checkpoints.lora_sizes import lora_sizes
 from app.checkpoints.single_file import lora_shapes
 from app.errors import BadInput
-from app.jobs import Lora
+from app.requests import Lora
 from app.worker.strategies.tensor import Division
 
 

@@ -85,13 +85,13 @@ def main(connection: Connection, setup: protocol.Setup) -> None:
     logs.take_over_libraries()
     threading.Thread(target=keep_reporting, daemon=True).start()
     attempt(SETUP, service.start)
-    with ThreadPoolExecutor(service.most_at_once) as lanes:
+    with ThreadPoolExecutor(service.most_at_once) as pool:
         while True:
             task_id, task = tasks.get()
             if isinstance(task, Share):
                 service.share(task)
                 continue
-            lanes.submit(attempt, task_id, lambda channel, task=task: service.run(task, channel))  # type: ignore[misc]
+            pool.submit(attempt, task_id, lambda channel, task=task: service.run(task, channel))  # type: ignore[misc]
 
 
 def _service(setup: protocol.Setup) -> Service:

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import torch
 
-from app.jobs import Progress
+from app.events import Progress
 from app.planning import Card, Host, Link
 from app.protocol import LINKING, Measure, TimeCollectives
 from app.routing import link_is_sound

@@ -8,10 +8,10 @@ import torch
 from app.planning.graph import Piece
 from app.protocol import Cell, Load
 from app.worker import loading
+from app.worker.device_locks import DeviceLocks
+from app.worker.offload import load_for_each_call
 from app.worker.strategies.peers import Peers
 from app.worker.strategies.tensor import Division
-from app.worker.turns import Turns
-from app.worker.visiting import visit_for_each_call
 
 
 class PlacedNetworks:
@@ -29,7 +29,9 @@ class PlacedNetworks:
     def dtype(self, component: str) -> torch.dtype:
         return getattr(torch, self._setup.plan.dtypes[component])
 
-    def load(self, peers: Peers | None, turns: Turns, report: Callable[[int, int], None]) -> None:
+    def load(
+        self, peers: Peers | None, locks: DeviceLocks, report: Callable[[int, int], None]
+    ) -> None:
         setup, networks = self._setup, self._setup.stack.networks
         self.models = {name: loading.build(part) for name, part in networks.items()}
         if peers:
@@ -53,9 +55,9 @@ class PlacedNetworks:
             card = self.arrangement.cards[piece.name]
             for path in piece.paths:
                 module = self.models[piece.component].get_submodule(path)
-                turns.guard(module, card)
+                locks.guard(module, card)
                 if piece.name in self.arrangement.streamed or self._spot(piece).fp8:
-                    visit_for_each_call(module, self.device(card), self.dtype(piece.component))
+                    load_for_each_call(module, self.device(card), self.dtype(piece.component))
         self.read_cells()
 
     def _spot(self, piece: Piece) -> loading.Spot:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from app.checkpoints import Stack
-from app.jobs import Notice
+from app.events import Notice
 from app.protocol import Draw
 from app.worker.checks import Checks
 from app.worker.pipelines import Recipe

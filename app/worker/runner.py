@@ -9,21 +9,24 @@ from typing import Any
 
 import torch
 
-from app.jobs import Notice, Progress
+from app.events import Notice, Progress
 from app.planning import precision
 from app.planning.architectures.vae import tile_size
 from app.protocol import LINKING, Draw, Drawn, Load, Report, Share
 from app.routing import CorruptLinkWarning, route
 from app.routing.links import check_links
-from app.worker import devices, loading, pipelines, previews, shortcuts
+from app.worker import devices, loading, pipelines, previews
+from app.worker.block_cache import BlockCache
 from app.worker.checks import Checks
+from app.worker.compile import compile_blocks
+from app.worker.controlnets import skip_idle_controls
+from app.worker.device_locks import DeviceLocks
 from app.worker.loras import Loras
 from app.worker.placed import PlacedNetworks
 from app.worker.prompts import Prompts
 from app.worker.service import Channel, Service, StopRequested
 from app.worker.strategies.guidance import split_guidance
 from app.worker.strategies.peers import Peers, connect
-from app.worker.turns import Turns
 
 _PREVIEW_SECONDS = 0.5
 
@@ -37,9 +40,9 @@ class Runner(Service):
         self.most_at_once = len(cards) + 1
         self._devices = {card: self.networks.device(card) for card in cards}
         self._home = self._devices[self.networks.arrangement.home]
-        self._turns = Turns(self._devices)
+        self._locks = DeviceLocks(self._devices)
         self._peers: Peers | None = None
-        self._block_cache = shortcuts.BlockCache()
+        self._block_cache = BlockCache()
         self._palette: previews.Palette | None = None
         self._preparing = threading.Lock()
         self._checks = Checks(precision.has_bfloat16(setup.host.selected(setup.hardware)))
@@ -71,7 +74,7 @@ class Runner(Service):
         self.share(Share(budgets, alone=True))
         channel.send(Progress("Loading"))
         helpers = {name: loading.helper(part) for name, part in stack.helpers.items()}
-        self.networks.load(self._peers, self._turns, channel.meter("Loading"))
+        self.networks.load(self._peers, self._locks, channel.meter("Loading"))
         models, denoiser = self.networks.models, self.networks.models[stack.denoiser]
         self.pipe = self._recipe.assemble(stack, models | helpers)
         self.pipe.set_progress_bar_config(disable=True)
@@ -80,9 +83,9 @@ class Runner(Service):
         vae.tile_sample_min_size = tile_size(vae.config)
         vae.tile_latent_min_size = vae.tile_sample_min_size // stack.vae_scale
         for name in (stack.denoiser, *stack.controlnets) if hardware.compile else ():
-            shortcuts.compile_blocks(models[name])
+            compile_blocks(models[name])
         if stack.controlnets:
-            shortcuts.skip_idle_controls(self.pipe.controlnet)
+            skip_idle_controls(self.pipe.controlnet)
             if hardware.block_cache:
                 self._block_cache.install(
                     denoiser, self.pipe.controlnet, hardware.block_cache, hardware.via_host
@@ -116,7 +119,7 @@ class Runner(Service):
             self._prepare(task)
             with (
                 devices.own_streams(self._devices.values()),
-                self._turns.picture(check_stop) as turn,
+                self._locks.picture(check_stop) as turn,
             ):
                 return self._draw(task, channel, turn.busy_seconds)
         finally:
@@ -148,7 +151,7 @@ class Runner(Service):
         embeddings = self._prompts.embeddings(task, self._loras.state, channel)
         if task.previews and decodes and not self._palette:
             self._palette = previews.Palette(self.pipe.vae, self._setup.stack.vae_scale, self._home)
-        self._turns.give_way()
+        self._locks.release()
         # A pipeline and its scheduler keep a call's state on themselves.
         pipe = copy.copy(self.pipe)
         pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config)
@@ -167,7 +170,7 @@ class Runner(Service):
             _: Any, index: int, timestep: Any, tensors: dict[str, Any]
         ) -> dict[str, Any]:
             nonlocal stepped, previewed
-            self._turns.give_way()
+            self._locks.release()
             wish = channel.stop.is_set()
             if self._peers.agree_to_stop(wish, (task.seed, index)) if self._peers else wish:
                 raise StopRequested
@@ -193,7 +196,7 @@ class Runner(Service):
             # They are in reference cycles, and would hold GPU memory until a collection.
             for holder in filter(None, (guess, pipe.scheduler, pipe)):
                 vars(holder).clear()
-        self._turns.give_way()
+        self._locks.release()
         phases = {
             "text": encoded - started,
             "VAE encode": looping - encoded,

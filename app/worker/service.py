@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from app.jobs import Progress
+from app.events import Progress
 from app.protocol import Report, Share, Update
 
 _PROGRESS_SECONDS = 0.2

@@ -60,8 +60,8 @@ def test_streamed_pictures_in_flight_equal_the_cpus_and_the_allocator_keeps_its_
         answers = group.run(Draw(jobs.flux(size=(side, side)), "a cat", seed))
         return jobs.pixels(answers[0].image)
 
-    with streaming_flux(models, host) as group, ThreadPoolExecutor(2) as lanes:
-        for seed, made in enumerate(list(lanes.map(draw, range(4)))):
+    with streaming_flux(models, host) as group, ThreadPoolExecutor(2) as pool:
+        for seed, made in enumerate(list(pool.map(draw, range(4)))):
             expected = jobs.stock(tiny.flux(), generator=torch.Generator().manual_seed(seed))
             assert jobs.difference(made, expected) <= 2  # cuDNN rounds to TF32
             assert jobs.difference(made, draw(seed)) == 0

@@ -2,7 +2,8 @@
 
 from PIL import Image
 
-from app.jobs import Control, FluxRequest, InpaintRequest, Progress
+from app.events import Progress
+from app.requests import Control, FluxRequest, InpaintRequest
 from tests.jobs import pictures
 from training import scenes, scoring
 

@@ -13,9 +13,10 @@ from safetensors.torch import load_file, save_file
 from app.engine import history
 from app.engine.status import Watcher
 from app.errors import BadInput, without_secrets
-from app.jobs import Cancelled, Done, Failed, Lora, Progress, Saved
+from app.events import Cancelled, Done, Failed, Progress, Saved
 from app.planning import Card, Host, assumed
 from app.protocol import Failure
+from app.requests import Lora
 from app.settings import log_file
 from tests import jobs, tiny
 from tests.engine.test_pictures import pids, seeded, with_loras

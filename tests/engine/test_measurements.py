@@ -11,7 +11,7 @@ from app.engine import speed_cache
 from app.engine.measurements import Measurements
 from app.engine.processes import Abandoned, WorkerFailed
 from app.engine.speed_cache import Speeds
-from app.jobs import Done, Notice
+from app.events import Done, Notice
 from app.planning import Card, Host, Link, Planner, Workload
 from app.protocol import Failure, Load, Measure
 from app.settings import Hardware
@@ -109,7 +109,10 @@ def test_auto_times_the_collective_and_plans_with_that(engines):
     engine = engines(host=HOST, strategy="auto", gpus=(0, 1), pictures=1)
     job = engine.submit(jobs.flux(steps=20))
     guess = Planner(
-        job.order.stack, job.order.work, replace(engine.fleet.host, collectives={}), job.hardware
+        job.resolved.stack,
+        job.resolved.work,
+        replace(engine.fleet.host, collectives={}),
+        job.hardware,
     )
     assert guess.plan().strategy == "tensor"
     assert isinstance(jobs.ending(job), Done)

@@ -10,9 +10,10 @@ import torch
 
 from app.checkpoints import Selection, describe
 from app.errors import BadInput
-from app.jobs import SAMPLERS, Failed, Lora, Notice, Progress
-from app.planning import Planner, Rung, Workload, assumed, support
+from app.events import Failed, Notice, Progress
+from app.planning import MemorySaving, Planner, Workload, assumed, support
 from app.planning.planner import NAMED_STRATEGIES
+from app.requests import SAMPLERS, Lora
 from app.settings import Hardware
 from tests import jobs, tiny
 from tests.jobs import control, difference, ending, pictures, stock
@@ -116,7 +117,7 @@ def test_streaming_from_host_memory(engines, models, kind, strategy):
     pipe, request = with_loras(kind, (1.0,))
     assert difference(pictures(engine.submit(request))[0], stock(pipe)) <= 1
     loaded = engine.fleet.deployments[0]
-    assert loaded.plan.rung == Rung.BLOCKS_STREAMED
+    assert loaded.plan.saving == MemorySaving.BLOCKS_STREAMED
     assert any(
         c.streamed and c.component == stack.denoiser for c in loaded.groups[0].reports[0].cells
     )
@@ -240,7 +241,7 @@ def test_a_union_net_needs_a_mode_and_takes_it_from_the_map(engines):
     engine = engines()
     with pytest.raises(BadInput, match=r"control mode is missing.*2 depth"):
         engine.submit(jobs.flux(controls=(control(controlnet="union"),)))
-    order = engine.clerk.order(
+    order = engine.resolver.resolve(
         jobs.flux(controls=(control(controlnet="union", preprocess="gray"),)), True, print
     )
     assert order.request.controls[0].mode == 5

@@ -4,7 +4,8 @@ import pytest
 
 from app.engine.fair_queue import PATIENCE, FairQueue
 from app.errors import BadInput
-from app.jobs import Cancelled, Lora
+from app.events import Cancelled
+from app.requests import Lora
 from app.settings import Hardware, Limits
 from tests import jobs
 from tests.jobs import ending, pictures
@@ -21,7 +22,7 @@ def order(*waiting, loaded=("flux",)):
     queue = FairQueue()
     for visitor, models, count in waiting:
         queue.add(Waiting(visitor, models, range(count)))
-    return "".join(job.visitor for job in queue.forecast(loaded))
+    return "".join(job.visitor for job in queue.upcoming(loaded))
 
 
 def test_visitors_take_turns_however_much_they_queue():

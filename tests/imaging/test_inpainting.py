@@ -6,7 +6,7 @@ from PIL import Image
 
 from app.errors import BadInput
 from app.imaging import control, inpainting
-from app.jobs import InpaintRequest
+from app.requests import InpaintRequest
 
 SIDES = st.integers(1, 150)
 

@@ -5,8 +5,9 @@ import pytest
 from PIL import Image
 
 from app.errors import BadInput
+from app.events import Saved
 from app.imaging import metadata
-from app.jobs import Lora, Saved
+from app.requests import Lora
 from tests import jobs
 
 STORED = Path(__file__).parent / "stored"

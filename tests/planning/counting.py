@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 
 from app.checkpoints import Selection
 from app.checkpoints.synthetic import full_size
-from app.jobs import Control, FluxRequest, InpaintRequest, Lora
 from app.planning import Planner, Workload, assumed
 from app.protocol import Draw, Load
+from app.requests import Control, FluxRequest, InpaintRequest, Lora
 from app.settings import Hardware
 from app.units import GIB, parse_cards
 from app.worker import loading, virtual
@@ -74,7 +74,7 @@ def peaks(rig, folder):
         path = folder / "lora.safetensors"
         save_file({key: torch.full(shape, 0.01).half() for key, shape in rig.lora.items()}, path)
         request = replace(request, loras=(Lora(str(path)),))
-    in_flight, counted = min(rig.work.pictures, rig.plan.lanes), {}
+    in_flight, counted = min(rig.work.pictures, rig.plan.most_in_flight), {}
     draws = [
         Draw(request, f"a cat {seed}", seed, rig.plan.tile_vae, rig.work.previews)
         for seed in range(in_flight + (in_flight > 1))
@@ -95,8 +95,8 @@ def peaks(rig, folder):
         with mock.patch("app.worker.runner.connect", LoneRank):
             runner.start(SILENT)
         virtual.machine.reset_counters()  # of the link test, on empty cards
-        with ThreadPoolExecutor(in_flight) as lanes:
-            list(lanes.map(runner.run, draws, [SILENT] * len(draws)))
+        with ThreadPoolExecutor(in_flight) as pool:
+            list(pool.map(runner.run, draws, [SILENT] * len(draws)))
         counted |= {card: virtual.machine.cards[card].peak_bytes for card in runner.networks.cards}
     return counted
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from app.checkpoints import synthetic
 from app.checkpoints.lora_sizes import lora_sizes
 from app.errors import DoesNotFit
-from app.planning import Planner, Rung, Workload, assumed
+from app.planning import MemorySaving, Planner, Workload, assumed
 from app.settings import Hardware
 from tests.planning import counting
 
@@ -51,9 +51,9 @@ class Rig:
                 self.plan.strategy: True,
                 "LoRA": self.lora,
                 "block cache": self.hardware.block_cache,
-                "in flight": min(self.work.pictures, self.plan.lanes) > 1,
+                "in flight": min(self.work.pictures, self.plan.most_in_flight) > 1,
                 "tiling": self.plan.tile_vae,
-                "streaming": self.plan.rung == Rung.BLOCKS_STREAMED,
+                "streaming": self.plan.saving == MemorySaving.BLOCKS_STREAMED,
                 "fp8": self.hardware.fp8,
             }.items()
             if present

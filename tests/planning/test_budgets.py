@@ -9,9 +9,9 @@ from app.catalog import CATALOG
 from app.checkpoints import Selection, describe, resolve
 from app.checkpoints.download import download
 from app.checkpoints.lora_sizes import ELSEWHERE, LoraSize, lora_sizes
-from app.engine import forecasts
+from app.engine import plans
 from app.errors import DoesNotFit
-from app.planning import PRESETS, Card, Host, Link, Planner, Rung, Workload, assumed
+from app.planning import PRESETS, Card, Host, Link, MemorySaving, Planner, Workload, assumed
 from app.settings import Hardware
 from app.units import GIB, MIB
 from tests.planning.test_planner import FLUX, SDXL, planner
@@ -28,26 +28,26 @@ def test_decoding_is_budgeted_with_cudnns_workspace(side, least_mib):
 
 def test_room_for_the_tensors_alone_is_not_enough():
     gpu = planner(SDXL, "24GiB").plan().gpus[0]
-    rungs = [
-        planner(SDXL, assumed([GIB + n])).plan().rung for n in (gpu.needed_bytes, gpu.peak_bytes)
+    savings = [
+        planner(SDXL, assumed([GIB + n])).plan().saving for n in (gpu.needed_bytes, gpu.peak_bytes)
     ]
-    assert rungs == [Rung.RESIDENT, Rung.TILED]
+    assert savings == [MemorySaving.RESIDENT, MemorySaving.TILED]
 
 
 def test_each_picture_in_flight_has_a_pool_that_keeps_its_streamed_block():
     roomy = assumed([24 * GIB] * 2)
     streaming = planner(FLUX, "2x12GiB").plan()
     one, three = (planner(FLUX, roomy, pictures=n).refit(streaming) for n in (1, 3))
-    assert three.lanes == 3
+    assert three.most_in_flight == 3
     for alone, shared in zip(one.gpus, three.gpus, strict=True):
-        assert alone.lane_bytes < alone.working_bytes - 200 * MIB
-        assert shared.needed_bytes - alone.needed_bytes > 2 * (alone.lane_bytes + 250 * MIB)
+        assert alone.waiting_bytes < alone.working_bytes - 200 * MIB
+        assert shared.needed_bytes - alone.needed_bytes > 2 * (alone.waiting_bytes + 250 * MIB)
 
 
 @pytest.mark.parametrize("cards", ["2x22731MiB", "3x16GiB", "24GiB,16GiB,12GiB"])
 def test_a_batch_is_cut_so_that_a_second_pictures_pool_has_room(cards):
     plan = planner(FLUX, cards, pictures=8, prefer="throughput").plan()
-    assert (plan.rung, plan.lanes >= 2) == (Rung.RESIDENT, True)
+    assert (plan.saving, plan.most_in_flight >= 2) == (MemorySaving.RESIDENT, True)
 
 
 def test_bfloat16_is_refused_on_a_card_that_emulates_it():
@@ -101,7 +101,7 @@ def test_plan_prints_host_memory_and_the_download(cli, hub):
 
 def test_what_is_cached_is_not_counted_as_a_download(hub, models):
     def size(selection):
-        return forecasts.download_size(planner(describe(selection), "24GiB", side=64))
+        return plans.download_size(planner(describe(selection), "24GiB", side=64))
 
     files = hub.add("someone/sdxl", models / "inpaint")
     own = Selection("inpaint", "someone/sdxl")

@@ -7,7 +7,7 @@ import pytest
 
 from app import catalog
 from app.checkpoints import Selection, describe
-from app.planning import Rung, Workload
+from app.planning import MemorySaving, Workload
 from app.planning.footprint import Footprint
 from app.units import MIB
 from app.worker import loading, virtual
@@ -104,7 +104,7 @@ def test_a_rank_that_does_not_decode_is_forecast_by_its_encoding():
 @pytest.mark.parametrize("cards", ["24GiB", "2x12GiB"])
 def test_full_size_flux_runs_on_small_cards_by_streaming(cards):
     plan = assert_forecast_holds(Counted(counting.flux(), cards, (1024, 1024)), (1024, 1024))
-    assert plan.rung == Rung.BLOCKS_STREAMED
+    assert plan.saving == MemorySaving.BLOCKS_STREAMED
     assert any("stream through a GPU" in note for note in plan.notes)
 
 
@@ -116,7 +116,7 @@ def test_flux_on_two_a10s_is_balanced_and_quiet():
         crossed = sum(n for link, n in machine.copied_bytes.items() if "cpu" not in link)
         return np.array([*(card.flops for card in machine.cards), crossed], dtype=float)
 
-    assert assert_forecast_holds(counted, size).rung == Rung.RESIDENT
+    assert assert_forecast_holds(counted, size).saving == MemorySaving.RESIDENT
     two_steps = totals(virtual.machine)
     first, second, crossed = two_steps - totals(counted.draw(size, steps=1)[1])
     assert max(first, second) / (first + second) <= 0.55

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from app.checkpoints import Selection, describe
 from app.errors import BadInput, DoesNotFit
-from app.planning import PRESETS, Arrangement, Card, Host, Planner, Rung, Workload, assumed
+from app.planning import PRESETS, Arrangement, Card, Host, MemorySaving, Planner, Workload, assumed
 from app.planning.forecast import card_needs
 from app.settings import Hardware
 from app.units import GIB, parse_cards
@@ -113,7 +113,7 @@ def test_small_cases_equal_exhaustive_search(host):
         for text in deals(footprint.text, order)
         for card in order
     )
-    found = stager.arrange(host.cards, Rung.RESIDENT)
+    found = stager.arrange(host.cards, MemorySaving.RESIDENT)
     assert (found and cost(found.cards)) == min(filter(None, costs), default=None)
 
 
@@ -149,28 +149,28 @@ def test_what_auto_chooses(stack, cards, options, expected):
 
 def test_tensor_fits_flux_on_two_a10s():
     plan = planner(FLUX, "2x22731MiB", strategy="tensor").plan()
-    assert (plan.rung, plan.fits) == (Rung.RESIDENT, True)
+    assert (plan.saving, plan.fits) == (MemorySaving.RESIDENT, True)
 
 
 @pytest.mark.parametrize(
-    ("cards", "rung"),
+    ("cards", "saving"),
     [
-        ("40GiB", Rung.RESIDENT),
-        ("37.5GiB", Rung.TILED),
-        ("32GiB", Rung.TEXT_STREAMED),
-        ("24GiB", Rung.BLOCKS_STREAMED),
+        ("40GiB", MemorySaving.RESIDENT),
+        ("37.5GiB", MemorySaving.TILED),
+        ("32GiB", MemorySaving.TEXT_STREAMED),
+        ("24GiB", MemorySaving.BLOCKS_STREAMED),
     ],
 )
-def test_it_steps_down_no_further_than_it_must(cards, rung):
+def test_it_steps_down_no_further_than_it_must(cards, saving):
     plan = planner(FLUX, cards).plan()
-    assert plan.rung == rung
-    assert bool(plan.notes) == (rung > Rung.RESIDENT)
+    assert plan.saving == saving
+    assert bool(plan.notes) == (saving > MemorySaving.RESIDENT)
 
 
 def test_fp8_is_only_ever_a_choice_and_says_what_it_does():
     plain, fp8 = (planner(FLUX, "24GiB", fp8=on).plan() for on in (False, True))
     assert any("--fp8" in note for note in plain.notes)
-    assert fp8.rung < plain.rung
+    assert fp8.saving < plain.saving
     assert "changes the picture" in fp8.notes[-1]
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from app.worker import shortcuts
+from app.worker import compile as compiling
 
 
 class BasicTransformerBlock(nn.Module):
@@ -13,7 +13,7 @@ class BasicTransformerBlock(nn.Module):
         return states + len(variant)
 
 
-@pytest.mark.parametrize("limit", [shortcuts.COMPILED_VARIANTS, 5])
+@pytest.mark.parametrize("limit", [compiling.COMPILED_VARIANTS, 5])
 def test_every_variant_is_compiled_however_many_came_before(monkeypatch, limit):
     graphs = []
 
@@ -22,10 +22,10 @@ def test_every_variant_is_compiled_however_many_came_before(monkeypatch, limit):
         return graph
 
     torch.compiler.reset()
-    monkeypatch.setattr(shortcuts, "COMPILED_VARIANTS", limit)
+    monkeypatch.setattr(compiling, "COMPILED_VARIANTS", limit)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
-    shortcuts.compile_blocks(block := BasicTransformerBlock())
-    with ThreadPoolExecutor(1) as lane:  # as in a worker, not the thread that loaded it
-        sums = lane.map(lambda n: block(torch.zeros(()), "x" * n).item(), range(12))
+    compiling.compile_blocks(block := BasicTransformerBlock())
+    with ThreadPoolExecutor(1) as pool:  # as in a worker, not the thread that loaded it
+        sums = pool.map(lambda n: block(torch.zeros(()), "x" * n).item(), range(12))
         assert list(sums) == list(range(12))
     assert len(graphs) == 12

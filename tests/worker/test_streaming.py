@@ -10,14 +10,14 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from app.checkpoints import Selection, resolve
-from app.jobs import Lora
 from app.planning import Planner, Workload, assumed
 from app.protocol import Draw, Load
+from app.requests import Lora
 from app.settings import Hardware
-from app.worker import visiting
+from app.worker import offload
+from app.worker.device_locks import DeviceLocks
 from app.worker.runner import Runner
 from app.worker.service import StopRequested
-from app.worker.turns import Turns
 from app.worker.upload import Staging
 from tests import jobs, tiny
 from tests.planning.counting import SILENT, LoneRank
@@ -31,12 +31,12 @@ def test_a_picture_cancelled_at_a_blocks_door_leaves_the_one_inside_alone(machin
         block.to(device, torch.float8_e4m3fn)
     expected = block[1].weight.cpu().float().sum(dim=1)
     block[0].register_forward_hook(lambda *_: (inside.set(), go_on.wait(60))[0])
-    turns = Turns({0: device})
-    turns.guard(block, 0)
-    visiting.visit_for_each_call(block, device, torch.float32)
+    locks = DeviceLocks({0: device})
+    locks.guard(block, 0)
+    offload.load_for_each_call(block, device, torch.float32)
 
     def draw(check_stop):
-        with turns.picture(check_stop):
+        with locks.picture(check_stop):
             return block(torch.ones(4, device=device)).cpu()
 
     def cancelled():
@@ -96,7 +96,7 @@ def test_streamed_weights_stay_in_their_file_and_give_the_resident_picture(
     kept = [
         part
         for layer in layers
-        for parts in vars(layer).get(visiting._STREAMED, {}).values()
+        for parts in vars(layer).get(offload._STREAMED, {}).values()
         for part in parts
     ]
     ranges = mapped_ranges()

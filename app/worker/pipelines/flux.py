@@ -6,8 +6,8 @@ import torch
 from diffusers import FluxControlNetPipeline
 
 from app.checkpoints import Stack
-from app.jobs import FluxRequest
 from app.protocol import Draw
+from app.requests import FluxRequest
 
 
 def assemble(stack: Stack, parts: dict[str, Any]) -> Any:

@@ -6,8 +6,8 @@ import diffusers
 import torch
 
 from app.checkpoints import Stack
-from app.jobs import InpaintRequest
 from app.protocol import Draw
+from app.requests import InpaintRequest
 
 _SAMPLERS: dict[str, tuple[str, dict[str, Any]]] = {
     "euler": ("EulerDiscreteScheduler", {}),

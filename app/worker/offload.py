@@ -36,11 +36,11 @@ class _Replaced(threading.local):
         self.entries: list[tuple[dict[str, Any], str, torch.Tensor]] = []
 
 
-def visit_for_each_call(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Only one thread may be in the module at a time, which taking turns on its card ensures."""
+def load_for_each_call(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Only one thread may be in the module at a time, which its card's lock ensures."""
     replaced = _Replaced()
 
-    def visitor(layer: nn.Module, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    def computable(layer: nn.Module, name: str, tensor: torch.Tensor) -> torch.Tensor:
         wide = dtype if tensor.dtype == torch.float8_e4m3fn else tensor.dtype
         if slices := vars(layer).get(_STREAMED, {}).get(name):
             return upload(slices, device, wide)
@@ -53,7 +53,7 @@ def visit_for_each_call(module: nn.Module, device: torch.device, dtype: torch.dt
                 for name, tensor in table.items():
                     if tensor is not None:
                         replaced.entries.append((table, name, tensor))
-                        table[name] = visitor(layer, name, tensor)
+                        table[name] = computable(layer, name, tensor)
 
     def leave(*_: Any) -> None:
         while replaced.entries:

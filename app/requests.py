@@ -1,10 +1,10 @@
-"""Requests, which check themselves, and the events that a job emits.
+"""Requests, which check themselves.
 
 A field left as ``None`` takes the model's recommended value.
 """
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, ClassVar
@@ -186,52 +186,3 @@ class InpaintRequest(Request):
                 f"{self.steps} steps at strength {self.strength} leave no step to run. "
                 "Raise steps or strength."
             )
-
-
-@dataclass(frozen=True)
-class Queued:
-    position: int  # 1 is next
-    wait_seconds: float | None  # None until a picture has been timed
-
-
-@dataclass(frozen=True)
-class Progress:
-    stage: str
-    done: int = 0
-    total: int = 0
-    picture: int | None = None
-    preview: Image.Image | None = None
-
-
-@dataclass(frozen=True)
-class Notice:
-    text: str
-
-
-@dataclass(frozen=True)
-class Saved:
-    picture: int
-    path: Path
-    seed: int
-
-
-@dataclass(frozen=True)
-class Done:
-    seconds: float = 0.0  # from the first picture's start, so without waiting and loading
-    phase_seconds: Mapping[str, float] = field(default_factory=dict)
-    busy_seconds: Mapping[int, float] = field(default_factory=dict)  # by GPU
-
-
-@dataclass(frozen=True)
-class Failed:
-    message: str
-    bad_input: bool = False
-
-
-@dataclass(frozen=True)
-class Cancelled:
-    pass
-
-
-Ending = Done | Failed | Cancelled
-Event = Queued | Progress | Notice | Saved | Ending

@@ -18,16 +18,16 @@ from app.errors import BadInput
 from app.imaging import inpainting
 from app.imaging.control import Size, size_like
 from app.imaging.reading import read_picture
-from app.jobs import MAX_SEED, Control, FluxRequest, InpaintRequest, Request
 from app.planning import Workload
 from app.protocol import Update
+from app.requests import MAX_SEED, Control, FluxRequest, InpaintRequest, Request
 from app.settings import Settings
 
 _Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
-class Order:
+class Resolved:
     """A request with nothing left open."""
 
     request: Request  # as the user's pictures are
@@ -49,7 +49,7 @@ def _or(value: _Value | None, default: _Value) -> _Value:
     return default if value is None else value
 
 
-class Clerk:
+class Resolver:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.library = Library(settings)
@@ -87,7 +87,7 @@ class Clerk:
             self.reference(base, kind, owner) if base else None,
         )
 
-    def order(self, request: Request, owner: bool, update: Callable[[Update], None]) -> Order:
+    def resolve(self, request: Request, owner: bool, update: Callable[[Update], None]) -> Resolved:
         self._check_limits(request)
         controls = request.controls if isinstance(request, FluxRequest) else ()
         # A second control that names no ControlNet shares the first one's.
@@ -131,7 +131,7 @@ class Clerk:
             controls=len(controls),
             guided=(request.guidance or 0) > 1,
         )
-        return Order(request, inputs, selection, work, stack)
+        return Resolved(request, inputs, selection, work, stack)
 
     def check_size(self, size: Size, stack: Stack) -> None:
         (width, height), multiple = size, stack.size_multiple

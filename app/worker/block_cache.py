@@ -1,7 +1,6 @@
-"""Ways to do less work in a step. Each wraps a ``forward`` from outside."""
+"""First-block caching, which wraps each block's ``forward`` from outside."""
 
 import functools
-import logging
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,53 +9,6 @@ import torch
 from torch import nn
 
 from app.routing.links import transfer
-
-_log = logging.getLogger(__name__)
-COMPILED_VARIANTS = 128  # of one block class: each card, size and set of LoRAs takes some
-
-
-def skip_idle_controls(multi: Any) -> None:
-    """diffusers runs a ControlNet even when it then multiplies the result by zero."""
-    forward = multi.forward
-
-    def call(**kwargs: Any) -> Any:
-        scales = kwargs["conditioning_scale"]
-        active = [index for index, scale in enumerate(scales) if scale]
-        if len(active) == len(scales):
-            return forward(**kwargs)
-        if not active:
-            return None, None
-        for name in ("controlnet_cond", "controlnet_mode", "conditioning_scale"):
-            kwargs[name] = [kwargs[name][index] for index in active]
-        nets = multi.nets if len(multi.nets) == 1 else [multi.nets[index] for index in active]
-        return type(multi)(nets).forward(**kwargs)
-
-    multi.forward = call
-
-
-def compile_blocks(model: Any) -> None:
-    """Compile ``forward`` and not the call, which leaves the hooks outside the graph."""
-    for module in model.modules():
-        if type(module).__name__ in (
-            "FluxTransformerBlock",
-            "FluxSingleTransformerBlock",
-            "BasicTransformerBlock",
-        ):
-            module.forward = functools.partial(_call_compiled, torch.compile(module.forward))
-
-
-def _call_compiled(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Past its limit of variants, Dynamo would run new ones uncompiled and say nothing."""
-    # For each call, since its settings belong to a thread.
-    with torch._dynamo.config.patch(
-        recompile_limit=COMPILED_VARIANTS, fail_on_recompile_limit_hit=True
-    ):
-        try:
-            return forward(*args, **kwargs)
-        except torch._dynamo.exc.FailOnRecompileLimitHit:
-            _log.warning("The compiled variants are dropped, to make room for new ones")
-            torch.compiler.reset()
-            return forward(*args, **kwargs)
 
 
 class BlockCache(threading.local):

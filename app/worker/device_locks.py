@@ -1,4 +1,4 @@
-"""Pictures in flight take turns on each card, like parts on an assembly line."""
+"""A lock for each card, so that the pictures in flight run on it one at a time."""
 
 import contextlib
 import threading
@@ -14,8 +14,8 @@ from app.worker.devices import finish, run_on_cores
 
 
 @dataclass
-class Turn:
-    """One picture's way through the cards. It holds one at a time, so none can deadlock."""
+class Holder:
+    """One picture. It holds one card at a time, so none can deadlock."""
 
     check_stop: Callable[[], None]
     busy_seconds: dict[int, float] = field(default_factory=lambda: defaultdict(float))
@@ -23,41 +23,41 @@ class Turn:
     since: float = 0.0
 
 
-class Turns:
+class DeviceLocks:
     def __init__(self, devices: Mapping[int, torch.device]) -> None:
         self._devices = devices
         self._locks = {card: threading.Lock() for card in devices}
         self._thread = threading.local()
 
     def guard(self, module: nn.Module, card: int) -> None:
-        module.register_forward_pre_hook(lambda *_: self.take(card))
+        module.register_forward_pre_hook(lambda *_: self.acquire(card))
 
     @contextlib.contextmanager
-    def picture(self, check_stop: Callable[[], None]) -> Iterator[Turn]:
-        self._thread.turn = turn = Turn(check_stop)
+    def picture(self, check_stop: Callable[[], None]) -> Iterator[Holder]:
+        self._thread.holder = holder = Holder(check_stop)
         try:
-            yield turn
+            yield holder
         finally:
-            self.give_way()
-            del self._thread.turn
+            self.release()
+            del self._thread.holder
 
-    def take(self, card: int) -> None:
-        turn: Turn = self._thread.turn
-        turn.check_stop()
-        if turn.card != card:
-            self.give_way()
+    def acquire(self, card: int) -> None:
+        holder: Holder = self._thread.holder
+        holder.check_stop()
+        if holder.card != card:
+            self.release()
             self._locks[card].acquire()
             if self._devices[card].type == "cpu":
                 run_on_cores([card])
-            turn.card, turn.since = card, time.perf_counter()
+            holder.card, holder.since = card, time.perf_counter()
 
-    def give_way(self) -> None:
-        turn: Turn = self._thread.turn
-        if (card := turn.card) is None:
+    def release(self) -> None:
+        holder: Holder = self._thread.holder
+        if (card := holder.card) is None:
             return
         try:
             finish(self._devices[card])  # the card is free when its work is done, not when queued
         finally:
-            turn.busy_seconds[card] += time.perf_counter() - turn.since
-            turn.card = None
+            holder.busy_seconds[card] += time.perf_counter() - holder.since
+            holder.card = None
             self._locks[card].release()

@@ -6,7 +6,7 @@ from typing import Any
 
 from app.checkpoints import Stack, describe
 from app.checkpoints.download import download_bytes
-from app.engine.orders import Clerk, recommended, workload
+from app.engine.resolve import Resolver, recommended, workload
 from app.errors import BadInput, DoesNotFit
 from app.imaging.control import Size, size_like
 from app.planning import PRESETS, Host, Plan, Planner, Workload, assumed, report
@@ -26,18 +26,18 @@ class Question:
     steps: int | None = None
 
 
-def subject(clerk: Clerk, question: Question, owner: bool = True) -> tuple[Stack, Workload]:
+def subject(resolver: Resolver, question: Question, owner: bool = True) -> tuple[Stack, Workload]:
     if question.kind not in ("flux", "inpaint"):
         raise BadInput("pipeline must be flux or inpaint.")
     nets = list(question.controlnets) if question.kind == "flux" else []
-    selection = clerk.selection(
+    selection = resolver.selection(
         question.kind, question.model, nets, question.vae, question.base, owner
     )
     stack = describe(selection)
     size = question.size or size_like(question.shape, stack.native_size, stack.size_multiple)
-    clerk.check_size(size, stack)
+    resolver.check_size(size, stack)
     steps = question.steps or recommended(selection, stack).steps or 1
-    loras = [clerk.reference(name, "lora", owner) for name in question.loras]
+    loras = [resolver.reference(name, "lora", owner) for name in question.loras]
     return stack, workload(size, steps, loras, controls=len(nets))
 
 

@@ -5,7 +5,8 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field, replace
 
 from app.engine import Job
-from app.jobs import Ending, Notice, Progress, Queued, Request, Saved
+from app.events import Ending, Notice, Progress, Queued, Saved
+from app.requests import Request
 from components.studio import Studio, explained
 
 _POLL_SECONDS = 0.1
