@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from training import evaluation, examples, export, flux, inpaint, text, vae
+from training import edit, evaluation, examples, export, flux, inpaint, text, vae
 
 _PACKAGE = Path(__file__).parent
 
@@ -19,6 +19,7 @@ def _export(work: Path, assets: Path) -> None:
 def _score(work: Path, assets: Path) -> None:
     scores = evaluation.score_flux(assets / "demo", work / "flux-samples.png")
     scores |= evaluation.score_inpaint(assets / "demo", work / "inpaint-samples.png")
+    scores |= evaluation.score_edit(assets / "demo", work / "edit-samples.png")
     for name, score in scores.items():
         print(f"{name}: {score:.3f}")
 
@@ -30,6 +31,9 @@ STAGES: dict[str, Callable[[Path, Path], None]] = {
     "flux": lambda work, _: flux.train(work),
     "inpaint": lambda work, _: inpaint.train(work),
     "export": _export,
+    # The editor builds on the exported Flux, so it can be trained again without the rest.
+    "edit": lambda work, assets: edit.train(work, assets / "demo"),
+    "export-edit": lambda work, assets: export.write_editor(assets / "demo", edit.trained(work)),
     "score": _score,
 }
 

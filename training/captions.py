@@ -71,6 +71,26 @@ def varied_caption(meaning: Meaning, rng: Random) -> str:
     return text.capitalize() if rng.random() < 0.2 else text
 
 
+def varied_instruction(subject: str, colour: str, rng: Random) -> str:
+    """One of many ways to ask that `subject` (a shape, "shapes" or "background") be `colour`."""
+    noun = f"{rng.choice(['the ', 'the ', 'the ', ''])}{subject}"
+    if subject == "shapes":
+        noun = rng.choice([noun, noun, "it", "it", "them", "the shape", "all the shapes"])
+    verb = rng.choice(["paint", "turn", "colour", "color", "recolour", _stray_word(rng)])
+    text = rng.choices(
+        [
+            f"make {noun} {colour}",
+            f"{verb} {noun} {colour}",
+            f"{rng.choice(['change', 'set', verb])} {noun} {rng.choice(['to', 'in'])} {colour}",
+            f"{noun} {rng.choice(['should be', 'is'])} {colour}",
+            f"{rng.choice(['', _article(colour)])} {colour} {subject}".strip(),
+        ],
+        weights=[8, 3, 3, 1, 1],
+    )[0]
+    text = rng.choices(["", "please "], weights=[12, 1])[0] + text + rng.choice(["", "", "", "."])
+    return text.capitalize() if rng.random() < 0.2 else text
+
+
 def _stray_word(rng: Random) -> str:
     if rng.random() < 0.4:
         return rng.choice(FILLERS)

@@ -1,14 +1,21 @@
 """Scores the exported models on unseen scenes, through the stock pipelines."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
 import numpy as np
 import torch
-from diffusers import FluxControlNetModel, FluxControlNetPipeline, StableDiffusionXLInpaintPipeline
+from diffusers import (
+    FluxControlNetModel,
+    FluxControlNetPipeline,
+    FluxKontextPipeline,
+    StableDiffusionXLInpaintPipeline,
+)
 from PIL import Image
 
-from training import scenes, scoring
+from training import edits, scenes, scoring
 from training.scenes import SIZE, Picture
 
 FLUX_SETTINGS = {
@@ -17,6 +24,7 @@ FLUX_SETTINGS = {
     "controlnet_conditioning_scale": 0.8,
 }
 INPAINT_SETTINGS = {"num_inference_steps": 8, "guidance_scale": 1.5, "strength": 1.0}
+EDIT_SETTINGS = {"num_inference_steps": 8, "guidance_scale": 2.5}
 
 
 def score_flux(demo: Path, sheet: Path, **overrides: float) -> dict[str, float]:
@@ -64,6 +72,43 @@ def score_inpaint(demo: Path, sheet: Path, **overrides: float) -> dict[str, floa
     return {
         "inpainted colour": mean(scoring.is_repainted(*result) for result in results),
         "change outside the mask": mean(scoring.change_outside(*result) for result in results),
+    }
+
+
+def score_edit(demo: Path, sheet: Path, count: int = 50, **overrides: float) -> dict[str, float]:
+    pipeline = FluxKontextPipeline.from_pretrained(demo / "edit")
+    pipeline.set_progress_bar_config(disable=True)
+    tasks, drawn = edits.unseen_edits(count), []
+    for seed, task in enumerate(tasks):
+        output = pipeline(
+            image=Image.fromarray(task.picture),
+            prompt=task.prompt,
+            height=SIZE,
+            width=SIZE,
+            # Without these two the pipeline enlarges both pictures to about a megapixel.
+            max_area=SIZE * SIZE,
+            _auto_resize=False,
+            max_sequence_length=pipeline.tokenizer_2.model_max_length,
+            generator=torch.Generator().manual_seed(seed),
+            **EDIT_SETTINGS | overrides,
+        )
+        drawn.append(np.asarray(output.images[0]))
+    _save_sheet(sheet, list(zip([task.solved for task in tasks], drawn, strict=True)))
+    candidates = {
+        "editor": drawn,
+        "unedited": [task.picture for task in tasks],
+        "every shape painted": [replace(task, subject="shapes").solved for task in tasks],
+    }
+    measures: dict[str, Callable[[Picture, edits.Edit], float]] = {
+        "named area recoloured": scoring.is_recoloured,
+        "the rest kept": scoring.keeps_the_rest,
+        "both": scoring.is_edited,
+        "change outside the area": scoring.change_outside,
+    }
+    return {
+        f"{candidate}, {name}": mean(map(measure, pictures, tasks))
+        for candidate, pictures in candidates.items()
+        for name, measure in measures.items()
     }
 
 

@@ -1,9 +1,16 @@
 """Writes the models in the folder layout of the real checkpoints."""
 
+import json
+import shutil
 from pathlib import Path
 
 import torch
-from diffusers import AutoencoderKL, FluxPipeline, StableDiffusionXLInpaintPipeline
+from diffusers import (
+    AutoencoderKL,
+    FluxPipeline,
+    FluxTransformer2DModel,
+    StableDiffusionXLInpaintPipeline,
+)
 from torch import nn
 
 from training import models
@@ -33,6 +40,15 @@ def write_demo(
         unet=unet,
         add_watermarker=False,
     ).save_pretrained(folder / "inpaint")
+
+
+def write_editor(folder: Path, transformer: FluxTransformer2DModel) -> None:
+    """A copy of the demo Flux with another transformer, as Kontext is of the real one."""
+    shutil.copytree(folder / "flux", folder / "edit", dirs_exist_ok=True)
+    transformer.save_pretrained(folder / "edit" / "transformer")
+    index = folder / "edit" / "model_index.json"
+    contents = json.loads(index.read_text()) | {"_class_name": "FluxKontextPipeline"}
+    index.write_text(json.dumps(contents, indent=2) + "\n")
 
 
 def _sdxl_layout(vae: AutoencoderKL) -> AutoencoderKL:

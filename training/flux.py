@@ -5,7 +5,6 @@ from random import Random
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from training import models, scenes, text, vae
 from training.captions import SHAPES, Meaning, varied_caption
@@ -73,15 +72,9 @@ def _noise_levels() -> Tensor:
 def _dataset(work: Path) -> dict[str, Tensor]:
     rng, autoencoder = Random("flux"), vae.trained(work)
     drawn = [scenes.random_scene(rng) for _ in range(_SCENES)]
-
-    def packed(pictures: list[scenes.Picture]) -> Tensor:
-        config = autoencoder.config
-        latents = (vae.encode(autoencoder, pictures) - config.shift_factor) * config.scaling_factor
-        return functional.pixel_unshuffle(latents, 2).flatten(2).mT.contiguous()
-
     return {
-        "latents": packed([scene.picture for scene in drawn]),
-        "edges": packed([scenes.edge_map(scene.picture) for scene in drawn]),
+        "latents": vae.flux_tokens(autoencoder, [scene.picture for scene in drawn]),
+        "edges": vae.flux_tokens(autoencoder, [scenes.edge_map(scene.picture) for scene in drawn]),
         **text.flux_embeddings(text.trained(work), [_caption(scene, rng) for scene in drawn]),
     }
 

@@ -27,6 +27,8 @@ LATENT_CHANNELS = 4
 LATENT_SIZE = SIZE // DOWNSCALE
 TEXT_WIDTH = 32
 FLOW_SHIFT = 3.0
+# Only the first axis tells the reference picture's tokens from the target's.
+EDIT_ROPE_AXES = (4, 8, 8)
 
 
 def vae(**overrides: Any) -> AutoencoderKL:
@@ -85,6 +87,20 @@ def flux_denoisers() -> nn.ModuleDict:
             "transformer": FluxTransformer2DModel(num_layers=3, num_single_layers=5, **shared),
             "controlnet": FluxControlNetModel(num_layers=2, num_single_layers=0, **shared),
         }
+    )
+
+
+def edit_transformer() -> FluxTransformer2DModel:
+    return FluxTransformer2DModel(
+        in_channels=4 * LATENT_CHANNELS,
+        num_layers=2,
+        num_single_layers=3,
+        num_attention_heads=4,
+        attention_head_dim=sum(EDIT_ROPE_AXES),
+        joint_attention_dim=TEXT_WIDTH,
+        pooled_projection_dim=TEXT_WIDTH,
+        guidance_embeds=True,
+        axes_dims_rope=EDIT_ROPE_AXES,
     )
 
 

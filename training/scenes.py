@@ -16,7 +16,7 @@ Mask = NDArray[np.bool_]  # height x width
 SIZE = 64
 _OVERSAMPLE = 4
 # Canny's upper threshold misses an outline unless some channel steps by about this much.
-_MIN_CONTRAST = 100
+MIN_CONTRAST = 100
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def blank(colour: Rgb) -> Picture:
 
 def random_scene(rng: Random) -> Scene:
     colour = rng.choice(list(COLOURS))
-    background = rng.choice([name for name in COLOURS if _contrast(name, colour) >= _MIN_CONTRAST])
+    background = rng.choice([name for name in COLOURS if contrast(name, colour) >= MIN_CONTRAST])
     count = rng.choices([1, 2, 3], weights=[6, 3, 1])[0]
     cover, shapes = np.zeros((SIZE, SIZE), np.float32), []
     for _ in range(20 * count):
@@ -178,5 +178,5 @@ def _any_colour(rng: Random) -> Rgb:
     return rng.randrange(256), rng.randrange(256), rng.randrange(256)
 
 
-def _contrast(first: str, second: str) -> int:
+def contrast(first: str, second: str) -> int:
     return max(abs(a - b) for a, b in zip(COLOURS[first], COLOURS[second], strict=True))

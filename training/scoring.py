@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from training.captions import COLOURS
+from training.edits import Edit
 from training.scenes import Mask, Repaint, Scene
 
 _PALETTE = np.array(list(COLOURS.values()), dtype=np.float32)
@@ -39,7 +40,22 @@ def is_repainted(picture: ArrayLike, task: Repaint) -> bool:
     return colour_in(picture, task.mask) == task.colour
 
 
-def change_outside(picture: ArrayLike, task: Repaint) -> float:
+def is_recoloured(picture: ArrayLike, task: Edit) -> bool:
+    """Whether every part that the prompt names has the prompted colour."""
+    return all(colour_in(picture, task.regions[part]) == task.colour for part in task.named)
+
+
+def keeps_the_rest(picture: ArrayLike, task: Edit) -> bool:
+    """Whether every part that the prompt does not name has the colour it had."""
+    others = (part for part in task.colours if part not in task.named)
+    return all(colour_in(picture, task.regions[part]) == task.colours[part] for part in others)
+
+
+def is_edited(picture: ArrayLike, task: Edit) -> bool:
+    return is_recoloured(picture, task) and keeps_the_rest(picture, task)
+
+
+def change_outside(picture: ArrayLike, task: Repaint | Edit) -> float:
     """Mean absolute change of the unmasked pixels, in levels out of 255."""
     return float(np.abs(_rgb(picture) - task.picture)[~task.mask].mean())
 

@@ -68,6 +68,12 @@ def encode(vae: AutoencoderKL, pictures: Sequence[Picture]) -> Tensor:
     return torch.cat([vae.encode(batch).latent_dist.sample() for batch in batches]).contiguous()
 
 
+def flux_tokens(vae: AutoencoderKL, pictures: Sequence[Picture]) -> Tensor:
+    """Latents as a Flux transformer takes them: standardised, and packed in 2 x 2 patches."""
+    latents = (encode(vae, pictures) - vae.config.shift_factor) * vae.config.scaling_factor
+    return functional.pixel_unshuffle(latents, 2).flatten(2).mT.contiguous()
+
+
 def to_pixels(pictures: Sequence[Picture]) -> Tensor:
     return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2) / 127.5 - 1
 
