@@ -5,13 +5,14 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import platformdirs
 
 from app.errors import BadInput
 from app.units import MIB, parse_bytes, parse_cards
 
+StrategyName = Literal["stages", "replicas", "guidance", "tensor"]
 STRATEGIES = ("auto", "stages", "replicas", "guidance", "tensor")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 PREFERENCES = ("latency", "throughput")
