@@ -1,15 +1,19 @@
-"""Arguments, then Settings, then a command. Bad input exits 2 with one message."""
+"""Arguments, then Settings, then a command. Bad input exits 2 with one message.
+
+What is slow to import is imported inside ``main``, so that an early Ctrl-C is quiet too.
+"""
 
 import argparse
+import contextlib
 import importlib
+import os
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from app import __version__, settings
-from app.commands.request_flags import add_tasks
+from app import __version__
 from app.errors import BadInput, StudioError
 
 _COMMANDS = {
@@ -19,6 +23,7 @@ _COMMANDS = {
     "doctor": "check the GPUs, and print a report",
     "bench": "time the strategies against stock diffusers",
 }
+_INTERRUPTED, _READER_GONE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,19 +32,51 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _settings_flags(parser: argparse.ArgumentParser, serving: bool) -> None:
-    group = parser.add_argument_group("settings (also SHARD_NAME in the environment)")
-    for name, option in settings.OPTIONS.items():
-        if serving or not option.serve_only:
-            kind: dict[str, Any] = (
-                {"metavar": option.form} if option.form else {"action": "store_const", "const": "1"}
-            )
-            # Suppressed, so that a flag may stand before the command as well as after it.
-            group.add_argument(
-                f"--{name.replace('_', '-')}", help=option.help, default=argparse.SUPPRESS, **kind
-            )
+    from app.settings import OPTIONS
+
+    group = parser.add_argument_group(
+        "settings (also SHARD_NAME in the environment, or name in the config file)"
+    )
+    for option in OPTIONS.values():
+        if option.serve_only and not serving:
+            continue
+        kind: dict[str, Any] = {"metavar": option.form.metavar}
+        if option.form.metavar is None:
+            kind = {"action": "store_const", "const": "1"}
+        # Suppressed, so that a flag may stand before the command as well as after it.
+        group.add_argument(option.flag, help=option.help, default=argparse.SUPPRESS, **kind)
+
+
+def _bench_flags(parser: argparse.ArgumentParser) -> None:
+    sizes = parser.add_mutually_exclusive_group()
+    sizes.add_argument(
+        "--full-size", action="store_true", help="the real architectures (the default on GPUs)"
+    )
+    sizes.add_argument(
+        "--small", action="store_true", help="a small model (the default without GPUs)"
+    )
+    parser.add_argument(
+        "--runs",
+        metavar="N",
+        type=int,
+        default=5,
+        help="how often each row is timed (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--only", metavar="NAME,...", help="the rows to run, such as flux/stages (default: all)"
+    )
+    parser.add_argument(
+        "--out",
+        metavar="FILE",
+        type=Path,
+        default=Path("outputs/bench.json"),
+        help="where to save the results as JSON (default: %(default)s)",
+    )
 
 
 def parser() -> argparse.ArgumentParser:
+    from app.commands.request_flags import add_tasks
+
     root = _Parser(
         prog="shardstudio",
         description="Flux ControlNet and SDXL inpainting, sharded over your GPUs.",
@@ -51,24 +88,10 @@ def parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
         _settings_flags(command, serving=name == "serve")
         if name == "bench":
-            sizes = command.add_mutually_exclusive_group()
-            sizes.add_argument(
-                "--full-size",
-                action="store_true",
-                help="the real architectures (the default on GPUs)",
-            )
-            sizes.add_argument(
-                "--small", action="store_true", help="a small model (the default without GPUs)"
-            )
-            command.add_argument("--runs", metavar="N", type=int, default=5)
-            command.add_argument("--only", metavar="NAME,...", help="the rows to run")
-            command.add_argument(
-                "--out", metavar="FILE", type=Path, default=Path("outputs/bench.json")
-            )
-        if name not in ("generate", "plan"):
-            continue
-        for leaf in add_tasks(command, name):
-            _settings_flags(leaf, serving=False)
+            _bench_flags(command)
+        if name in ("generate", "plan"):
+            for leaf in add_tasks(command, name):
+                _settings_flags(leaf, serving=False)
     return root
 
 
@@ -76,16 +99,53 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Either one removes temporary files. A shell's background job starts with SIGINT ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    _open_closed_streams()
     try:
-        options = parser().parse_args(arguments)
-        chosen = settings.load(vars(options))
+        return _run(arguments)
+    except StudioError as error:
+        _report(error)
+        return 2 if isinstance(error, BadInput) else 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:  # as under `| head`
+        return _READER_GONE
+    finally:
+        _flush_streams()
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    from app import settings
+
+    options = parser().parse_args(arguments)
+    chosen = settings.load(vars(options))
+    try:
         if options.command in (None, "serve"):
             from components.server import serve
 
             return serve(chosen)
         return importlib.import_module(f"app.commands.{options.command}").run(options, chosen)
-    except StudioError as error:
+    except BadInput as error:
+        raise BadInput(settings.naming_the_file(str(error), chosen)) from None
+
+
+def _report(error: StudioError) -> None:
+    with contextlib.suppress(BrokenPipeError):  # the exit code still tells
         print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, BadInput) else 1
-    except KeyboardInterrupt:
-        return 130
+
+
+def _open_closed_streams() -> None:
+    """After `>&-`, a worker's pipe would get the free number, and the worker's prints with it."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)  # the lowest that is free
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, mode))
+
+
+def _flush_streams() -> None:
+    """Python would flush them as it ends, and complain of a reader that has gone."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

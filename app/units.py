@@ -6,6 +6,7 @@ from app.errors import BadInput
 
 MIB, GIB = 2**20, 2**30
 MAX_CARDS = 16
+MAX_BYTES = 2**46  # 64 TiB: beyond any card, and sums of such sizes still fit 64 bits
 _UNITS = {"kib": 2**10, "mib": MIB, "gib": GIB, "kb": 10**3, "mb": 10**6, "gb": 10**9}
 
 
@@ -13,7 +14,16 @@ def parse_bytes(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmg]i?b)|0", text.strip().lower())
     if not match:
         raise BadInput(f"'{text}' is not an amount of memory. Write it as 24GiB or 22731MiB.")
-    return int(float(match[1]) * _UNITS[match[2]]) if match[1] else 0
+    size_bytes = float(match[1]) * _UNITS[match[2]] if match[1] else 0
+    if size_bytes > MAX_BYTES:
+        raise BadInput(f"'{text}' is too much memory. Use {MAX_BYTES // GIB}GiB at most.")
+    return int(size_bytes)
+
+
+def exact_text(size_bytes: int) -> str:
+    """The fewest decimals of a GiB that ``parse_bytes`` reads as this size."""
+    texts = (f"{size_bytes / GIB:.{decimals}f}GiB" for decimals in range(31))
+    return next(text for text in texts if parse_bytes(text) == size_bytes)
 
 
 def parse_cards(text: str, default_bytes: int | None = None) -> tuple[int, ...]:
@@ -25,11 +35,12 @@ def parse_cards(text: str, default_bytes: int | None = None) -> tuple[int, ...]:
             count, size_bytes = size, default_bytes
         else:
             count, size_bytes = count or "1", parse_bytes(size)
-        if not (count.isdecimal() and size_bytes and 0 < int(count) <= MAX_CARDS - len(sizes)):
+        cards = int(count) if re.fullmatch(r"\d{1,6}", count) else 0
+        if not (size_bytes and 0 < cards <= MAX_CARDS - len(sizes)):
             raise BadInput(
                 f"'{text}' is not a list of 1 to {MAX_CARDS} GPUs. Write it as 2x24GiB,12GiB."
             )
-        sizes += [size_bytes] * int(count)
+        sizes += [size_bytes] * cards
     return tuple(sizes)
 
 

@@ -12,7 +12,7 @@ from app.engine import Engine, hosts, processes
 from app.engine.status import Watcher
 from app.errors import BadInput
 from app.planning import Host, assumed
-from app.settings import ASSETS, Settings
+from app.settings import ASSETS, Settings, restore_hardware
 from app.units import MIB
 from components import access
 from components.files import Files
@@ -25,6 +25,10 @@ def serve(settings: Settings) -> int:
     with running(settings):
         threading.Event().wait()  # until Ctrl-C or SIGTERM
     return 0
+
+
+def _warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr, flush=True)
 
 
 def _find_gpus(settings: Settings) -> tuple[Settings, Host]:
@@ -57,10 +61,11 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
 
             settings, host = finding.result()
         if host.fault:
-            print(f"warning: {host.fault}", file=sys.stderr, flush=True)
+            _warn(host.fault)
         if host.backend == "vgpu" and "strategy" not in settings.given:
             # They are there to show sharding, and `auto` would keep a toy model on one of them.
             settings = replace(settings, hardware=replace(settings.hardware, strategy="stages"))
+        settings = restore_hardware(settings, host.selected, _warn)
         engine = Engine(settings, host)
         stack.callback(engine.close)
         engine.fleet.measurements.start(settings.hardware)

@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -13,7 +14,8 @@ from tests.mock_hub import MockHub
 # Set before huggingface_hub is imported, here or in a worker: no test can reach the real Hub.
 _hub, _home = MockHub(), tempfile.mkdtemp(prefix="hub-home-")
 _state = tempfile.mkdtemp(prefix="studio-state-")
-for folder in (_home, _state):
+_config = tempfile.mkdtemp(prefix="studio-config-")
+for folder in (_home, _state, _config):
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
 for name in [name for name in os.environ if name.startswith(("HF_", "SHARD_", "SPACE"))]:
     del os.environ[name]
@@ -22,6 +24,8 @@ os.environ.update(
     HF_HOME=_home,
     XDG_CACHE_HOME=_state,  # the measured speeds
     XDG_STATE_HOME=_state,  # the workers' log
+    XDG_CONFIG_HOME=_config,  # the settings file
+    WIN_PD_OVERRIDE_LOCAL_APPDATA=_config,  # all three, on Windows
     HF_HUB_DISABLE_XET="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     USE_HUB_KERNELS="NO",
@@ -45,6 +49,13 @@ def pytest_runtest_setup(item):
 
 def pytest_collection_finish():
     gc.freeze()  # so that collections pass over the millions of objects that torch and Gradio hold
+
+
+@pytest.fixture(autouse=True)
+def _no_stored_settings():
+    """What one test's page has stored must not reach the next test's server."""
+    yield
+    shutil.rmtree(Path(_config, "shardstudio"), ignore_errors=True)
 
 
 @pytest.fixture

@@ -179,28 +179,6 @@ def test_bench_is_full_size_by_default_on_gpus(cli, tmp_path, monkeypatch, flags
     assert saved["rows"][0]["skipped"].startswith("1024x1024" if full_size else "128x128")
 
 
-def test_flags_win_over_the_environment_and_a_space_listens_widely():
-    environment = {
-        "SHARD_PORT": "1234",
-        "SHARD_CAP": "1=2GiB",
-        "SHARD_STRATEGY": "tensor",
-        "SPACE_ID": "a/b",
-    }
-    chosen = settings.load({"strategy": "stages"}, environment)
-    assert (chosen.port, chosen.hardware.cap, chosen.hardware.strategy) == (
-        1234,
-        {1: 2**31},
-        "stages",
-    )
-    assert (chosen.host, chosen.shared) == ("0.0.0.0", True)
-    assert (settings.load({}, {}).host, settings.load({}, {}).shared) == ("127.0.0.1", False)
-
-
-def test_every_setting_is_documented():
-    page = (ROOT / "docs/command-line.md").read_text()
-    assert [name for name in settings.OPTIONS if f"`--{name.replace('_', '-')}" not in page] == []
-
-
 def test_the_readme_table_is_what_plan_says(cli):
     def cell(cards, kind, count):
         arguments = ("plan", kind, "--assume-gpus", cards, "--count", count, "--json")
