@@ -1,18 +1,23 @@
 """Lists of prompts, one a line, from text or from a file as an editor saved it."""
 
-import codecs
 import re
+from collections.abc import Callable
 from pathlib import Path
+
+import charset_normalizer
+from charset_normalizer import CharsetMatch
 
 from app.errors import BadInput
 
 _MAX_BYTES = 2**20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_DOCUMENTS = (b"{\\rtf", b"%PDF", b"PK\x03\x04")  # the last is Word's, and any other zip
+# What editors save. A list is short, so the rare encodings would often win by chance.
+_ENCODINGS = [
+    *("ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
+    *(f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949, 950)),
+    "gb18030",
+]
+_MOST_MESS = 0.3  # above the library's default, since prompts mix scripts and symbols
 
 
 def split_prompts(text: str) -> tuple[str, ...]:
@@ -24,29 +29,36 @@ def split_prompts(text: str) -> tuple[str, ...]:
     return prompts
 
 
-def read_prompts(path: Path) -> tuple[str, ...]:
+def read_prompts(path: Path, notify: Callable[[str], object] | None = None) -> tuple[str, ...]:
+    """``notify`` gets a sentence for the user if the encoding is a guess."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise BadInput(f"prompts '{path.name}' cannot be opened: {error.strerror}.") from None
-    text = _decoded(data) if len(data) <= _MAX_BYTES else None
-    if text is None or text.startswith(("{\\rtf", "%PDF")) or re.search("[\x00-\x08]", text):
-        raise BadInput(
-            f"prompts '{path.name}' is not a plain text file under 1 MiB. Save it as UTF-8 text."
+    not_text = BadInput(
+        f"prompts '{path.name}' is not a plain text file under 1 MiB. Save it as UTF-8 text."
+    )
+    if len(data) > _MAX_BYTES or data.startswith(_DOCUMENTS):
+        raise not_text
+    # Not preemptive: a prompt that says "coding: latin-1" declares nothing.
+    match = charset_normalizer.from_bytes(
+        data, threshold=_MOST_MESS, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None or re.search("[\x00-\x08]", str(match)):
+        raise not_text
+    prompts = split_prompts(str(match))
+    if notify and not _is_surely_unicode(match):
+        example = next((prompt for prompt in prompts if not prompt.isascii()), prompts[0])
+        notify(
+            f"{path.name} was read as {match.encoding}, which is a guess: “{example[:60]}”. "
+            "If that looks wrong, save the file as UTF-8, or paste its text into the page."
         )
-    return split_prompts(text)
+    return prompts
 
 
-def _decoded(data: bytes) -> str | None:
-    encodings = [name for mark, name in _MARKS if data.startswith(mark)][:1]
-    if not encodings and b"\0" in data:  # UTF-16 without its mark
-        encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
-    for encoding in encodings or ("utf-8", "cp1252"):
-        try:
-            text = data.decode(encoding)
-        except UnicodeError:
-            continue
-        # Another code page read as the Western one is runs of accented letters.
-        return None if encoding == "cp1252" and re.search("[^\x00-\x7f]{4}", text) else text
-    return None
+def _is_surely_unicode(match: CharsetMatch) -> bool:
+    if match.encoding.startswith(("utf_16", "utf_32")):
+        # Almost any even number of bytes passes for UTF-16. Real lines end with a zero byte.
+        return match.bom or b"\0" in match.raw
+    return match.encoding in ("ascii", "utf_8")
