@@ -1,13 +1,17 @@
-"""Reads the header of a safetensors file, and checks that the file is whole."""
+"""What a safetensors file holds, without its weights. The library checks that it is whole."""
 
 import json
+import math
+import re
 from pathlib import Path
 from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
 
 from app.checkpoints.sources import incomplete
 from app.errors import ModelError
 
-_MAX_HEADER_BYTES = 100 * 2**20
+_UNREADABLE = "has no readable safetensors header"
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -23,27 +27,53 @@ def read_shapes(path: Path, owner: str | None = None) -> Shapes:
 
 
 def read_entries(path: Path, owner: str | None = None) -> dict[str, Entry]:
-    name = owner or path.name
     if path.suffix != ".safetensors":
         raise ModelError(
             f"{path.name} is not a .safetensors file. Other formats can run code when opened, "
             "so they are not loaded; convert it, or get its safetensors release."
         )
     try:
+        # "numpy" imports no torch, and names every dtype as long as no tensor is read.
+        with safe_open(path, framework="numpy", backend="pread") as file:
+            slices = {key: file.get_slice(key) for key in file.offset_keys()}
+            tensors = {key: (s.get_dtype(), tuple(s.get_shape())) for key, s in slices.items()}
+        file_bytes = path.stat().st_size
+    except (OSError, SafetensorError) as error:
+        raise incomplete(owner or path.name, f"{path.name} {_fault(path, error)}") from None
+    if not tensors:
+        raise incomplete(owner or path.name, f"{path.name} {_UNREADABLE}")
+    # The library gives no offsets, but has checked that the tensors fill the file to its end.
+    start = file_bytes - sum(_size_bytes(*tensor) for tensor in tensors.values())
+    entries = {}
+    for key, (dtype, shape) in tensors.items():
+        entries[key] = Entry(dtype, shape, start, start + _size_bytes(dtype, shape))
+        start = entries[key].end
+    return entries
+
+
+def _size_bytes(dtype: str, shape: tuple[int, ...]) -> int:
+    bits = re.search(r"\d+", dtype)  # BF16, F8_E4M3; only BOOL has no number
+    return math.prod(shape) * (int(bits[0]) if bits else 8) // 8
+
+
+def _fault(path: Path, error: Exception) -> str:
+    """The library refuses a file without saying what became of it."""
+    try:
         with path.open("rb") as file:
             start = file.read(8)
-            length = int.from_bytes(start, "little")
             if start == b"version ":
-                raise incomplete(name, f"{path.name} is a Git LFS pointer (run `git lfs pull`)")
-            header = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))
-        header.pop("__metadata__", None)
-        entries = {}
-        for key, entry in header.items():
-            span = (8 + length + offset for offset in entry["data_offsets"])
-            entries[key] = Entry(entry["dtype"], tuple(entry["shape"]), *span)
-        end = max(entry.end for entry in entries.values())
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        raise incomplete(name, f"{path.name} has no readable safetensors header") from None
-    if (size := path.stat().st_size) < end:
-        raise incomplete(name, f"{path.name} has {size:,} of its {end:,} bytes")
-    return entries
+                return "is a Git LFS pointer (run `git lfs pull`)"
+            if "invalid shape" in str(error):
+                return "has a tensor whose size does not match its shape"
+            if "not fully covered" not in str(error):
+                return _UNREADABLE
+            # The header itself was found sound, and only it knows how long the file should be.
+            header = json.loads(file.read(int.from_bytes(start, "little")))
+            header.pop("__metadata__", None)
+            whole = file.tell() + max(entry["data_offsets"][1] for entry in header.values())
+        size = path.stat().st_size
+    except (OSError, ValueError):
+        return _UNREADABLE
+    if size > whole:
+        return f"has {size - whole:,} bytes after its last tensor"
+    return f"has {size:,} of its {whole:,} bytes"
