@@ -16,7 +16,7 @@ _SDXL_PARTS = {"unet": "sdxl-inpaint", "text_encoder": "clip-l", "text_encoder_2
 @dataclass(frozen=True)
 class Entry:
     name: str
-    kind: str  # flux, inpaint, controlnet, vae or depth
+    kind: str  # one of a family's kinds, or controlnet, vae or depth
     title: str
     repo: str  # a Hub id, or the folder of a demo model
     licence: str
@@ -24,6 +24,8 @@ class Entry:
     architecture: Mapping[str, str] = field(default_factory=dict)
     gated: bool = False
     parameter_bytes: int = 2  # in its files
+    # By component: those in its files that are never loaded, but are downloaded.
+    unloaded_parameters: Mapping[str, int] = field(default_factory=dict)
     demo: bool = False
     steps: int | None = None
     guidance: float | None = None
@@ -42,9 +44,16 @@ def _controlnet(name: str, title: str, repo: str, layout: str, steps: int, **mor
     return Entry(name, "controlnet", title, repo, _FLUX_LICENCE, architecture, steps=steps, **more)
 
 
-def _demo(kind: str, title: str, **more: Any) -> Entry:
-    folder = str(ASSETS / "demo" / kind)
-    return Entry(f"demo-{kind}", kind, title, folder, "Apache-2.0", demo=True, **more)
+def _klein(size: str, licence: str, **more: Any) -> Entry:
+    name = f"klein-{size.lower()}"
+    architecture = {"transformer": name, "text_encoder": f"{name}-qwen3", "vae": "flux2-vae"}
+    title, repo = f"FLUX.2 klein {size}", f"black-forest-labs/FLUX.2-klein-{size}"
+    return Entry(name, "flux2", title, repo, licence, architecture, steps=4, guidance=1.0, **more)
+
+
+def _demo(name: str, kind: str, title: str, **more: Any) -> Entry:
+    folder = str(ASSETS / "demo" / name)
+    return Entry(f"demo-{name}", kind, title, folder, "Apache-2.0", demo=True, **more)
 
 
 _ENTRIES = (
@@ -69,6 +78,36 @@ _ENTRIES = (
         gated=True,
         steps=4,
         guidance=0.0,
+    ),
+    Entry(
+        "flux-fill",
+        "flux-fill",
+        "FLUX.1 Fill",
+        "black-forest-labs/FLUX.1-Fill-dev",
+        _FLUX_LICENCE,
+        {"transformer": "flux-fill", **_FLUX_PARTS},
+        gated=True,
+        steps=50,
+        guidance=30.0,
+        strength=1.0,
+    ),
+    Entry(
+        "flux-kontext",
+        "flux-kontext",
+        "FLUX.1 Kontext",
+        "black-forest-labs/FLUX.1-Kontext-dev",
+        _FLUX_LICENCE,
+        {"transformer": "flux-dev", **_FLUX_PARTS},
+        gated=True,
+        steps=28,
+        guidance=2.5,
+    ),
+    _klein("4B", "Apache-2.0", unloaded_parameters={"text_encoder": 807_446_528}),
+    _klein(
+        "9B",
+        "FLUX Non-Commercial License",
+        gated=True,
+        unloaded_parameters={"text_encoder": 2_165_901_312},
     ),
     _controlnet(
         "union-pro-2",
@@ -114,7 +153,7 @@ _ENTRIES = (
     ),
     Entry(
         "sdxl-inpaint",
-        "inpaint",
+        "sdxl",
         "SDXL inpainting 0.1",
         "diffusers/stable-diffusion-xl-1.0-inpainting-0.1",
         "OpenRAIL++-M",
@@ -125,7 +164,7 @@ _ENTRIES = (
     ),
     Entry(
         "realvisxl-inpaint",
-        "inpaint",
+        "sdxl",
         "RealVisXL 4.0 inpainting",
         "OzzyGT/RealVisXL_V4.0_inpainting",
         "OpenRAIL++",
@@ -150,9 +189,10 @@ _ENTRIES = (
         "depth-anything/Depth-Anything-V2-Small-hf",
         "Apache-2.0",
     ),
-    _demo("flux", "Demo Flux", steps=8, guidance=3.5),
-    _demo("controlnet", "Demo ControlNet", controls={"canny": (0.8, 1.0)}),
-    _demo("inpaint", "Demo inpainting", steps=8, guidance=1.5, strength=1.0),
+    _demo("flux", "flux", "Demo Flux", steps=8, guidance=3.5),
+    _demo("controlnet", "controlnet", "Demo ControlNet", controls={"canny": (0.8, 1.0)}),
+    _demo("inpaint", "sdxl", "Demo inpainting", steps=8, guidance=1.5, strength=1.0),
+    _demo("edit", "flux-kontext", "Demo editor", steps=8, guidance=2.5),
 )
 CATALOG = {entry.name: entry for entry in _ENTRIES}
 
@@ -162,8 +202,10 @@ def find(reference: str) -> Entry | None:
     return next((e for e in _ENTRIES if reference in (e.name, e.repo)), None)
 
 
-def default(kind: str, demo: bool = False) -> Entry:
-    return next(entry for entry in _ENTRIES if entry.kind == kind and entry.demo == demo)
+def default(*kinds: str, demo: bool = False) -> Entry:
+    """The first entry of the first kind that has one. A real model stands in for a missing demo."""
+    entries = [entry for kind in kinds for entry in _ENTRIES if entry.kind == kind]
+    return next((entry for entry in entries if entry.demo == demo), entries[0])
 
 
 def recommended(reference: str, kind: str) -> Entry:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from PIL import Image
 
@@ -15,6 +16,7 @@ from app.settings import Hardware
 
 SETUP = 0  # the task id of a worker's start-up
 LINKING = "Testing the links"  # the stage in which a group's ranks try their collectives
+BaselineName = Literal["one-device", "device-map", "cpu-offload"]
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Depth:
 class Baseline:
     """Load a stock pipeline, without routing, to compare with. A task is a Draw."""
 
-    name: str  # one-device, device-map or cpu-offload
+    name: BaselineName
     stack: Stack
     host: Host
     dtypes: Mapping[str, str]
@@ -137,7 +139,7 @@ class Stopped:
 class Failure:
     message: str
     # "input" and "error" leave a lone process fit for more work; "fault" does not.
-    kind: str = "fault"  # or "memory", or "collectives"
+    kind: Literal["input", "error", "fault", "memory", "collectives"] = "fault"
     cards: tuple[int, ...] = ()  # that may be the one out of memory
 
 

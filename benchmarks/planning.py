@@ -29,12 +29,12 @@ def milliseconds(selection: Selection, cards: str, hardware: Hardware) -> float:
 def main() -> None:
     choices = Hardware(), Hardware(prefer="throughput"), Hardware(strategy="stages")
     for selection in (
-        Selection("flux", "flux-dev", ("union-pro-2",)),
-        Selection("inpaint", "sdxl-inpaint"),
+        Selection("flux-dev", ("union-pro-2",)),
+        Selection("sdxl-inpaint"),
     ):
         for cards in CARDS:
             figures = (f"{milliseconds(selection, cards, choice):4.0f}" for choice in choices)
-            print(f"{selection.kind:8}{cards:18} ms for latency, throughput, stages:", *figures)
+            print(f"{selection.model:14}{cards:18} ms for latency, throughput, stages:", *figures)
 
 
 if __name__ == "__main__":

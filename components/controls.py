@@ -44,7 +44,10 @@ def prompt_box(placeholder: str) -> Form:
 
 def sampling(studio: Studio, kind: str) -> Form:
     settings = studio.settings
-    advice, limits = catalog.default(kind, settings.demo), settings.limits
+    advice, limits = (
+        catalog.default(kind.replace("inpaint", "sdxl"), demo=settings.demo),
+        settings.limits,
+    )
     sizes = [
         ("Follow the picture", AUTO_SIZE),
         *(("64x64", "128x128") if settings.demo else _SIZES),

@@ -171,7 +171,7 @@ class FluxTab:
 
     def _control(self, index: int) -> None:
         studio = self._studio
-        scale, end = catalog.default("controlnet", studio.settings.demo).control("canny")
+        scale, end = catalog.default("controlnet", demo=studio.settings.demo).control("canny")
         own = {
             "preprocess": gr.Radio(
                 _MAPS, value="canny", label="Control map", elem_id=f"flux-map-{index}"

@@ -137,7 +137,10 @@ class HardwareTab:
             question = values["question"] or plans.Question("flux")
             trusted = is_owner(request)
             if self._studio.settings.demo and not own:  # nobody buys cards for the toy models
-                real, net = catalog.default(question.kind).name, catalog.default("controlnet").name
+                real, net = (
+                    catalog.default(question.kind.replace("inpaint", "sdxl")).name,
+                    catalog.default("controlnet").name,
+                )
                 question, trusted = plans.Question(question.kind, real, [net]), True
             stack, work = plans.subject(engine.resolver, question, trusted)
             host = None if own else plans.assumed_host(values["assume"])

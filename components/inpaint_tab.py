@@ -136,7 +136,7 @@ class InpaintTab:
         form, studio = self.form, self._studio
         with gr.Accordion("Size and sampling", open=False):
             form["negative_prompt"] = gr.Textbox("", label="Negative prompt")
-            strength = catalog.default(self.kind, studio.settings.demo).strength
+            strength = catalog.default("sdxl", demo=studio.settings.demo).strength
             form["strength"] = gr.Slider(0.01, 1, strength, step=0.01, label="Strength")
             form["sampler"] = gr.Dropdown(list(SAMPLERS), value="default", label="Sampler")
             form |= controls.sampling(studio, self.kind)

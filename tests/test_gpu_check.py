@@ -13,7 +13,11 @@ PASSED = {"doctor": {"exit_code": 0}, "tests": {"exit_code": 0}}
 
 
 def test_rows_put_forecasts_beside_peaks_and_a_low_one_is_a_fault(monkeypatch):
-    monkeypatch.setattr(synthetic, "full_size", lambda selection: synthetic.demo(selection.kind))
+    monkeypatch.setattr(
+        synthetic,
+        "full_size",
+        lambda selection: synthetic.demo("flux" if selection.controlnets else "inpaint"),
+    )
     monkeypatch.setattr(gpu_check, "CAPS_GIB", (12,))
     rows = list(gpu_check.full_size_rows(assumed([2**35], "vgpu"), 0, time.monotonic() + 200))
     assert [row["budget_bytes"] for row in rows] == [{0: 12 * 2**30}] * 2
@@ -48,7 +52,11 @@ def test_neither_it_nor_its_tests_need_gradio():
 def test_a_worker_that_hangs_is_ended_at_the_deadline(monkeypatch, in_workers):
     # A failure shows as the test's own time limit.
     in_workers("import sys, time\nif '--multiprocessing-fork' in sys.argv: time.sleep(3600)")
-    monkeypatch.setattr(synthetic, "full_size", lambda selection: synthetic.demo(selection.kind))
+    monkeypatch.setattr(
+        synthetic,
+        "full_size",
+        lambda selection: synthetic.demo("flux" if selection.controlnets else "inpaint"),
+    )
     rows = gpu_check.full_size_rows(assumed([2**35], "cpu"), 0, time.monotonic() + 2)
     assert [row["skipped"] for row in rows] == ["There was no time left."] * 6
 

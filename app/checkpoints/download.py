@@ -34,7 +34,8 @@ def download_bytes(stack: Stack, parameters: Mapping[str, int]) -> int:
     for name, part in stack.networks.items():
         if part.catalog_entry:
             entry = catalog.CATALOG[part.catalog_entry]
-            size += _not_cached_bytes(entry, name, parameters[name])
+            in_files = parameters[name] + entry.unloaded_parameters.get(name, 0)
+            size += _not_cached_bytes(entry, name, in_files)
     return size
 
 

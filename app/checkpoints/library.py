@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from app import catalog
-from app.checkpoints import single_file
 from app.checkpoints.headers import read_shapes
-from app.checkpoints.resolve import kind_of_folder
+from app.checkpoints.kinds import kinds_of, kinds_of_file
 from app.checkpoints.sources import folder_source, open_source
 from app.errors import StudioError
 from app.settings import Settings
@@ -18,7 +17,7 @@ _MAX_DEPTH = 4
 @dataclass(frozen=True)
 class Choice:
     name: str  # safe to show and to store: never an absolute path
-    kind: str
+    kinds: tuple[str, ...]  # that it may be
     title: str
     reference: str
 
@@ -32,25 +31,22 @@ class Library:
     def scan(self) -> None:
         settings = self._settings
         entries = [e for e in catalog.CATALOG.values() if e.demo == settings.demo]
-        choices = [Choice(entry.name, entry.kind, entry.title, entry.name) for entry in entries]
+        choices = [Choice(e.name, (e.kind,), e.title, e.name) for e in entries]
         if folder := settings.models_dir:
-            for path, kind in _local_models(folder, _MAX_DEPTH):
+            for path, kinds in _local_models(folder, _MAX_DEPTH):
                 name = path.relative_to(folder).as_posix()
                 name = f"./{name}" if catalog.find(name) else name
-                choices.append(Choice(name, kind, name, str(path.absolute())))
+                choices.append(Choice(name, kinds, name, str(path.absolute())))
         for reference in settings.offer:
             if reference not in (choice.name for choice in choices):
                 choices.append(_offered(reference))
         self.choices = choices
 
-    def of_kind(self, kind: str, *, owner: bool = True) -> list[Choice]:
-        """Visitors get what ``--offer`` names; without it, everything that is listed."""
-        offer = () if owner else self._settings.offer
-        return [
-            choice
-            for choice in self.choices
-            if choice.kind == kind and (not offer or {choice.name, choice.reference} & set(offer))
-        ]
+    def of_kind(self, *kinds: str, owner: bool = True) -> list[Choice]:
+        """In the order of ``kinds``. Visitors get what ``--offer`` names, or else all of them."""
+        offer = set(() if owner else self._settings.offer)
+        offered = [c for c in self.choices if not offer or {c.name, c.reference} & offer]
+        return list(dict.fromkeys(c for kind in kinds for c in offered if kind in c.kinds))
 
     def reference(self, name: str) -> str:
         return next((choice.reference for choice in self.choices if choice.name == name), name)
@@ -64,7 +60,7 @@ class Library:
         return path.resolve().name if path.is_absolute() or path.exists() else reference
 
 
-def _local_models(folder: Path, depth: int) -> Iterator[tuple[Path, str]]:
+def _local_models(folder: Path, depth: int) -> Iterator[tuple[Path, tuple[str, ...]]]:
     try:
         paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError:
@@ -72,25 +68,21 @@ def _local_models(folder: Path, depth: int) -> Iterator[tuple[Path, str]]:
     for path in paths:
         try:
             if path.suffix == ".safetensors" and path.is_file():
-                kind = single_file.kind_of(read_shapes(path))
+                kinds = kinds_of_file(read_shapes(path))
             else:
-                kind = kind_of_folder(folder_source(path.name, path)) if path.is_dir() else None
+                kinds = kinds_of(folder_source(path.name, path)) if path.is_dir() else ()
         except (StudioError, OSError):
             continue  # one damaged file must not hide the rest
-        if kind:
-            yield path, kind
+        if kinds:
+            yield path, kinds
         elif depth > 1 and path.is_dir() and not (path / "model_index.json").exists():
             yield from _local_models(path, depth - 1)
 
 
 def _offered(reference: str) -> Choice:
     if entry := catalog.find(reference):
-        return Choice(entry.name, entry.kind, entry.title, reference)
+        return Choice(entry.name, (entry.kind,), entry.title, reference)
     source = open_source(reference)
-    if source.name in source.sizes:
-        kind = single_file.kind_of(read_shapes(source.path(source.name)))
-    else:
-        kind = kind_of_folder(source)
-    if kind is None:
+    if not (kinds := kinds_of(source)):
         raise StudioError(f"--offer: {source.name} is not a model that Shard Studio can load.")
-    return Choice(source.name, kind, source.name, reference)
+    return Choice(source.name, kinds, source.name, reference)

@@ -1,188 +1,130 @@
 """From the names that a user gives to a Stack. Only configuration files are downloaded."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from app import catalog
-from app.checkpoints import single_file
-from app.checkpoints.compatibility import check_compatible
 from app.checkpoints.headers import read_shapes
+from app.checkpoints.kinds import accepted_kind, class_names, kinds_of
 from app.checkpoints.sources import Source, incomplete, open_source
-from app.checkpoints.stack import Part, Stack, vae_scale
+from app.checkpoints.stack import Part, Stack
 from app.errors import ModelError
+from app.families import FAMILIES, Family, family_of
 
-_VAES = ("AutoencoderKL", "AutoencoderTiny")
-_CLASSES: dict[str, dict[str, tuple[str, ...]]] = {
-    "flux": {
-        "transformer": ("FluxTransformer2DModel",),
-        "text_encoder": ("CLIPTextModel",),
-        "text_encoder_2": ("T5EncoderModel",),
-        "vae": _VAES,
-    },
-    "inpaint": {
-        "unet": ("UNet2DConditionModel",),
-        "text_encoder": ("CLIPTextModel",),
-        "text_encoder_2": ("CLIPTextModelWithProjection",),
-        "vae": _VAES,
-    },
-    "controlnet": {"controlnet": ("FluxControlNetModel",)},
-    "vae": {"vae": _VAES},
-}
-_TITLES = {
-    "flux": "a Flux model",
-    "inpaint": "an SDXL model",
-    "controlnet": "a Flux ControlNet",
-    "vae": "a VAE",
-    "depth": "a depth model",
-    "lora": "a LoRA",
-}
-_HELPER_CONFIGS = {
-    "tokenizer": "tokenizer_config.json",
-    "tokenizer_2": "tokenizer_config.json",
-    "scheduler": "scheduler_config.json",
-}
-_PIPELINE_OPTIONS = ("force_zeros_for_empty_prompt", "requires_aesthetics_score")
+_MODEL_KINDS = tuple(kind for family in FAMILIES for kind in family.kinds)
+_HELPER_SUFFIXES = (".json", ".txt", ".model", ".jinja")
+_QUANTISED_SUFFIXES = (".scale_weight", ".weight_scale", ".absmax")
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The models of one pipeline, each a catalog name, a Hub id or a path."""
+    """The models of one job, each a catalog name, a Hub id or a path."""
 
-    kind: str
     model: str
     controlnets: tuple[str, ...] = ()
     vae: str | None = None
     base: str | None = None
+    kinds: tuple[str, ...] = _MODEL_KINDS  # that the model may be
 
 
 def describe(selection: Selection) -> Stack:
     """Enough to plan with. Catalog models need no connection and no token."""
-    return _Resolver(offline=True, prefer_half=True).stack(selection)
+    return _StackReader(offline=True, prefer_half=True).stack(selection)
 
 
 def resolve(selection: Selection, *, prefer_half: bool = True) -> Stack:
     """Enough to load: every part has its files, though they may not be downloaded yet."""
-    return _Resolver(offline=False, prefer_half=prefer_half).stack(selection)
-
-
-def kind_of_folder(source: Source) -> str | None:
-    if "model_index.json" in source.sizes:
-        found = _class_names(source.read_json("model_index.json"))
-        kinds = ("flux", "inpaint")
-    elif "config.json" in source.sizes:
-        found = dict.fromkeys(
-            ("controlnet", "vae"), source.read_json("config.json").get("_class_name")
-        )
-        kinds = ("controlnet", "vae")
-    else:
-        return None
-    return next((k for k in kinds if all(found.get(n) in c for n, c in _CLASSES[k].items())), None)
-
-
-def _class_names(index: dict) -> dict:
-    """Only the two libraries count: any other entry names code inside the repository."""
-    return {
-        name: entry[1]
-        for name, entry in index.items()
-        if isinstance(entry, list) and len(entry) == 2 and entry[0] in ("diffusers", "transformers")
-    }
-
-
-def _wrong_kind(name: str, wanted: str, found: str | None) -> ModelError:
-    what = f"is {_TITLES[found]}, not" if found else "is not in a format that can be loaded as"
-    example = catalog.default(wanted).name
-    return ModelError(
-        f"{name} {what} {_TITLES[wanted]}. Choose one in diffusers format, such as {example}."
-    )
+    return _StackReader(offline=False, prefer_half=prefer_half).stack(selection)
 
 
 @dataclass(frozen=True)
-class _Resolver:
+class _StackReader:
     offline: bool
     prefer_half: bool
 
     def stack(self, selection: Selection) -> Stack:
         entry = catalog.find(selection.model)
         vae = selection.vae or (entry.vae if entry else None)
-        stack = self._pipeline(
-            selection.kind, selection.model, selection.base, {"vae"} if vae else set()
-        )
-        networks = dict(stack.networks)
+        stack = self._model(selection.model, selection.kinds, selection.base, ["vae"] * bool(vae))
+        family, networks = stack.family, dict(stack.networks)
         if vae:
             networks["vae"] = self._lone_network("vae", vae)
+            if networks["vae"].class_name not in family.networks["vae"]:
+                raise ModelError(f"That VAE is not one for {family.title}. Use the model's own.")
         for index, reference in enumerate(selection.controlnets):
             name = "controlnet_2" if index else "controlnet"
             networks[name] = self._lone_network("controlnet", reference)
+        for name, part in networks.items():
+            class_name, config = family.as_loaded(name, part.class_name, part.config)
+            networks[name] = replace(part, class_name=class_name, config=config)
         stack = replace(stack, networks=networks)
-        check_compatible(stack)
+        family.check(stack.configs)
         return stack
 
-    def _open(self, kind: str, reference: str) -> Source | dict[str, Part]:
+    def _open(self, reference: str, wanted: Sequence[str]) -> tuple[str, Source | dict[str, Part]]:
+        """The kind that it serves as, and its files, or else the catalog's networks."""
         entry = catalog.find(reference)
-        if entry and entry.kind != kind:
-            raise _wrong_kind(entry.name, kind, entry.kind)
-        if not (entry and entry.architecture and self.offline):
-            return open_source(entry.repo if entry else reference)
-        configs = {name: catalog.architectures()[key] for name, key in entry.architecture.items()}
-        return {
-            name: Part(config["_class_name"], config, catalog_entry=entry.name)
-            for name, config in configs.items()
-        }
+        if entry:
+            kind = accepted_kind(entry.name, [entry.kind], wanted)
+            if entry.architecture and self.offline:
+                return kind, _catalog_networks(entry)
+        source = open_source(entry.repo if entry else reference)
+        return accepted_kind(source.name, kinds_of(source), wanted), source
 
-    def _pipeline(
-        self, kind: str, reference: str, base: str | None, replaced: Collection[str]
+    def _model(
+        self, reference: str, wanted: Sequence[str], base: str | None, replaced: Collection[str]
     ) -> Stack:
-        source = self._open(kind, reference)
+        kind, source = self._open(reference, wanted)
+        family = family_of(kind)
+        assert family is not None
         if isinstance(source, dict):
-            return Stack(kind, source, {name: Part("") for name in _HELPER_CONFIGS}, 1024)
-        if source.folder and list(source.sizes) == [source.name]:
-            return self._single_file(kind, source, base, replaced)
-        if (found := kind_of_folder(source)) != kind:
-            raise _wrong_kind(source.name, kind, found)
+            helpers = {name: Part("") for name in (*family.tokenizers, "scheduler")}
+            return Stack(family, kind, source, helpers, 1024, dict(family.catalog_options))
+        if source.is_single_file:
+            return replace(self._single_file(family, source, base, replaced), kind=kind)
         index = source.read_json("model_index.json")
-        classes, networks, helpers = _class_names(index), {}, {}
-        for name in _CLASSES[kind]:
+        classes, networks = class_names(index), {}
+        for name in family.networks:
             files = () if name in replaced else self._weight_files(source, f"{name}/")
             config = source.read_json(f"{name}/config.json")
             networks[name] = Part(classes[name], config, source, files)
-        for name, config_file in _HELPER_CONFIGS.items():
-            if name not in classes:
-                raise ModelError(f"{source.name} has no standard {name}. Custom code is not run.")
-            files = tuple(
-                file
-                for file in source.sizes
-                if file.startswith(f"{name}/") and file.endswith((".json", ".txt", ".model"))
-            )
-            config = source.read_json(f"{name}/{config_file}")
-            helpers[name] = Part(classes[name], config, source, files)
-        vae = networks["vae"].config
-        size = vae.get("sample_size", 1024)
-        if "unet" in networks:
-            size = (networks["unet"].config.get("sample_size") or 128) * vae_scale(vae)
-        options = {name: index[name] for name in _PIPELINE_OPTIONS if name in index}
-        return Stack(kind, networks, helpers, size, options)
+        helpers = {
+            name: _helper(source, name, classes) for name in (*family.tokenizers, "scheduler")
+        }
+        size = family.native_size({name: part.config for name, part in networks.items()})
+        options = {name: index[name] for name in family.pipeline_options if name in index}
+        return Stack(family, kind, networks, helpers, size, options)
 
     def _single_file(
-        self, kind: str, source: Source, base: str | None, replaced: Collection[str]
+        self, family: Family, source: Source, base: str | None, replaced: Collection[str]
     ) -> Stack:
+        """The base model, with the networks that the file holds in place of its own."""
         shapes = read_shapes(source.path(source.name))
-        if (found := single_file.kind_of(shapes)) != kind:
-            raise _wrong_kind(source.name, kind, found)
-        denoiser = next(iter(_CLASSES[kind]))
-        base = base or single_file.default_base(shapes)
+        if any(key.endswith(_QUANTISED_SUFFIXES) for key in shapes):
+            raise ModelError(
+                f"{source.name} is quantised with scales, which is not supported. Use its bf16 or "
+                "plain fp8 release; --fp8 saves the same memory."
+            )
+        base = base or family.default_base(shapes)
         if Path(base).suffix == ".safetensors":
             raise ModelError("base must be a diffusers folder or Hub id, not another single file.")
-        stack = self._pipeline(kind, base, None, {denoiser, *replaced})
-        own = single_file.parts(source, shapes, dict(stack.networks))
-        return replace(stack, networks={**stack.networks, **own})
+        stack = self._model(base, tuple(family.kinds), None, {family.denoiser, *replaced})
+        networks = dict(stack.networks)
+        for name, changes in family.networks_in_file(shapes).items():
+            networks[name] = replace(
+                networks[name],
+                config={**networks[name].config, **changes},
+                source=source,
+                files=tuple(source.sizes),
+                single_file=True,
+            )
+        return replace(stack, networks=networks)
 
     def _lone_network(self, kind: str, reference: str) -> Part:
-        source = self._open(kind, reference)
+        _, source = self._open(reference, [kind])
         if isinstance(source, dict):
             return source[kind]
-        if (found := kind_of_folder(source)) != kind:
-            raise _wrong_kind(source.name, kind, found)
         config = source.read_json("config.json")
         return Part(config["_class_name"], config, source, self._weight_files(source, ""))
 
@@ -216,3 +158,20 @@ def _variant_files(source: Source, stem: str, variant: str) -> tuple[str, ...]:
             return files
     file = f"{stem}{variant}.safetensors"
     return (file,) if file in source.sizes else ()
+
+
+def _catalog_networks(entry: catalog.Entry) -> dict[str, Part]:
+    configs = {name: catalog.architectures()[key] for name, key in entry.architecture.items()}
+    return {
+        name: Part(config["_class_name"], config, catalog_entry=entry.name)
+        for name, config in configs.items()
+    }
+
+
+def _helper(source: Source, name: str, classes: dict[str, str]) -> Part:
+    if name not in classes:
+        raise ModelError(f"{source.name} has no standard {name}. Custom code is not run.")
+    in_folder = (file for file in source.sizes if file.startswith(f"{name}/"))
+    files = tuple(file for file in in_folder if file.endswith(_HELPER_SUFFIXES))
+    config_file = "scheduler_config.json" if name == "scheduler" else "tokenizer_config.json"
+    return Part(classes[name], source.read_json(f"{name}/{config_file}"), source, files)

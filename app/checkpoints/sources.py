@@ -26,6 +26,10 @@ class Source:
     folder: Path | None = None
     commit: str | None = None
 
+    @property
+    def is_single_file(self) -> bool:
+        return self.folder is not None and list(self.sizes) == [self.name]
+
     def path(self, file: str, progress_class: Any = None) -> Path:
         """The file on this machine, downloaded if need be."""
         if file not in self.sizes:

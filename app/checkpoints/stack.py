@@ -1,10 +1,12 @@
-"""The components of one pipeline, as plain data."""
+"""The components of one model, as plain data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from app.checkpoints.sources import Source
+from app.families import Family
+from app.families.family import Configs, controlnets, vae_scale
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Stack:
-    kind: str
-    networks: Mapping[str, Part]  # ControlNets are "controlnet" and "controlnet_2"
-    helpers: Mapping[str, Part]
+    family: Family
+    kind: str = field(compare=False)  # that it serves as; the same weights may serve as two
+    networks: Mapping[str, Part]
+    helpers: Mapping[str, Part]  # the tokenizers and the scheduler
     native_size: int
     options: Mapping[str, Any] = field(default_factory=dict)  # for the pipeline's constructor
 
@@ -32,12 +35,20 @@ class Stack:
         return *self.networks.values(), *self.helpers.values()
 
     @property
+    def configs(self) -> Configs:
+        return {name: part.config for name, part in {**self.networks, **self.helpers}.items()}
+
+    @property
     def denoiser(self) -> str:
-        return "unet" if "unet" in self.networks else "transformer"
+        return self.family.denoiser
+
+    @property
+    def text_encoders(self) -> tuple[str, ...]:
+        return self.family.text_encoders
 
     @property
     def controlnets(self) -> list[str]:
-        return [name for name in self.networks if name.startswith("controlnet")]
+        return controlnets(self.networks)
 
     @property
     def vae_scale(self) -> int:
@@ -45,17 +56,13 @@ class Stack:
 
     @property
     def size_multiple(self) -> int:
-        return self.vae_scale * 2 if self.denoiser == "transformer" else max(8, self.vae_scale)
+        return self.family.size_multiple(self.configs)
 
     @property
     def text_tokens(self) -> int:
-        if self.denoiser == "unet":
-            return self.networks["text_encoder_2"].config.get("max_position_embeddings", 77)
-        # schnell, which has no guidance embedding, was trained on half as many.
-        trained = 512 if self.networks["transformer"].config.get("guidance_embeds") else 256
-        return int(min(trained, self.helpers["tokenizer_2"].config.get("model_max_length", 512)))
+        return self.family.text_tokens(self.configs)
 
-
-def vae_scale(config: Mapping[str, Any]) -> int:
-    levels = config.get("block_out_channels") or config.get("decoder_block_out_channels")
-    return 2 ** (len(levels) - 1) if levels else 8
+    def covers(self, other: "Stack") -> bool:
+        """Whether it can draw what ``other`` can. Its ControlNets may stand idle."""
+        rest = {n: part for n, part in self.networks.items() if n not in self.controlnets}
+        return other in (self, replace(self, networks=rest))

@@ -2,39 +2,49 @@
 
 from dataclasses import replace
 
+from app import catalog
 from app.checkpoints.resolve import Selection, describe
 from app.checkpoints.stack import Part, Stack
 
-_SCHEDULERS = {
-    "flux": Part("FlowMatchEulerDiscreteScheduler", {"shift": 3.0, "use_dynamic_shifting": True}),
-    "inpaint": Part(
-        "EulerDiscreteScheduler",
-        {
-            "beta_start": 0.00085,
-            "beta_end": 0.012,
-            "beta_schedule": "scaled_linear",
-            "steps_offset": 1,
-            "timestep_spacing": "leading",
-        },
-    ),
-}
+_FLOW = Part("FlowMatchEulerDiscreteScheduler", {"shift": 3.0, "use_dynamic_shifting": True})
+_EULER = Part(
+    "EulerDiscreteScheduler",
+    {
+        "beta_start": 0.00085,
+        "beta_end": 0.012,
+        "beta_schedule": "scaled_linear",
+        "steps_offset": 1,
+        "timestep_spacing": "leading",
+    },
+)
+_SCHEDULERS = {"transformer": _FLOW, "unet": _EULER}
+_CLIP_TOKENS = 77
 
 
-def demo(kind: str) -> Stack:
-    return describe(Selection(kind, f"demo-{kind}", ("demo-controlnet",) * (kind == "flux")))
+def demo(name: str) -> Stack:
+    """``name`` is flux, which comes with its ControlNet, or inpaint or edit."""
+    return describe(Selection(f"demo-{name}", ("demo-controlnet",) * (name == "flux")))
 
 
 def full_size(selection: Selection) -> Stack:
-    """Catalog models, with the demo's tokenizers padded to the real lengths."""
-    stack, helpers = describe(selection), dict(demo(selection.kind).helpers)
-    for name, length in (("tokenizer", 77), ("tokenizer_2", stack.text_tokens)):
-        helpers[name] = replace(helpers[name], config={"model_max_length": length})
-    return replace(stack, helpers=helpers | {"scheduler": _SCHEDULERS[selection.kind]})
+    """Catalog models, with a demo model's tokenizers padded to the real lengths."""
+    stack = describe(selection)
+    lender = catalog.default(*stack.family.kinds, demo=True)
+    borrowed = describe(Selection(lender.name if lender.demo else "demo-flux")).helpers
+    helpers = {"scheduler": _SCHEDULERS[stack.denoiser]}
+    *others, longest = stack.family.tokenizers
+    for name, length in (
+        dict.fromkeys(others, _CLIP_TOKENS) | {longest: stack.text_tokens}
+    ).items():
+        # klein's pipeline insists on a chat template.
+        config = {"model_max_length": length, "chat_template": "{{ messages[0].content }}"}
+        helpers[name] = replace(borrowed[name], config=config)
+    return replace(stack, helpers=helpers)
 
 
-def compute_bound(kind: str) -> Stack:
+def compute_bound(name: str) -> Stack:
     """The demo models with denoisers wide enough that arithmetic outweighs Python on a CPU core."""
-    stack = demo(kind)
+    stack = demo(name)
     flux = {"num_attention_heads": 24, "attention_head_dim": 64, "axes_dims_rope": (16, 24, 24)}
     changes: dict[str, dict[str, object]] = {
         "transformer": {**flux, "num_layers": 1, "num_single_layers": 2},

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from PIL import Image
 
@@ -17,7 +17,7 @@ from app.engine.deployment import Deployment
 from app.engine.processes import WorkerFailed, Workers
 from app.errors import StudioError
 from app.planning import Host, Planner, Workload, assumed, precision, report
-from app.protocol import Baseline, Draw, Memory
+from app.protocol import Baseline, BaselineName, Draw, Memory
 from app.requests import Control, FluxRequest, InpaintRequest
 from app.settings import Settings
 from app.units import GIB
@@ -101,7 +101,7 @@ def _load(
 ) -> tuple[list[Workers], Draw]:
     """Returns a group for each picture in flight. What is counted goes in ``result``."""
     nets = (catalog.default("controlnet").name,) * (row.kind == "flux")
-    selection = Selection(row.kind, catalog.default(row.kind).name, nets)
+    selection = Selection("flux-dev" if row.kind == "flux" else "sdxl-inpaint", nets)
     stack = synthetic.full_size(selection) if full_size else synthetic.compute_bound(row.kind)
     if row.how in BASELINES:
         notes = ["no ControlNet"] * (row.how == "device-map")
@@ -111,7 +111,10 @@ def _load(
         if reason := precision.obstacle(host, settings.hardware.dtype):
             raise StudioError(reason)
         setup = Baseline(
-            row.how, stack, host, precision.choose(stack, host, settings.hardware.dtype)
+            cast(BaselineName, row.how),
+            stack,
+            host,
+            precision.choose(stack, host, settings.hardware.dtype),
         )
         group = Workers([setup], settings.hang_seconds, virtual=host.backend == "vgpu")
         cleanup.callback(group.close)

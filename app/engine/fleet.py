@@ -140,7 +140,7 @@ class Fleet:
         """Whether anything was unloaded. The other pipeline stays if both fit, at their peaks."""
 
         def stays(other: Deployment) -> bool:
-            if other.stack.kind == stack.kind or job.retried:
+            if other.stack.family == stack.family or job.retried:
                 return False
             return card_sharing.fit_together(plan, other, is_loaded=keep is not None)
 

@@ -15,6 +15,7 @@ from app.errors import StudioError, without_secrets
 from app.events import Notice
 from app.planning import Card, Host, Plan
 from app.planning.plan import cards_of
+from app.planning.strategies import STRATEGIES
 from app.protocol import Measure, TimeCollectives, Update
 from app.settings import Hardware
 
@@ -68,7 +69,8 @@ class Measurements:
         """Whether the speeds could change the plan, or a corrupt link its collectives."""
         cards = self._host.selected(hardware).cards
         alike = len({card.name for card in cards}) == 1
-        return len(cards) > 1 and not (alike and hardware.strategy in ("stages", "replicas"))
+        named = STRATEGIES.get(hardware.strategy)
+        return len(cards) > 1 and not (alike and named and not named.has_ranks)
 
     def are_missing(self, hardware: Hardware) -> bool:
         with self._measuring:  # they may be on their way

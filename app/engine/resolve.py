@@ -10,9 +10,9 @@ from PIL import Image
 
 from app import catalog
 from app.checkpoints import Selection, Stack, describe
+from app.checkpoints.kinds import lora_shapes
 from app.checkpoints.library import Library
 from app.checkpoints.lora_sizes import lora_sizes
-from app.checkpoints.single_file import lora_shapes
 from app.engine.control_maps import ControlMaps
 from app.errors import BadInput
 from app.imaging import inpainting
@@ -57,9 +57,10 @@ class Resolver:
 
     def reference(self, name: str | None, kind: str, owner: bool) -> str:
         """A visitor's text is only looked up in a list; it never reaches the disk or the Hub."""
+        kind = "sdxl" if kind == "inpaint" else kind
         listed = self.library.of_kind(kind, owner=owner)
         if not name:
-            default = catalog.default(kind, self.settings.demo).name
+            default = catalog.default(kind, demo=self.settings.demo).name
             names = [choice.name for choice in listed]
             name = default if owner or default in names or not names else names[0]
         if owner:
@@ -80,11 +81,11 @@ class Resolver:
     ) -> Selection:
         nets = dict.fromkeys(self.reference(name, "controlnet", owner) for name in controlnets)
         return Selection(
-            kind,
             self.reference(model, kind, owner),
             tuple(nets),
             self.reference(vae, "vae", owner) if vae else None,
             self.reference(base, kind, owner) if base else None,
+            ("sdxl" if kind == "inpaint" else kind,),
         )
 
     def resolve(self, request: Request, owner: bool, update: Callable[[Update], None]) -> Resolved:
@@ -185,7 +186,7 @@ class Resolver:
 
 
 def recommended(selection: Selection, stack: Stack) -> catalog.Entry:
-    entry = catalog.recommended(selection.model, selection.kind)
+    entry = catalog.recommended(selection.model, stack.kind)
     if stack.denoiser == "transformer" and not entry.demo:
         if not stack.networks["transformer"].config.get("guidance_embeds"):
             return catalog.CATALOG["flux-schnell"]

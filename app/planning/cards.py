@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from app.errors import BadInput
 from app.settings import Hardware
 from app.units import GIB, MIB
 
+Backend = Literal["cuda", "vgpu", "cpu"]  # with "cpu" a card is a core, for benchmarks
 DEFAULT_RESERVE_BYTES = GIB
 
 
@@ -36,7 +38,7 @@ class Link:
 @dataclass(frozen=True)
 class Host:
     cards: tuple[Card, ...]
-    backend: str = "cuda"  # or "vgpu"; or "cpu", where a card is a core, for benchmarks
+    backend: Backend = "cuda"
     link_bytes_per_second: float = 4e9  # for a pair that is not in `links`: a slow PCIe link
     links: Mapping[tuple[int, int], Link] = field(default_factory=dict)  # by (source, target)
     # Bytes a second that each of these cards sends in an all-reduce, where that was timed.
@@ -99,7 +101,7 @@ class Host:
         return max(0, min(free, hardware.cap.get(card.index, free)) - self.reserve_bytes(hardware))
 
 
-def assumed(sizes_bytes: Sequence[int], backend: str = "cuda") -> Host:
+def assumed(sizes_bytes: Sequence[int], backend: Backend = "cuda") -> Host:
     name = {"cuda": "Assumed GPU", "vgpu": "Virtual GPU", "cpu": "CPU core"}[backend]
     flops = Card.flops if backend == "cuda" else 5e10
     cards = (Card(index, name, size, flops=flops) for index, size in enumerate(sizes_bytes))

@@ -13,6 +13,8 @@ from app.planning.architectures import flux, text, unet, vae
 from app.planning.graph import BETWEEN, Count, Piece, Unit, Workload
 from app.planning.precision import SIZES
 from app.planning.segments import MARGIN, Segments, segments_of
+from app.planning.storage import PLAIN, Storage
+from app.planning.strategies import STAGES, Strategy
 from app.planning.workspace import workspace_bytes
 
 _DENOISERS = {"FluxTransformer2DModel": flux.step, "UNet2DConditionModel": unet.step}
@@ -27,19 +29,21 @@ class Footprint:
         work: Workload,
         dtypes: Mapping[str, str],
         *,
-        fp8: bool = False,
+        storage: Storage = PLAIN,
+        strategy: Strategy = STAGES,
         ranks: int = 1,
         block_cache: bool = False,
         workspaces: bool = False,
     ) -> None:
         """``workspaces`` is for real GPUs, which need more than their tensors."""
         self._workspaces = workspaces
-        self.stack, self.work, self.dtypes, self.fp8, self.ranks = stack, work, dtypes, fp8, ranks
+        self.stack, self.work, self.dtypes = stack, work, dtypes
+        self.storage, self.strategy, self.ranks = storage, strategy, ranks
         denoiser, size = stack.networks[stack.denoiser], SIZES[dtypes[stack.denoiser]]
         self.step = _DENOISERS[denoiser.class_name](stack, work, size, ranks)
         self.text: list[Unit] = []
         self.text_working_bytes = 0
-        for name in ("text_encoder", "text_encoder_2"):
+        for name in stack.text_encoders:
             units, activations = text.encoder(name, stack.networks[name], stack.text_tokens)
             self.text += units
             self.text_working_bytes = max(
@@ -48,7 +52,7 @@ class Footprint:
         # Asked for again for each card of each candidate plan.
         self._vae_at = functools.cache(functools.partial(vae.autoencoder, stack.networks["vae"]))
         self.vae, _ = self._vae_at(work.width * work.height)
-        self.divided = divided_components(stack, ranks)
+        self.divided = strategy.divided(stack, ranks)
         if block_cache:
             flux.add_block_cache(self.step, stack, work, size)
         self._loras = self._loras_by_piece()
@@ -59,7 +63,7 @@ class Footprint:
         finishing = len(self.step.units) - BETWEEN
         self.step.hold(4 * self._picture_bytes("vae"), [0], finishing, finishing)
         self.step.hold(self._picture_bytes(stack.denoiser), [0], finishing, len(self.step.units))
-        for index, unit in enumerate(self.step.units if fp8 else ()):
+        for index, unit in enumerate(self.step.units if storage.is_converted else ()):
             widened = max(self._call_bytes(piece) for piece in unit.pieces if piece.is_block)
             self.step.hold(widened, [index], index, index)
 
@@ -75,6 +79,9 @@ class Footprint:
             counts[piece.component] += piece.count.total
         return counts
 
+    def is_converted(self, piece: Piece) -> bool:
+        return self.storage.of(piece).is_converted
+
     def stored_bytes(self, piece: Piece) -> int:
         return self._stored[piece.name]
 
@@ -84,10 +91,12 @@ class Footprint:
 
     def _stored_bytes(self, piece: Piece) -> int:
         count, size = piece.count, SIZES[self.dtypes[piece.component]]
-        if not (self.fp8 and piece.is_block):
+        if not self.is_converted(piece):
             return self.running_bytes(piece)
         share = 1 / self.ranks if piece.component in self.divided else 1
-        return self.running_bytes(piece) - int(count.matrices * share) * (size - 1)
+        return self.running_bytes(piece) - self.storage.saved_bytes(
+            int(count.matrices * share), size
+        )
 
     def running_bytes(self, piece: Piece) -> int:
         """In the precision that it computes in, with its share of the LoRAs."""
@@ -131,7 +140,7 @@ class Footprint:
 
     def streamed_bytes(self, piece: Piece) -> int:
         """What travels to a card for each call."""
-        if self.fp8 and piece.is_block:
+        if self.is_converted(piece):
             return self.stored_bytes(piece)
         return self.file_bytes(piece) // (self.ranks if piece.component in self.divided else 1)
 
@@ -145,7 +154,7 @@ class Footprint:
 
     def largest_streamed_bytes(self, pieces: Iterable[Piece], streamed: Collection[str]) -> int:
         """The largest of these pieces that is streamed in. A step counts fp8 ones already."""
-        loaded = (p for p in pieces if p.name in streamed and not (self.fp8 and p.is_block))
+        loaded = (p for p in pieces if p.name in streamed and not self.is_converted(p))
         return max(map(self._call_bytes, loaded), default=0)
 
     def _vae_pixels(self, tiled: bool) -> int:
@@ -183,12 +192,3 @@ class Footprint:
     @functools.cached_property
     def segments(self) -> Segments:
         return segments_of(self.step, whole_only=self.ranks > 1)  # a rank runs every unit
-
-
-def divided_components(stack: Stack, ranks: int) -> frozenset[str]:
-    """The components whose weights the tensor strategy divides."""
-    if ranks == 1 or stack.denoiser != "transformer":
-        return frozenset()
-    t5 = stack.networks["text_encoder_2"].config
-    divides = t5["num_heads"] % ranks == 0 and t5["d_ff"] % ranks == 0
-    return frozenset({"transformer", *stack.controlnets, *["text_encoder_2"] * divides})

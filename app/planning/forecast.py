@@ -58,7 +58,7 @@ def card_needs(
         )
     phases = [(stepping, footprint.step.convolution_bytes)] if mine else []
     waiting = denoising
-    if text := [piece for piece in here if piece.component.startswith("text_encoder")]:
+    if text := [piece for piece in here if piece.component in footprint.stack.text_encoders]:
         phases.append(
             (footprint.text_working_bytes + footprint.largest_streamed_bytes(text, streamed), 0)
         )
@@ -213,7 +213,7 @@ def _notes(
                 f"{what} ({memory_text(size)}) stay in host memory and stream through a GPU, "
                 f"which adds an estimated {seconds_text(seconds)} to {when}."
             )
-            if blocks and not footprint.fp8:
+            if blocks and not footprint.storage.is_converted:
                 notes.append("fp8 storage (--fp8) would stream less, but changes the picture.")
     if memory.fits and memory.available_bytes and memory.total_bytes > memory.available_bytes:
         notes.append(
@@ -221,6 +221,6 @@ def _notes(
             f"{memory_text(memory.available_bytes)} is available, so streamed weights will be "
             "read from the disk again and again, which is much slower."
         )
-    if footprint.fp8:
-        notes.append("Denoiser weights are stored in fp8, which changes the picture.")
+    if footprint.storage.note:
+        notes.append(footprint.storage.note)
     return tuple(notes)

@@ -132,8 +132,11 @@ class Workload:
     width: int
     height: int
     steps: int = 28
-    controls: int = 1
+    controls: int = 1  # with none, a loaded ControlNet stands idle
     guided: bool = True  # SDXL's classifier-free guidance, which doubles the batch
     loras: LoraSizes = field(default_factory=dict)
     pictures: int = 1  # that may be wanted at once
     previews: bool = False
+    references: tuple[tuple[int, int], ...] = ()  # sizes of the pictures whose tokens join a step
+    encodes: int = 0  # pictures of the full size that the VAE encodes, beside controls and those
+    passes: int = 1  # calls of the denoiser in a step

@@ -38,7 +38,7 @@ def forecast(
     cached = 0
     streams = Counter(name for rank in ranks for name in rank.streamed)
     for piece in (piece for piece in footprint.pieces if piece.name in streams):
-        if footprint.fp8 and piece.is_block:
+        if footprint.is_converted(piece):
             private += streams[piece.name] * footprint.stored_bytes(piece)
         else:
             cached += footprint.file_bytes(piece)  # once, as the processes share the file

@@ -6,21 +6,20 @@ from dataclasses import replace
 
 from app.checkpoints import Stack
 from app.errors import DoesNotFit
-from app.planning import precision, support
+from app.planning import precision, storage
 from app.planning.cards import Card, Host
 from app.planning.footprint import Footprint
 from app.planning.forecast import assemble
 from app.planning.graph import Workload
 from app.planning.plan import Group, HostForecast, MemorySaving, Plan
 from app.planning.staging import Stager
-from app.settings import STRATEGIES, Hardware
+from app.planning.strategies import REPLICAS, STAGES, STRATEGIES, Strategy
+from app.settings import Hardware
 from app.units import memory_text, seconds_text
 
-NAMED_STRATEGIES = STRATEGIES[1:]
 # Estimates are rough, so a plan with more cards or processes must win by a margin.
 _CLEAR_GAIN = 1.15
 _TIE = 1.03
-_TENSOR_LINK_BYTES_PER_SECOND = 8e9  # it only breaks even at about half of this
 
 
 class Planner:
@@ -44,41 +43,41 @@ class Planner:
         self.budgets |= self._ceilings
         self.dtypes = precision.choose(stack, self.host, hardware.dtype)
         self._pins = {name: card for name, card in hardware.pin.items() if name in stack.networks}
-        self._caching = bool(hardware.block_cache) and stack.denoiser == "transformer"
-        self._stagers: dict[int, Stager] = {}
+        self._caching = bool(hardware.block_cache) and stack.family.has_block_cache
+        self._stagers: dict[tuple[Strategy, int], Stager] = {}
         self._beyond_host: list[HostForecast] = []  # of plans that only the host cannot hold
 
     def plan(self) -> Plan:
         """Raises DoesNotFit, saying what is missing and what would fit."""
         if self.hardware.strategy != "auto":
             return replace(self.named(self.hardware.strategy), reason="Chosen by name.")
-        if reason := self._obstacle("stages"):
+        if reason := self._obstacle(STAGES):
             raise DoesNotFit(reason)
         self._beyond_host = []
         for saving in MemorySaving:
             if candidates := [*self._auto_candidates(saving)]:
                 return self._choose(candidates)
-        raise self._shortfall(1, self.host.cards)
+        raise self._shortfall(STAGES, 1, self.host.cards)
 
-    def named(self, strategy: str) -> Plan:
+    def named(self, name: str) -> Plan:
+        strategy, count = STRATEGIES[name], len(self.host.cards)
         if reason := self._obstacle(strategy):
             raise DoesNotFit(reason)
-        sizes, self._beyond_host = self._group_sizes(strategy), []
+        sizes, self._beyond_host = strategy.group_sizes(self.stack, count), []
         for saving in MemorySaving:
             for size in sizes:
-                if plan := self._build(
-                    strategy, size, saving, len(self.host.cards), use_all=strategy == "stages"
-                ):
+                if plan := self._build(strategy, size, saving, count, use_all=size == count):
                     return plan
         cards = self._ranked()[: max(sizes)]
-        if strategy in ("stages", "replicas"):
-            raise self._shortfall(1, cards)
-        raise self._shortfall(len(cards), [min(cards, key=lambda card: self.budgets[card.index])])
+        if not strategy.has_ranks:
+            raise self._shortfall(strategy, 1, cards)
+        smallest = min(cards, key=lambda card: self.budgets[card.index])
+        raise self._shortfall(strategy, len(cards), [smallest])
 
     def compare(self) -> dict[str, Plan | str]:
         """Each strategy's plan, or why there is none."""
         outcomes: dict[str, Plan | str] = {}
-        for strategy in NAMED_STRATEGIES:
+        for strategy in STRATEGIES:
             try:
                 outcomes[strategy] = self.named(strategy)
             except DoesNotFit as error:
@@ -87,50 +86,37 @@ class Planner:
 
     def refit(self, loaded: Plan) -> Plan:
         """The forecast for this request on a placement that is already loaded. It may not fit."""
-        return replace(self._assemble(loaded.strategy, loaded.groups), reason=loaded.reason)
+        return replace(
+            self._assemble(STRATEGIES[loaded.strategy], loaded.groups), reason=loaded.reason
+        )
 
     @property
     def parameters(self) -> Mapping[str, int]:
         """By component."""
-        return self._stager(1).footprint.parameters
+        return self._stager(STAGES, 1).footprint.parameters
 
-    def _stager(self, ranks: int) -> Stager:
-        if ranks not in self._stagers:
+    def _stager(self, strategy: Strategy, ranks: int) -> Stager:
+        key = strategy if ranks > 1 else STAGES, ranks  # one process is the same in any strategy
+        if key not in self._stagers:
             footprint = Footprint(
                 self.stack,
                 self.work,
                 self.dtypes,
+                strategy=key[0],
                 ranks=ranks,
-                fp8=self.hardware.fp8,
+                storage=storage.chosen(self.hardware),
                 block_cache=self._caching,
                 workspaces=self.host.backend == "cuda",
             )
-            self._stagers[ranks] = Stager(footprint, self.budgets, self._pins)
-        return self._stagers[ranks]
+            self._stagers[key] = Stager(footprint, self.budgets, self._pins)
+        return self._stagers[key]
 
-    def _obstacle(self, strategy: str) -> str | None:
-        if reason := support.obstacle(strategy, self.stack, self.hardware):
-            return reason
-        if reason := precision.obstacle(self.host, self.hardware.dtype):
+    def _obstacle(self, strategy: Strategy) -> str | None:
+        if reason := strategy.obstacle(self.stack, self.hardware, len(self.host.cards)):
             return reason
         if self.hardware.compile and self.host.backend == "vgpu":
             return "Virtual GPUs have no compiler. Switch compile off."
-        if strategy != "stages" and len(self.host.cards) < 2:
-            return f"The {strategy} strategy needs at least two GPUs. Use auto or stages."
-        if not self._group_sizes(strategy):
-            return "The tensor strategy needs a number of GPUs that divides the attention heads."
-        return None
-
-    def _group_sizes(self, strategy: str) -> list[int]:
-        """Cards per picture, the most wanted first."""
-        count = len(self.host.cards)
-        if strategy == "tensor":
-            names = ("transformer", *self.stack.controlnets)
-            heads = [self.stack.networks[n].config.get("num_attention_heads", 24) for n in names]
-            return [size for size in range(count, 1, -1) if not any(h % size for h in heads)]
-        return {"stages": [count], "guidance": [2], "replicas": [*range(1, count // 2 + 1)]}[
-            strategy
-        ]
+        return precision.obstacle(self.host, self.hardware.dtype)
 
     def _ranked(self, by_room: bool = False) -> list[Card]:
         def rank(card: Card) -> tuple[float, ...]:
@@ -143,7 +129,7 @@ class Planner:
 
     def _build(
         self,
-        strategy: str,
+        strategy: Strategy,
         size: int,
         saving: MemorySaving,
         most_groups: int,
@@ -152,11 +138,11 @@ class Planner:
         by_room: bool = False,
     ) -> Plan | None:
         cards, groups = self._ranked(by_room), []
-        count = 1 if strategy == "stages" else min(most_groups, len(cards) // size)
+        count = min(strategy.most_groups or most_groups, len(cards) // size)
         for start in range(0, count * size, size):
             if group := self._group(strategy, cards[start : start + size], saving, use_all):
                 groups.append(group)
-        while len(groups) >= (2 if strategy == "replicas" else 1):
+        while len(groups) >= strategy.least_groups:
             if (plan := self._assemble(strategy, groups)).host.fits:
                 return plan
             self._beyond_host.append(plan.host)
@@ -164,20 +150,20 @@ class Planner:
         return None
 
     def _group(
-        self, strategy: str, cards: Sequence[Card], saving: MemorySaving, use_all: bool
+        self, strategy: Strategy, cards: Sequence[Card], saving: MemorySaving, use_all: bool
     ) -> Group | None:
-        if strategy in ("stages", "replicas"):
+        if not strategy.has_ranks:
             batch = self.work.pictures > 1 and not self.hardware.compile
-            found = self._stager(1).arrange(cards, saving, use_all=use_all, batch=batch)
+            found = self._stager(strategy, 1).arrange(cards, saving, use_all=use_all, batch=batch)
             return (found,) if found else None
-        ranks = [self._stager(len(cards)).arrange([card], saving) for card in cards]
+        ranks = [self._stager(strategy, len(cards)).arrange([card], saving) for card in cards]
         return tuple(filter(None, ranks)) if all(ranks) else None
 
-    def _assemble(self, strategy: str, groups: Sequence[Group]) -> Plan:
-        footprint = self._stager(len(groups[0])).footprint
+    def _assemble(self, strategy: Strategy, groups: Sequence[Group]) -> Plan:
+        footprint = self._stager(strategy, len(groups[0])).footprint
         one_at_a_time = self.hardware.compile  # compiling is not thread-safe
         plan = assemble(
-            strategy, groups, footprint, self.host, self.budgets, one_at_a_time=one_at_a_time
+            strategy.name, groups, footprint, self.host, self.budgets, one_at_a_time=one_at_a_time
         )
         if self._caching:
             note = "First-block caching skips most of some steps, which changes the picture."
@@ -196,25 +182,29 @@ class Planner:
         # Streaming is so slow that every card's memory helps.
         sizes = [count] if saving == MemorySaving.BLOCKS_STREAMED else range(1, count + 1)
         for by_room in (False, True) if self._ranked() != self._ranked(True) else (False,):
-            plans = (self._build("stages", size, saving, 1, by_room=by_room) for size in sizes)
+            plans = (self._build(STAGES, size, saving, 1, by_room=by_room) for size in sizes)
             if not (fewest := next(filter(None, plans), None)):
                 continue
             yield fewest
             size = fewest.cards_per_picture
-            if pictures > 1 and not self._obstacle("replicas"):
+            if pictures > 1 and not self._obstacle(REPLICAS):
                 yield from filter(
-                    None, [self._build("replicas", size, saving, pictures, by_room=by_room)]
+                    None, [self._build(REPLICAS, size, saving, pictures, by_room=by_room)]
                 )
             if pictures > 1 and size < count and self.hardware.prefer == "throughput":
-                yield from filter(None, [self._build("stages", count, saving, 1)])
-        if self.host.no_collectives:
-            return
-        if self.work.guided and not self._obstacle("guidance"):
-            yield from filter(None, [self._build("guidance", 2, saving, pictures)])
-        for size in () if self._obstacle("tensor") else self._group_sizes("tensor"):
-            first = (card.index for card in self._ranked()[:size])
-            if self.host.collective_speed(first) >= _TENSOR_LINK_BYTES_PER_SECOND:
-                yield from filter(None, [self._build("tensor", size, saving, pictures)])
+                yield from filter(None, [self._build(STAGES, count, saving, 1)])
+        if not self.host.no_collectives:
+            yield from self._candidates_with_ranks(saving)
+
+    def _candidates_with_ranks(self, saving: MemorySaving) -> Iterator[Plan]:
+        for strategy in STRATEGIES.values():
+            if not strategy.has_ranks or self._obstacle(strategy):
+                continue
+            for size in strategy.group_sizes(self.stack, len(self.host.cards)):
+                if strategy.may_pay(self.work, self.host, self._ranked()[:size]):
+                    yield from filter(
+                        None, [self._build(strategy, size, saving, self.work.pictures)]
+                    )
 
     def _choose(self, candidates: list[Plan]) -> Plan:
         latency = self.hardware.prefer == "latency"
@@ -240,12 +230,12 @@ class Planner:
             reason += " More would not help."
         return replace(chosen, reason=reason)
 
-    def _shortfall(self, ranks: int, cards: Sequence[Card]) -> DoesNotFit:
+    def _shortfall(self, strategy: Strategy, ranks: int, cards: Sequence[Card]) -> DoesNotFit:
         if self._beyond_host:
             return _host_shortfall(
                 min(self._beyond_host, key=lambda h: h.private_bytes), self.hardware
             )
-        footprint, work = self._stager(ranks).footprint, self.work
+        footprint, work = self._stager(strategy, ranks).footprint, self.work
 
         def fits_with(extra_bytes: int) -> bool:
             budgets = {index: budget + extra_bytes for index, budget in self.budgets.items()}
@@ -254,7 +244,7 @@ class Planner:
         def fits_at(width: int) -> bool:
             smaller = replace(work, width=width, height=height_at(width))
             planner = Planner(self.stack, smaller, self.host, self.hardware, self._ceilings)
-            return planner._stager(ranks).can_fit(cards)
+            return planner._stager(strategy, ranks).can_fit(cards)
 
         def height_at(width: int) -> int:
             return max(1, round(width * work.height / work.width / multiple)) * multiple
@@ -276,7 +266,7 @@ class Planner:
 
 def _host_shortfall(least: HostForecast, hardware: Hardware) -> DoesNotFit:
     remedies = ["Close other programs", "raise the container's memory limit"]
-    if hardware.strategy not in ("auto", "stages"):
+    if hardware.strategy not in ("auto", STAGES.name):
         remedies.append("use the stages strategy, which needs one process")
     if hardware.fp8:
         remedies.append("switch fp8 off, so that streamed weights stay in their files")

@@ -25,11 +25,10 @@ def obstacle(host: Host, asked: str) -> str | None:
 def choose(stack: Stack, host: Host, asked: str) -> dict[str, str]:
     dtype = asked
     if asked == "auto":
-        # SDXL's weights were published in float16.
-        dtype = "bfloat16" if has_bfloat16(host) and stack.denoiser == "transformer" else "float16"
+        dtype = stack.family.half_precision if has_bfloat16(host) else "float16"
         dtype = dtype if host.backend == "cuda" else "float32"
     dtypes = dict.fromkeys(stack.networks, dtype)
     vae = stack.networks["vae"]
-    if dtype == "float16" and vae.config.get("force_upcast", vae.class_name == "AutoencoderKL"):
+    if dtype == "float16" and vae.config.get("force_upcast", vae.class_name != "AutoencoderTiny"):
         dtypes["vae"] = "float32"  # it overflows float16
     return dtypes

@@ -228,9 +228,8 @@ class Stager:
         """
         footprint = self.footprint
         placed = {p.name: found.cards[p.name] for unit in footprint.step.units for p in unit.pieces}
-        for component in sorted(
-            ("text_encoder_2", "vae", "text_encoder"), key=lambda n: n not in self.pins
-        ):
+        *smaller, largest = footprint.stack.text_encoders
+        for component in sorted((largest, "vae", *smaller), key=lambda n: n not in self.pins):
             names = [piece.name for piece in footprint.pieces if piece.component == component]
             options = []
             for card in (

@@ -17,7 +17,10 @@ _SPLIT = ("transformer", "text_encoder_2")  # what people load with device_map="
 
 class StockPipeline(Service):
     def __init__(self, setup: Baseline) -> None:
-        self._setup, self._recipe = setup, pipelines.recipe(setup.stack.kind)
+        self._setup, self._recipe = (
+            setup,
+            pipelines.recipe("inpaint" if setup.stack.kind == "sdxl" else "flux"),
+        )
         self._plain = setup.name == "device-map"  # it fails with a ControlNet
         cards = [card.index for card in setup.host.cards][: None if self._plain else 1]
         self._cards = cards

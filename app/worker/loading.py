@@ -13,7 +13,9 @@ from torch import nn
 
 from app.checkpoints import Part
 from app.errors import ModelError
+from app.planning.storage import PLAIN, Storage
 from app.worker import offload, virtual, weights
+from app.worker.storage import kept_dtype
 from app.worker.upload import Slices, joined_shape, upload
 
 
@@ -23,7 +25,7 @@ class Spot:
 
     device: torch.device
     dtype: torch.dtype
-    fp8: bool = False
+    storage: Storage = PLAIN
     streamed: bool = False
 
 
@@ -67,10 +69,8 @@ def fill(
     kept_wide = getattr(model, "_keep_in_fp32_modules", None) or ()
     for empty, keys in names.items():
         spot = spot_of(keys[0])
-        dtype = spot.dtype
-        if spot.fp8 and empty.dim() > 1:
-            dtype = torch.float8_e4m3fn
-        elif dtype == torch.float16 and any(step in kept_wide for step in keys[0].split(".")):
+        dtype = kept_dtype(spot.storage, empty, spot.dtype)
+        if dtype == torch.float16 and any(step in kept_wide for step in keys[0].split(".")):
             dtype = torch.float32
         values = empty if tensors is None else _find(tensors, keys, empty, part)
         slices = shard(keys[0], values) if shard else [values]
@@ -100,7 +100,7 @@ def _for_streaming(slices: Slices, spot: Spot, dtype: torch.dtype) -> Slices:
     """Views of the file, which cost no private memory, except that fp8 storage makes a copy."""
     if slices[0].is_meta:
         return [_shared_random(joined_shape(slices), spot.dtype, dtype)]
-    if dtype == torch.float8_e4m3fn and slices[0].dtype != dtype:
+    if spot.storage.is_converted and slices[0].dtype != dtype:
         return [upload(slices, spot.device, dtype)]  # half as much then travels in each step
     return slices
 
@@ -148,9 +148,11 @@ def helper(part: Part) -> Any:
         cls = getattr(transformers, part.class_name)
         if not issubclass(cls, transformers.PreTrainedTokenizerBase):
             raise TypeError(part.class_name)
-        return cls.from_pretrained(
+        tokenizer = cls.from_pretrained(
             folder, local_files_only=True, model_max_length=part.config.get("model_max_length", 512)
         )
+        tokenizer.chat_template = tokenizer.chat_template or part.config.get("chat_template")
+        return tokenizer
     except Exception as error:
         raise ModelError(
             f"The {folder.name} of {part.source.name} cannot be loaded ({type(error).__name__}). "

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from app.checkpoints.kinds import lora_shapes
 from app.checkpoints.lora_sizes import lora_sizes
-from app.checkpoints.single_file import lora_shapes
 from app.errors import BadInput
 from app.requests import Lora
-from app.worker.strategies.tensor import Division
+from app.worker.strategies.hooks import Divides
 
 
 class Loras:
     def __init__(
-        self, pipe: Any, denoiser: Any, dtype: torch.dtype, division: Division | None
+        self, pipe: Any, denoiser: Any, dtype: torch.dtype, division: Divides | None
     ) -> None:
         self._pipe, self._denoiser, self._dtype, self._division = pipe, denoiser, dtype, division
         self._files: list[Path] = []

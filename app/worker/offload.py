@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from app.planning.storage import PLAIN, Storage
 from app.routing import runs_on
+from app.worker.storage import widened_dtype
 from app.worker.upload import Slices, joined_shape, upload
 
 _STREAMED = "_streamed_weights"
@@ -36,12 +38,14 @@ class _Replaced(threading.local):
         self.entries: list[tuple[dict[str, Any], str, torch.Tensor]] = []
 
 
-def load_for_each_call(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+def load_for_each_call(
+    module: nn.Module, device: torch.device, dtype: torch.dtype, storage: Storage = PLAIN
+) -> None:
     """Only one thread may be in the module at a time, which its card's lock ensures."""
     replaced = _Replaced()
 
     def computable(layer: nn.Module, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        wide = dtype if tensor.dtype == torch.float8_e4m3fn else tensor.dtype
+        wide = widened_dtype(storage, tensor, dtype)
         if slices := vars(layer).get(_STREAMED, {}).get(name):
             return upload(slices, device, wide)
         return tensor.to(wide) if tensor.device == device else upload([tensor], device, wide)

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from app.planning import storage
 from app.planning.graph import Piece
 from app.protocol import Cell, Load
 from app.worker import loading
 from app.worker.device_locks import DeviceLocks
 from app.worker.offload import load_for_each_call
-from app.worker.strategies.peers import Peers
-from app.worker.strategies.tensor import Division
+from app.worker.strategies.hooks import Divides, Hooks
 
 
 class PlacedNetworks:
@@ -20,7 +20,7 @@ class PlacedNetworks:
         self.arrangement = setup.plan.groups[setup.group][setup.rank]
         self.cards = setup.cards
         self.models: dict[str, Any] = {}
-        self.divisions: dict[str, Division] = {}
+        self.divisions: dict[str, Divides] = {}
         self.cells: tuple[Cell, ...] = ()
 
     def device(self, card: int) -> torch.device:
@@ -30,14 +30,12 @@ class PlacedNetworks:
         return getattr(torch, self._setup.plan.dtypes[component])
 
     def load(
-        self, peers: Peers | None, locks: DeviceLocks, report: Callable[[int, int], None]
+        self, hooks: Hooks | None, locks: DeviceLocks, report: Callable[[int, int], None]
     ) -> None:
         setup, networks = self._setup, self._setup.stack.networks
         self.models = {name: loading.build(part) for name, part in networks.items()}
-        if peers:
-            self.divisions = {
-                name: Division(self.models[name], peers) for name in setup.plan.divided
-            }
+        if hooks:
+            self.divisions = {name: hooks.divide(self.models[name]) for name in setup.plan.divided}
         done, total = 0, sum(1 for model in self.models.values() for _ in model.parameters())
         self.read_cells()
         for name, model in self.models.items():
@@ -52,12 +50,14 @@ class PlacedNetworks:
             if division:
                 division.connect()
         for piece in setup.plan.pieces:
-            card = self.arrangement.cards[piece.name]
+            card, spot = self.arrangement.cards[piece.name], self._spot(piece)
             for path in piece.paths:
                 module = self.models[piece.component].get_submodule(path)
                 locks.guard(module, card)
-                if piece.name in self.arrangement.streamed or self._spot(piece).fp8:
-                    load_for_each_call(module, self.device(card), self.dtype(piece.component))
+                if spot.streamed or spot.storage.is_converted:
+                    load_for_each_call(module, self.device(card), spot.dtype, spot.storage)
+        if hooks:
+            hooks.install(self.models[setup.stack.denoiser])
         self.read_cells()
 
     def _spot(self, piece: Piece) -> loading.Spot:
@@ -65,8 +65,8 @@ class PlacedNetworks:
         device = (
             torch.device("cpu") if streamed else self.device(self.arrangement.cards[piece.name])
         )
-        fp8 = self._setup.hardware.fp8 and piece.is_block
-        return loading.Spot(device, self.dtype(piece.component), fp8, streamed)
+        kept_as = storage.chosen(self._setup.hardware).of(piece)
+        return loading.Spot(device, self.dtype(piece.component), kept_as, streamed)
 
     def _spots(self, component: str) -> Callable[[str], loading.Spot]:
         pieces = [piece for piece in self._setup.plan.pieces if piece.component == component]

@@ -25,7 +25,7 @@ from app.worker.loras import Loras
 from app.worker.placed import PlacedNetworks
 from app.worker.prompts import Prompts
 from app.worker.service import Channel, Service, StopRequested
-from app.worker.strategies.guidance import split_guidance
+from app.worker.strategies import hooks_of
 from app.worker.strategies.peers import Peers, connect
 
 _PREVIEW_SECONDS = 0.5
@@ -33,7 +33,10 @@ _PREVIEW_SECONDS = 0.5
 
 class Runner(Service):
     def __init__(self, setup: Load, *, weightless: bool = False) -> None:
-        self._setup, self._recipe = setup, pipelines.recipe(setup.stack.kind)
+        self._setup, self._recipe = (
+            setup,
+            pipelines.recipe("inpaint" if setup.stack.kind == "sdxl" else "flux"),
+        )
         self.networks = PlacedNetworks(setup)
         cards = self.networks.cards
         devices.activate(setup.host, cards, weightless=weightless)
@@ -74,7 +77,8 @@ class Runner(Service):
         self.share(Share(budgets, alone=True))
         channel.send(Progress("Loading"))
         helpers = {name: loading.helper(part) for name, part in stack.helpers.items()}
-        self.networks.load(self._peers, self._locks, channel.meter("Loading"))
+        hooks = hooks_of(setup.plan.strategy, self._peers) if self._peers else None
+        self.networks.load(hooks, self._locks, channel.meter("Loading"))
         models, denoiser = self.networks.models, self.networks.models[stack.denoiser]
         self.pipe = self._recipe.assemble(stack, models | helpers)
         self.pipe.set_progress_bar_config(disable=True)
@@ -90,8 +94,6 @@ class Runner(Service):
                 self._block_cache.install(
                     denoiser, self.pipe.controlnet, hardware.block_cache, hardware.via_host
                 )
-        if self._peers and setup.plan.strategy == "guidance":
-            split_guidance(denoiser, self._peers)
         route(self.pipe, via_host=hardware.via_host, home=self._home)
         division = self.networks.divisions.get(stack.denoiser)
         self._loras = Loras(self.pipe, denoiser, self.networks.dtype(stack.denoiser), division)

@@ -12,9 +12,10 @@ from diffusers.loaders import single_file_utils
 
 from app.checkpoints import Part
 from app.checkpoints.headers import read_entries
-from app.checkpoints.single_file import PREFIXES, UNET_PREFIX
 from app.checkpoints.sources import incomplete
 from app.errors import ModelError
+from app.families.family import DENOISER_PREFIX
+from app.families.sdxl import PREFIXES
 
 Tensors = dict[str, torch.Tensor]
 
@@ -121,7 +122,7 @@ def _converted(name: str, tensors: Tensors, model: Any) -> Tensors:
 def flux_from_original(tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
     """diffusers' converter copies every attention weight into host memory; this takes views."""
     for key, tensor in tensors.items():
-        path, _, kind = key.removeprefix(UNET_PREFIX).rpartition(".")
+        path, _, kind = key.removeprefix(DENOISER_PREFIX).rpartition(".")
         kind = "weight" if kind == "scale" else kind
         blocks, _, rest = path.partition(".")
         index, _, layer = rest.partition(".")

@@ -42,14 +42,14 @@ def custom_code(folder):
 def test_a_damaged_folder_says_what_is_wrong(models, tmp_path, damage, words):
     damage(shutil.copytree(models / "flux", tmp_path / "mine"))
     with pytest.raises(ModelError, match=words):
-        resolve(Selection("flux", str(tmp_path / "mine")))
+        resolve(Selection(str(tmp_path / "mine")))
 
 
 @pytest.mark.parametrize(
     ("kind", "model", "net", "words"),
     [
         ("flux", "inpaint", "plain", "inpaint is an SDXL model, not a Flux model"),
-        ("inpaint", "plain", None, "plain is a Flux ControlNet, not an SDXL model"),
+        ("sdxl", "plain", None, "plain is a Flux ControlNet, not an SDXL model"),
         ("flux", "flux", "vae", "vae is a VAE, not a Flux ControlNet"),
         ("flux", "flux-lora-1.safetensors", "plain", "is a LoRA, not a Flux model"),
         ("flux", "picture.png", "plain", "not a .safetensors file"),
@@ -58,12 +58,12 @@ def test_a_damaged_folder_says_what_is_wrong(models, tmp_path, damage, words):
 )
 def test_the_wrong_kind_of_model_is_named(models, kind, model, net, words):
     with pytest.raises(ModelError, match=words):
-        resolve(Selection(kind, str(models / model), (str(models / net),) if net else ()))
+        resolve(Selection(str(models / model), (str(models / net),) if net else (), kinds=(kind,)))
 
 
 def test_the_library_lists_local_models_without_their_paths(models):
     library = Library(Settings(models_dir=models))
-    assert [choice.name for choice in library.of_kind("inpaint")][-2:] == ["inpaint", "sdxl"]
+    assert [choice.name for choice in library.of_kind("sdxl")][-2:] == ["inpaint", "sdxl"]
     assert len(library.of_kind("lora")) == 4
     assert library.public_name(library.reference("flux")) == "flux"
     assert (

@@ -122,7 +122,7 @@ def with_variants(files, keep_plain):
 )
 def test_fp16_variants_are_detected(hub, models, prefer_half, keep_plain, half):
     with_variants(hub.add("someone/sdxl", models / "inpaint"), keep_plain)
-    stack = resolve(Selection("inpaint", "someone/sdxl"), prefer_half=prefer_half)
+    stack = resolve(Selection("someone/sdxl"), prefer_half=prefer_half)
     assert [".fp16." in file for part in stack.networks.values() for file in part.files] == [
         half
     ] * 4
@@ -143,7 +143,7 @@ def test_realvis_takes_the_fixed_vae_instead_of_its_own(engines, hub, models):
 
 def test_a_missing_repository_and_an_unreachable_hub(hub):
     with pytest.raises(ModelError, match=r"someone/nothing was not found.*HF_TOKEN"):
-        resolve(Selection("flux", "someone/nothing"))
+        resolve(Selection("someone/nothing"))
     hub.down = True
     with pytest.raises(StudioError, match="Check the connection"):
-        resolve(Selection("flux", "someone/nothing"))
+        resolve(Selection("someone/nothing"))

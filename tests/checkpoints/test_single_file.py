@@ -5,7 +5,7 @@ import torch
 from diffusers.loaders import single_file_utils as converters
 from safetensors.torch import save_file
 
-from app.checkpoints.single_file import PREFIXES
+from app.families.sdxl import PREFIXES
 from app.worker import weights
 from tests import jobs, tiny
 

@@ -34,7 +34,7 @@ def host():
 @contextlib.contextmanager
 def streaming_flux(models, host):
     """With every second block streamed, whatever the room."""
-    selection = Selection("flux", str(models / "flux"), (str(models / "plain"),))
+    selection = Selection(str(models / "flux"), (str(models / "plain"),))
     stack = resolve(selection)
     plan = Planner(stack, Workload(32, 32), host, FIRST).plan()
     streamed = [p.name for p in plan.pieces if p.is_block or p.component == "text_encoder_2"][::2]

@@ -30,7 +30,7 @@ RETRY = Notice("GPU 0 ran out of memory. Trying again with more headroom.")
 
 def lying_engine(engines, share):
     """One card with only a share of the room needed, though the planner is told it has all."""
-    stack = describe(Selection("inpaint", "demo-inpaint"))
+    stack = describe(Selection("demo-inpaint"))
     gpu = Planner(stack, Workload(64, 64), assumed([2**28], "vgpu"), Hardware()).plan().gpus[0]
     real = int(gpu.peak_bytes * share)
     return engines(host=assumed([real], "vgpu"), reserve=real - gpu.peak_bytes - 2**16)
@@ -134,7 +134,7 @@ def test_a_second_pipeline_replaces_the_first_when_the_host_has_room_for_one(eng
     monkeypatch.setattr(ram, "available_bytes", lambda: (100 if pids(engine) else 900) * MIB)
     for request in (jobs.flux(), jobs.inpaint()):
         pictures(engine.submit(request))
-    assert [loaded.stack.kind for loaded in engine.fleet.deployments] == ["inpaint"]
+    assert [loaded.stack.kind for loaded in engine.fleet.deployments] == ["sdxl"]
     engine.unload()
     monkeypatch.setattr(ram, "available_bytes", lambda: 100 * MIB)
     assert "they would be killed" in ending(engine.submit(jobs.flux())).message

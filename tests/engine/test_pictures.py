@@ -11,8 +11,8 @@ import torch
 from app.checkpoints import Selection, describe
 from app.errors import BadInput
 from app.events import Failed, Notice, Progress
-from app.planning import MemorySaving, Planner, Workload, assumed, support
-from app.planning.planner import NAMED_STRATEGIES
+from app.planning import MemorySaving, Planner, Workload, assumed
+from app.planning.strategies import FEATURES, STRATEGIES
 from app.requests import SAMPLERS, Lora
 from app.settings import Hardware
 from tests import jobs, tiny
@@ -21,7 +21,7 @@ from tests.jobs import control, difference, ending, pictures, stock
 CASES = [
     (kind, s)
     for kind, other in (("flux", "guidance"), ("inpaint", "tensor"))
-    for s in NAMED_STRATEGIES
+    for s in STRATEGIES
     if s != other
 ]
 ONE_EACH = [("flux", "stages"), ("flux", "replicas"), ("inpaint", "guidance"), ("flux", "tensor")]
@@ -106,9 +106,7 @@ def test_fp8_storage_equals_rounding_the_weights(engines, kind, strategy):
 
 @pytest.mark.parametrize(("kind", "strategy"), ONE_EACH)
 def test_streaming_from_host_memory(engines, models, kind, strategy):
-    stack = describe(
-        Selection(kind, str(models / kind), (str(models / "plain"),) * (kind == "flux"))
-    )
+    stack = describe(Selection(str(models / kind), (str(models / "plain"),) * (kind == "flux")))
     roomy = Planner(
         stack, Workload(32, 32), assumed([2**28] * 2, "vgpu"), Hardware(strategy=strategy)
     ).plan()
@@ -166,7 +164,7 @@ def test_block_caching_changes_the_picture_only_when_it_skips(engines, strategy)
             "replicas strategy cannot be used with pin",
         ),
         ("flux", {"strategy": "guidance"}, "for SDXL only"),
-        ("inpaint", {"strategy": "tensor"}, "for Flux only"),
+        ("inpaint", {"strategy": "tensor"}, "for FLUX.1 only"),
         ("flux", {"compile": True}, "no compiler"),
     ],
 )
@@ -178,11 +176,9 @@ def test_what_cannot_work_is_refused_by_name(engines, kind, options, words):
 
 def test_the_documented_table_is_the_enforced_one():
     page = (Path(__file__).parents[2] / "docs/speed.md").read_text()
-    assert f"| Strategy | {' | '.join(support.FEATURES)} |" in page
-    for strategy in NAMED_STRATEGIES:
-        cells = (
-            "no" if support.refusal(strategy, feature) else "yes" for feature in support.FEATURES
-        )
+    assert f"| Strategy | {' | '.join(FEATURES)} |" in page
+    for strategy in STRATEGIES:
+        cells = ("no" if STRATEGIES[strategy].refusal(feature) else "yes" for feature in FEATURES)
         assert f"| `{strategy}` | {' | '.join(cells)} |" in page
 
 

@@ -25,11 +25,11 @@ SILENT = Channel(lambda update: None, threading.Event())
 
 
 def flux(*controlnets):
-    return full_size(Selection("flux", "flux-dev", controlnets or ("union-pro-2",)))
+    return full_size(Selection("flux-dev", controlnets or ("union-pro-2",)))
 
 
 def sdxl():
-    return full_size(Selection("inpaint", "sdxl-inpaint"))
+    return full_size(Selection("sdxl-inpaint"))
 
 
 def request_for(stack, size, steps, controls):

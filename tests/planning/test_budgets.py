@@ -104,14 +104,14 @@ def test_what_is_cached_is_not_counted_as_a_download(hub, models):
         return plans.download_size(planner(describe(selection), "24GiB", side=64))
 
     files = hub.add("someone/sdxl", models / "inpaint")
-    own = Selection("inpaint", "someone/sdxl")
+    own = Selection("someone/sdxl")
     assert size(own) >= sum(len(data) for name, data in files.items() if "safetensors" in name) > 0
     stack = resolve(own)
     download([*stack.networks.values(), *stack.helpers.values()], lambda *_: None)
     assert size(own) == 0
 
     files = hub.add(CATALOG["sdxl-inpaint"].repo, models / "inpaint")
-    listed = Selection("inpaint", "sdxl-inpaint")
+    listed = Selection("sdxl-inpaint")
     before = size(listed)
     download([resolve(listed).networks["unet"]], lambda *_: None)
     assert before - size(listed) == len(files["unet/diffusion_pytorch_model.safetensors"])

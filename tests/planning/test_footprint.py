@@ -15,11 +15,11 @@ from tests.planning import counting
 from tests.planning.counting import Counted
 
 SELECTIONS = [
-    Selection("flux", "flux-dev", ("union-pro",)),
-    Selection("flux", "flux-schnell", ("xlabs-canny",), vae="taef1"),
-    Selection("inpaint", "sdxl-inpaint"),
-    Selection("flux", "demo-flux", ("demo-controlnet",)),
-    Selection("inpaint", "demo-inpaint"),
+    Selection("flux-dev", ("union-pro",)),
+    Selection("flux-schnell", ("xlabs-canny",), vae="taef1"),
+    Selection("sdxl-inpaint"),
+    Selection("demo-flux", ("demo-controlnet",)),
+    Selection("demo-inpaint"),
 ]
 
 
@@ -55,15 +55,11 @@ def test_every_catalog_model_can_be_described_offline(hub):
     hub.down = True
     nets = [entry.name for entry in catalog.CATALOG.values() if entry.kind == "controlnet"]
     depths = [
-        describe(Selection("flux", "flux-dev", (net,))).networks["controlnet"].config["num_layers"]
+        describe(Selection("flux-dev", (net,))).networks["controlnet"].config["num_layers"]
         for net in nets[:-1]
     ]
     assert depths == [6, 5, 5, 2, 5]
-    assert (
-        not describe(Selection("inpaint", "realvisxl-inpaint"))
-        .networks["vae"]
-        .config["force_upcast"]
-    )
+    assert not describe(Selection("realvisxl-inpaint")).networks["vae"].config["force_upcast"]
 
 
 def assert_forecast_holds(counted, size):

@@ -10,11 +10,12 @@ from app.checkpoints import Selection, describe
 from app.errors import BadInput, DoesNotFit
 from app.planning import PRESETS, Arrangement, Card, Host, MemorySaving, Planner, Workload, assumed
 from app.planning.forecast import card_needs
+from app.planning.strategies import STAGES
 from app.settings import Hardware
 from app.units import GIB, parse_cards
 
-FLUX = describe(Selection("flux", "flux-dev", ("union-pro-2",)))
-SDXL = describe(Selection("inpaint", "sdxl-inpaint"))
+FLUX = describe(Selection("flux-dev", ("union-pro-2",)))
+SDXL = describe(Selection("sdxl-inpaint"))
 
 
 def planner(stack, cards, side=1024, pictures=1, **hardware):
@@ -92,7 +93,7 @@ def deals(units, order):
 @given(host=hosts(st.integers(2 * GIB, 6 * GIB), 3))
 def test_small_cases_equal_exhaustive_search(host):
     subject = planner(shortened(FLUX), host)
-    stager = subject._stager(1)
+    stager = subject._stager(STAGES, 1)
     footprint, units = stager.footprint, stager.footprint.step.units
 
     def cost(cards):

@@ -18,7 +18,7 @@ from tests.planning.counting import SILENT
 
 
 def test_prompts_are_cached_and_idle_controlnets_skipped(models):
-    stack = resolve(Selection("flux", str(models / "flux"), (str(models / "plain"),)))
+    stack = resolve(Selection(str(models / "flux"), (str(models / "plain"),)))
     host = assumed([2**28] * 3, "vgpu")
     hardware = Hardware(
         strategy="stages",

@@ -11,6 +11,7 @@ from torch import nn
 
 from app.checkpoints import Selection, resolve
 from app.planning import Planner, Workload, assumed
+from app.planning.storage import FP8
 from app.protocol import Draw, Load
 from app.requests import Lora
 from app.settings import Hardware
@@ -33,7 +34,7 @@ def test_a_picture_cancelled_at_a_blocks_door_leaves_the_one_inside_alone(machin
     block[0].register_forward_hook(lambda *_: (inside.set(), go_on.wait(60))[0])
     locks = DeviceLocks({0: device})
     locks.guard(block, 0)
-    offload.load_for_each_call(block, device, torch.float32)
+    offload.load_for_each_call(block, device, torch.float32, FP8)
 
     def draw(check_stop):
         with locks.picture(check_stop):
@@ -74,7 +75,7 @@ def test_streamed_weights_stay_in_their_file_and_give_the_resident_picture(
     monkeypatch.setattr("app.worker.runner.connect", LoneRank)
     for file in shutil.copytree(models / "flux", tmp_path / "flux").rglob("*.safetensors"):
         save_file({key: value.bfloat16() for key, value in load_file(file).items()}, file)
-    stack = resolve(Selection("flux", str(tmp_path / "flux"), (str(models / "plain"),)))
+    stack = resolve(Selection(str(tmp_path / "flux"), (str(models / "plain"),)))
     host, hardware = assumed([2**28] * 2, "vgpu"), Hardware(strategy=strategy, dtype=dtype)
     resident = Planner(stack, Workload(32, 32), host, hardware).plan()
     names = frozenset(p.name for p in resident.pieces if p.is_block or "text" in p.component)
@@ -111,7 +112,7 @@ def test_a_loras_norm_weights_reach_streamed_blocks_and_leave_again(models, tmp_
     norm = "transformer_blocks.0.attn.norm_q.weight"
     changed = 20 * tiny.flux().transformer.get_parameter(norm).detach()
     save_file(lora | {f"transformer.{norm}": changed}, tmp_path / "norm.safetensors")
-    stack = resolve(Selection("flux", str(models / "flux"), (str(models / "plain"),)))
+    stack = resolve(Selection(str(models / "flux"), (str(models / "plain"),)))
     host, hardware = assumed([2**28], "vgpu"), Hardware(strategy="stages")
     resident = Planner(stack, Workload(32, 32), host, hardware).plan()
     blocks = frozenset(piece.name for piece in resident.pieces if piece.is_block)

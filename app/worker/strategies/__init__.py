@@ -1,4 +1,14 @@
-"""The strategies in which several processes work on one picture.
+"""The hooks of the strategies in which several processes work on one picture."""
 
-``stages`` needs only routing and turns, and ``replicas`` only several groups.
-"""
+import importlib
+
+from app.planning.strategies import STRATEGIES
+from app.worker.strategies.hooks import Hooks
+from app.worker.strategies.peers import Peers
+
+
+def hooks_of(strategy: str, peers: Peers) -> Hooks:
+    """The strategy's module names its Hooks class ``hooks``."""
+    module = STRATEGIES[strategy].worker
+    assert module is not None
+    return importlib.import_module(module).hooks(peers)

@@ -5,21 +5,25 @@ from typing import Any
 from torch import nn
 
 from app.routing.calls import map_tensors
-from app.worker.strategies.peers import Peers
+from app.worker.strategies.hooks import Hooks
 
 
-def split_guidance(unet: nn.Module, peers: Peers) -> None:
-    halved = False
+class HalfOfGuidance(Hooks):
+    _halved = False
 
-    def halve(_: nn.Module, args: Any, kwargs: Any) -> Any:
-        nonlocal halved
-        halved = len(args[0]) == 2  # at guidance 1 or less there is no second half
-        if not halved:
+    def install(self, denoiser: nn.Module) -> None:
+        denoiser.register_forward_pre_hook(self._halve, with_kwargs=True)
+        denoiser.register_forward_hook(self._join)
+
+    def _halve(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._halved = len(args[0]) == 2  # at guidance 1 or less there is no second half
+        if not self._halved:
             return None
-        return map_tensors(lambda t: t.chunk(2)[peers.rank] if t.dim() > 1 else t, (args, kwargs))
+        rank = self.peers.rank
+        return map_tensors(lambda t: t.chunk(2)[rank] if t.dim() > 1 else t, (args, kwargs))
 
-    def join(_: nn.Module, args: Any, output: Any) -> Any:
-        return (peers.gather(output[0]),) if halved else output
+    def _join(self, _: nn.Module, args: Any, output: Any) -> Any:
+        return (self.peers.gather(output[0]),) if self._halved else output
 
-    unet.register_forward_pre_hook(halve, with_kwargs=True)
-    unet.register_forward_hook(join)
+
+hooks = HalfOfGuidance

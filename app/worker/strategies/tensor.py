@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from app.errors import BadInput
+from app.worker.strategies.hooks import Hooks
 from app.worker.strategies.peers import Peers
 from app.worker.upload import Slices
 
@@ -32,12 +33,13 @@ _T5 = {
     )
     for layer in layers.split()
 }
+_PLANS = {"FluxTransformer2DModel": _FLUX, "FluxControlNetModel": _FLUX, "T5EncoderModel": _T5}
 
 
 class Division:
     def __init__(self, model: nn.Module, peers: Peers) -> None:
         self._model, self._peers = model, peers
-        plan = _T5 if type(model).__name__ == "T5EncoderModel" else _FLUX
+        plan = _PLANS[type(model).__name__]
         self._styles: dict[str, str] = {}
         self._packed: dict[str, list[int]] = {}
         for path, layer in model.named_modules():
@@ -102,3 +104,11 @@ class Division:
 
     def _mine(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
         return tensor.chunk(self._peers.count, dim)[self._peers.rank]
+
+
+class ShareOfLayers(Hooks):
+    def divide(self, model: nn.Module) -> Division:
+        return Division(model, self.peers)
+
+
+hooks = ShareOfLayers

@@ -1,0 +1,42 @@
+"""Each rank holds a share of every large layer, and the ranks sum their outputs."""
+
+from collections.abc import Sequence
+from types import MappingProxyType
+
+from app.checkpoints import Stack
+from app.planning.cards import Card, Host
+from app.planning.graph import Workload
+from app.planning.strategies.strategy import Strategy
+
+_LINK_BYTES_PER_SECOND = 8e9  # it only breaks even at about half of this
+
+
+class Tensor(Strategy):
+    name = "tensor"
+    summary = "Every GPU works on every layer of Flux. It needs fast links."
+    worker = "app.worker.strategies.tensor"
+    refused = MappingProxyType(
+        {
+            "block cache": "ranks that disagree on skipping a step would wait for ever",
+            "compile": "the blocks are interrupted by collectives",
+            "pin": "each rank needs every component",
+        }
+    )
+    has_ranks = True
+
+    def group_sizes(self, stack: Stack, cards: int) -> list[int]:
+        heads = stack.family.head_counts(stack.configs)
+        return [size for size in range(cards, 1, -1) if all(n % size == 0 for n in heads)]
+
+    def divided(self, stack: Stack, ranks: int) -> frozenset[str]:
+        return stack.family.divided(stack.configs, ranks)
+
+    def may_pay(self, work: Workload, host: Host, cards: Sequence[Card]) -> bool:
+        return host.collective_speed(card.index for card in cards) >= _LINK_BYTES_PER_SECOND
+
+    def unsuited(self, stack: Stack, cards: int) -> str | None:
+        if not stack.family.head_counts(stack.configs):
+            return "The tensor strategy is for FLUX.1 only. Use auto or stages."
+        if not self.group_sizes(stack, cards):
+            return "The tensor strategy needs a number of GPUs that divides the attention heads."
+        return None
