@@ -1,16 +1,18 @@
 """Finds out what GPUs there are, and how much memory other programs hold."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from app import builds, monitor, ram
-from app.engine.processes import ask_once
+from app.engine.processes import ask_once, never
 from app.planning import Host, assumed
 from app.protocol import Found, Probe
 from app.settings import VIRTUAL_GPU_BYTES, Settings
 
 
-def probe(settings: Settings) -> Found:
-    return ask_once(Probe(), settings.hang_seconds, virtual=bool(settings.virtual_gpus))
+def probe(settings: Settings, abandon: Callable[[], bool] = never) -> Found:
+    virtual = bool(settings.virtual_gpus)
+    return ask_once(Probe(), settings.hang_seconds, abandon=abandon, virtual=virtual)
 
 
 def detect(
