@@ -23,6 +23,7 @@ _COMMANDS = {
     "doctor": "check the GPUs, and print a report",
     "bench": "time the strategies against stock diffusers",
 }
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 _INTERRUPTED, _READER_GONE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
@@ -97,7 +98,7 @@ def parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     # Either one removes temporary files. A shell's background job starts with SIGINT ignored.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in _STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)
     _open_closed_streams()
     try:
@@ -106,6 +107,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _report(error)
         return 2 if isinstance(error, BadInput) else 1
     except KeyboardInterrupt:
+        for number in _STOP_SIGNALS:  # another, while Python shuts down, would print a traceback
+            signal.signal(number, signal.SIG_DFL)
         return _INTERRUPTED
     except BrokenPipeError:  # as under `| head`
         return _READER_GONE

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -31,11 +31,12 @@ def _warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr, flush=True)
 
 
-def _find_gpus(settings: Settings) -> tuple[Settings, Host]:
+def _find_gpus(settings: Settings, abandon: Callable[[], bool]) -> tuple[Settings, Host]:
     if settings.on_zero_gpu:
         sizes = (_FIRST_RUN_BYTES,) * 2
         return replace(settings, virtual_gpus=sizes, demo=True), assumed(sizes, "vgpu")
-    return hosts.detect(settings, fallback_bytes=_FIRST_RUN_BYTES)
+    found = None if settings.virtual_gpus else hosts.probe(settings, abandon)
+    return hosts.detect(settings, fallback_bytes=_FIRST_RUN_BYTES, found=found)
 
 
 @contextlib.contextmanager
@@ -51,15 +52,19 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
             GRADIO_ANALYTICS_MAX_EVENTS="100",
             GRADIO_ANALYTICS_CACHE_FREQUENCY=str(10**12),
         )
+        over = threading.Event()  # so that Ctrl-C does not wait for the search
         with ThreadPoolExecutor(1) as pool:  # importing Gradio takes as long as finding the GPUs
-            finding = pool.submit(_find_gpus, settings)
-            from starlette.middleware import Middleware
+            try:
+                finding = pool.submit(_find_gpus, settings, over.is_set)
+                from starlette.middleware import Middleware
 
-            from components import page
-            from components.guard import Guard
-            from components.studio import Studio
+                from components import page
+                from components.guard import Guard
+                from components.studio import Studio
 
-            settings, host = finding.result()
+                settings, host = finding.result()
+            finally:
+                over.set()
         if host.fault:
             _warn(host.fault)
         if host.backend == "vgpu" and "strategy" not in settings.given:

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import multiprocessing
-import multiprocessing.forkserver
 import os
 import queue
 import signal
@@ -11,9 +10,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, MutableMapping, Sequence
+from concurrent import futures
 from typing import Any
 
 from app import protocol
+from app.engine import launching
 from app.errors import BadInput, StudioError
 from app.events import Progress
 from app.protocol import SETUP, Failure, Outcome, Report, Result, Share, Stop, Stopped, Update
@@ -26,6 +27,8 @@ _PRELOADED = [
     "diffusers.pipelines.flux.pipeline_flux_controlnet",
     "diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl_inpaint",
     "peft",
+    "pydantic_settings",
+    "tomlkit",
 ]
 
 
@@ -72,15 +75,31 @@ def use_expandable_segments(environment: MutableMapping[str, str]) -> None:
 def warm_up() -> None:
     """Start those imports now, in the background."""
     if _context(virtual=True).get_start_method() == "forkserver":
-        multiprocessing.forkserver.ensure_running()
+        launching.fork_server()
+
+
+def _wait_for_fork_server(abandon: Callable[[], bool]) -> None:
+    ready = launching.fork_server()
+    while not futures.wait([ready], _POLL_SECONDS).done:
+        if abandon():
+            raise Abandoned
+    ready.result()
 
 
 class Workers:
     """Every rank gets each task. Any thread may run tasks."""
 
     def __init__(
-        self, setups: Sequence[protocol.Setup], hang_seconds: float, *, virtual: bool = False
+        self,
+        setups: Sequence[protocol.Setup],
+        hang_seconds: float,
+        *,
+        virtual: bool = False,
+        abandon: Callable[[], bool] = never,
     ) -> None:
+        context = _context(virtual)
+        if context.get_start_method() == "forkserver":
+            _wait_for_fork_server(abandon)
         self.reports: list[Report | None] = [None] * len(setups)
         self.dead = False
         self._lost_rank: int | None = None  # the first to end by itself
@@ -95,7 +114,7 @@ class Workers:
         self._lock, self._closing = threading.Lock(), threading.Lock()
         try:
             for rank, setup in enumerate(setups):
-                self._spawn(_context(virtual), rank, setup)
+                self._spawn(context, rank, setup)
         except BaseException:
             self.close()
             raise
@@ -166,7 +185,7 @@ class Workers:
         self._connections.append(ours)
         process = context.Process(target=entry.work, args=(theirs, setup), daemon=True)
         with theirs:
-            process.start()
+            launching.start(context, process)
         self._processes.append(process)
         self._outboxes.append(outbox := queue.SimpleQueue[Any]())
         # Writing has its own thread, since a hung worker would block it.
@@ -284,5 +303,6 @@ def ask_once(
     virtual: bool = False,
 ) -> Any:
     """Start a worker for its start-up's answer alone."""
-    with contextlib.closing(Workers([setup], hang_seconds, virtual=virtual)) as group:
+    group = Workers([setup], hang_seconds, virtual=virtual, abandon=abandon)
+    with contextlib.closing(group):
         return group.started(update, abandon)[0]
