@@ -92,10 +92,15 @@ class Deployment:
                 Load(self.stack, self.host, self.hardware, self.plan, index, rank, store)
                 for rank in range(len(ranks))
             ]
-            self.groups.append(Workers(setups, hang_seconds, virtual=self.host.backend == "vgpu"))
+            virtual = self.host.backend == "vgpu"
+            self.groups.append(Workers(setups, hang_seconds, virtual=virtual, abandon=abandon))
         self.in_flight = {group: [] for group in self.groups}
         with ThreadPoolExecutor(len(self.groups)) as pool:
-            list(pool.map(start, self.groups))
+            try:
+                list(pool.map(start, self.groups))
+            except KeyboardInterrupt:  # or the pool would wait for the whole load
+                failed = True
+                raise
         self.ready = True
 
     def free_group(self, picture: InFlight) -> Workers | None:
