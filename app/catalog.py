@@ -29,14 +29,18 @@ class Entry:
     demo: bool = False
     steps: int | None = None
     guidance: float | None = None
-    strength: float | None = None
+    strength: float | None = None  # for inpainting
     vae: str | None = None  # replaces the checkpoint's own
     # Control map -> (scale, end). The first also stands for the maps that are not listed.
     controls: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     modes: tuple[str, ...] = ()
 
+    @property
+    def usual_map(self) -> str:
+        return next(iter(self.controls))
+
     def control(self, preprocess: str) -> tuple[float, float]:
-        return self.controls.get(preprocess) or next(iter(self.controls.values()))
+        return self.controls.get(preprocess) or self.controls[self.usual_map]
 
 
 def _controlnet(name: str, title: str, repo: str, layout: str, steps: int, **more: Any) -> Entry:
@@ -67,6 +71,7 @@ _ENTRIES = (
         gated=True,
         steps=28,
         guidance=3.5,
+        strength=0.85,
     ),
     Entry(
         "flux-schnell",
@@ -78,6 +83,7 @@ _ENTRIES = (
         gated=True,
         steps=4,
         guidance=0.0,
+        strength=0.85,
     ),
     Entry(
         "flux-fill",
@@ -189,7 +195,7 @@ _ENTRIES = (
         "depth-anything/Depth-Anything-V2-Small-hf",
         "Apache-2.0",
     ),
-    _demo("flux", "flux", "Demo Flux", steps=8, guidance=3.5),
+    _demo("flux", "flux", "Demo Flux", steps=8, guidance=3.5, strength=1.0),
     _demo("controlnet", "controlnet", "Demo ControlNet", controls={"canny": (0.8, 1.0)}),
     _demo("inpaint", "sdxl", "Demo inpainting", steps=8, guidance=1.5, strength=1.0),
     _demo("edit", "flux-kontext", "Demo editor", steps=8, guidance=2.5),

@@ -11,7 +11,7 @@ from app.builds import Build
 from app.checkpoints import Part, Stack
 from app.events import Notice, Progress
 from app.planning import Host, Plan
-from app.requests import Request
+from app.prepared import Prepared
 from app.settings import Hardware
 
 SETUP = 0  # the task id of a worker's start-up
@@ -95,9 +95,9 @@ Setup = Probe | Measure | TimeCollectives | Fetch | Depth | Baseline | Load
 
 @dataclass(frozen=True)
 class Draw:
-    """One picture. The request has no defaults left, and its images have their final size."""
+    """One picture."""
 
-    request: Request
+    inputs: Prepared
     prompt: str
     seed: int
     tile_vae: bool = False

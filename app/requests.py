@@ -1,95 +1,188 @@
-"""Requests, which check themselves.
+"""Requests, as they are typed. Each option is declared here, and nowhere else.
 
 A field left as ``None`` takes the model's recommended value.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from numbers import Integral, Real
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from PIL import Image
+from pydantic import BeforeValidator, Field
+from pydantic.dataclasses import dataclass
 
 from app.errors import BadInput
+from app.options import CONFIG, Model, Number, Options, PictureSource, Shown, Switch, Text, Whole
+from app.units import parse_size
 
-PREPROCESSORS = ("none", "canny", "depth", "gray", "blur")
-FITS = ("crop", "pad")
-SAMPLERS = ("default", "euler", "euler-a", "dpm++-2m", "dpm++-2m-karras", "ddim", "unipc")
-# The fields of InpaintRequest that a flag or a control gives as they are.
-INPAINT_OPTIONS = (
-    "negative_prompt",
-    "strength",
-    "sampler",
-    "invert",
-    "grow",
-    "feather",
-    "whole",
-    "context",
-)
 SIDES = ("left", "top", "right", "bottom")
 MAX_SEED = 2**53 - 1  # the largest that survives a browser
-PictureSource = Path | Image.Image
+NO_CONTROLNET = "none"
+
+Values = Mapping[str, Any]  # of a request's fields, before they are checked
+Example = Callable[[str], PictureSource]  # from the name of a file in assets/examples
+Lookup = Callable[[str | None, str | None], str]  # from a name and a kind, to a model
+_Side = Annotated[Whole, Field(ge=16, le=16384)]
+_Margin = Annotated[Whole, Field(ge=0, le=8192)]
 
 
-def _number(owner: Any, name: str, low: float, high: float, *, whole: bool = False) -> None:
-    """Check a field and store it as a plain Python number, which diffusers insists on."""
-    value = getattr(owner, name)
-    if value is None and type(owner).__dataclass_fields__[name].default is None:
-        return
-    label = f"{getattr(owner, 'label', '')}{name}".replace("_", " ")
-    object.__setattr__(owner, name, _checked(label, value, low, high, whole))
-
-
-def _checked(label: str, value: Any, low: float, high: float, whole: bool) -> Any:
-    valid = isinstance(value, Real) and not isinstance(value, bool) and low <= float(value) <= high
-    if not valid or (whole and not isinstance(value, Integral) and value != int(value)):
-        kind = "a whole number" if whole else "a number"
-        raise BadInput(f"{label} is {value!r}. Use {kind} from {low} to {high}.")
-    return int(value) if whole else float(value)
-
-
-def _choice(name: str, value: Any, allowed: Collection[str]) -> None:
-    if value not in allowed:
-        raise BadInput(f"{name} {value!r} is unknown. Use one of {', '.join(allowed)}.")
-
-
-@dataclass(frozen=True)
-class Lora:
+@dataclass(frozen=True, config=CONFIG)
+class Lora(Options):
     label: ClassVar[str] = "LoRA "
-    source: str
-    weight: float = 1.0
+    source: Annotated[str, Model("lora"), Field(description="its file")]
+    weight: Annotated[Number, Field(ge=-4, le=4, description="how strongly it acts")] = 1.0
 
     def __post_init__(self) -> None:
         if not self.source:
             raise BadInput("LoRA has no file. Give it as FILE or FILE:WEIGHT.")
-        _number(self, "weight", -4, 4)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """FILE or FILE:WEIGHT. A file's own name may have colons."""
+        source, colon, weight = text.rpartition(":")
+        if not colon or Path(text).suffix == ".safetensors":
+            return cls(text)
+        try:
+            return cls(source, float(weight))
+        except ValueError:
+            raise BadInput(f"LoRA weight '{weight}' is not a number. Write FILE:0.8.") from None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Control:
+def _loras(value: Any) -> Any:
+    """The API maps names to weights, and the command line lists texts."""
+    if isinstance(value, Mapping):
+        return [Lora(name, weight) for name, weight in value.items()]
+    if isinstance(value, list | tuple):
+        return [Lora.parse(item) if isinstance(item, str) else item for item in value]
+    return value
+
+
+def _size(value: Any) -> Any:
+    return parse_size(value) if isinstance(value, str) else value
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
+class Request(Options):
+    """A task, for whichever family of models. Its subclasses add their own options."""
+
+    kind: ClassVar[str]  # the name of its subcommand, and of its pipeline in a PNG
+    summary: ClassVar[str]
+    endpoint: ClassVar[str]
+
+    prompts: Annotated[
+        tuple[Text, ...],
+        Shown("prompt", expected="a list of at least one prompt"),
+        Field(min_length=1, description="what to draw"),
+    ] = ("",)
+    model: Annotated[
+        str | None, Model(), Field(description="a catalog name, a Hub id or a path")
+    ] = None
+    base: Annotated[
+        str | None, Model(), Field(description="supplies what a single-file model lacks")
+    ] = None
+    vae: Annotated[
+        str | None, Model("vae"), Field(description="a VAE to use in place of the model's own")
+    ] = None
+    loras: Annotated[
+        tuple[Lora, ...],
+        BeforeValidator(_loras),
+        Shown(
+            "lora",
+            "FILE[:WEIGHT]",
+            'a map of names to weights, as {"style.safetensors": 0.8}',
+            as_text=True,
+        ),
+        Field(description="a LoRA to apply; give it again for another"),
+    ] = ()
+    size: Annotated[
+        tuple[_Side, _Side] | None,
+        BeforeValidator(_size),
+        Shown(None, "WxH", "WIDTHxHEIGHT", parts=("width", "height"), as_text=True),
+        Field(description="at which the model works; by default it follows the picture's shape"),
+    ] = None
+    steps: Annotated[
+        Whole | None, Field(ge=1, le=1000, description="denoising steps; more take longer")
+    ] = None
+    # From 66, Flux overflows float16.
+    guidance: Annotated[
+        Number | None, Field(ge=0, le=50, description="how closely to follow the prompt")
+    ] = None
+    seed: Annotated[
+        Whole | None,
+        Field(ge=0, le=MAX_SEED, description="of the first picture; random if left out"),
+    ] = None
+    count: Annotated[Whole, Field(ge=1, le=10_000, description="pictures for each prompt")] = 1
+
+    @property
+    def pictures(self) -> int:
+        return len(self.prompts) * self.count
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """All that the text encoders may be given."""
+        return self.prompts
+
+    @property
+    def controlnets(self) -> tuple[str, ...]:
+        """Those that it needs loaded, once its models have been looked up."""
+        return ()
+
+    def with_models(self, lookup: Lookup) -> Self:
+        """With each name replaced by the model that it stands for."""
+        return replace(
+            self,
+            model=lookup(self.model, None),
+            base=lookup(self.base, None) if self.base else None,
+            vae=lookup(self.vae, "vae") if self.vae else None,
+            loras=tuple(replace(lora, source=lookup(lora.source, "lora")) for lora in self.loras),
+        )
+
+    @classmethod
+    def with_examples(cls, values: Values, example: Example) -> Values:
+        """Fills in the pictures that these values lack, for the demo and for plans."""
+        required = (o for o in cls.options().values() if o.is_picture and o.field.is_required())
+        return {option.name: example("scene.png") for option in required} | dict(values)
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
+class Control(Options):
     label: ClassVar[str] = "control "
-    image: PictureSource
-    controlnet: str | None = None
-    preprocess: str | None = None
-    scale: float | None = None
-    start: float = 0.0
-    end: float | None = None
-    mode: int | None = None
-    canny_low: int = 100
-    canny_high: int = 200
+    image: Annotated[PictureSource, Field(description="the picture that should steer Flux")]
+    controlnet: Annotated[
+        str | None, Model("controlnet"), Field(description="the ControlNet, or none for no control")
+    ] = None
+    preprocess: Annotated[
+        Literal["none", "canny", "depth", "gray", "blur"] | None,
+        Field(description="the map to make of the picture; none if it is a map already"),
+    ] = None
+    scale: Annotated[
+        Number | None,
+        Shown("control_scale"),
+        Field(ge=0, le=2, description="how strongly it steers; 0 switches it off"),
+    ] = None
+    start: Annotated[
+        Number,
+        Shown("control_start"),
+        Field(ge=0, le=1, description="the share of the steps after which it starts to steer"),
+    ] = 0.0
+    end: Annotated[
+        Number | None,
+        Shown("control_end"),
+        Field(ge=0, le=1, description="the share of the steps after which it stops"),
+    ] = None
+    mode: Annotated[
+        Whole | None,
+        Shown("control_mode"),
+        Field(ge=0, le=99, description="the kind of map, for a Union ControlNet with modes"),
+    ] = None
+    canny_low: Annotated[
+        Whole, Field(ge=0, le=1000, description="edges weaker than this are dropped")
+    ] = 100
+    canny_high: Annotated[
+        Whole, Field(ge=0, le=1000, description="edges stronger than this are always kept")
+    ] = 200
 
     def __post_init__(self) -> None:
-        if self.image is None:
-            raise BadInput("image is missing. Add the picture that should steer Flux.")
-        if self.preprocess is not None:
-            _choice("preprocess", self.preprocess, PREPROCESSORS)
-        _number(self, "scale", 0, 2)
-        _number(self, "start", 0, 1)
-        _number(self, "end", 0, 1)
-        _number(self, "mode", 0, 99, whole=True)
-        _number(self, "canny_low", 0, 1000, whole=True)
-        _number(self, "canny_high", 0, 1000, whole=True)
         if self.end is not None and self.start >= self.end:
             raise BadInput(f"control start ({self.start}) must be below control end ({self.end}).")
         if self.canny_low > self.canny_high:
@@ -97,92 +190,132 @@ class Control:
                 f"canny low ({self.canny_low}) must not be above canny high ({self.canny_high})."
             )
 
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    kind: ClassVar[str]
-    prompts: tuple[str, ...] = ("",)
-    model: str | None = None
-    base: str | None = None  # supplies what a single-file model lacks
-    vae: str | None = None
-    loras: tuple[Lora, ...] = ()
-    size: tuple[int, int] | None = None  # None follows the picture's shape
-    steps: int | None = None
-    guidance: float | None = None
-    seed: int | None = None  # None draws one
-    count: int = 1  # for each prompt
-
-    def __post_init__(self) -> None:
-        if not self.prompts or isinstance(self.prompts, str):
-            raise BadInput("prompts must be a list of at least one prompt.")
-        for prompt in self.prompts:
-            _text("prompt", prompt)
-        _number(self, "steps", 1, 1000, whole=True)
-        _number(self, "guidance", 0, 50)  # from 66, Flux overflows float16
-        _number(self, "seed", 0, MAX_SEED, whole=True)
-        _number(self, "count", 1, 10_000, whole=True)
-        if self.size is not None:
-            sides = zip(("width", "height"), self.size, strict=True)
-            size = tuple(_checked(f"size: {side}", n, 16, 16384, True) for side, n in sides)
-            object.__setattr__(self, "size", size)
-
     @property
-    def pictures(self) -> int:
-        return len(self.prompts) * self.count
+    def is_on(self) -> bool:
+        return self.scale != 0
 
 
-def _text(name: str, value: Any) -> None:
-    try:
-        value.encode()
-    except (AttributeError, UnicodeError):
-        raise BadInput(f"{name} is not valid text. Type it again, or save it as UTF-8.") from None
+def _with_a_controlnet(controls: Any) -> Any:
+    def is_wanted(control: Any) -> bool:
+        fields = vars(control) if isinstance(control, Control) else control
+        return not (isinstance(fields, Mapping) and fields.get("controlnet") == NO_CONTROLNET)
+
+    return list(filter(is_wanted, controls)) if isinstance(controls, list | tuple) else controls
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
 class FluxRequest(Request):
     kind = "flux"
-    controls: tuple[Control, ...]
-    fit: str = "crop"
+    summary = "Draw with Flux, from text or from a picture, with up to two controls."
+    endpoint = "flux_controlnet"
+
+    controls: Annotated[
+        tuple[Control, ...],
+        Field(max_length=2, description="controls (give a flag twice for two controls)"),
+        BeforeValidator(_with_a_controlnet),
+    ] = ()
+    init_image: Annotated[
+        PictureSource | None, Field(description="a picture to start from, in place of noise")
+    ] = None
+    strength: Annotated[
+        Number | None, Field(ge=0.01, le=1, description="how much of the init image to redraw")
+    ] = None
+    fit: Annotated[
+        Literal["crop", "pad"], Field(description="what to do with a picture of another shape")
+    ] = "crop"
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        _choice("fit", self.fit, FITS)
-        if not 1 <= len(self.controls) <= 2:
-            raise BadInput(f"There are {len(self.controls)} controls. Use one or two.")
+        if self.strength is not None and self.init_image is None:
+            raise BadInput(
+                "strength is how much of an init image to redraw, and there is none. Add the "
+                "picture to start from, or leave strength out."
+            )
+
+    @property
+    def controlnets(self) -> tuple[str, ...]:
+        nets = (control.controlnet for control in self.controls if control.is_on)
+        return tuple(dict.fromkeys(filter(None, nets)))
+
+    def with_models(self, lookup: Lookup) -> Self:
+        """A second control that names no ControlNet shares the first one's."""
+        controls = tuple(
+            replace(c, controlnet=lookup(c.controlnet or self.controls[0].controlnet, "controlnet"))
+            for c in self.controls
+        )
+        return replace(super().with_models(lookup), controls=controls)
+
+    @classmethod
+    def with_examples(cls, values: Values, example: Example) -> Values:
+        picture = example("shapes.png")
+        controls = [{"image": picture, **control} for control in values.get("controls", ())]
+        start = {} if values.get("strength") is None else {"init_image": picture}
+        return {**start, **values, "controls": controls}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
 class InpaintRequest(Request):
     kind = "inpaint"
-    image: PictureSource
-    mask: PictureSource | None = None
-    negative_prompt: str = ""
-    strength: float | None = None
-    sampler: str = "default"
-    invert: bool = False
-    grow: int = 0
-    feather: int = 0
-    whole: bool = False  # work on the whole picture, not on the masked region
-    context: float = 0.25  # round the mask, as a share of its longer side
-    outpaint: tuple[int, int, int, int] = (0, 0, 0, 0)  # pixels, in the order of SIDES
+    summary = "Repaint where the mask is white, with SDXL or with Flux."
+    endpoint = "sdxl_inpaint"
+
+    image: Annotated[PictureSource, Field(description="the picture to repaint")]
+    mask: Annotated[
+        PictureSource | None, Field(description="what is white or painted in it is repainted")
+    ] = None
+    negative_prompt: Annotated[Text, Field(description="what not to draw; SDXL only")] = ""
+    strength: Annotated[
+        Number | None, Field(ge=0.01, le=1, description="how much of what is there to redraw")
+    ] = None
+    sampler: Annotated[
+        Literal["default", "euler", "euler-a", "dpm++-2m", "dpm++-2m-karras", "ddim", "unipc"],
+        Field(description="the sampler; SDXL only"),
+    ] = "default"
+    invert: Annotated[Switch, Field(description="repaint all but the mask")] = False
+    grow: Annotated[
+        Whole,
+        Shown(metavar="PX"),
+        Field(ge=0, le=1024, description="widen the mask by so many pixels"),
+    ] = 0
+    feather: Annotated[
+        Whole,
+        Shown(metavar="PX"),
+        Field(ge=0, le=1024, description="fade the result out over so many pixels"),
+    ] = 0
+    whole: Annotated[
+        Switch, Field(description="work on the whole picture, not on the masked region")
+    ] = False
+    context: Annotated[
+        Number,
+        Field(ge=0, le=4, description="what the model sees round the mask, as a share of its size"),
+    ] = 0.25
+    outpaint: Annotated[
+        tuple[_Margin, _Margin, _Margin, _Margin],
+        Shown(None, "PX", "four numbers of pixels: left, top, right and bottom", parts=SIDES),
+        Field(description="extend the picture by so many pixels"),
+    ] = (0, 0, 0, 0)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.image is None:
-            raise BadInput("image is missing. Add the picture to repaint.")
-        _text("negative prompt", self.negative_prompt)
-        _choice("sampler", self.sampler, SAMPLERS)
-        _number(self, "strength", 0.01, 1)
-        _number(self, "grow", 0, 1024, whole=True)
-        _number(self, "feather", 0, 1024, whole=True)
-        _number(self, "context", 0, 4)
-        sides = zip(SIDES, self.outpaint, strict=True)
-        amounts = tuple(_checked(f"outpaint {side}", n, 0, 8192, True) for side, n in sides)
-        object.__setattr__(self, "outpaint", amounts)
-        if self.mask is None and not any(amounts):
+        if self.mask is None and not any(self.outpaint):
             raise BadInput("mask is missing. Paint or give the area to repaint, or outpaint.")
-        if self.steps and self.strength and int(self.steps * self.strength) < 1:
-            raise BadInput(
-                f"{self.steps} steps at strength {self.strength} leave no step to run. "
-                "Raise steps or strength."
-            )
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return *self.prompts, self.negative_prompt
+
+    @classmethod
+    def with_examples(cls, values: Values, example: Example) -> Values:
+        mask = {} if any(values.get("outpaint", ())) else {"mask": example("scene-mask.png")}
+        return {"image": example("scene.png"), **mask, **values}
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
+class EditRequest(Request):
+    kind = "edit"
+    summary = "Change one to three pictures as an instruction says, with klein or Kontext."
+    endpoint = "edit"
+
+    images: Annotated[
+        tuple[PictureSource, ...],
+        Shown("image"),
+        Field(max_length=3, description="a picture to edit or to refer to; up to three"),
+    ] = ()

@@ -42,7 +42,7 @@ def main() -> None:
             dtypes = dict.fromkeys(stack.networks, "float32")
             stock = StockPipeline(Baseline("one-device", stack, assumed([2**32], "cpu"), dtypes))
             stock.start(channel)
-            route(stock.pipe)
+            route(stock.pipes.drawing(task_for(stack).inputs))
             stock.run(task_for(stack), channel)
             spent_seconds.clear()
             spans = [stock.run(task_for(stack), channel).denoising_span for _ in range(5)]

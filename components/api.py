@@ -5,7 +5,7 @@ import inspect
 from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gradio as gr
 
@@ -66,7 +66,7 @@ def flux_controlnet(
         Control(
             image=_path(image),
             controlnet=controlnet or None,
-            preprocess=preprocess or None,
+            preprocess=cast(Any, preprocess or None),
             scale=control_scale,
             start=control_start,
             end=control_end,
@@ -96,7 +96,7 @@ def flux_controlnet(
         seed=seed,
         count=count,
     )
-    return FluxRequest(**shared, controls=tuple(controls), fit=fit)
+    return FluxRequest(**shared, controls=tuple(controls), fit=cast(Any, fit))
 
 
 def sdxl_inpaint(
@@ -141,7 +141,7 @@ def sdxl_inpaint(
         mask=_path(mask),
         negative_prompt=negative_prompt or "",
         strength=strength,
-        sampler=sampler,
+        sampler=cast(Any, sampler),
         invert=invert,
         grow=grow,
         feather=feather,
@@ -224,14 +224,12 @@ def add_endpoints(studio: Studio) -> None:
     ) -> dict[str, Any]:
         """Whether a request fits, and its placement. Nothing is loaded."""
         with explained():
-            question = plans.Question(
-                pipeline, model, [controlnet], size=parse_size(size) if size else None
-            )
-            stack, work = plans.subject(engine.resolver, question, is_owner(request))
+            values: dict[str, Any] = {"model": model or None, "size": size or None}
+            if controlnet and pipeline == "flux":
+                values["controls"] = [{"controlnet": controlnet}]
+            subject = engine.subject(pipeline, values, is_owner(request), typical=True)
             host = plans.assumed_host(assume_gpus) if assume_gpus else None
-            planner = engine.fleet.planner(
-                stack, work, Hardware() if host else engine.hardware, host=host
-            )
+            planner = engine.planner(subject, Hardware() if host else engine.hardware, host)
             return plans.as_json(planner, plans.outcome(planner))
 
     def gpus() -> list[dict[str, Any]]:

@@ -6,10 +6,7 @@ from typing import Any
 import gradio as gr
 from PIL import Image
 
-from app import catalog
-from app.checkpoints import describe
-from app.engine.plans import Question
-from app.engine.resolve import recommended
+from app import catalog, pipelines
 from app.errors import BadInput
 from app.imaging.metadata import Record
 from app.prompt_lists import read_prompts, split_prompts
@@ -17,6 +14,7 @@ from app.requests import MAX_SEED, Lora
 from app.units import parse_size
 from components.studio import PRIVATE, Form, Studio, explained, is_owner, on
 
+Question = tuple[str, Form]
 AUTO_SIZE = "auto"
 LORA_SLOTS = 4
 _SIZES = ("1024x1024", "1216x832", "832x1216", "1344x768", "768x1344", "768x768", "512x512")
@@ -45,7 +43,7 @@ def prompt_box(placeholder: str) -> Form:
 def sampling(studio: Studio, kind: str) -> Form:
     settings = studio.settings
     advice, limits = (
-        catalog.default(kind.replace("inpaint", "sdxl"), demo=settings.demo),
+        catalog.default(*pipelines.kinds_of(kind), demo=settings.demo),
         settings.limits,
     )
     sizes = [
@@ -160,8 +158,8 @@ def for_screen(image: Image.Image, longest: int = 1280) -> Image.Image:
 
 def question(kind: str, values: Form, **more: Any) -> Question:
     names: Form = {name: values[name] or None for name in ("model", "vae", "base")}
-    loras = [lora.source for lora in loras_of(values)]
-    return Question(kind, **names, loras=loras, size=size_of(values), steps=values["steps"], **more)
+    sizing = {"loras": loras_of(values), "size": size_of(values), "steps": values["steps"]}
+    return kind, names | sizing | more
 
 
 def follow_advice(
@@ -170,11 +168,10 @@ def follow_advice(
     """Choosing a model sets its recommended values."""
 
     def advise(values: Form, request: gr.Request) -> list[Any]:
-        nets = [values["controlnet_0"]] if kind == "flux" else []
-        selection = studio.engine.resolver.selection(
-            kind, values["model"], nets, base=values["base"], owner=is_owner(request)
-        )
-        advice = recommended(selection, describe(selection))
+        given = {"model": values["model"], "base": values["base"] or None}
+        if "controlnet_0" in values:
+            given["controls"] = [{"controlnet": values["controlnet_0"], "mode": 0}]
+        advice = studio.engine.subject(kind, given, is_owner(request)).request
         return [getattr(advice, name) for name in fields]
 
     inputs: Form = {name: form[name] for name in ("model", "base", "controlnet_0") if name in form}

@@ -7,7 +7,6 @@ import gradio as gr
 from PIL import Image
 
 from app import catalog
-from app.engine.plans import Question, subject
 from app.imaging.metadata import Record
 from app.imaging.reading import read_picture
 from app.requests import Control, FluxRequest
@@ -126,13 +125,14 @@ class FluxTab:
         """Use a picture as the input."""
         return {self.form["image_0"]: self._studio.files.publish(visitor_of(request), path)}
 
-    def question(self, values: Form) -> Question:
+    def question(self, values: Form) -> controls.Question:
         nets = [
             values["controlnet_0"],
             *[values["controlnet_1"] or values["controlnet_0"]] * values["second"],
         ]
-        shape = read_picture(values["image_0"]).rgb.size if values["image_0"] else (1, 1)
-        return controls.question(self.kind, values, controlnets=nets, shape=shape)
+        picture = {"image": values["image_0"]} if values["image_0"] else {}
+        steering = [{"controlnet": net, "mode": 0, **picture} for net in nets]
+        return controls.question(self.kind, values, controls=steering)
 
     def restored(self, record: Record) -> Form:
         values = controls.restored_fields(record) | {
@@ -244,10 +244,10 @@ class FluxTab:
     def _show_maps(self, values: Form, request: gr.Request) -> Any:
         if not values["image_0"]:
             return gr.update(value=None, visible=False)
-        resolver, shown = self._studio.engine.resolver, []
-        _, work = subject(resolver, self.question(values), is_owner(request))
+        engine, shown = self._studio.engine, []
+        work = engine.subject(*self.question(values), is_owner(request)).work
         for control in self._controls(values):
-            made = resolver.control_maps.make(
+            made = engine.control_maps.make(
                 read_picture(control.image),
                 control,
                 (work.width, work.height),

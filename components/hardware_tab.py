@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from app import catalog
+from app import catalog, pipelines
 from app.checkpoints.download import free_disk_bytes
 from app.engine import plans
 from app.engine.wording import download_text
@@ -134,20 +134,18 @@ class HardwareTab:
     def _outlook(self, values: Form, request: gr.Request) -> str:
         engine, own = self._studio.engine, values["assume"] in (_OWN, "", None)
         try:
-            question = values["question"] or plans.Question("flux")
+            task, given = values["question"] or ("flux", {})
             trusted = is_owner(request)
             if self._studio.settings.demo and not own:  # nobody buys cards for the toy models
-                real, net = (
-                    catalog.default(question.kind.replace("inpaint", "sdxl")).name,
-                    catalog.default("controlnet").name,
-                )
-                question, trusted = plans.Question(question.kind, real, [net]), True
-            stack, work = plans.subject(engine.resolver, question, trusted)
+                given, trusted = {"model": catalog.default(*pipelines.kinds_of(task)).name}, True
+                if task == "flux":
+                    given["controls"] = [{"controlnet": catalog.default("controlnet").name}]
+            subject = engine.subject(task, given, trusted, typical=True)
             host = None if own else plans.assumed_host(values["assume"])
-            planner = engine.fleet.planner(stack, work, self._hardware(values, own), host=host)
+            planner = engine.planner(subject, self._hardware(values, own), host=host)
         except StudioError as error:
             return f'<div class="status failed">{escape(str(error))}</div>'
-        model = engine.resolver.library.public_name(question.model or stack.kind)
+        model, work = engine.public_name(subject.selection.model), subject.work
         title = f"{escape(model)}, {work.width}x{work.height}, {work.steps} steps"
         return (
             f'<div class="outlook"><h3>{title}</h3>'

@@ -7,14 +7,24 @@ import gradio as gr
 from PIL import Image
 
 from app import catalog
-from app.engine.plans import Question
 from app.imaging.metadata import Record
 from app.imaging.reading import read_picture
-from app.requests import INPAINT_OPTIONS, SAMPLERS, SIDES, InpaintRequest
+from app.requests import SIDES, InpaintRequest
 from app.settings import ASSETS
 from components import controls, mask_editor, results
 from components.studio import PRIVATE, Form, Studio, explained, visitor_of
 
+INPAINT_OPTIONS = (
+    "negative_prompt",
+    "strength",
+    "sampler",
+    "invert",
+    "grow",
+    "feather",
+    "whole",
+    "context",
+)
+SAMPLERS = InpaintRequest.options()["sampler"].choices
 _EXAMPLES = {
     True: (("scene", "a red circle"), ("scene", "yellow")),
     False: (("house", "a hot air balloon"), ("house", "a storm cloud")),
@@ -88,7 +98,7 @@ class InpaintTab:
         editor = mask_editor.showing(self._studio.files, visitor_of(request), path, mask)
         return dict(zip(self.take_outputs, (path, editor, None), strict=True))
 
-    def question(self, values: Form) -> Question:
+    def question(self, values: Form) -> controls.Question:
         return controls.question(self.kind, values)
 
     def restored(self, record: Record) -> Form:

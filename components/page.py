@@ -8,10 +8,10 @@ from typing import Any
 import gradio as gr
 
 from app import catalog
-from app.engine import plans
 from app.errors import BadInput, StudioError, without_secrets
 from app.imaging.metadata import read_record
 from components import api
+from components.controls import Question
 from components.flux_tab import FluxTab
 from components.hardware_tab import HardwareTab
 from components.history_tab import HistoryTab
@@ -111,13 +111,12 @@ def _panel(studio: Studio, blocks: Any, forecast: Any) -> Any:
     return unload.click(unloaded, api_name="unload", **PRIVATE)
 
 
-def _forecast(studio: Studio, question: plans.Question | None, request: gr.Request) -> Any:
+def _forecast(studio: Studio, question: Question | None, request: gr.Request) -> Any:
     engine = studio.engine
     try:
-        stack, work = plans.subject(
-            engine.resolver, question or plans.Question("flux"), is_owner(request)
-        )
-        return engine.fleet.planner(stack, work, engine.hardware).plan()
+        task, values = question or ("flux", {})
+        subject = engine.subject(task, values, is_owner(request), typical=True)
+        return engine.planner(subject, engine.hardware).plan()
     except StudioError as cause:
         return str(cause)
 

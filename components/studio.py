@@ -33,12 +33,7 @@ class Studio:
     def choices(self, kind: str, owner: bool = False) -> list[tuple[str, str]]:
         """The page is built with a visitor's, and the owner's arrive when it loads."""
         owner = owner or not self.settings.shared
-        return [
-            (c.title, c.name)
-            for c in self.engine.resolver.library.of_kind(
-                kind.replace("inpaint", "sdxl"), owner=owner
-            )
-        ]
+        return [(c.title, c.name) for c in self.engine.choices(kind, owner)]
 
 
 def visitor_of(request: gr.Request) -> str:

@@ -5,7 +5,9 @@ import time
 import numpy as np
 from PIL import Image
 
+from app import pipelines
 from app.events import Done, Saved
+from app.protocol import Draw
 from app.requests import Control, FluxRequest, InpaintRequest
 from tests import tiny
 from tests.routing.helpers import run
@@ -25,6 +27,13 @@ def flux(**options):
 def inpaint(**options):
     own = {"model": "inpaint", "image": tiny.picture(), "mask": tiny.mask(), "strength": 0.99}
     return InpaintRequest(**SHARED | own | {"steps": 3} | options)
+
+
+def draw(request, stack, prompt="a cat", seed=0, **options):
+    """A worker's task, for a request that leaves nothing open. Its controls are maps already."""
+    pipeline = pipelines.pipeline_for(request.kind, stack)
+    inputs = pipeline.prepare(request, stack, lambda picture, _, size, __: picture.rgb.resize(size))
+    return Draw(inputs, prompt, seed, **options)
 
 
 def stock(pipe, **options):

@@ -7,7 +7,7 @@ from pathlib import Path
 from app import catalog
 from app.checkpoints.headers import read_shapes
 from app.checkpoints.kinds import kinds_of, kinds_of_file
-from app.checkpoints.sources import folder_source, open_source
+from app.checkpoints.sources import folder_source, local_path, open_source
 from app.errors import StudioError
 from app.settings import Settings
 
@@ -56,7 +56,7 @@ class Library:
         for choice in self.choices:
             if reference in (choice.reference, choice.name):
                 return choice.name
-        path = Path(reference).expanduser()
+        path = local_path(reference)
         return path.resolve().name if path.is_absolute() or path.exists() else reference
 
 

@@ -43,6 +43,8 @@ def lora_sizes(loras: Iterable[Shapes]) -> LoraSizes:
 
 def _layers_fused(name: str) -> int:
     """The original Flux has one layer where diffusers has several, and each gets a copy."""
+    if "to.qkv" in name:  # klein's, which diffusers keeps as one
+        return 1
     return 4 if "linear1" in name else 3 if "qkv" in name else 1
 
 

@@ -52,6 +52,11 @@ class _StackReader:
             networks["vae"] = self._lone_network("vae", vae)
             if networks["vae"].class_name not in family.networks["vae"]:
                 raise ModelError(f"That VAE is not one for {family.title}. Use the model's own.")
+        if selection.controlnets and not family.takes_controlnets:
+            raise ModelError(
+                f"{family.title} takes no ControlNet. Leave the control out, or choose a FLUX.1 "
+                "model."
+            )
         for index, reference in enumerate(selection.controlnets):
             name = "controlnet_2" if index else "controlnet"
             networks[name] = self._lone_network("controlnet", reference)

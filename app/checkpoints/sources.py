@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -66,8 +67,13 @@ def incomplete(name: str, fault: str) -> ModelError:
     )
 
 
+def local_path(reference: str) -> Path:
+    """Unlike Path.expanduser, it leaves ~nobody as it is, to be reported as not found."""
+    return Path(os.path.expanduser(reference))  # noqa: PTH111
+
+
 def open_source(reference: str) -> Source:
-    path = Path(reference).expanduser()
+    path = local_path(reference)
     with contextlib.suppress(OSError, ValueError):  # too long for a file name, or has a NUL
         if path.is_dir():
             return folder_source(path.resolve().name, path)

@@ -64,5 +64,8 @@ class Stack:
 
     def covers(self, other: "Stack") -> bool:
         """Whether it can draw what ``other`` can. Its ControlNets may stand idle."""
-        rest = {n: part for n, part in self.networks.items() if n not in self.controlnets}
-        return other in (self, replace(self, networks=rest))
+        return other in (self, self.without_controlnets())
+
+    def without_controlnets(self) -> "Stack":
+        rest = {name: part for name, part in self.networks.items() if name not in self.controlnets}
+        return replace(self, networks=rest)

@@ -9,11 +9,13 @@ from dataclasses import replace
 import numpy as np
 
 from app.checkpoints import resolve
+from app.engine import profiles
+from app.engine.control_maps import ControlMaps
 from app.engine.deployment import Deployment
-from app.engine.processes import Workers, ignore
+from app.engine.processes import Workers
 from app.engine.resolve import Resolver
 from app.errors import StudioError, without_secrets
-from app.planning import Host, Planner, precision
+from app.planning import Host, precision
 from app.protocol import Baseline, Draw
 from app.requests import Control, FluxRequest, InpaintRequest, Request
 from app.settings import ASSETS, Settings
@@ -44,7 +46,7 @@ def demo_checks(settings: Settings, host: Host) -> Iterator[Line]:
 class _Demo:
     def __init__(self, settings: Settings, host: Host, request: Request) -> None:
         self._settings, self._host = settings, host
-        self._resolved = Resolver(settings).resolve(request, True, ignore)
+        self._resolved = Resolver(settings).resolve(request, True, ControlMaps(settings).make)
         self._stack = resolve(self._resolved.selection)
         self._in_flight = min(3, len(host.cards) + 1)
         self._stock = functools.cache(self._draw_stock)
@@ -72,7 +74,7 @@ class _Demo:
 
     def _draw_sharded(self, strategy: str, dtype: str, pictures: int) -> np.ndarray:
         hardware = replace(self._settings.hardware, strategy=strategy, dtype=dtype, reserve=0)
-        plan = Planner(self._stack, self._resolved.work, self._host, hardware).plan()
+        plan = profiles.planner(self._stack, self._resolved.work, self._host, hardware).plan()
         plan = replace(plan, groups=plan.groups[:1])
         deployment = Deployment(self._resolved.selection, self._stack, self._host, hardware, plan)
         with contextlib.closing(deployment), ThreadPoolExecutor(pictures) as pool:
@@ -90,6 +92,6 @@ class _Demo:
             return np.stack([self._draw(group, seed) for seed in seeds])
 
     def _draw(self, group: Workers, seed: int) -> np.ndarray:
-        inputs = self._resolved.inputs
-        answers = group.run(Draw(inputs, inputs.prompts[0], seed)) or []
+        resolved = self._resolved
+        answers = group.run(Draw(resolved.inputs, resolved.request.prompts[0], seed)) or []
         return np.asarray(answers[0].image, dtype=int)

@@ -6,39 +6,26 @@ from dataclasses import replace
 
 from app.checkpoints import Stack
 from app.checkpoints.download import free_disk_bytes
-from app.commands.shared import find_gpus, lora, measurements_of, say_notice
-from app.engine import plans
+from app.commands.shared import find_gpus, measurements_of, say_notice, values_of
+from app.engine import plans, profiles
 from app.engine.resolve import Resolver
 from app.engine.wording import download_text
-from app.errors import BadInput
 from app.planning import Host, Plan, Planner, Workload, report
 from app.settings import Settings
-from app.units import parse_size
 
 
 def run(options: Namespace, settings: Settings) -> int:
-    for name in ("count", "steps"):
-        if (value := getattr(options, name)) is not None and value < 1:
-            raise BadInput(f"{name} is {value}. Use 1 or more.")
-    size = parse_size(options.size) if options.size else None
+    values = values_of(options)
     if options.assume_gpus:
         host = plans.assumed_host(options.assume_gpus)
     else:
         settings, host = find_gpus(settings)
-    question = plans.Question(
-        options.kind,
-        options.model,
-        getattr(options, "controlnet", None) or [None],
-        options.vae,
-        options.base,
-        [lora(text).source for text in options.lora],
-        size,
-        steps=options.steps,
-    )
-    stack, work = plans.subject(Resolver(settings), question)
-    if options.count > 1 and "prefer" not in settings.given:
+    subject = plans.subject(Resolver(settings), options.task, values, typical=True)
+    pictures = subject.request.pictures
+    if pictures > 1 and "prefer" not in settings.given:
         settings = replace(settings, hardware=replace(settings.hardware, prefer="throughput"))
-    planner, outcome = _planned(stack, replace(work, pictures=options.count), host, settings)
+    work = replace(subject.work, pictures=pictures)
+    planner, outcome = _planned(subject.stack, work, host, settings)
     if options.json:
         print(json.dumps(plans.as_json(planner, outcome), indent=2))
         return 0
@@ -53,7 +40,9 @@ def _planned(
     """With all that a job would have measured before it loads."""
     hardware, measurements = settings.hardware, measurements_of(host, settings)
     while True:
-        planner = Planner(stack, work, measurements.applied_to(host, hardware.via_host), hardware)
+        planner = profiles.planner(
+            stack, work, measurements.applied_to(host, hardware.via_host), hardware
+        )
         plan = plans.outcome(planner)
         if isinstance(plan, str) or not (cards := measurements.untimed_group(plan, hardware)):
             return planner, plan

@@ -1,10 +1,13 @@
-"""The flags that describe a request, for ``generate`` and ``plan``."""
+"""The flags of ``generate`` and ``plan``, made from the fields of each task's request."""
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from app.requests import FITS, PREPROCESSORS, SAMPLERS, SIDES
+from app import pipelines
+from app.options import Option, Options
+from app.requests import Request
 
 
 def add_tasks(
@@ -12,70 +15,105 @@ def add_tasks(
 ) -> list[argparse.ArgumentParser]:
     """Adds a subcommand for each task, and returns their parsers."""
     leaves = []
-    kinds = command_parser.add_subparsers(dest="kind", required=True)
-    for kind in ("flux", "inpaint"):
-        leaf = kinds.add_parser(kind)
-        _model_flags(leaf, kind)
+    subcommands = command_parser.add_subparsers(dest="task", required=True)
+    for name, task in pipelines.tasks().items():
+        leaf = subcommands.add_parser(name, help=task.summary, description=task.summary)
+        _add_request_flags(leaf, task)
         if command_name == "generate":
-            _generate_flags(leaf, kind)
+            _add_generate_flags(leaf, task)
         else:
-            leaf.add_argument(
-                "--assume-gpus", metavar="CARDS", help="2x24GiB,12GiB, or a Spaces tier"
-            )
-            leaf.add_argument("--json", action="store_true")
+            _add_plan_flags(leaf)
         leaves.append(leaf)
     return leaves
 
 
-def _model_flags(parser: argparse.ArgumentParser, kind: str) -> None:
-    parser.add_argument("--model", metavar="X", help="a catalog name, a Hub id or a path")
-    parser.add_argument("--base", metavar="X", help="supplies what a single-file model lacks")
-    parser.add_argument("--vae", metavar="X")
-    parser.add_argument("--lora", metavar="FILE[:WEIGHT]", action="append", default=[])
-    parser.add_argument("--size", metavar="WxH", help="by default, the picture's shape")
-    parser.add_argument("--steps", metavar="N", type=int)
-    parser.add_argument("--count", metavar="N", type=int, default=1, help="pictures a prompt")
-    if kind == "flux":
-        parser.add_argument("--controlnet", metavar="X", action="append", default=[])
-
-
-def _generate_flags(parser: argparse.ArgumentParser, kind: str) -> None:
+def _add_request_flags(parser: argparse.ArgumentParser, task: type[Request]) -> None:
+    options = dict(task.options())
     prompts = parser.add_mutually_exclusive_group()
-    prompts.add_argument("--prompt", metavar="TEXT", default="")
-    prompts.add_argument("--prompts", metavar="FILE", type=Path, help="one prompt a line")
-    parser.add_argument("--guidance", metavar="F", type=float)
-    parser.add_argument("--seed", metavar="N", type=int)
-    parser.add_argument("--out", metavar="DIR", type=Path, default=Path("outputs"))
-    if kind == "flux":
-        group = parser.add_argument_group("controls (give each flag twice for two controls)")
-        flags: dict[str, dict[str, Any]] = {
-            "image": {"metavar": "FILE", "type": Path},
-            "preprocess": {"choices": PREPROCESSORS},
-            **{
-                f"control-{name}": {"metavar": "F", "type": float}
-                for name in ("scale", "start", "end")
-            },
-            **{
-                name: {"metavar": "N", "type": int}
-                for name in ("control-mode", "canny-low", "canny-high")
-            },
-        }
-        for name, options in flags.items():
-            group.add_argument(f"--{name}", action="append", default=[], **options)
-        parser.add_argument("--fit", choices=FITS, default="crop", help="if the shapes differ")
+    _add_flag(prompts, options.pop("prompts"), "--prompt", repeats=False)
+    prompts.add_argument(
+        "--prompts", metavar="FILE", type=Path, help="a text file with one prompt on each line"
+    )
+    for option in options.values():
+        if group := _flag_group(option):
+            section = parser.add_argument_group(option.description)
+            for inner in group.options().values():
+                _add_flag(section, inner, inner.flag, repeats=True)
+        else:
+            for flag in _flags(option):
+                _add_flag(parser, option, flag, repeats=option.is_list)
+
+
+def _add_generate_flags(parser: argparse.ArgumentParser, task: type[Request]) -> None:
+    parser.add_argument(
+        "--out",
+        metavar="DIR",
+        type=Path,
+        default=Path("outputs"),
+        help="the folder to write to (default: outputs)",
+    )
+    if "controls" in task.options():
         parser.add_argument(
             "--save-control", action="store_true", help="also write the control maps"
         )
+
+
+def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--assume-gpus", metavar="CARDS", help="plan for 2x24GiB,12GiB, or for a Spaces tier"
+    )
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+
+
+def _flag_group(option: Option) -> type[Options] | None:
+    """The class of its items, if each of their options has a flag."""
+    return None if option.shown.as_text else option.group
+
+
+def _flags(option: Option) -> list[str]:
+    if option.shown.parts and not option.shown.as_text:
+        return [f"{option.flag}-{part}" for part in option.shown.parts]
+    return [option.flag]
+
+
+def _add_flag(parser: Any, option: Option, flag: str, *, repeats: bool) -> None:
+    """Its value stays None unless it is given, so that the field alone holds the default."""
+    if option.value_type is bool:
+        parser.add_argument(flag, action="store_const", const=True, help=option.description)
         return
-    parser.add_argument("--image", metavar="FILE", type=Path)
-    parser.add_argument("--mask", metavar="FILE", type=Path, help="white or painted is repainted")
-    parser.add_argument("--negative-prompt", metavar="TEXT", default="")
-    parser.add_argument("--strength", metavar="F", type=float)
-    parser.add_argument("--sampler", choices=SAMPLERS, default="default")
-    parser.add_argument("--invert", action="store_true", help="invert the mask")
-    parser.add_argument("--grow", metavar="PX", type=int, default=0)
-    parser.add_argument("--feather", metavar="PX", type=int, default=0)
-    parser.add_argument("--whole", action="store_true", help="work on the whole picture")
-    parser.add_argument("--context", metavar="F", type=float, default=0.25, help="round the mask")
-    for side in SIDES:
-        parser.add_argument(f"--outpaint-{side}", metavar="PX", type=int, default=0)
+    has_default = option.default and isinstance(option.default, str | int | float)
+    parser.add_argument(
+        flag,
+        action="append" if repeats else "store",
+        type=str if option.shown.as_text else option.value_type,
+        choices=option.choices or None,
+        metavar=option.metavar,
+        help=option.description + (f" (default: {option.default})" if has_default else ""),
+    )
+
+
+def request_values(flags: argparse.Namespace) -> dict[str, Any]:
+    """The fields that were given. ``--prompts`` is left to the caller, as it names a file."""
+
+    def given(flag: str) -> Any:
+        return getattr(flags, flag.removeprefix("--").replace("-", "_"))
+
+    values = {}
+    for name, option in pipelines.request_type(flags.task).options().items():
+        if group := _flag_group(option):
+            value = list(_items({n: given(o.flag) for n, o in group.options().items()})) or None
+        elif len(parts := _flags(option)) > 1:
+            pairs = zip(map(given, parts), option.default, strict=True)
+            value = [default if part is None else part for part, default in pairs]
+        else:
+            value = given(option.flag)
+        if value is not None:
+            values[name] = [value] if name == "prompts" else value
+    return values
+
+
+def _items(lists: dict[str, list[Any] | None]) -> Iterator[dict[str, Any]]:
+    """A flag that is given once holds for every item."""
+    given = {name: values for name, values in lists.items() if values}
+    for index in range(max(map(len, given.values()), default=0)):
+        yield {name: values[min(index, len(values) - 1)] for name, values in given.items()}

@@ -1,15 +1,16 @@
 """What several commands do alike."""
 
 import sys
-from pathlib import Path
+from argparse import Namespace
+from typing import Any
 
+from app.commands.request_flags import request_values
 from app.engine import hosts
 from app.engine.measurements import Measurements
-from app.errors import BadInput
 from app.events import Notice
 from app.planning import Host
+from app.prompt_lists import read_prompts
 from app.protocol import Update
-from app.requests import Lora
 from app.settings import Settings
 
 
@@ -40,12 +41,9 @@ def measurements_of(host: Host, settings: Settings) -> Measurements:
     return measurements
 
 
-def lora(text: str) -> Lora:
-    """FILE or FILE:WEIGHT. A file's own name may have colons."""
-    source, colon, weight = text.rpartition(":")
-    if not colon or Path(text).suffix == ".safetensors":
-        return Lora(text)
-    try:
-        return Lora(source, float(weight))
-    except ValueError:
-        raise BadInput(f"LoRA weight '{weight}' is not a number. Write FILE:0.8.") from None
+def values_of(options: Namespace) -> dict[str, Any]:
+    """The request's fields that the flags give."""
+    values = request_values(options)
+    if options.prompts:
+        values["prompts"] = read_prompts(options.prompts, lambda text: say(f"note: {text}"))
+    return values

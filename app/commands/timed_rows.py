@@ -10,15 +10,16 @@ from typing import Any, cast
 
 from PIL import Image
 
-from app import catalog
+from app import pipelines
 from app.checkpoints import Selection, Stack, synthetic
 from app.commands.shared import say
+from app.engine import profiles
 from app.engine.deployment import Deployment
 from app.engine.processes import WorkerFailed, Workers
 from app.errors import StudioError
-from app.planning import Host, Planner, Workload, assumed, precision, report
+from app.pipelines.pipeline import no_map
+from app.planning import Host, Workload, assumed, precision, report
 from app.protocol import Baseline, BaselineName, Draw, Memory
-from app.requests import Control, FluxRequest, InpaintRequest
 from app.settings import Settings
 from app.units import GIB
 
@@ -26,6 +27,10 @@ STEPS = 4
 CORE_BYTES = 4 * GIB
 BASELINES = ("one-device", "device-map", "cpu-offload")
 Result = dict[str, Any]
+_SELECTIONS = {
+    "flux": Selection("flux-dev", ("union-pro-2",)),
+    "inpaint": Selection("sdxl-inpaint"),
+}
 
 
 @dataclass(frozen=True)
@@ -100,11 +105,12 @@ def _load(
     cleanup: contextlib.ExitStack,
 ) -> tuple[list[Workers], Draw]:
     """Returns a group for each picture in flight. What is counted goes in ``result``."""
-    nets = (catalog.default("controlnet").name,) * (row.kind == "flux")
-    selection = Selection("flux-dev" if row.kind == "flux" else "sdxl-inpaint", nets)
+    selection = _SELECTIONS[row.kind]
     stack = synthetic.full_size(selection) if full_size else synthetic.compute_bound(row.kind)
     if row.how in BASELINES:
-        notes = ["no ControlNet"] * (row.how == "device-map")
+        notes = []
+        if row.how == "device-map":  # it fails with a ControlNet
+            stack, notes = stack.without_controlnets(), ["no ControlNet"]
         if host.backend == "cpu" and row.how != "one-device":  # they need distinct devices
             host, notes = assumed([CORE_BYTES] * 2, "vgpu"), [*notes, "on virtual GPUs"]
         result["note"] = ", ".join(notes)
@@ -122,7 +128,7 @@ def _load(
         return [group], task_for(stack)
     hardware = replace(settings.hardware, strategy=row.how)
     work = Workload(stack.native_size, stack.native_size, STEPS, pictures=row.pictures)
-    plan = Planner(stack, work, host, hardware).plan()
+    plan = profiles.planner(stack, work, host, hardware).plan()
     deployment = Deployment(selection, stack, host, hardware, plan)
     cleanup.callback(deployment.close)
     deployment.load(settings.hang_seconds)
@@ -139,15 +145,15 @@ def _load(
 
 
 def task_for(stack: Stack) -> Draw:
-    size = (stack.native_size, stack.native_size)
+    """The first task that the model can do, with a control if it has a ControlNet."""
+    pipeline = next(p for p in pipelines.PIPELINES if stack.kind in p.kinds)
+    task, size = pipeline.request_type, (stack.native_size, stack.native_size)
     picture = Image.linear_gradient("L").resize(size)
-    shared: dict[str, Any] = {"size": size, "steps": STEPS, "guidance": 3.5}
-    if stack.kind == "flux":
-        control = Control(image=picture.convert("RGB"), scale=0.7, end=1.0)
-        return Draw(FluxRequest(**shared, controls=(control,)), "a red circle", 0)
-    return Draw(
-        InpaintRequest(**shared, image=picture.convert("RGB"), mask=picture, strength=1), "red", 0
-    )
+    values: dict[str, Any] = {"size": size, "steps": STEPS, "guidance": 3.5}
+    if stack.controlnets:
+        values["controls"] = [{"scale": 0.7}]
+    request = task(**task.with_examples(values, lambda _: picture))
+    return Draw(pipeline.prepare(request, stack, no_map), "a red circle", 0)
 
 
 def _batch(groups: list[Workers], task: Draw, pictures: int) -> tuple[float, float]:

@@ -17,12 +17,12 @@ def held_bytes(deployments: Sequence[Deployment], card: int) -> int:
     )
 
 
-def fit_together(plan: Plan, other: Deployment, *, is_loaded: bool) -> bool:
+def fit_together(plan: Plan, others: Sequence[Deployment], *, is_loaded: bool) -> bool:
     counts_host = not is_loaded and plan.host.available_bytes is not None
     if counts_host and plan.host.private_bytes > ram.available_bytes():
         return False
     return all(
-        gpu.needed_bytes + held_bytes([other], gpu.index) <= gpu.budget_bytes
+        gpu.needed_bytes + held_bytes(others, gpu.index) <= gpu.budget_bytes
         for gpu in plan.gpus
         if gpu.peak_bytes
     )

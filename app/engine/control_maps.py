@@ -2,12 +2,12 @@
 
 import hashlib
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 
+from cachetools import LRUCache
 from PIL import Image
 
-from app.engine.processes import Workers
+from app.engine.processes import Workers, ignore
 from app.imaging import control as maps
 from app.imaging.reading import Picture
 from app.protocol import Depth, Update
@@ -20,7 +20,7 @@ _KEPT = 8
 class ControlMaps:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._kept: OrderedDict[object, Image.Image] = OrderedDict()
+        self._kept: LRUCache[object, Image.Image] = LRUCache(_KEPT)
         self._depth: Workers | None = None
         self._lock, self._depth_lock = threading.Lock(), threading.Lock()
 
@@ -30,7 +30,7 @@ class ControlMaps:
         control: Control,
         size: maps.Size,
         fit: str,
-        update: Callable[[Update], None],
+        update: Callable[[Update], None] = ignore,
     ) -> Image.Image:
         preprocess, thresholds = (
             control.preprocess or "none",
@@ -46,7 +46,7 @@ class ControlMaps:
             fit,
         )
         with self._lock:
-            made = self._kept.pop(key, None)
+            made = self._kept.get(key)
         if made is None:
             region = maps.fitted_region(image, size, fit)
             made = (
@@ -55,10 +55,8 @@ class ControlMaps:
                 else maps.simple_map(region, preprocess, thresholds)
             )
             made = maps.padded(made, size)
-        with self._lock:
-            self._kept[key] = made
-            if len(self._kept) > _KEPT:
-                self._kept.popitem(last=False)
+            with self._lock:
+                self._kept[key] = made
         return made
 
     def close(self) -> None:

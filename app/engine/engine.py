@@ -1,5 +1,6 @@
 """Takes requests, and sees each picture through a worker and onto the disk."""
 
+import functools
 import logging
 import threading
 import time
@@ -7,19 +8,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from app.engine import history
+from app.checkpoints.library import Choice
+from app.engine import history, plans
+from app.engine.control_maps import ControlMaps
 from app.engine.deployment import Deployment, InFlight
 from app.engine.fair_queue import FairQueue
 from app.engine.fleet import Fleet
 from app.engine.job import OWNER, Job
 from app.engine.lora_copies import LoraCopies
 from app.engine.processes import Abandoned, WorkerFailed, Workers, ignore
-from app.engine.resolve import Resolver
+from app.engine.resolve import Resolved, Resolver
 from app.errors import BadInput, DoesNotFit, StudioError, without_secrets
 from app.events import Cancelled, Done, Ending, Failed, Notice, Progress, Queued, Saved
-from app.planning import Host, Plan
+from app.planning import Host, Plan, Planner
 from app.protocol import Draw, Drawn, Update
-from app.requests import Request
+from app.requests import Request, Values
 from app.settings import Hardware, Settings
 
 _log = logging.getLogger(__name__)
@@ -31,13 +34,14 @@ class Engine:
         host.selected(settings.hardware)
         self.settings, self.hardware = settings, settings.hardware
         self.resolver = Resolver(settings)
+        self.control_maps = ControlMaps(settings)
         self.last_done: Done | None = None
         self._changed = threading.Condition()
         self.fleet = Fleet(settings, host, self._changed, pictures)
         self._lora_copies = LoraCopies()
         self._queue = FairQueue[Job]()
         self._upcoming: list[Job] | None = None
-        self._seconds_per_work: dict[str, float] = {}
+        self._seconds_per_work: dict[object, float] = {}
         self._closed = False
         self._scheduler = threading.Thread(target=self._schedule, daemon=True)
         self._scheduler.start()
@@ -53,7 +57,9 @@ class Engine:
     ) -> Job:
         """Raises BadInput at once for a request that is wrong or over a limit."""
         self._check_room(visitor)
-        resolved = self.resolver.resolve(request, visitor == OWNER, update)
+        self.resolver.check_limits(request)
+        make_map = functools.partial(self.control_maps.make, update=update)
+        resolved = self.resolver.resolve(request, visitor == OWNER, make_map)
         folder = folder or history.folder_of(self.settings.data_dir, visitor)
         loras = self._lora_copies.take(resolved.inputs.loras)
         inputs, work = (
@@ -62,6 +68,8 @@ class Engine:
         )
         resolved = replace(resolved, inputs=inputs, work=work)
         job = Job(resolved, self.hardware, visitor, folder, previews)
+        for text in resolved.notices:
+            job.emit(Notice(text))
         with self._changed:
             try:
                 self._check_room(visitor)
@@ -71,6 +79,21 @@ class Engine:
             self._queue.add(job)
             self._notify()
         return job
+
+    def choices(self, task_or_kind: str, owner: bool) -> list[Choice]:
+        """The models for a task, or the parts of a kind such as vae or lora."""
+        return self.resolver.choices(task_or_kind, owner)
+
+    def public_name(self, reference: str) -> str:
+        return self.resolver.library.public_name(reference)
+
+    def subject(self, task: str, values: Values, owner: bool, *, typical: bool = False) -> Resolved:
+        """What to plan for, from the fields of a request that may lack its pictures."""
+        return plans.subject(self.resolver, task, values, owner, typical=typical)
+
+    def planner(self, subject: Resolved, hardware: Hardware, host: Host | None = None) -> Planner:
+        """For this machine, unless another ``host`` is given."""
+        return self.fleet.planner(subject.stack, subject.work, hardware, host)
 
     def jobs(self, visitor: str | None = None) -> list[Job]:
         """Those that have not ended: a visitor's, or everyone's."""
@@ -91,7 +114,7 @@ class Engine:
             ahead += [other for other in self._queue.jobs if other.running]
         if not ahead:
             return None
-        rates = [self._seconds_per_work.get(other.resolved.request.kind) for other in ahead]
+        rates = [self._seconds_per_work.get(other.resolved.pipeline) for other in ahead]
         wait = sum((rate or 0) * _work(other) for rate, other in zip(rates, ahead, strict=True))
         return Queued(len(set(ahead)), wait if all(rates) else None)
 
@@ -115,7 +138,7 @@ class Engine:
                 deployment.retired = True
             self.fleet.forget_shortages()
         self.fleet.unload(loaded)
-        self.resolver.control_maps.close()
+        self.control_maps.close()
 
     def close(self) -> None:
         with self._changed:
@@ -124,7 +147,7 @@ class Engine:
                 self.cancel(job)
             self._notify()
         self.fleet.unload(list(self.fleet.deployments))
-        self.resolver.control_maps.close()
+        self.control_maps.close()
         self._scheduler.join(timeout=10)
         self._lora_copies.close()
 
@@ -223,7 +246,7 @@ class Engine:
         seed, kind = job.picture(index)[1], job.resolved.request.kind
         record = None
         if not self.settings.no_metadata:
-            record = history.record_of(job, index, plan, self.resolver.library.public_name)
+            record = history.record_of(job, index, plan, self.public_name)
         assert answers[0].image is not None
         path = history.save(
             job.finish(answers[0].image), job.folder, f"{kind}-{index:03d}-{seed}", record
@@ -234,7 +257,7 @@ class Engine:
             for card, seconds in (item for drawn in answers for item in drawn.busy_seconds.items()):
                 job.busy_seconds[card] += seconds
             at_once = min(plan.most_in_flight, plan.cards_per_picture) * len(plan.groups)
-            self._seconds_per_work[kind] = (
+            self._seconds_per_work[job.resolved.pipeline] = (
                 sum(answers[0].phase_seconds.values()) / _work(job) / at_once
             )
         job.emit(Saved(index, path, seed))

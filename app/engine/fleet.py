@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from app.checkpoints import Stack, resolve
 from app.checkpoints.download import missing_files
-from app.engine import card_sharing, hosts
+from app.engine import card_sharing, hosts, plans, profiles
 from app.engine.deployment import Deployment
 from app.engine.job import Job
 from app.engine.measurements import Measurements
@@ -52,7 +52,7 @@ class Fleet:
         host = host or self.measurements.applied_to(self.host, hardware.via_host)
         # A server keeps its plan for whatever comes, so it plans for full use.
         work = replace(work, pictures=self._pictures or 2 * len(host.cards))
-        return Planner(stack, work, host, hardware, ceilings)
+        return profiles.planner(stack, work, host, hardware, ceilings)
 
     def place(self, job: Job, unwanted: Callable[[], bool]) -> tuple[Deployment, Plan]:
         """A deployment that can run the job, loading one if need be, and the job's plan on it."""
@@ -66,10 +66,10 @@ class Fleet:
         # Gone before planning, so that the free memory of their cards is read anew.
         self._drain([loaded for loaded in list(self.deployments) if not loaded.usable], unwanted)
         while True:
+            if reused := self._reuse(job, stack):
+                return reused
             planner = self.planner(stack, job.resolved.work, hardware)
             plan = job.attempt = planner.plan()
-            if reused := self._reuse(job, stack, planner, plan):
-                return reused
             self._download(job, stack, unwanted)  # first, so that its failure unloads nothing
             if self._make_room(job, stack, plan, unwanted):
                 continue
@@ -113,20 +113,22 @@ class Fleet:
             virtual = self._host.backend == "vgpu"
             ask_once(Fetch(parts), self._settings.hang_seconds, job.emit, unwanted, virtual=virtual)
 
-    def _reuse(
-        self, job: Job, stack: Stack, planner: Planner, fresh: Plan
-    ) -> tuple[Deployment, Plan] | None:
+    def _reuse(self, job: Job, stack: Stack) -> tuple[Deployment, Plan] | None:
         for loaded in list(self.deployments):
-            if loaded.usable and (loaded.stack, loaded.hardware) == (stack, job.hardware):
-                plan = planner.refit(loaded.plan)
-                # A placement that streams for a large picture should not slow down small ones.
-                if plan.fits and plan.saving <= fresh.saving:
-                    self._make_room(job, stack, plan, never, keep=loaded)
-                    loaded.selection = job.resolved.selection
-                    loaded.expect(plan, planner.host)
-                    self._share_cards()
-                    job.attempt = plan
-                    return loaded, plan
+            if not (
+                loaded.usable and loaded.hardware == job.hardware and loaded.stack.covers(stack)
+            ):
+                continue
+            planner = self.planner(loaded.stack, job.resolved.work, job.hardware)
+            plan, fresh = planner.refit(loaded.plan), plans.outcome(planner)
+            # A placement that streams for a large picture should not slow down small ones.
+            if plan.fits and isinstance(fresh, Plan) and plan.saving <= fresh.saving:
+                self._make_room(job, stack, plan, never, keep=loaded)
+                loaded.selection = job.resolved.selection
+                loaded.expect(plan, planner.host)
+                self._share_cards()
+                job.attempt = plan
+                return loaded, plan
         return None
 
     def _make_room(
@@ -137,14 +139,17 @@ class Fleet:
         unwanted: Callable[[], bool],
         keep: Deployment | None = None,
     ) -> bool:
-        """Whether anything was unloaded. The other pipeline stays if both fit, at their peaks."""
-
-        def stays(other: Deployment) -> bool:
-            if other.stack.family == stack.family or job.retried:
-                return False
-            return card_sharing.fit_together(plan, other, is_loaded=keep is not None)
-
-        leaving = [other for other in list(self.deployments) if not (other is keep or stays(other))]
+        """Whether anything was unloaded. Other families stay while all fit, at their peaks."""
+        staying: list[Deployment] = []
+        leaving = []
+        for other in reversed([loaded for loaded in list(self.deployments) if loaded is not keep]):
+            may_stay = other.stack.family != stack.family and not job.retried
+            if may_stay and card_sharing.fit_together(
+                plan, [*staying, other], is_loaded=keep is not None
+            ):
+                staying.append(other)
+            else:
+                leaving.append(other)
         self._drain(leaving, unwanted)
         return bool(leaving)
 

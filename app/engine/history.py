@@ -4,19 +4,16 @@ import errno
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
 from app.engine.job import OWNER, Job
 from app.errors import StudioError
 from app.imaging.metadata import Record, write_png
+from app.pipelines import records
 from app.planning import Plan
 
-_NOT_SETTINGS = {"prompts", "count", "image", "mask", "loras", "controls"}
-_MODELS = {"model", "base", "vae", "controlnet"}
 _PNG_END = b"IEND\xaeB`\x82"
 
 
@@ -25,20 +22,10 @@ def folder_of(data_dir: Path, visitor: str) -> Path:
 
 
 def record_of(job: Job, index: int, plan: Plan, public_name: Callable[[str], str]) -> Record:
-    def settings(holder: Any) -> Record:
-        values = {
-            f.name: getattr(holder, f.name) for f in fields(holder) if f.name not in _NOT_SETTINGS
-        }
-        return {k: public_name(v) if k in _MODELS and v else v for k, v in values.items()}
-
-    order, request, (prompt, seed) = job.resolved, job.resolved.request, job.picture(index)
-    record = {"pipeline": request.kind, "prompt": prompt, **settings(request)}
-    record |= {"seed": seed, "size": order.inputs.size, "auto_size": request.size is None}
-    record["loras"] = [
-        {"name": public_name(lora.source), "weight": lora.weight} for lora in request.loras
-    ]
-    if controls := getattr(request, "controls", ()):
-        record["controls"] = [settings(control) for control in controls]
+    resolved = job.resolved
+    record = records.record_of(
+        resolved.request, *job.picture(index), resolved.inputs.size, public_name
+    )
     record["run"] = {
         "strategy": plan.strategy,
         "dtypes": plan.dtypes,

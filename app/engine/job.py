@@ -57,8 +57,10 @@ class Job:
         return request.prompts[prompt], (request.seed or 0) + offset
 
     def finish(self, drawn: Image.Image) -> Image.Image:
+        resolved = self.resolved
         with self._finishing:
-            self._finisher = self._finisher or self.resolved.finisher()
+            if self._finisher is None:
+                self._finisher = resolved.pipeline.finisher(resolved.request, resolved.stack)
         return self._finisher(drawn)
 
     def emit(self, event: Event) -> None:

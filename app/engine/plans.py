@@ -1,44 +1,36 @@
 """Plans that are asked for without a job: by ``plan``, the API and the page."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from app.checkpoints import Stack, describe
+from PIL import Image
+
+from app import pipelines
 from app.checkpoints.download import download_bytes
-from app.engine.resolve import Resolver, recommended, workload
-from app.errors import BadInput, DoesNotFit
-from app.imaging.control import Size, size_like
-from app.planning import PRESETS, Host, Plan, Planner, Workload, assumed, report
+from app.engine.resolve import Resolved, Resolver
+from app.errors import DoesNotFit
+from app.pipelines.pipeline import no_map
+from app.planning import PRESETS, Host, Plan, Planner, assumed, report
+from app.requests import Values
 from app.units import parse_cards
 
 
-@dataclass(frozen=True)
-class Question:
-    kind: str
-    model: str | None = None
-    controlnets: Sequence[str | None] = (None,)  # one for each control
-    vae: str | None = None
-    base: str | None = None
-    loras: Sequence[str] = ()
-    size: Size | None = None
-    shape: Size = (1, 1)  # of the picture, which an open size follows
-    steps: int | None = None
+def subject(
+    resolver: Resolver, task: str, values: Values, owner: bool = True, *, typical: bool = False
+) -> Resolved:
+    """A request resolved as a job's would be, with blank squares for the pictures that it lacks.
+
+    ``typical`` also adds the optional ones that such a job usually has.
+    """
+    request_type = pipelines.request_type(task)
+    request = request_type(**request_type.with_examples(values, _blank))
+    if typical:
+        values = resolver.choose(request, owner).pipeline.typical(values, _blank)
+        request = request_type(**request_type.with_examples(values, _blank))
+    return resolver.resolve(request, owner, no_map)
 
 
-def subject(resolver: Resolver, question: Question, owner: bool = True) -> tuple[Stack, Workload]:
-    if question.kind not in ("flux", "inpaint"):
-        raise BadInput("pipeline must be flux or inpaint.")
-    nets = list(question.controlnets) if question.kind == "flux" else []
-    selection = resolver.selection(
-        question.kind, question.model, nets, question.vae, question.base, owner
-    )
-    stack = describe(selection)
-    size = question.size or size_like(question.shape, stack.native_size, stack.size_multiple)
-    resolver.check_size(size, stack)
-    steps = question.steps or recommended(selection, stack).steps or 1
-    loras = [resolver.reference(name, "lora", owner) for name in question.loras]
-    return stack, workload(size, steps, loras, controls=len(nets))
+def _blank(name: str) -> Image.Image:
+    return Image.new("RGB", (16, 16), "white")  # as a mask, it covers everything
 
 
 def assumed_host(text: str) -> Host:

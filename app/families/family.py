@@ -34,6 +34,7 @@ class Family(ABC):
     half_precision: str  # that its weights were published in
     batches_guidance = False  # classifier-free guidance is one call with a batch of two
     has_block_cache = False
+    takes_controlnets = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()

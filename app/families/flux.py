@@ -50,6 +50,7 @@ class Flux(Family):
     tokenizers = ("tokenizer", "tokenizer_2")
     half_precision = "bfloat16"
     has_block_cache = True
+    takes_controlnets = True
 
     def kind_of_folder(self, pipeline_class: str | None, denoiser: Config) -> str:
         if takes_mask(denoiser):

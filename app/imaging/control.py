@@ -1,6 +1,7 @@
 """Fits a picture to the output size, and makes the control maps that need no model."""
 
 import math
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
@@ -32,6 +33,16 @@ def padded(image: Image.Image, size: Size) -> Image.Image:
     """Pad the finished map, not the picture, or the border would show up as an edge."""
     canvas = Image.new("RGB", size)
     canvas.paste(image, ((size[0] - image.width) // 2, (size[1] - image.height) // 2))
+    return canvas
+
+
+def side_by_side(images: Sequence[Image.Image], height: int) -> Image.Image:
+    """From left to right, at one height. A strip is cropped to 8 to 1."""
+    widths = [max(1, round(height * min(8, image.width / image.height))) for image in images]
+    canvas, left = Image.new("RGB", (sum(widths), height)), 0
+    for image, width in zip(images, widths, strict=True):
+        canvas.paste(fitted_region(image, (width, height), "crop"), (left, 0))
+        left += width
     return canvas
 
 

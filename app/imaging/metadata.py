@@ -46,7 +46,7 @@ def read_record(path: Path) -> Record:
     try:
         with Image.open(path, formats=["PNG"]) as image:
             record = json.loads(image.info[KEY])
-        version, known = record["version"], record["pipeline"] in ("flux", "inpaint")
+        version, known = record["version"], isinstance(record["pipeline"], str)
         newer = version > VERSION
     except (OSError, ValueError, KeyError, TypeError, SyntaxError, Image.DecompressionBombError):
         known = newer = False

@@ -10,7 +10,7 @@ import pillow_heif
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from app.errors import BadInput
-from app.requests import PictureSource
+from app.options import PictureSource
 
 pillow_heif.register_heif_opener()
 

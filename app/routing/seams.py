@@ -82,6 +82,7 @@ def _up_block(layout: Layout, block: Any, kwargs: dict[str, Any], call: Call) ->
 SEAMS: dict[str, Callable[..., None]] = {
     "FluxTransformer2DModel": _flux,
     "FluxControlNetModel": _flux_ids,
+    "Flux2Transformer2DModel": _flux_ids,
     "UNet2DConditionModel": _unet,
     "ControlNetModel": _unet_controlnet,
     "UpBlock2D": _up_block,

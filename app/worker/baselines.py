@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from accelerate import dispatch_model, infer_auto_device_map
-from diffusers import FluxPipeline
 
 from app.protocol import Baseline, Draw, Drawn, Report
-from app.worker import devices, loading, pipelines
+from app.worker import devices, families, loading, pipelines
 from app.worker.service import Channel, Service
 
 _SPLIT = ("transformer", "text_encoder_2")  # what people load with device_map="auto"
@@ -17,12 +16,8 @@ _SPLIT = ("transformer", "text_encoder_2")  # what people load with device_map="
 
 class StockPipeline(Service):
     def __init__(self, setup: Baseline) -> None:
-        self._setup, self._recipe = (
-            setup,
-            pipelines.recipe("inpaint" if setup.stack.kind == "sdxl" else "flux"),
-        )
-        self._plain = setup.name == "device-map"  # it fails with a ControlNet
-        cards = [card.index for card in setup.host.cards][: None if self._plain else 1]
+        self._setup, self._splits = setup, setup.name == "device-map"
+        cards = [card.index for card in setup.host.cards][: None if self._splits else 1]
         self._cards = cards
         devices.activate(setup.host, cards)
         self._devices = [torch.device(setup.host.device(card)) for card in cards]
@@ -33,13 +28,12 @@ class StockPipeline(Service):
     def start(self, channel: Channel) -> None:
         stack = self._setup.stack
         parts = {name: loading.helper(part) for name, part in stack.helpers.items()}
-        for name in stack.networks:
-            if not (self._plain and name in stack.controlnets):
-                parts[name] = self._network(name)
-        self.pipe = FluxPipeline(**parts) if self._plain else self._recipe.assemble(stack, parts)
-        self.pipe.set_progress_bar_config(disable=True)
+        parts |= {name: self._network(name) for name in stack.networks}
+        self.pipes = pipelines.Pipes(stack, parts, None, self._place)
+
+    def _place(self, pipe: Any) -> None:
         if self._setup.name == "cpu-offload":
-            self.pipe.enable_model_cpu_offload(device=self._devices[0])
+            pipe.enable_model_cpu_offload(device=self._devices[0])
 
     def _network(self, name: str) -> Any:
         part = self._setup.stack.networks[name]
@@ -49,7 +43,7 @@ class StockPipeline(Service):
         places = {
             "": torch.device("cpu") if self._setup.name == "cpu-offload" else self._devices[0]
         }
-        if self._plain and name in _SPLIT:
+        if self._splits and name in _SPLIT:
             # Equal shares of the bytes, with the room that accelerate keeps for the largest layer.
             total = sum(weight.numel() for weight in model.parameters()) * dtype.itemsize
             room = dict.fromkeys(
@@ -72,8 +66,8 @@ class StockPipeline(Service):
 
     @torch.no_grad()
     def run(self, task: Draw, channel: Channel) -> Drawn:
-        pipe, stack, request = self.pipe, self._setup.stack, task.request
-        assert request.size is not None
+        pipe, stack = self.pipes.drawing(task.inputs), self._setup.stack
+        family = families.half_of(stack.family)
         devices.make_current(self._devices[0])
         times: list[float] = []
 
@@ -83,12 +77,11 @@ class StockPipeline(Service):
             times.append(time.monotonic())
             return {}
 
-        embeddings = self._recipe.encode(pipe, stack, self._recipe.texts(task))
+        embeddings = family.encode(pipe, stack, family.texts(stack, task.inputs, task.prompt))
         pipelines.on_loop_start(pipe, mark)
         image = pipe(
-            **({} if self._plain else self._recipe.arguments(pipe, stack, task)),
+            **pipelines.call_arguments(pipe, task),
             **embeddings,
-            **pipelines.common_arguments(task),
             callback_on_step_end=mark,
         ).images[0]
         return Drawn(image, denoising_span=(times[0], times[-1]))

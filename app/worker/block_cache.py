@@ -28,7 +28,7 @@ class BlockCache(threading.local):
         vars(self).clear()
 
     def install(
-        self, transformer: Any, controlnet: nn.Module, threshold: float, via_host: bool
+        self, transformer: Any, controlnet: nn.Module | None, threshold: float, via_host: bool
     ) -> None:
         blocks = [*transformer.transformer_blocks, *transformer.single_transformer_blocks]
         first, *others = blocks
@@ -38,7 +38,8 @@ class BlockCache(threading.local):
         transformer.norm_out.forward = functools.partial(
             self._last, transformer.norm_out.forward, via_host
         )
-        controlnet.register_forward_pre_hook(self._watch_scales, with_kwargs=True)
+        if controlnet is not None:
+            controlnet.register_forward_pre_hook(self._watch_scales, with_kwargs=True)
 
     def _watch_scales(self, _: nn.Module, args: Any, kwargs: Any) -> None:
         """Residuals are added after the first block, so it cannot show a control switching."""

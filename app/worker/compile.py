@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -11,14 +11,10 @@ _log = logging.getLogger(__name__)
 COMPILED_VARIANTS = 128  # of one block class: each card, size and set of LoRAs takes some
 
 
-def compile_blocks(model: Any) -> None:
+def compile_blocks(model: Any, block_classes: Container[str]) -> None:
     """Compile ``forward`` and not the call, which leaves the hooks outside the graph."""
     for module in model.modules():
-        if type(module).__name__ in (
-            "FluxTransformerBlock",
-            "FluxSingleTransformerBlock",
-            "BasicTransformerBlock",
-        ):
+        if type(module).__name__ in block_classes:
             module.forward = functools.partial(_call_compiled, torch.compile(module.forward))
 
 

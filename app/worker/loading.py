@@ -91,9 +91,14 @@ def fill(
             if stands_in:
                 offload.keep_on_host(layer, attribute, slices)
         yield parameter.nbytes
+    saved = model.state_dict().keys()
     for key, buffer in model.named_buffers():
+        spot = spot_of(key)
+        if tensors is not None and key in saved and buffer.is_floating_point():
+            # Statistics, such as those of klein's VAE. Left as built, they give a wrong picture.
+            buffer = _find(tensors, [key], buffer, part).to(spot.dtype, copy=True)
         path, _, attribute = key.rpartition(".")
-        model.get_submodule(path)._buffers[attribute] = buffer.to(spot_of(key).device)
+        model.get_submodule(path)._buffers[attribute] = buffer.to(spot.device)
 
 
 def _for_streaming(slices: Slices, spot: Spot, dtype: torch.dtype) -> Slices:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from app.checkpoints import Stack
 from app.checkpoints.kinds import lora_shapes
 from app.checkpoints.lora_sizes import lora_sizes
 from app.errors import BadInput
@@ -17,9 +18,10 @@ from app.worker.strategies.hooks import Divides
 
 class Loras:
     def __init__(
-        self, pipe: Any, denoiser: Any, dtype: torch.dtype, division: Divides | None
+        self, pipe: Any, stack: Stack, dtype: torch.dtype, division: Divides | None
     ) -> None:
-        self._pipe, self._denoiser, self._dtype, self._division = pipe, denoiser, dtype, division
+        self._pipe, self._stack, self._dtype, self._division = pipe, stack, dtype, division
+        self._denoiser = getattr(pipe, stack.denoiser)
         self._files: list[Path] = []
         self._weights: list[float] = []
 
@@ -59,7 +61,7 @@ class Loras:
         channels = self._denoiser.config.in_channels
         mismatch = BadInput(
             f"LoRA {path.name} was made for another model. Choose one for "
-            f"{'SDXL' if hasattr(self._pipe, 'unet') else 'Flux'}, and for a model of this size."
+            f"{self._stack.family.title}, and for a model of this size."
         )
         try:
             self._pipe.load_lora_weights(
@@ -69,11 +71,11 @@ class Loras:
             raise mismatch from error
         if self._denoiser.config.in_channels != channels:
             # Not a BadInput: the model has been rebuilt, so this worker must end.
-            raise RuntimeError(f"{path.name} is a Flux Control LoRA, which takes no ControlNet.")
-        # Both families have a CLIP, so that part of the other family's LoRA does load.
+            raise RuntimeError(f"{path.name} is a Flux Control LoRA, which is not supported.")
+        # Two families have a CLIP, so that part of the other one's LoRA does load.
         takers = [part for part, names in self._pipe.get_list_adapters().items() if name in names]
-        for_denoiser = lora_sizes([lora_shapes(path)]).keys() - {"text_encoder", "text_encoder_2"}
-        if not takers or (for_denoiser and not {"transformer", "unet"} & set(takers)):
+        for_denoiser = lora_sizes([lora_shapes(path)]).keys() - set(self._stack.text_encoders)
+        if not takers or (for_denoiser and self._stack.denoiser not in takers):
             raise mismatch
 
     @contextlib.contextmanager

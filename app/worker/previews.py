@@ -6,30 +6,32 @@ from typing import Any
 import torch
 from PIL import Image
 
+from app.checkpoints import Stack
 from app.planning.architectures.vae import SWATCH_LATENTS, SWATCHES
+from app.worker import families
 
 
 class Palette:
     """Fitted to the loaded VAE by encoding a card of colour swatches, so it suits any VAE."""
 
-    def __init__(self, vae: Any, scale: int, device: torch.device) -> None:
+    def __init__(self, pipe: Any, stack: Stack, device: torch.device) -> None:
+        self._vae_latents = functools.partial(families.half_of(stack.family).vae_latents, pipe)
         generator = torch.Generator().manual_seed(0)
         colours = 2 * torch.rand(1, 3, SWATCHES, SWATCHES, generator=generator) - 1
-        card = torch.nn.functional.interpolate(colours, scale_factor=SWATCH_LATENTS * scale)
-        encoded = vae.encode(card.to(device))
+        card = torch.nn.functional.interpolate(
+            colours, scale_factor=SWATCH_LATENTS * stack.vae_scale
+        )
+        encoded = pipe.vae.encode(card.to(device))
         latents = encoded.latents if hasattr(encoded, "latents") else encoded.latent_dist.mode()
-        latents = (
-            latents.cpu().float() - (vae.config.get("shift_factor") or 0)
-        ) * vae.config.scaling_factor
-        inputs = _rows(latents[0, :, 1::SWATCH_LATENTS, 1::SWATCH_LATENTS])
+        inputs = _rows(latents[0, :, 1::SWATCH_LATENTS, 1::SWATCH_LATENTS].cpu().float())
         ridge = 1e-2 * torch.eye(inputs.shape[1])
         self._map = torch.linalg.solve(
             inputs.T @ inputs + ridge, inputs.T @ colours[0].flatten(1).T
         )
 
-    def picture(self, latents: torch.Tensor) -> Image.Image:
-        """``latents`` is (channels, height, width)."""
-        colours = (_rows(latents.cpu().float()) @ self._map).view(*latents.shape[1:], 3)
+    def picture(self, step_latents: torch.Tensor, size: tuple[int, int]) -> Image.Image:
+        latents = self._vae_latents(step_latents.cpu().float(), size)[0]
+        colours = (_rows(latents) @ self._map).view(*latents.shape[1:], 3)
         return Image.fromarray(((colours + 1) * 127.5).clamp(0, 255).byte().numpy())
 
 

@@ -1,6 +1,6 @@
 """Loads one rank of a plan, and draws pictures with diffusers' own pipeline."""
 
-import copy
+import functools
 import gc
 import threading
 import time
@@ -15,28 +15,24 @@ from app.planning.architectures.vae import tile_size
 from app.protocol import LINKING, Draw, Drawn, Load, Report, Share
 from app.routing import CorruptLinkWarning, route
 from app.routing.links import check_links
-from app.worker import devices, loading, pipelines, previews
+from app.worker import devices, families, loading, previews
 from app.worker.block_cache import BlockCache
 from app.worker.checks import Checks
 from app.worker.compile import compile_blocks
-from app.worker.controlnets import skip_idle_controls
 from app.worker.device_locks import DeviceLocks
+from app.worker.drawing import Drawing
 from app.worker.loras import Loras
+from app.worker.pipelines import Pipes
 from app.worker.placed import PlacedNetworks
 from app.worker.prompts import Prompts
 from app.worker.service import Channel, Service, StopRequested
 from app.worker.strategies import hooks_of
 from app.worker.strategies.peers import Peers, connect
 
-_PREVIEW_SECONDS = 0.5
-
 
 class Runner(Service):
     def __init__(self, setup: Load, *, weightless: bool = False) -> None:
-        self._setup, self._recipe = (
-            setup,
-            pipelines.recipe("inpaint" if setup.stack.kind == "sdxl" else "flux"),
-        )
+        self._setup = setup
         self.networks = PlacedNetworks(setup)
         cards = self.networks.cards
         devices.activate(setup.host, cards, weightless=weightless)
@@ -80,24 +76,21 @@ class Runner(Service):
         hooks = hooks_of(setup.plan.strategy, self._peers) if self._peers else None
         self.networks.load(hooks, self._locks, channel.meter("Loading"))
         models, denoiser = self.networks.models, self.networks.models[stack.denoiser]
-        self.pipe = self._recipe.assemble(stack, models | helpers)
-        self.pipe.set_progress_bar_config(disable=True)
+        place = functools.partial(route, via_host=hardware.via_host, home=self._home)
+        self._pipes = Pipes(stack, models | helpers, self._home, place)
         vae = models["vae"]
         self._checks.guard_vae(vae, self.networks.dtype("vae"))
         vae.tile_sample_min_size = tile_size(vae.config)
         vae.tile_latent_min_size = vae.tile_sample_min_size // stack.vae_scale
         for name in (stack.denoiser, *stack.controlnets) if hardware.compile else ():
-            compile_blocks(models[name])
-        if stack.controlnets:
-            skip_idle_controls(self.pipe.controlnet)
-            if hardware.block_cache:
-                self._block_cache.install(
-                    denoiser, self.pipe.controlnet, hardware.block_cache, hardware.via_host
-                )
-        route(self.pipe, via_host=hardware.via_host, home=self._home)
+            compile_blocks(models[name], families.half_of(stack.family).BLOCKS)
+        if hardware.block_cache and stack.family.has_block_cache:
+            controlnet = self._pipes.parts.get("controlnet")
+            self._block_cache.install(denoiser, controlnet, hardware.block_cache, hardware.via_host)
+        self.pipe = self._pipes.basic  # routed last, so that routing wraps all of the above
         division = self.networks.divisions.get(stack.denoiser)
-        self._loras = Loras(self.pipe, denoiser, self.networks.dtype(stack.denoiser), division)
-        self._prompts = Prompts(self.pipe, stack, self._recipe, self._checks)
+        self._loras = Loras(self.pipe, stack, self.networks.dtype(stack.denoiser), division)
+        self._prompts = Prompts(self.pipe, stack, self._checks)
         self._finish_all()
         devices.release_cache(setup.host)  # of the default streams, which no picture uses
 
@@ -118,91 +111,63 @@ class Runner(Service):
         devices.make_current(self._home)
         self._drawing.add(threading.get_ident())
         try:
-            self._prepare(task)
+            pipe = self._prepare(task)
             with (
                 devices.own_streams(self._devices.values()),
-                self._locks.picture(check_stop) as turn,
+                self._locks.picture(check_stop) as holder,
             ):
-                return self._draw(task, channel, turn.busy_seconds)
+                return self._draw(pipe, task, channel, holder.busy_seconds)
         finally:
             self._block_cache.reset()
             self._drawing.remove(threading.get_ident())
 
-    def _prepare(self, task: Draw) -> None:
+    def _prepare(self, task: Draw) -> Any:
+        """Sets the state that pictures in flight share, and returns the task's pipeline."""
         with self._preparing:
             self.pipe.vae.use_tiling = task.tile_vae
             before = self._loras.state
             try:
-                self._loras.apply(task.request.loras)
+                self._loras.apply(task.inputs.loras)
             finally:
                 if self._loras.state != before:
                     gc.collect()  # removed adapters are in reference cycles
                     self._finish_all()
                     self.networks.read_cells()
+            return self._pipes.drawing(task.inputs)
 
     def _finish_all(self) -> None:
         for device in self._devices.values():
             devices.finish(device)
 
-    def _draw(self, task: Draw, channel: Channel, busy_seconds: dict[int, float]) -> Drawn:
-        request, decodes = task.request, self._setup.rank == 0
-        size = request.size
-        assert size is not None
-        started = time.monotonic()
+    def _draw(
+        self, pipe: Any, task: Draw, channel: Channel, busy_seconds: dict[int, float]
+    ) -> Drawn:
+        started, decodes = time.monotonic(), self._setup.rank == 0
         channel.send(Progress("Encoding the prompt"))
-        embeddings = self._prompts.embeddings(task, self._loras.state, channel)
-        if task.previews and decodes and not self._palette:
-            self._palette = previews.Palette(self.pipe.vae, self._setup.stack.vae_scale, self._home)
+        kept = self._prompts.embeddings(task, self._loras.state, channel)
+        palette = self._fitted_palette() if task.previews and decodes else None
         self._locks.release()
-        # A pipeline and its scheduler keep a call's state on themselves.
-        pipe = copy.copy(self.pipe)
-        pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config)
-        arguments = self._recipe.arguments(pipe, self._setup.stack, task)
-        self._checks.guard_steps(pipe.scheduler)
-        guess = previews.CleanGuess(pipe.scheduler) if task.previews and decodes else None
-        encoded = stepped = time.monotonic()
-        previewed = looping = 0.0
-
-        def before_steps() -> None:
-            nonlocal looping
-            looping = time.monotonic()
-            channel.send(Progress("Denoising", 0, pipe.num_timesteps))
-
-        def after_step(
-            _: Any, index: int, timestep: Any, tensors: dict[str, Any]
-        ) -> dict[str, Any]:
-            nonlocal stepped, previewed
-            self._locks.release()
-            wish = channel.stop.is_set()
-            if self._peers.agree_to_stop(wish, (task.seed, index)) if self._peers else wish:
-                raise StopRequested
-            stepped, preview = time.monotonic(), None
-            if guess and self._palette and stepped - previewed > _PREVIEW_SECONDS:
-                previewed = stepped
-                preview = self._palette.picture(self._recipe.unpack(pipe, guess.latents, size)[0])
-            channel.send(Progress("Denoising", index + 1, pipe.num_timesteps, preview=preview))
-            return {}
-
-        pipelines.on_loop_start(pipe, before_steps)
-        try:
-            images = pipe(
-                **arguments,
-                **{name: tensor.to(self._home) for name, tensor in embeddings.items()},
-                **pipelines.common_arguments(task),
-                callback_on_step_end=after_step,
-                # It fetches them through locals(), which keeps a step's residuals for another.
-                callback_on_step_end_tensor_inputs=[],
-                output_type="pil" if decodes else "latent",
-            ).images
-        finally:
-            # They are in reference cycles, and would hold GPU memory until a collection.
-            for holder in filter(None, (guess, pipe.scheduler, pipe)):
-                vars(holder).clear()
+        encoded = time.monotonic()
+        drawing = Drawing(task, channel, functools.partial(self._end_step, task, channel), palette)
+        embeddings = {name: tensor.to(self._home) for name, tensor in kept.items()}
+        image = drawing.run(pipe, embeddings, self._checks, decodes=decodes)
         self._locks.release()
+        span = drawing.loop_started, drawing.loop_ended
         phases = {
             "text": encoded - started,
-            "VAE encode": looping - encoded,
-            "denoise": stepped - looping,
-            "VAE decode": time.monotonic() - stepped,
+            "VAE encode": span[0] - encoded,
+            "denoise": span[1] - span[0],
+            "VAE decode": time.monotonic() - span[1],
         }
-        return Drawn(images[0] if decodes else None, phases, dict(busy_seconds), (looping, stepped))
+        return Drawn(image if decodes else None, phases, dict(busy_seconds), span)
+
+    def _fitted_palette(self) -> previews.Palette:
+        if self._palette is None:
+            self._palette = previews.Palette(self.pipe, self._setup.stack, self._home)
+        return self._palette
+
+    def _end_step(self, task: Draw, channel: Channel, index: int) -> None:
+        self._locks.release()
+        wish = channel.stop.is_set()
+        if self._peers.agree_to_stop(wish, (task.seed, index)) if self._peers else wish:
+            raise StopRequested

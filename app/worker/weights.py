@@ -3,21 +3,18 @@
 import math
 import mmap
 import warnings
-from collections.abc import Iterator
+from collections import ChainMap
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers.loaders import single_file_utils
 
 from app.checkpoints import Part
 from app.checkpoints.headers import read_entries
 from app.checkpoints.sources import incomplete
 from app.errors import ModelError
-from app.families.family import DENOISER_PREFIX
-from app.families.sdxl import PREFIXES
-
-Tensors = dict[str, torch.Tensor]
+from app.families import FAMILIES
+from app.worker.families import Tensors, half_of
 
 _DTYPES = {
     "F64": torch.float64,
@@ -35,39 +32,8 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_FLUX_ROOT = {
-    "img_in": "x_embedder",
-    "txt_in": "context_embedder",
-    "final_layer.linear": "proj_out",
-    **{
-        f"{old}_in.{layer}_layer": f"time_text_embed.{new}_embedder.linear_{number}"
-        for old, new in (("time", "timestep"), ("vector", "text"), ("guidance", "guidance"))
-        for layer, number in (("in", 1), ("out", 2))
-    },
-}
-# A name on the left may hold several on the right, stacked along the first dimension.
-_FLUX_BLOCK = {
-    "img_mod.lin": "norm1.linear",
-    "txt_mod.lin": "norm1_context.linear",
-    "img_attn.qkv": "attn.to_q attn.to_k attn.to_v",
-    "txt_attn.qkv": "attn.add_q_proj attn.add_k_proj attn.add_v_proj",
-    "img_attn.norm.query_norm": "attn.norm_q",
-    "img_attn.norm.key_norm": "attn.norm_k",
-    "txt_attn.norm.query_norm": "attn.norm_added_q",
-    "txt_attn.norm.key_norm": "attn.norm_added_k",
-    "img_attn.proj": "attn.to_out.0",
-    "txt_attn.proj": "attn.to_add_out",
-    "img_mlp.0": "ff.net.0.proj",
-    "img_mlp.2": "ff.net.2",
-    "txt_mlp.0": "ff_context.net.0.proj",
-    "txt_mlp.2": "ff_context.net.2",
-    "modulation.lin": "norm.linear",
-    "linear1": "attn.to_q attn.to_k attn.to_v proj_mlp",
-    "linear2": "proj_out",
-    "norm.query_norm": "attn.norm_q",
-    "norm.key_norm": "attn.norm_k",
-}
-_FLUX_LISTS = {"double_blocks": "transformer_blocks", "single_blocks": "single_transformer_blocks"}
+# Published files hold these models inside a larger one.
+_OUTER_PREFIXES = {"CLIPTextModel": "text_model.", "Qwen3Model": "model."}
 
 
 def read(name: str, part: Part, model: Any) -> Tensors:
@@ -77,7 +43,7 @@ def read(name: str, part: Part, model: Any) -> Tensors:
         tensors |= _mapped(part.source.path(file), part.source.name)
     if part.single_file:
         try:
-            tensors = _converted(name, tensors, model)
+            tensors = _converted(part.class_name, tensors, model)
         except KeyError as error:
             raise ModelError(
                 f"{part.source.name} lacks the tensor {error} that its base model's {name} has. "
@@ -85,8 +51,8 @@ def read(name: str, part: Part, model: Any) -> Tensors:
             ) from None
     if hasattr(model, "_fix_state_dict_keys_on_load"):
         model._fix_state_dict_keys_on_load(tensors)
-    if part.class_name == "CLIPTextModel":  # published files predate the loss of this prefix
-        return {key.removeprefix("text_model."): tensor for key, tensor in tensors.items()}
+    if prefix := _OUTER_PREFIXES.get(part.class_name):
+        return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
     return tensors
 
 
@@ -107,32 +73,6 @@ def _mapped(path: Path, owner: str) -> Tensors:
     return tensors
 
 
-def _converted(name: str, tensors: Tensors, model: Any) -> Tensors:
-    if name == "transformer":
-        return dict(flux_from_original(tensors))
-    if name == "unet":
-        return single_file_utils.convert_ldm_unet_checkpoint(tensors, model.config)
-    if name == "vae":
-        return single_file_utils.convert_ldm_vae_checkpoint(tensors, model.config)
-    if name == "text_encoder":
-        return single_file_utils.convert_ldm_clip_checkpoint(tensors)
-    return single_file_utils.convert_open_clip_checkpoint(model, tensors, prefix=PREFIXES[name])
-
-
-def flux_from_original(tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
-    """diffusers' converter copies every attention weight into host memory; this takes views."""
-    for key, tensor in tensors.items():
-        path, _, kind = key.removeprefix(DENOISER_PREFIX).rpartition(".")
-        kind = "weight" if kind == "scale" else kind
-        blocks, _, rest = path.partition(".")
-        index, _, layer = rest.partition(".")
-        if path in _FLUX_ROOT:
-            yield f"{_FLUX_ROOT[path]}.{kind}", tensor
-        elif path == "final_layer.adaLN_modulation.1":  # (shift, scale) becomes (scale, shift)
-            yield f"norm_out.linear.{kind}", torch.cat(tensor.chunk(2)[::-1])
-        elif blocks in _FLUX_LISTS and layer in _FLUX_BLOCK:
-            targets = _FLUX_BLOCK[layer].split()
-            shares = [4 if target == "proj_mlp" else 1 for target in targets]
-            rows = [share * len(tensor) // sum(shares) for share in shares]
-            for target, values in zip(targets, tensor.split(rows), strict=True):
-                yield f"{_FLUX_LISTS[blocks]}.{index}.{target}.{kind}", values
+def _converted(class_name: str, tensors: Tensors, model: Any) -> Tensors:
+    converters = ChainMap(*(dict(half_of(family).CONVERTERS) for family in FAMILIES))
+    return converters[class_name](tensors, model)

@@ -17,7 +17,7 @@ from app.engine.measurements import Measurements
 from app.engine.processes import WorkerFailed
 from app.planning import Planner, Workload
 from app.planning.host_memory import STAGING_BYTES
-from app.protocol import Draw, Share
+from app.protocol import Share
 from app.settings import Hardware, Settings
 from app.worker.upload import upload
 from tests import jobs, tiny
@@ -56,8 +56,10 @@ def test_weights_larger_than_the_pinned_buffers_arrive_whole_on_a_side_stream():
 
 
 def test_streamed_pictures_in_flight_equal_the_cpus_and_the_allocator_keeps_its_limit(models, host):
+    stack = resolve(Selection(str(models / "flux")))
+
     def draw(seed, side=32):
-        answers = group.run(Draw(jobs.flux(size=(side, side)), "a cat", seed))
+        answers = group.run(jobs.draw(jobs.flux(size=(side, side)), stack, seed=seed))
         return jobs.pixels(answers[0].image)
 
     with streaming_flux(models, host) as group, ThreadPoolExecutor(2) as pool:

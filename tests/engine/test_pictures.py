@@ -11,6 +11,7 @@ import torch
 from app.checkpoints import Selection, describe
 from app.errors import BadInput
 from app.events import Failed, Notice, Progress
+from app.pipelines.pipeline import no_map
 from app.planning import MemorySaving, Planner, Workload, assumed
 from app.planning.strategies import FEATURES, STRATEGIES
 from app.requests import SAMPLERS, Lora
@@ -238,7 +239,7 @@ def test_a_union_net_needs_a_mode_and_takes_it_from_the_map(engines):
     with pytest.raises(BadInput, match=r"control mode is missing.*2 depth"):
         engine.submit(jobs.flux(controls=(control(controlnet="union"),)))
     order = engine.resolver.resolve(
-        jobs.flux(controls=(control(controlnet="union", preprocess="gray"),)), True, print
+        jobs.flux(controls=(control(controlnet="union", preprocess="gray"),)), True, no_map
     )
     assert order.request.controls[0].mode == 5
 

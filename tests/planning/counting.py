@@ -13,13 +13,14 @@ from safetensors.torch import save_file
 from app.checkpoints import Selection
 from app.checkpoints.synthetic import full_size
 from app.planning import Planner, Workload, assumed
-from app.protocol import Draw, Load
+from app.protocol import Load
 from app.requests import Control, FluxRequest, InpaintRequest, Lora
 from app.settings import Hardware
 from app.units import GIB, parse_cards
 from app.worker import loading, virtual
 from app.worker.runner import Runner
 from app.worker.service import Channel
+from tests import jobs
 
 SILENT = Channel(lambda update: None, threading.Event())
 
@@ -76,7 +77,14 @@ def peaks(rig, folder):
         request = replace(request, loras=(Lora(str(path)),))
     in_flight, counted = min(rig.work.pictures, rig.plan.most_in_flight), {}
     draws = [
-        Draw(request, f"a cat {seed}", seed, rig.plan.tile_vae, rig.work.previews)
+        jobs.draw(
+            request,
+            rig.stack,
+            f"a cat {seed}",
+            seed,
+            tile_vae=rig.plan.tile_vae,
+            previews=rig.work.previews,
+        )
         for seed in range(in_flight + (in_flight > 1))
     ]
     ranks = len(rig.plan.groups[0])
@@ -124,5 +132,5 @@ class Counted:
         gc.collect()
         virtual.machine.reset_counters()
         prompt = f"a cat {size} {steps}"  # a new one, or its embedding would come from the cache
-        self.runner.run(Draw(request, prompt, 0, plan.tile_vae), SILENT)
+        self.runner.run(jobs.draw(request, self.stack, prompt, tile_vae=plan.tile_vae), SILENT)
         return plan, virtual.machine

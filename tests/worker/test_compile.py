@@ -24,7 +24,7 @@ def test_every_variant_is_compiled_however_many_came_before(monkeypatch, limit):
     torch.compiler.reset()
     monkeypatch.setattr(compiling, "COMPILED_VARIANTS", limit)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
-    compiling.compile_blocks(block := BasicTransformerBlock())
+    compiling.compile_blocks(block := BasicTransformerBlock(), ["BasicTransformerBlock"])
     with ThreadPoolExecutor(1) as pool:  # as in a worker, not the thread that loaded it
         sums = pool.map(lambda n: block(torch.zeros(()), "x" * n).item(), range(12))
         assert list(sums) == list(range(12))

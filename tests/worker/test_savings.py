@@ -9,7 +9,7 @@ from app.engine.control_maps import ControlMaps
 from app.errors import BadInput
 from app.imaging.reading import Picture
 from app.planning import Planner, Workload, assumed
-from app.protocol import Draw, Load
+from app.protocol import Load
 from app.settings import Hardware, Settings
 from app.worker import virtual
 from app.worker.runner import Runner
@@ -32,7 +32,7 @@ def test_prompts_are_cached_and_idle_controlnets_skipped(models):
     def flops(prompt, **control):
         virtual.machine.reset_counters()
         request = jobs.flux(size=(32, 32), steps=4, controls=(jobs.control(**control),))
-        runner.run(Draw(request, prompt, 0), SILENT)
+        runner.run(jobs.draw(request, stack, prompt), SILENT)
         return [card.flops for card in virtual.machine.cards[:2]]
 
     controlnet, text = flops("a cat")

@@ -12,7 +12,7 @@ from torch import nn
 from app.checkpoints import Selection, resolve
 from app.planning import Planner, Workload, assumed
 from app.planning.storage import FP8
-from app.protocol import Draw, Load
+from app.protocol import Load
 from app.requests import Lora
 from app.settings import Hardware
 from app.worker import offload
@@ -85,7 +85,7 @@ def test_streamed_weights_stay_in_their_file_and_give_the_resident_picture(
     for plan in (resident, replace(resident, groups=(ranks,))):
         runner = Runner(Load(stack, host, hardware, plan, store=tmp_path if plan.divided else None))
         runner.start(SILENT)
-        made.append(jobs.pixels(runner.run(Draw(request, "a cat", 0), SILENT).image))
+        made.append(jobs.pixels(runner.run(jobs.draw(request, stack), SILENT).image))
     assert (jobs.difference(*made), made[0].std() > 1) == (0, True)
 
     layers = [
@@ -123,6 +123,6 @@ def test_a_loras_norm_weights_reach_streamed_blocks_and_leave_again(models, tmp_
         runner.start(SILENT)
         for file in (tmp_path / "norm.safetensors", models / "flux-lora-1.safetensors"):
             request = jobs.flux(size=(32, 32), loras=(Lora(str(file)),))
-            made.append(jobs.pixels(runner.run(Draw(request, "a cat", 0), SILENT).image))
+            made.append(jobs.pixels(runner.run(jobs.draw(request, stack), SILENT).image))
     assert jobs.difference(made[0], made[2]) == jobs.difference(made[1], made[3]) == 0
     assert jobs.difference(made[0], made[1]) > 1

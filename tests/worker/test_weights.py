@@ -23,7 +23,12 @@ def test_reading_weights_takes_no_private_memory(tmp_path, single_file):
         return memory.rss - memory.shared
 
     before = private_bytes()
-    part = Part("", source=open_source(str(path)), files=(path.name,), single_file=single_file)
+    part = Part(
+        "FluxTransformer2DModel",
+        source=open_source(str(path)),
+        files=(path.name,),
+        single_file=single_file,
+    )
     tensors = weights.read("transformer", part, torch.nn.Identity())
     # Reads every page. any() would too, but makes a private boolean copy.
     assert sum(tensor.nbytes for tensor in tensors.values() if not tensor.count_nonzero()) == size

@@ -1,45 +1,75 @@
-"""A module for each pipeline, named as its requests' ``kind``."""
+"""The worker's half of each pipeline in ``app.pipelines``, in a module of the same name."""
 
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any, Protocol, cast
 
+import diffusers
 import torch
 
 from app.checkpoints import Stack
+from app.prepared import Prepared
 from app.protocol import Draw
+from app.worker import families
 
 
-class Recipe(Protocol):
-    def assemble(self, stack: Stack, parts: dict[str, Any]) -> Any:
-        """diffusers' pipeline, from the loaded networks, tokenizers and scheduler."""
+class WorkerPipeline(Protocol):
+    def pipeline_class(self, stack: Stack, inputs: Any) -> type:
+        """The diffusers pipeline that draws these inputs."""
 
-    def texts(self, task: Draw) -> dict[str, Any]:
-        """The arguments of ``encode_prompt`` that differ between pictures."""
-
-    def encode(self, pipe: Any, stack: Stack, texts: dict[str, Any]) -> dict[str, torch.Tensor]:
-        """The pipeline's embedding arguments for those texts."""
-
-    def arguments(self, pipe: Any, stack: Stack, task: Draw) -> dict[str, Any]:
-        """The pipeline's own arguments. ``pipe`` is this picture's copy, and may be changed."""
-
-    def unpack(self, pipe: Any, latents: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
-        """Latents as (batch, channels, height, width)."""
+    def arguments(self, pipe: Any, inputs: Any) -> dict[str, Any]:
+        """Its own arguments. ``pipe`` is this picture's copy, and may be changed."""
 
 
-def recipe(kind: str) -> Recipe:
-    return cast(Recipe, importlib.import_module(f"{__name__}.{kind}"))
+def half_of(inputs: Prepared) -> WorkerPipeline:
+    return cast(WorkerPipeline, importlib.import_module(inputs.worker))
 
 
-def common_arguments(task: Draw) -> dict[str, Any]:
-    request = task.request
-    assert request.size is not None
+class Pipes:
+    """diffusers' pipelines over one set of loaded parts, each made when it is first needed."""
+
+    def __init__(
+        self,
+        stack: Stack,
+        parts: dict[str, Any],
+        home: torch.device | None,
+        place: Callable[[Any], object],
+    ) -> None:
+        """``place`` routes or offloads a new pipeline."""
+        self._family = families.half_of(stack.family)
+        self._stack, self._place = stack, place
+        self.parts = {**self._family.adapt(stack, parts, home), **stack.options}
+        self._made: dict[type, Any] = {}
+
+    @property
+    def basic(self) -> Any:
+        """For prompts and LoRAs, which are the same for all."""
+        return self._of_class(getattr(diffusers, self._family.PIPELINE))
+
+    def drawing(self, inputs: Prepared) -> Any:
+        return self._of_class(half_of(inputs).pipeline_class(self._stack, inputs))
+
+    def _of_class(self, cls: type) -> Any:
+        if cls not in self._made:
+            taken = inspect.signature(cls).parameters
+            pipe = cls(**{name: part for name, part in self.parts.items() if name in taken})
+            pipe.set_progress_bar_config(disable=True)
+            self._place(pipe)
+            self._made[cls] = pipe
+        return self._made[cls]
+
+
+def call_arguments(pipe: Any, task: Draw) -> dict[str, Any]:
+    """All but the prompt's. ``pipe`` may be changed."""
+    inputs = task.inputs
     return {
-        "width": request.size[0],
-        "height": request.size[1],
-        "num_inference_steps": request.steps,
-        "guidance_scale": request.guidance,
+        "width": inputs.size[0],
+        "height": inputs.size[1],
+        "num_inference_steps": inputs.steps,
+        "guidance_scale": inputs.guidance,
         "generator": torch.Generator().manual_seed(task.seed),  # on the CPU, whatever the placement
+        **half_of(inputs).arguments(pipe, inputs),
     }
 
 

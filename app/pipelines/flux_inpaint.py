@@ -1,0 +1,33 @@
+"""Inpainting with FLUX.1 Fill, or with an ordinary Flux model."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from app import catalog
+from app.checkpoints import Stack
+from app.pipelines.flux_models import advice_for, steps_run
+from app.pipelines.inpainting import Inpainting
+from app.planning import Workload
+from app.prepared import InpaintInputs
+from app.requests import InpaintRequest
+
+
+class FluxInpaint(Inpainting):
+    kinds = ("flux-fill", "flux")
+    worker = "app.worker.pipelines.flux_inpaint"
+
+    def notices(self, request: InpaintRequest, stack: Stack) -> Iterator[str]:
+        if request.negative_prompt:
+            yield "Flux takes no negative prompt, so it is left out."
+        if request.sampler not in ("default", "euler"):
+            yield f"Flux uses its own Euler sampler, not {request.sampler}."
+
+    def advice(self, request: InpaintRequest, stack: Stack) -> catalog.Entry:
+        return advice_for(request.model, stack)
+
+    def complete(self, request: InpaintRequest, stack: Stack) -> InpaintRequest:
+        return replace(super().complete(request, stack), negative_prompt="", sampler="default")
+
+    def workload(self, inputs: InpaintInputs, stack: Stack) -> Workload:
+        steps = steps_run(inputs.steps, inputs.strength)
+        return replace(super().workload(inputs, stack), steps=steps, encodes=2)

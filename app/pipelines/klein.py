@@ -1,0 +1,73 @@
+"""FLUX.2 klein, which edits pictures, and draws from text alone."""
+
+from dataclasses import replace
+
+from PIL import Image
+
+from app import catalog
+from app.checkpoints import Stack
+from app.errors import BadInput
+from app.imaging.control import fitted_region, size_like
+from app.pipelines.editing import Editing
+from app.pipelines.pipeline import MakeMap, Pipeline
+from app.planning import Workload
+from app.prepared import EditInputs
+from app.requests import EditRequest, FluxRequest
+
+# diffusers' pipeline refuses a reference outside these, and shrinks one with more pixels.
+_LEAST_SIDE, _MOST_STRETCH, _MOST_PIXELS = 64, 8, 1024 * 1024
+_BASE_STEPS, _BASE_GUIDANCE = 50, 4.0  # diffusers' defaults, which are for the undistilled models
+
+
+class KleinEdit(Editing):
+    kinds = ("flux2",)
+    worker = "app.worker.pipelines.klein"
+
+    def advice(self, request: EditRequest, stack: Stack) -> catalog.Entry:
+        return _for_distillation(super().advice(request, stack), stack)
+
+    def references(
+        self, pictures: list[Image.Image], side: int, multiple: int
+    ) -> list[Image.Image]:
+        return [fitted_region(p, _accepted_size(p.size, side, multiple), "crop") for p in pictures]
+
+    def workload(self, inputs: EditInputs, stack: Stack) -> Workload:
+        return replace(super().workload(inputs, stack), passes=_passes(inputs, stack))
+
+
+class KleinText(Pipeline[FluxRequest, EditInputs]):
+    request_type = FluxRequest
+    kinds = ("flux2",)
+    worker = KleinEdit.worker
+
+    def advice(self, request: FluxRequest, stack: Stack) -> catalog.Entry:
+        return _for_distillation(super().advice(request, stack), stack)
+
+    def complete(self, request: FluxRequest, stack: Stack) -> FluxRequest:
+        if request.init_image is not None:
+            raise BadInput("klein takes no init image. Use the Edit tab, or `generate edit`.")
+        return replace(super().complete(request, stack), controls=())  # all of them are off
+
+    def prepare(self, request: FluxRequest, stack: Stack, make_map: MakeMap) -> EditInputs:
+        size = request.size or size_like((1, 1), stack.native_size, stack.size_multiple)
+        return EditInputs(**self.basics(request, size))
+
+    def workload(self, inputs: EditInputs, stack: Stack) -> Workload:
+        return replace(super().workload(inputs, stack), passes=_passes(inputs, stack))
+
+
+def _for_distillation(entry: catalog.Entry, stack: Stack) -> catalog.Entry:
+    if stack.options.get("is_distilled"):
+        return entry
+    return replace(entry, steps=_BASE_STEPS, guidance=_BASE_GUIDANCE)
+
+
+def _passes(inputs: EditInputs, stack: Stack) -> int:
+    return 2 if inputs.guidance > 1 and not stack.options.get("is_distilled") else 1
+
+
+def _accepted_size(shape: tuple[int, int], side: int, multiple: int) -> tuple[int, int]:
+    size = size_like(shape, side, multiple)
+    short, long = (max(_LEAST_SIDE, length) for length in sorted(size))
+    long = min(long, _MOST_STRETCH * short, _MOST_PIXELS // short // multiple * multiple)
+    return (short, long) if size[0] < size[1] else (long, short)

@@ -1,0 +1,34 @@
+"""Editing with FLUX.1 Kontext."""
+
+from collections.abc import Iterator
+
+from PIL import Image
+
+from app.checkpoints import Stack
+from app.errors import BadInput
+from app.imaging.control import fitted_region, side_by_side, size_like
+from app.pipelines.editing import Editing
+from app.requests import EditRequest
+
+
+class Kontext(Editing):
+    kinds = ("flux-kontext",)
+    worker = "app.worker.pipelines.kontext"
+
+    def notices(self, request: EditRequest, stack: Stack) -> Iterator[str]:
+        if len(request.images) > 1:
+            yield (
+                f"Kontext takes one picture, so it is shown the {len(request.images)} side by "
+                "side. The instruction can call them left and right."
+            )
+
+    def references(
+        self, pictures: list[Image.Image], side: int, multiple: int
+    ) -> list[Image.Image]:
+        if not pictures:
+            raise BadInput(
+                "image is missing. Add the picture to edit, or choose klein, which also draws from "
+                "text alone."
+            )
+        joined = pictures[0] if len(pictures) == 1 else side_by_side(pictures, side)
+        return [fitted_region(joined, size_like(joined.size, side, multiple), "crop")]

@@ -1,0 +1,65 @@
+"""A request as a PNG records it, and back. docs/formats.md lists the keys."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from PIL import Image
+
+from app.errors import BadInput
+from app.imaging.metadata import Record
+from app.options import Options
+from app.pipelines import request_type
+from app.requests import Request
+
+_OF_THE_JOB = ("prompts", "count")  # a picture has one prompt, and no count
+
+
+def record_of(
+    request: Request,
+    prompt: str,
+    seed: int,
+    size: tuple[int, int],
+    public_name: Callable[[str], str],
+) -> Record:
+    """For one picture of a completed request. ``size`` is that at which the model worked."""
+    record = {"pipeline": request.kind, "prompt": prompt, **_stored(request, public_name)}
+    record["loras"] = [
+        {"name": lora["source"], "weight": lora["weight"]} for lora in record["loras"]
+    ]
+    return record | {"seed": seed, "size": size, "auto_size": request.size is None}
+
+
+def _stored(holder: Options, public_name: Callable[[str], str]) -> Record:
+    record: Record = {}
+    for name, option in holder.options().items():
+        value = getattr(holder, name)
+        if option.group:
+            record[name] = [_stored(item, public_name) for item in value]
+        elif not (option.is_picture or name in _OF_THE_JOB):
+            record[name] = public_name(value) if option.model and value else value
+    return record
+
+
+def request_of(record: Record) -> Request:
+    """Its pictures are blank, as a PNG does not hold them. A missing key takes its default."""
+    task = request_type(record.get("pipeline"))
+    try:
+        loras = [
+            {"source": lora["name"], "weight": lora["weight"]} for lora in record.get("loras", ())
+        ]
+        values = _known(task, record | {"loras": loras}) | {"prompts": [record.get("prompt", "")]}
+        if record.get("auto_size"):
+            values["size"] = None
+        return task(**task.with_examples(values, lambda _: Image.new("RGB", (1, 1))))
+    except (KeyError, TypeError, AttributeError):
+        raise BadInput("The picture's settings are damaged. Use the PNG as it was saved.") from None
+
+
+def _known(holder: type[Options], record: Mapping[str, Any]) -> dict[str, Any]:
+    """Never a picture: a record comes from anybody, and must not name a file to read."""
+    values = {}
+    for name, option in holder.options().items():
+        if name in record and not (option.is_picture or name in _OF_THE_JOB):
+            group = option.group
+            values[name] = [_known(group, item) for item in record[name]] if group else record[name]
+    return values

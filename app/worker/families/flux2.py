@@ -1,0 +1,64 @@
+"""FLUX.2 klein."""
+
+from typing import Any
+
+import torch
+from diffusers.loaders.single_file_utils import convert_flux2_transformer_checkpoint_to_diffusers
+
+from app.checkpoints import Stack
+from app.families.flux2 import TEXT_LAYERS
+from app.prepared import Prepared
+from app.worker.families import Tensors
+
+PIPELINE = "Flux2KleinPipeline"
+BLOCKS = ("Flux2TransformerBlock", "Flux2SingleTransformerBlock")
+CONVERTERS = {
+    "Flux2Transformer2DModel": lambda t, _: convert_flux2_transformer_checkpoint_to_diffusers(t)
+}
+
+
+def adapt(stack: Stack, parts: dict[str, Any], home: torch.device | None) -> dict[str, Any]:
+    if home is not None:
+        _avoid_direct_copies(parts["vae"], home)
+    return parts
+
+
+def _avoid_direct_copies(vae: Any, home: torch.device) -> None:
+    """The pipeline itself copies latents to the VAE's GPU, and the VAE's statistics from it.
+
+    Such copies would pass by routing, which alone knows the links that corrupt data.
+    """
+    vae.bn.cpu()
+    base = type(vae)
+    vae.__class__ = type(base.__name__, (base,), {"device": home, "__module__": base.__module__})
+
+
+def texts(stack: Stack, inputs: Prepared, prompt: str) -> dict[str, str | None]:
+    guided = inputs.guidance > 1 and not stack.options.get("is_distilled")
+    return {"prompt": prompt, "negative_prompt": ""} if guided else {"prompt": prompt}
+
+
+def token_count(pipe: Any, text: str) -> int:
+    """With the words of the chat template round it."""
+    chat = pipe.tokenizer.apply_chat_template(
+        [{"role": "user", "content": text}],
+        tokenize=False,
+        add_generation_prompt=True,
+        enable_thinking=False,
+    )
+    return len(pipe.tokenizer(chat).input_ids)
+
+
+def encode(pipe: Any, stack: Stack, texts: dict[str, str | None]) -> Tensors:
+    options = {"max_sequence_length": stack.text_tokens, "text_encoder_out_layers": TEXT_LAYERS}
+    return {
+        f"{name}_embeds": pipe.encode_prompt(text, **options)[0] for name, text in texts.items()
+    }
+
+
+def vae_latents(pipe: Any, latents: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
+    statistics, patch = pipe.vae.bn, 2 * pipe.vae_scale_factor
+    deviation = (statistics.running_var + pipe.vae.config.batch_norm_eps).sqrt()
+    latents = latents * deviation.to(latents) + statistics.running_mean.to(latents)
+    grid = latents.transpose(1, 2).unflatten(2, (size[1] // patch, size[0] // patch))
+    return pipe._unpatchify_latents(grid)
