@@ -15,7 +15,10 @@ from training.edits import Edit, random_edit
 from training.fitting import cached, fit, load_weights
 from training.vocabulary import T5_TOKENS
 
-STEPS = 5000
+STEPS = 5600
+# Most of the work is reading the reference, so early steps save time with few target tokens.
+_SPARSE_STEPS = 4200
+_SPARSE_TOKENS = 16
 _BATCH = 16
 _SCENES = 12_000
 _SCENES_AT_ONCE = 200
@@ -33,7 +36,7 @@ def train(work: Path, demo: Path) -> None:
     transformer = learner["transformer"]
     _initialise(transformer)
     states: dict[str, Tensor] = {}
-    transformer.get_submodule("single_transformer_blocks")[-2].register_forward_hook(
+    transformer.get_submodule("single_transformer_blocks.1").register_forward_hook(
         lambda _, __, output: states.update(image=output[1])
     )
     side = torch.arange(_SIDE).float()
@@ -41,7 +44,9 @@ def train(work: Path, demo: Path) -> None:
 
     def loss_at(step: int) -> Tensor:
         rows = torch.randint(len(data["before"]), (_BATCH,))
-        clean = data["after"][rows]
+        targets = torch.randperm(_TOKENS)[: _SPARSE_TOKENS if step <= _SPARSE_STEPS else _TOKENS]
+        kept = torch.cat([targets, _TOKENS + torch.arange(_TOKENS)])
+        clean = data["after"][rows][:, targets]
         noise = torch.randn_like(clean)
         sigma = _noise_levels()
         noisy = torch.lerp(clean, noise, sigma[:, None, None])
@@ -51,12 +56,13 @@ def train(work: Path, demo: Path) -> None:
             guidance=10 * torch.rand(_BATCH),
             encoder_hidden_states=data["tokens"][rows],
             pooled_projections=data["pooled"][rows],
-            img_ids=image_ids,
+            img_ids=image_ids[kept],
             txt_ids=torch.zeros(T5_TOKENS, 3),
             return_dict=False,
         )
-        flow = functional.mse_loss(velocity[:, :_TOKENS], noise - clean)
-        return flow + 0.3 * _probe_loss(learner["probe"](states["image"]), data, rows)
+        flow = functional.mse_loss(velocity[:, : len(targets)], noise - clean)
+        parts, named = (data[key][rows][:, kept % _TOKENS] for key in ("parts", "named"))
+        return flow + 0.3 * _probe_loss(learner["probe"](states["image"]), parts, named)
 
     fit(learner, loss_at, steps=STEPS, lr=3e-3, checkpoint=work / "edit.pt")
 
@@ -75,9 +81,8 @@ def _learner() -> nn.ModuleDict:
     return nn.ModuleDict({"transformer": transformer, "probe": probe})
 
 
-def _probe_loss(logits: Tensor, data: dict[str, Tensor], rows: Tensor) -> Tensor:
+def _probe_loss(logits: Tensor, parts: Tensor, named: Tensor) -> Tensor:
     """Each token must say which part it shows, and how much of it the prompt names."""
-    parts, named = (data[key][rows].repeat(1, 2) for key in ("parts", "named"))
     part_loss = functional.cross_entropy(logits[..., :-1].mT, parts.long())
     return part_loss + functional.binary_cross_entropy_with_logits(logits[..., -1], named)
 
