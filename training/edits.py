@@ -82,7 +82,7 @@ def random_edit(rng: Random) -> Edit:
     return Edit(covers, colours | {"background": background}, subject, rng.choice(choices))
 
 
-def unseen_edits(count: int = 50) -> list[Edit]:
+def unseen_edits(count: int = 200) -> list[Edit]:
     """The edits that are scored. No training stage uses these seeds."""
     return [random_edit(Random(f"unseen edit {index}")) for index in range(count)]
 

@@ -75,7 +75,7 @@ def score_inpaint(demo: Path, sheet: Path, **overrides: float) -> dict[str, floa
     }
 
 
-def score_edit(demo: Path, sheet: Path, count: int = 50, **overrides: float) -> dict[str, float]:
+def score_edit(demo: Path, sheet: Path, count: int = 200, **overrides: float) -> dict[str, float]:
     pipeline = FluxKontextPipeline.from_pretrained(demo / "edit")
     pipeline.set_progress_bar_config(disable=True)
     tasks, drawn = edits.unseen_edits(count), []
@@ -103,6 +103,7 @@ def score_edit(demo: Path, sheet: Path, count: int = 50, **overrides: float) -> 
         "named area recoloured": scoring.is_recoloured,
         "the rest kept": scoring.keeps_the_rest,
         "both": scoring.is_edited,
+        "named pixels recoloured": scoring.recoloured_share,
         "change outside the area": scoring.change_outside,
     }
     return {

@@ -45,6 +45,12 @@ def is_recoloured(picture: ArrayLike, task: Edit) -> bool:
     return all(colour_in(picture, task.regions[part]) == task.colour for part in task.named)
 
 
+def recoloured_share(picture: ArrayLike, task: Edit) -> float:
+    """The share of named pixels with the prompted colour. Unlike a vote, it shows blotches."""
+    nearest = _distances(np.asarray(picture)[task.mask]).argmin(axis=-1)
+    return float((nearest == list(COLOURS).index(task.colour)).mean())
+
+
 def keeps_the_rest(picture: ArrayLike, task: Edit) -> bool:
     """Whether every part that the prompt does not name has the colour it had."""
     others = (part for part in task.colours if part not in task.named)
