@@ -98,10 +98,10 @@ def t5():
     return built(2, lambda: transformers.T5EncoderModel(config))
 
 
-def vae(seed=3, **options):
+def vae(seed=3, cls=diffusers.AutoencoderKL, **options):
     return built(
         seed,
-        lambda: diffusers.AutoencoderKL(
+        lambda: cls(
             block_out_channels=(8, 8, 8, 8),
             down_block_types=("DownEncoderBlock2D",) * 4,
             up_block_types=("UpDecoderBlock2D",) * 4,
@@ -116,7 +116,7 @@ def controlnet(kind="plain", seed=4):
     return built(seed, lambda: diffusers.FluxControlNetModel(**FLUX, **CONTROLNETS[kind]))
 
 
-def flux_parts():
+def flux_parts(**transformer):
     return {
         "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
         "vae": vae(
@@ -127,8 +127,53 @@ def flux_parts():
         "text_encoder_2": t5(),
         "tokenizer_2": t5_tokenizer(),
         "transformer": built(
-            5, lambda: diffusers.FluxTransformer2DModel(**FLUX, num_layers=4, num_single_layers=4)
+            5,
+            lambda: diffusers.FluxTransformer2DModel(
+                **FLUX | transformer, num_layers=4, num_single_layers=4
+            ),
         ),
+    }
+
+
+def qwen():
+    """Deep enough to have the layers that klein reads, and two that it does not."""
+    config = transformers.Qwen3Config(
+        vocab_size=32,
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=30,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=4,
+        initializer_range=0.3,
+    )
+    return built(8, lambda: transformers.Qwen3ForCausalLM(config))
+
+
+def klein_parts():
+    tokenizer = t5_tokenizer()
+    tokenizer.chat_template = "u {{ messages[0].content }} a"
+    autoencoder = vae(cls=diffusers.AutoencoderKLFlux2, latent_channels=4)
+    # The statistics start at 0 and 1, with which a loader could skip them unnoticed.
+    generator = torch.Generator().manual_seed(0)
+    autoencoder.bn.running_mean.normal_(generator=generator)
+    autoencoder.bn.running_var.uniform_(0.2, 4, generator=generator)
+    transformer = {
+        "in_channels": 16,
+        "num_layers": 2,
+        "num_single_layers": 3,
+        "attention_head_dim": 8,
+        "num_attention_heads": 4,
+        "joint_attention_dim": 24,
+        "axes_dims_rope": (2, 2, 2, 2),
+        "guidance_embeds": False,
+    }
+    return {
+        "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        "vae": autoencoder,
+        "text_encoder": qwen(),
+        "tokenizer": tokenizer,
+        "transformer": built(9, lambda: diffusers.Flux2Transformer2DModel(**transformer)),
     }
 
 
@@ -175,6 +220,18 @@ def inpaint(channels=9):
     return quiet(diffusers.StableDiffusionXLInpaintPipeline(**sdxl_parts(channels)))
 
 
+def fill():
+    return quiet(diffusers.FluxFillPipeline(**flux_parts(in_channels=288, out_channels=16)))
+
+
+def kontext():
+    return quiet(diffusers.FluxKontextPipeline(**flux_parts()))
+
+
+def klein(distilled=True):
+    return quiet(diffusers.Flux2KleinPipeline(**klein_parts(), is_distilled=distilled))
+
+
 def picture(width=SIZE, height=SIZE, seed=0):
     blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
     return Image.fromarray(blocks).resize((width, height), Image.Resampling.NEAREST)
@@ -217,6 +274,11 @@ def save_all(root):
     for name, pipe in (("flux", flux()), ("inpaint", inpaint())):
         for seed in (1, 2):
             save_file(lora(pipe, seed), root / f"{name}-lora-{seed}.safetensors")
+    for name, pipe in (("fill", fill()), ("kontext", kontext()), ("klein", klein())):
+        pipe.save_pretrained(root / name)
+    klein(distilled=False).save_pretrained(root / "klein-base")
+    weights = {k: v for k, v in lora(klein(), 1).items() if k.startswith("transformer")}
+    save_file(weights, root / "klein-lora-1.safetensors")
     picture().save(root / "picture.png")
     mask().save(root / "mask.png")
     return root

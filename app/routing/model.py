@@ -53,6 +53,9 @@ class Router:
             original = getattr(model, method)
             vars(model)[method] = functools.wraps(original)(functools.partial(wrapper, original))
         vars(model)[_ATTRIBUTE] = self
+        self._class = type(model)
+        if entries and hasattr(self._class, "device"):
+            model.__class__ = _at_home(self._class)
         self.rewire()
 
     @staticmethod
@@ -70,6 +73,7 @@ class Router:
             del vars(self.model)[name]
             if shadowed is not None:
                 vars(self.model)[name] = shadowed
+        self.model.__class__ = self._class
         accelerate_hooks.put_back(self._set_aside)
 
     def refresh(self) -> None:
@@ -166,6 +170,16 @@ class Router:
                 weight = layer.get_base_layer().weight
                 layer.to(weight.device, weight.dtype)
         return model
+
+
+@functools.cache
+def _at_home(base: Any) -> Any:
+    """A VAE class whose ``device`` is home while a routed pipeline runs.
+
+    Some pipelines copy latents to that device themselves, over a link that may be corrupt.
+    """
+    device = property(lambda vae: state.home or base.device.fget(vae))
+    return type(base)(base.__name__, (base,), {"__module__": base.__module__, "device": device})
 
 
 def _probes(model: nn.Module, wiring: Wiring) -> list[Callable[[], bool]]:

@@ -27,6 +27,8 @@ def run(pipe, **overrides):
         "num_inference_steps": 2,
         "guidance_scale": 3.5,
         "max_sequence_length": 16,
+        "max_area": tiny.SIZE**2,
+        "_auto_resize": False,
         "image": each(tiny.picture()) if is_hint else tiny.picture(),
         "mask_image": tiny.mask(),
         "strength": 0.99,
@@ -36,6 +38,8 @@ def run(pipe, **overrides):
         "generator": torch.Generator().manual_seed(0),
         "output_type": "np",
     }
+    if type(pipe).__name__ == "Flux2KleinPipeline":
+        arguments["image"] = tiny.picture(64, 64)  # it refuses a smaller one
     return pipe(**{k: v for k, v in arguments.items() if k in accepted} | overrides).images
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from app.routing import route
+from app.routing import route, unroute
 from app.worker import virtual
 from tests import tiny
 from tests.routing.helpers import assert_same, cut, gpu, networks, pieces, run, spread
@@ -30,6 +30,9 @@ PIPELINES = {
     "union": lambda: tiny.flux("union"),
     "singles": lambda: tiny.flux("singles"),
     "several": lambda: tiny.flux("union", "singles"),
+    "fill": tiny.fill,
+    "kontext": tiny.kontext,
+    "klein": tiny.klein,
     "inpaint-9": lambda: tiny.inpaint(9),
     "inpaint-4": lambda: tiny.inpaint(4),
     "sdxl-controlnets": lambda: sdxl_controlled(2),
@@ -56,6 +59,16 @@ def test_stock_diffusers_fails_with_a_cut_transformer_beside_a_controlnet(machin
     assert_same(run(route(pipe)), expected)
 
 
+def test_a_pipeline_that_copies_to_its_vae_itself_avoids_a_corrupt_link(machine):
+    pipe = tiny.quiet(diffusers.FluxPipeline(**tiny.flux_parts()))
+    expected = run(pipe)
+    pipe.to(gpu(0)).vae.to(gpu(1))
+    machine.corrupt_links.add((0, 1))
+    assert_same(run(route(pipe, via_host=True)), expected)
+    assert pipe.vae.device == gpu(1)
+    assert type(unroute(pipe).vae) is diffusers.AutoencoderKL
+
+
 def test_stock_diffusers_fails_with_the_inpainting_vae_on_another_gpu(machine):
     pipe = tiny.inpaint()
     expected = run(pipe)
@@ -67,7 +80,7 @@ def test_stock_diffusers_fails_with_the_inpainting_vae_on_another_gpu(machine):
 
 @pytest.mark.parametrize("name", PIPELINES)
 def test_random_placements(machine, name):
-    """25 placements for each of 8 pipelines, cut at any depth, down to single layers."""
+    """25 placements for each pipeline, cut at any depth, down to single layers."""
     pipe, draw = PIPELINES[name](), random.Random(name)
     steps = {"num_inference_steps": 2 if name.startswith("inpaint") else 1}
     expected = run(pipe, **steps)

@@ -19,18 +19,9 @@ CONVERTERS = {
 
 def adapt(stack: Stack, parts: dict[str, Any], home: torch.device | None) -> dict[str, Any]:
     if home is not None:
-        _avoid_direct_copies(parts["vae"], home)
+        # The pipeline copies these statistics itself, perhaps over a link that corrupts data.
+        parts["vae"].bn.cpu()
     return parts
-
-
-def _avoid_direct_copies(vae: Any, home: torch.device) -> None:
-    """The pipeline itself copies latents to the VAE's GPU, and the VAE's statistics from it.
-
-    Such copies would pass by routing, which alone knows the links that corrupt data.
-    """
-    vae.bn.cpu()
-    base = type(vae)
-    vae.__class__ = type(base.__name__, (base,), {"device": home, "__module__": base.__module__})
 
 
 def texts(stack: Stack, inputs: Prepared, prompt: str) -> dict[str, str | None]:
