@@ -17,7 +17,7 @@ _ENCODINGS = [
     *(f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949, 950)),
     "gb18030",
 ]
-_MOST_MESS = 0.3  # above the library's default, since prompts mix scripts and symbols
+_MOST_MESS = 100  # none is ruled out for looking odd, since prompts mix scripts and symbols
 
 
 def split_prompts(text: str) -> tuple[str, ...]:
@@ -42,9 +42,10 @@ def read_prompts(path: Path, notify: Callable[[str], object] | None = None) -> t
     if len(data) > _MAX_BYTES or data.startswith(_DOCUMENTS):
         raise not_text
     # Not preemptive: a prompt that says "coding: latin-1" declares nothing.
-    match = charset_normalizer.from_bytes(
+    matches = charset_normalizer.from_bytes(
         data, threshold=_MOST_MESS, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
+    )
+    match = next(filter(_is_utf_8, matches), matches.best())
     if match is None or re.search("[\x00-\x08]", str(match)):
         raise not_text
     prompts = split_prompts(str(match))
@@ -55,6 +56,11 @@ def read_prompts(path: Path, notify: Callable[[str], object] | None = None) -> t
             "If that looks wrong, save the file as UTF-8, or paste its text into the page."
         )
     return prompts
+
+
+def _is_utf_8(match: CharsetMatch) -> bool:
+    """Text in another encoding is hardly ever valid UTF-8, however much better it scores."""
+    return "utf_8" in match.could_be_from_charset and b"\0" not in match.raw
 
 
 def _is_surely_unicode(match: CharsetMatch) -> bool:

@@ -53,6 +53,8 @@ def test_a_list_too_short_to_tell_is_never_read_in_silence(tmp_path, text):
     [
         "żółty",
         "猫",
+        "🐱✨🔥",
+        "a→b ½ №5 ™",
         "a cat 🐱, ((best)), <lora:x:1>",
         "1girl, 和服, masterpiece",
         "coding: latin-1 on a café's wall",
