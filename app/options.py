@@ -176,6 +176,8 @@ class Options:
     @classmethod
     def _complaint(cls, error: Any) -> str:
         name, *inside = error["loc"] or [None]
+        if isinstance(name, int) and name < len(cls.options()):  # a positional argument
+            name = list(cls.options())[name]
         shown = reprlib.repr(error["input"])
         if (option := cls.options().get(name)) is None:
             what = shown if name is None else reprlib.repr(name)

@@ -64,7 +64,7 @@ def test_the_wrong_kind_of_model_is_named(models, kind, model, net, words):
 def test_the_library_lists_local_models_without_their_paths(models):
     library = Library(Settings(models_dir=models))
     assert [choice.name for choice in library.of_kind("sdxl")][-2:] == ["inpaint", "sdxl"]
-    assert len(library.of_kind("lora")) == 4
+    assert len(library.of_kind("lora")) == 5
     assert library.public_name(library.reference("flux")) == "flux"
     assert (
         library.public_name(str(models.parent / "elsewhere.safetensors")) == "elsewhere.safetensors"

@@ -14,7 +14,7 @@ from app.events import Failed, Notice, Progress
 from app.pipelines.pipeline import no_map
 from app.planning import MemorySaving, Planner, Workload, assumed
 from app.planning.strategies import FEATURES, STRATEGIES
-from app.requests import SAMPLERS, Lora
+from app.requests import InpaintRequest, Lora
 from app.settings import Hardware
 from tests import jobs, tiny
 from tests.jobs import control, difference, ending, pictures, stock
@@ -25,6 +25,7 @@ CASES = [
     for s in STRATEGIES
     if s != other
 ]
+SAMPLERS = InpaintRequest.options()["sampler"].choices
 ONE_EACH = [("flux", "stages"), ("flux", "replicas"), ("inpaint", "guidance"), ("flux", "tensor")]
 
 

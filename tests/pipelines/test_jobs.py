@@ -1,0 +1,147 @@
+"""Each job gives stock diffusers' picture, however it is placed."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from app.checkpoints import resolve
+from app.engine import profiles
+from app.engine.resolve import Resolver
+from app.events import Progress, Saved
+from app.imaging.metadata import read_record
+from app.pipelines import records
+from app.planning import Arrangement, assumed
+from app.protocol import Draw, Load
+from app.requests import Lora
+from app.settings import Hardware, Settings
+from app.worker import virtual
+from app.worker.runner import Runner
+from tests import jobs, tiny
+from tests.jobs import control, difference, pictures
+from tests.pipelines.cases import CASES, edit
+from tests.planning.counting import SILENT
+
+
+def as_given(picture, *_):
+    return picture.rgb
+
+
+def loaded(models, request, host, hardware, arrange=lambda plan: plan):
+    resolved = Resolver(Settings(models_dir=models)).resolve(request, True, as_given)
+    stack = resolve(resolved.selection)
+    plan = arrange(profiles.planner(stack, resolved.work, host, hardware).plan())
+    runner = Runner(Load(stack, host, hardware, plan))
+    return runner, resolved
+
+
+def drawn(runner, resolved):
+    image = runner.run(Draw(resolved.inputs, "a cat", 0), SILENT).image
+    return jobs.pixels(resolved.pipeline.finisher(resolved.request, resolved.stack)(image))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_random_placements_over_links_that_corrupt_every_direct_copy(models, name):
+    case, choose = CASES[name], random.Random(name)
+    expected, host = case.stock(), assumed([2**28] * 4, "vgpu")
+
+    def scattered(plan):
+        cards = {piece.name: choose.randrange(4) for piece in plan.pieces}
+        may_stream = (p.name for p in plan.pieces if p.is_block or "text" in p.component)
+        streamed = frozenset(name for name in may_stream if choose.random() < 0.3)
+        home = choose.choice(sorted(cards.values()))
+        return replace(plan, groups=((Arrangement(cards, home, streamed),),))
+
+    for _ in range(3):
+        hardware = Hardware(strategy="stages", via_host=True)
+        runner, resolved = loaded(models, case.request, host, hardware, scattered)
+        virtual.machine.corrupt_links.update(itertools.permutations(range(4), 2))
+        runner.start(SILENT)
+        assert difference(drawn(runner, resolved), expected) <= 1
+    assert difference(expected, case.stock(prompt="dog")) > 1
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_float16_beside_a_vae_in_float32(models, name):
+    case, host = CASES[name], assumed([2**28] * 2, "vgpu")
+    runner, resolved = loaded(
+        models, case.request, host, Hardware(strategy="stages", dtype="float16")
+    )
+    runner.start(SILENT)
+    assert runner.networks.dtype("vae") == torch.float32
+    assert drawn(runner, resolved).std() > 1
+
+
+def check_job(engine, models, case):
+    """With a LoRA and previews, two at a time, and restored from its PNG."""
+    pipe = case.make_pipe()
+    plain = case.stock(pipe)
+    pipe.load_lora_weights(load_file(models / case.lora), adapter_name="a")
+    pipe.set_adapters(["a"], [0.8])
+    request = replace(case.request, loras=(Lora(case.lora, 0.8),), count=2)
+    events = list(engine.submit(request, previews=True).events())
+    paths = {event.seed: event.path for event in events if isinstance(event, Saved)}
+    assert sorted(paths) == [0, 1], events[-1]
+    for seed, path in paths.items():
+        expected = case.stock(pipe, generator=torch.Generator().manual_seed(seed))
+        assert difference(jobs.pixels(path), expected) <= 1
+    assert difference(jobs.pixels(paths[0]), plain) > 2
+    assert any(isinstance(event, Progress) and event.preview for event in events)
+    restored = records.request_of(read_record(paths[1]))
+    assert (type(restored), restored.seed, restored.loras) == (type(request), 1, request.loras)
+    for name in ("prompts", "model", "steps", "guidance", "strength"):
+        assert getattr(restored, name, None) == getattr(request, name, None)
+
+
+def workers(engine):
+    return [pid for each in engine.fleet.deployments for group in each.groups for pid in group.pids]
+
+
+@pytest.mark.parametrize("strategy", ["stages", "tensor"])
+def test_the_jobs_of_one_flux_model_share_its_workers(engines, models, strategy):
+    engine, seen = engines(strategy=strategy), set()
+    for name in ("img2img-control", "text", "img2img", "flux-inpaint"):
+        check_job(engine, models, CASES[name])
+        seen.add(tuple(workers(engine)))
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy"),
+    [("kontext", "tensor"), ("klein-edit", "stages"), ("klein-guided", "replicas")],
+)
+def test_editing_through_the_engine(engines, models, name, strategy):
+    check_job(engines(strategy=strategy), models, CASES[name])
+
+
+def test_fill_through_the_engine(engines, models):
+    check_job(engines(3), models, CASES["fill"])
+
+
+def test_no_controlnet_is_loaded_without_a_control_and_one_at_scale_0_changes_nothing(engines):
+    engine = engines()
+    off = control(controlnet="someone/not-there", image=tiny.picture(seed=5), scale=0)
+    bare, switched_off = (pictures(engine.submit(jobs.flux(controls=c)))[0] for c in ((), (off,)))
+    assert engine.fleet.deployments[0].stack.controlnets == []
+    assert difference(bare, switched_off) == 0
+    alone = pictures(engine.submit(jobs.flux()))[0]
+    for controls in ((control(), off), (off, control())):
+        assert difference(pictures(engine.submit(jobs.flux(controls=controls)))[0], alone) == 0
+    assert difference(alone, bare) > 2
+
+
+def test_the_fp8_and_block_cache_switches_reach_the_new_jobs(models):
+    host = assumed([2**28] * 2, "vgpu")
+    for request, switch in (
+        (edit("kontext", tiny.picture(), steps=5), {"block_cache": 0.9}),
+        (CASES["klein-edit"].request, {"fp8": True}),
+    ):
+        made = []
+        for options in ({}, switch):
+            runner, resolved = loaded(models, request, host, Hardware(strategy="stages", **options))
+            runner.start(SILENT)
+            made.append(drawn(runner, resolved))
+        assert 0 < abs(made[0] - made[1]).mean() < 10
