@@ -1,20 +1,24 @@
 """Single files are written here by inverting diffusers' own converters."""
 
+import itertools
+from dataclasses import replace
+
 import pytest
 import torch
 from diffusers.loaders import single_file_utils as converters
 from safetensors.torch import save_file
 
 from app.families.sdxl import PREFIXES
-from app.worker import weights
+from app.worker.families import flux_names
 from tests import jobs, tiny
+from tests.pipelines.cases import CASES
 
 
 def original_flux(state):
     """Black Forest Labs' layout of a diffusers state dict."""
-    names = {old: [new] for old, new in weights._FLUX_ROOT.items()}
-    for old_list, new_list in weights._FLUX_LISTS.items():
-        for old, new in weights._FLUX_BLOCK.items():
+    names = {old: [new] for old, new in flux_names._FLUX_ROOT.items()}
+    for old_list, new_list in flux_names._FLUX_LISTS.items():
+        for old, new in flux_names._FLUX_BLOCK.items():
             if old.startswith(("img", "txt")) == (old_list == "double_blocks"):
                 for i in range(4):
                     names[f"{old_list}.{i}.{old}"] = [f"{new_list}.{i}.{n}" for n in new.split()]
@@ -34,7 +38,7 @@ def test_flux_names_agree_with_diffusers_converter():
     """It takes only the real width, which single columns of weights can have cheaply."""
     state = tiny.flux_parts()["transformer"].state_dict()
     original = original_flux({key: torch.randn(len(value) * 96, 1) for key, value in state.items()})
-    ours = dict(weights.flux_from_original(original))
+    ours = dict(flux_names.flux_from_original(original))
     theirs = converters.convert_flux_transformer_checkpoint_to_diffusers(dict(original))
     assert ours.keys() == theirs.keys() == state.keys()
     assert all(torch.equal(ours[key], theirs[key]) for key in state)
@@ -55,6 +59,56 @@ def test_a_single_file_flux_transformer(engines, tmp_path, prefix, strategy):
         )
         <= 1
     )
+
+
+def original_klein(state):
+    names = {
+        "img_in": ["x_embedder"],
+        "txt_in": ["context_embedder"],
+        "time_in.in_layer": ["time_guidance_embed.timestep_embedder.linear_1"],
+        "time_in.out_layer": ["time_guidance_embed.timestep_embedder.linear_2"],
+        "final_layer.linear": ["proj_out"],
+    }
+    for name in (
+        "double_stream_modulation_img",
+        "double_stream_modulation_txt",
+        "single_stream_modulation",
+    ):
+        names[f"{name}.lin"] = [f"{name}.linear"]
+    double = {old: new for old, new in flux_names._FLUX_BLOCK.items() if "_attn." in old}
+    for side, layer in (("img", "ff"), ("txt", "ff_context")):
+        double |= {f"{side}_mlp.0": f"{layer}.linear_in", f"{side}_mlp.2": f"{layer}.linear_out"}
+    single = {old: new for old, new in flux_names._FLUX_BLOCK.items() if old.startswith("norm.")}
+    single |= {"linear1": "attn.to_qkv_mlp_proj", "linear2": "attn.to_out"}
+    for old_list, layers, count in (("double_blocks", double, 2), ("single_blocks", single, 3)):
+        new_list = flux_names._FLUX_LISTS[old_list]
+        for i, (old, new) in itertools.product(range(count), layers.items()):
+            names[f"{old_list}.{i}.{old}"] = [f"{new_list}.{i}.{n}" for n in new.split()]
+    last = torch.cat(state["norm_out.linear.weight"].chunk(2)[::-1])
+    return {"final_layer.adaLN_modulation.1.weight": last} | {
+        f"{old}.{'scale' if old.endswith('_norm') else 'weight'}": torch.cat(
+            [state[f"{n}.weight"] for n in new]
+        )
+        for old, new in names.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "original", "base"),
+    [
+        ("fill", original_flux, "flux"),
+        ("kontext", original_flux, "flux"),
+        ("klein-edit", original_klein, "klein"),
+    ],
+)
+def test_single_files_of_fill_kontext_and_klein(engines, tmp_path, name, original, base):
+    case, file = CASES[name], tmp_path / "f.safetensors"
+    pipe = case.make_pipe()
+    pipe.transformer.proj_out.weight.mul_(-1)
+    tensors = original(pipe.transformer.state_dict())
+    save_file({PREFIXES["unet"] + key: tensor for key, tensor in tensors.items()}, file)
+    made = jobs.pictures(engines().submit(replace(case.request, model=str(file), base=base)))
+    assert jobs.difference(made[0], case.stock(pipe)) <= 1
 
 
 def renamed(key, pairs):

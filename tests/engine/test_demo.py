@@ -3,9 +3,9 @@
 from PIL import Image
 
 from app.events import Progress
-from app.requests import Control, FluxRequest, InpaintRequest
+from app.requests import Control, EditRequest, FluxRequest, InpaintRequest
 from tests.jobs import pictures
-from training import scenes, scoring
+from training import edits, scenes, scoring
 
 
 def test_flux_follows_the_edges_and_the_colours(engines):
@@ -30,6 +30,15 @@ def test_inpainting_fills_the_mask_and_nothing_else(engines):
         )[0]
         assert scoring.is_repainted(drawn.astype("uint8"), task)
         assert scoring.change_outside(drawn.astype("uint8"), task) == 0
+
+
+def test_the_editor_follows_an_instruction_and_keeps_the_rest(engines):
+    engine = engines(3, settings={"demo": True})
+    for task in edits.unseen_edits(4):
+        request = EditRequest(
+            prompts=(task.prompt,), seed=0, images=(Image.fromarray(task.picture),)
+        )
+        assert scoring.is_edited(pictures(engine.submit(request))[0].astype("uint8"), task)
 
 
 def test_a_preview_already_has_the_colours(engines):
