@@ -1,3 +1,3 @@
-"""Shard Studio: Flux ControlNet and SDXL inpainting, sharded over several GPUs."""
+"""Shard Studio: drawing, inpainting and editing with Flux and SDXL, sharded over several GPUs."""
 
 __version__ = "0.1.0"

@@ -80,7 +80,7 @@ def parser() -> argparse.ArgumentParser:
 
     root = _Parser(
         prog="shardstudio",
-        description="Flux ControlNet and SDXL inpainting, sharded over your GPUs.",
+        description="Drawing, inpainting and editing with Flux and SDXL, sharded over your GPUs.",
     )
     root.add_argument("--version", action="version", version=__version__)
     _settings_flags(root, serving=True)

@@ -68,6 +68,8 @@ class Request(Options):
     kind: ClassVar[str]  # the name of its subcommand, and of its pipeline in a PNG
     summary: ClassVar[str]
     endpoint: ClassVar[str]
+    # Whether an open size decides more than the result's shape, so that a PNG must leave it open.
+    keeps_size_open: ClassVar[bool] = True
 
     prompts: Annotated[
         tuple[Text, ...],
@@ -208,6 +210,7 @@ class FluxRequest(Request):
     kind = "flux"
     summary = "Draw with Flux, from text or from a picture, with up to two controls."
     endpoint = "flux_controlnet"
+    keeps_size_open = False
 
     controls: Annotated[
         tuple[Control, ...],

@@ -26,7 +26,8 @@ def record_of(
     record["loras"] = [
         {"name": lora["source"], "weight": lora["weight"]} for lora in record["loras"]
     ]
-    return record | {"seed": seed, "size": size, "auto_size": request.size is None}
+    auto_size = request.size is None and request.keeps_size_open
+    return record | {"seed": seed, "size": size, "auto_size": auto_size}
 
 
 def _stored(holder: Options, public_name: Callable[[str], str]) -> Record:
