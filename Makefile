@@ -9,7 +9,7 @@ TORCH_PIN := $(shell grep '^torch==' requirements.txt)
 # gpu-check installs nothing. It takes the Python that is named, or else .venv's, or else python3.
 AT_HAND := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON))
 
-.PHONY: run test lint wheel-check gpu-check torch
+.PHONY: run test lint wheel-check gpu-check profiles torch
 
 run: .venv/.run
 	$(BIN)/python app.py $(ARGS)
@@ -27,6 +27,10 @@ lint: .venv/.dev
 
 wheel-check: .venv/.dev
 	$(BIN)/python .ci/check_wheel.py
+
+# After a change to the catalog, the tracer, or the pins of torch, diffusers, transformers or peft.
+profiles: .venv/.run
+	$(BIN)/python -m app.worker.tracing
 
 gpu-check:
 	$(AT_HAND) -m benchmarks.gpu_check $(ARGS)

@@ -11,6 +11,7 @@ from app.builds import Build
 from app.checkpoints import Part, Stack
 from app.events import Notice, Progress
 from app.planning import Host, Plan
+from app.planning.profile import Subject
 from app.prepared import Prepared
 from app.settings import Hardware
 
@@ -57,6 +58,13 @@ class Fetch:
 
 
 @dataclass(frozen=True)
+class Trace:
+    """Run these networks on shapes alone, answer with their profiles, and exit."""
+
+    subjects: tuple[Subject, ...]
+
+
+@dataclass(frozen=True)
 class Depth:
     """Serve depth maps on the CPU. A task is a picture."""
 
@@ -90,7 +98,7 @@ class Load:
         return sorted(set(self.plan.groups[self.group][self.rank].cards.values()))
 
 
-Setup = Probe | Measure | TimeCollectives | Fetch | Depth | Baseline | Load
+Setup = Probe | Measure | TimeCollectives | Fetch | Trace | Depth | Baseline | Load
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ import statistics
 import timeit
 
 from app.checkpoints import Selection, describe
+from app.engine import profiles
 from app.engine.plans import assumed_host
-from app.planning import Planner, Workload
+from app.planning import Workload
 from app.settings import Hardware
 
 CARDS = (
@@ -22,7 +23,9 @@ CARDS = (
 
 def milliseconds(selection: Selection, cards: str, hardware: Hardware) -> float:
     stack, host, work = describe(selection), assumed_host(cards), Workload(1024, 1024, pictures=8)
-    times = timeit.repeat(lambda: Planner(stack, work, host, hardware).plan(), number=1, repeat=7)
+    times = timeit.repeat(
+        lambda: profiles.planner(stack, work, host, hardware).plan(), number=1, repeat=7
+    )
     return 1000 * statistics.median(times)
 
 

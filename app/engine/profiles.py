@@ -1,10 +1,19 @@
 """Makes Planners, with the traced profiles of their networks."""
 
-from collections.abc import Mapping
+import functools
+import threading
+from collections.abc import Mapping, Sequence
 
 from app.checkpoints import Stack
-from app.planning import Host, Planner, Workload
+from app.engine.processes import WorkerFailed, ask_once
+from app.errors import ModelError
+from app.planning import Host, Planner, Workload, profile_store
+from app.planning.profile import Profile, Subject
+from app.protocol import Trace
 from app.settings import Hardware
+
+_HANG_SECONDS = 300  # for one network, which takes a few seconds
+_tracing = threading.Lock()  # so that two questions about a new model start one process
 
 
 def planner(
@@ -15,4 +24,22 @@ def planner(
     ceiling_bytes: Mapping[int, int] | None = None,
 ) -> Planner:
     """``ceiling_bytes`` bounds a GPU's budget, after an out-of-memory error."""
-    return Planner(stack, work, host, hardware, ceiling_bytes)
+    profiles = functools.partial(profiles_of, virtual=host.backend == "vgpu")
+    return Planner(stack, work, host, hardware, profiles, ceiling_bytes)
+
+
+def profiles_of(subjects: Sequence[Subject], *, virtual: bool = False) -> list[Profile]:
+    """Those that are not stored are traced in a process of their own, since that needs torch."""
+    if not all(map(profile_store.find, subjects)):
+        with _tracing:
+            if missing := tuple(s for s in dict.fromkeys(subjects) if not profile_store.find(s)):
+                for subject, profile in zip(missing, _trace(missing, virtual), strict=True):
+                    profile_store.keep(subject, profile)
+    return [*filter(None, map(profile_store.find, subjects))]
+
+
+def _trace(subjects: tuple[Subject, ...], virtual: bool) -> list[Profile]:
+    try:
+        return ask_once(Trace(subjects), _HANG_SECONDS, virtual=virtual)
+    except WorkerFailed as error:  # which would be taken for the failure of a loaded pipeline
+        raise ModelError(str(error)) from None

@@ -9,15 +9,16 @@ import numpy as np
 
 from app.checkpoints import Stack
 from app.checkpoints.lora_sizes import LoraSize
-from app.planning.architectures import flux, text, unet, vae
-from app.planning.graph import BETWEEN, Count, Piece, Unit, Workload
+from app.planning.graph import BETWEEN, Count, Piece, Workload
 from app.planning.precision import SIZES
+from app.planning.profile import largest
 from app.planning.segments import MARGIN, Segments, segments_of
+from app.planning.step import denoising_step, unit_of
 from app.planning.storage import PLAIN, Storage
 from app.planning.strategies import STAGES, Strategy
+from app.planning.subjects import StackProfiles
+from app.planning.vae import Vae
 from app.planning.workspace import workspace_bytes
-
-_DENOISERS = {"FluxTransformer2DModel": flux.step, "UNet2DConditionModel": unet.step}
 
 Bytes = TypeVar("Bytes", int, np.ndarray)
 
@@ -26,6 +27,7 @@ class Footprint:
     def __init__(
         self,
         stack: Stack,
+        profiles: StackProfiles,
         work: Workload,
         dtypes: Mapping[str, str],
         *,
@@ -39,33 +41,61 @@ class Footprint:
         self._workspaces = workspaces
         self.stack, self.work, self.dtypes = stack, work, dtypes
         self.storage, self.strategy, self.ranks = storage, strategy, ranks
-        denoiser, size = stack.networks[stack.denoiser], SIZES[dtypes[stack.denoiser]]
-        self.step = _DENOISERS[denoiser.class_name](stack, work, size, ranks)
-        self.text: list[Unit] = []
-        self.text_working_bytes = 0
-        for name in stack.text_encoders:
-            units, activations = text.encoder(name, stack.networks[name], stack.text_tokens)
-            self.text += units
-            self.text_working_bytes = max(
-                self.text_working_bytes, int(MARGIN * activations * SIZES[dtypes[name]])
-            )
-        # Asked for again for each card of each candidate plan.
-        self._vae_at = functools.cache(functools.partial(vae.autoencoder, stack.networks["vae"]))
-        self.vae, _ = self._vae_at(work.width * work.height)
         self.divided = strategy.divided(stack, ranks)
-        if block_cache:
-            flux.add_block_cache(self.step, stack, work, size)
+        self.step = denoising_step(
+            stack,
+            profiles,
+            work,
+            ranks=self._ranks_of(stack.denoiser),
+            batch_parts=ranks if strategy.splits_batch else 1,
+            block_cache=block_cache,
+        )
+        self.text = [
+            unit_of(name, unit, unit.flops.at(ranks=self._ranks_of(name)))
+            for name, profile in profiles.text_encoders.items()
+            for unit in profile.units
+        ]
+        self._vae = Vae(stack, profiles, work)
+        self.vae = self._vae.unit
         self._loras = self._loras_by_piece()
-        # A rank loads its LoRAs whole, and slices them before it encodes the text.
-        sliced_off = sum(lora.divisible - lora.divisible // ranks for lora in self._loras.values())
-        self.text_working_bytes = max(self.text_working_bytes, sliced_off * size)
-        # Home makes the finished picture fit for saving, in up to four copies.
-        finishing = len(self.step.units) - BETWEEN
-        self.step.hold(4 * self._picture_bytes("vae"), [0], finishing, finishing)
-        self.step.hold(self._picture_bytes(stack.denoiser), [0], finishing, len(self.step.units))
+        self.text_working_bytes = self._add_text_encoding(profiles)
+        self._add_pictures()
         for index, unit in enumerate(self.step.units if storage.is_converted else ()):
             widened = max(self._call_bytes(piece) for piece in unit.pieces if piece.is_block)
             self.step.hold(widened, [index], index, index)
+
+    def _ranks_of(self, component: str) -> int:
+        """Those between which its weights are divided."""
+        return self.ranks if component in self.divided else 1
+
+    def _add_text_encoding(self, profiles: StackProfiles) -> int:
+        """Gives home the encoders' outputs, and returns what a card with an encoder needs."""
+        output_bytes, beside_outputs = 0.0, 0.0
+        for name, profile in profiles.text_encoders.items():
+            own = sum(port.size_bytes.at() for port in profile.outputs)
+            peak = largest(profile.peak_bytes, ranks=self._ranks_of(name))
+            output_bytes, beside_outputs = output_bytes + own, max(beside_outputs, peak - own)
+        # The embeddings are joined from those outputs, and are what a step takes at any size.
+        prompt_bytes = sum(port.size_bytes.fixed for port in profiles.plain_denoiser.inputs)
+        on_home = output_bytes + (1 + self.work.passes) * prompt_bytes
+        self.step.hold(on_home, [0], -BETWEEN, -BETWEEN)
+        # A rank loads its LoRAs whole, and slices them before it encodes the text.
+        divisible = sum(lora.divisible for lora in self._loras.values())
+        sliced_off = divisible - divisible // self._ranks_of(self.stack.denoiser)
+        loading_bytes = sliced_off * SIZES[self.dtypes[self.stack.denoiser]]
+        return max(int(MARGIN * (on_home + beside_outputs)), loading_bytes)
+
+    def _add_pictures(self) -> None:
+        """Those that home holds as pixels."""
+        end, pixels = len(self.step.units), self.work.width * self.work.height
+        picture_bytes = self._picture_bytes(self.stack.denoiser, pixels)
+        if self.work.encodes:  # a pipeline may keep one that it has encoded
+            self.step.hold(picture_bytes, [0], 0, end)
+            self.step.input_bytes += picture_bytes
+        # Home makes the finished picture fit for saving, in up to four copies.
+        finishing = end - BETWEEN
+        self.step.hold(4 * self._picture_bytes("vae", pixels), [0], finishing, finishing)
+        self.step.hold(picture_bytes, [0], finishing, end)
 
     @functools.cached_property
     def pieces(self) -> list[Piece]:
@@ -93,10 +123,8 @@ class Footprint:
         count, size = piece.count, SIZES[self.dtypes[piece.component]]
         if not self.is_converted(piece):
             return self.running_bytes(piece)
-        share = 1 / self.ranks if piece.component in self.divided else 1
-        return self.running_bytes(piece) - self.storage.saved_bytes(
-            int(count.matrices * share), size
-        )
+        matrices = count.matrices // self._ranks_of(piece.component)
+        return self.running_bytes(piece) - self.storage.saved_bytes(matrices, size)
 
     def running_bytes(self, piece: Piece) -> int:
         """In the precision that it computes in, with its share of the LoRAs."""
@@ -108,7 +136,7 @@ class Footprint:
 
     def _bytes(self, piece: Piece, count: Count) -> int:
         dtype, lora = self.dtypes[piece.component], self._loras.get(piece.name, LoraSize())
-        ranks = self.ranks if piece.component in self.divided else 1
+        ranks = self._ranks_of(piece.component)
         divisible = count.divisible + lora.divisible
         parameters = count.total + lora.total - divisible + divisible // ranks
         return parameters * SIZES[dtype] + (2 * count.float32 // ranks if dtype == "float16" else 0)
@@ -142,7 +170,7 @@ class Footprint:
         """What travels to a card for each call."""
         if self.is_converted(piece):
             return self.stored_bytes(piece)
-        return self.file_bytes(piece) // (self.ranks if piece.component in self.divided else 1)
+        return self.file_bytes(piece) // self._ranks_of(piece.component)
 
     def pool_bytes(
         self, tensor_bytes: Bytes, convolution_bytes: float = 0, *, first: bool = True
@@ -157,37 +185,28 @@ class Footprint:
         loaded = (p for p in pieces if p.name in streamed and not self.is_converted(p))
         return max(map(self._call_bytes, loaded), default=0)
 
-    def _vae_pixels(self, tiled: bool) -> int:
-        work = self.work
-        tile = vae.tile_size(self.stack.networks["vae"].config)
-        return min(work.width, tile) * min(work.height, tile) if tiled else work.width * work.height
-
-    def _picture_bytes(self, component: str) -> int:
-        return 3 * self.work.width * self.work.height * SIZES[self.dtypes[component]]
+    def _picture_bytes(self, component: str, pixels: int) -> int:
+        return 3 * pixels * SIZES[self.dtypes[component]]
 
     @property
     def vae_input_bytes(self) -> int:
         """A picture on its way into the VAE: as it arrives, and in the VAE's precision."""
-        return self._picture_bytes(self.stack.denoiser) + self._picture_bytes("vae")
+        pixels = self._vae.encoding.pixels
+        return self._picture_bytes(self.stack.denoiser, pixels) + self._picture_bytes("vae", pixels)
 
     def encoding_bytes(self, tiled: bool) -> int:
         """Before the first step, with the inputs that are held meanwhile."""
-        part, pixels = self.stack.networks["vae"], self._vae_pixels(tiled) * self.step.encodes
-        if self.work.previews:
-            side = vae.PALETTE_LATENTS * self.stack.vae_scale
-            pixels = max(pixels, (min(side, vae.tile_size(part.config)) if tiled else side) ** 2)
-        activations = vae.encoding_activations(part, pixels) * SIZES[self.dtypes["vae"]]
-        return int(MARGIN * (activations + self.vae_input_bytes + self.step.input_bytes))
+        held = self.vae_input_bytes + self.step.input_bytes
+        return int(MARGIN * (self._vae.encoding.peak_bytes[tiled] + held))
 
     def decoding_bytes(self, tiled: bool) -> int:
-        activations = self._vae_at(self._vae_pixels(tiled))[1] * SIZES[self.dtypes["vae"]]
         # Overlapping tiles, their rows and the joined picture are alive together.
-        joining = 4 * self._picture_bytes("vae") if tiled else 0
-        return int(MARGIN * (activations + joining))
+        joining = 4 * self._picture_bytes("vae", self._vae.decoding.pixels) if tiled else 0
+        return int(MARGIN * (self._vae.decoding.peak_bytes[tiled] + joining))
 
     def vae_convolution_bytes(self, tiled: bool, decodes: bool = True) -> int:
-        channels = vae.convolution_channels(self.stack.networks["vae"], decodes)
-        return int(channels * self._vae_pixels(tiled) * SIZES[self.dtypes["vae"]])
+        decoding = self._vae.decoding.convolution_bytes[tiled] if decodes else 0
+        return int(max(self._vae.encoding.convolution_bytes[tiled], decoding))
 
     @functools.cached_property
     def segments(self) -> Segments:

@@ -167,8 +167,7 @@ def _gpu(footprint: Footprint, index: int, budget: int, need: Needs, in_flight: 
     weights, waiting = sum(need.component_bytes.values()), in_flight - 1
     peak = weights + need.working_bytes + waiting * need.waiting_bytes
     needed = need.one_picture_bytes + waiting * need.waiting_pool_bytes
-    share = footprint.ranks if footprint.divided else 1
-    flops = sum(unit.flops for unit in footprint.step.units[slice(*need.segment)]) / share
+    flops = sum(unit.flops for unit in footprint.step.units[slice(*need.segment)])
     return GpuForecast(
         index,
         budget,

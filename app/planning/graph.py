@@ -8,6 +8,8 @@ from app.checkpoints.lora_sizes import LoraSizes
 
 BETWEEN = 0.5
 
+Size = tuple[int, int]  # width and height
+
 
 @dataclass(frozen=True)
 class Count:
@@ -17,35 +19,6 @@ class Count:
     matrices: int = 0  # weights of two or more dimensions, which fp8 storage shrinks
     divisible: int = 0  # those that the tensor strategy divides between its ranks
     float32: int = 0  # divisible ones that stay in float32 beside float16
-
-    def __add__(self, other: "Count") -> "Count":
-        return Count(
-            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
-
-    def __rmul__(self, times: int) -> "Count":
-        return Count(*(times * value for value in vars(self).values()))
-
-
-def linear(inputs: int, outputs: int, *, bias: bool = True, split: str = "") -> Count:
-    """``split`` is how the tensor strategy divides it: by "column", by "row", or not at all."""
-    weights, biases = inputs * outputs, outputs * bias
-    divisible = {"": 0, "row": weights, "column": weights + biases}[split]
-    return Count(weights + biases, weights, divisible)
-
-
-def conv(inputs: int, outputs: int, kernel: int = 3, *, bias: bool = True) -> Count:
-    return linear(inputs * kernel * kernel, outputs, bias=bias)
-
-
-def norm(width: int) -> Count:
-    return Count(2 * width)
-
-
-def resnet(inputs: int, outputs: int, time_width: int = 0) -> Count:
-    count = norm(inputs) + conv(inputs, outputs) + norm(outputs) + conv(outputs, outputs)
-    count += linear(time_width, outputs) if time_width else Count()
-    return count + (conv(inputs, outputs, 1) if inputs != outputs else Count())
 
 
 @dataclass(frozen=True)
@@ -90,6 +63,11 @@ class Buffer:
     first: float
     last: float
     maker: int | None = None
+    crossings: int = 1  # of a copy, in a step
+
+    @property
+    def crossing_bytes(self) -> float:
+        return 0 if self.maker is None else self.crossings * self.size_bytes
 
 
 @dataclass
@@ -100,7 +78,6 @@ class Step:
     buffers: list[Buffer] = field(default_factory=list)
     exchanged_bytes: float = 0.0  # that each rank all-reduces or gathers
     exchanges: int = 0
-    encodes: bool = True  # whether the input picture goes through the VAE
     input_bytes: float = 0.0  # on home while the VAE encodes: the prompt's and the latents
     convolution_bytes: float = 0.0  # the input and output of its largest convolution
 
@@ -117,8 +94,9 @@ class Step:
         first: float,
         last: float,
         maker: int | None = None,
+        crossings: int = 1,
     ) -> None:
-        self.buffers.append(Buffer(size_bytes, tuple(units), first, last, maker))
+        self.buffers.append(Buffer(size_bytes, tuple(units), first, last, maker, crossings))
 
     def hand_over(self, size_bytes: float, maker: int, taker: int) -> None:
         """Traffic alone, for a tensor that the two units' working memory already includes."""
@@ -137,6 +115,6 @@ class Workload:
     loras: LoraSizes = field(default_factory=dict)
     pictures: int = 1  # that may be wanted at once
     previews: bool = False
-    references: tuple[tuple[int, int], ...] = ()  # sizes of the pictures whose tokens join a step
+    references: tuple[Size, ...] = ()  # sizes of the pictures whose tokens join a step
     encodes: int = 0  # pictures of the full size that the VAE encodes, beside controls and those
     passes: int = 1  # calls of the denoiser in a step

@@ -1,6 +1,7 @@
 """Makes a Plan for each strategy, and chooses among them."""
 
 import bisect
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -12,8 +13,10 @@ from app.planning.footprint import Footprint
 from app.planning.forecast import assemble
 from app.planning.graph import Workload
 from app.planning.plan import Group, HostForecast, MemorySaving, Plan
+from app.planning.profile import Profiles
 from app.planning.staging import Stager
 from app.planning.strategies import REPLICAS, STAGES, STRATEGIES, Strategy
+from app.planning.subjects import stack_profiles
 from app.settings import Hardware
 from app.units import memory_text, seconds_text
 
@@ -29,6 +32,7 @@ class Planner:
         work: Workload,
         host: Host,
         hardware: Hardware,
+        profiles: Profiles,
         ceiling_bytes: Mapping[int, int] | None = None,
     ) -> None:
         """``ceiling_bytes`` bounds a GPU's budget, after an out-of-memory error."""
@@ -42,9 +46,11 @@ class Planner:
         }
         self.budgets |= self._ceilings
         self.dtypes = precision.choose(stack, self.host, hardware.dtype)
+        self._source = profiles
+        self._profiles = stack_profiles(stack, self.dtypes, work.loras, profiles)
         self._pins = {name: card for name, card in hardware.pin.items() if name in stack.networks}
         self._caching = bool(hardware.block_cache) and stack.family.has_block_cache
-        self._stagers: dict[tuple[Strategy, int], Stager] = {}
+        self._stagers = functools.cache(self._new_stager)
         self._beyond_host: list[HostForecast] = []  # of plans that only the host cannot hold
 
     def plan(self) -> Plan:
@@ -96,20 +102,22 @@ class Planner:
         return self._stager(STAGES, 1).footprint.parameters
 
     def _stager(self, strategy: Strategy, ranks: int) -> Stager:
-        key = strategy if ranks > 1 else STAGES, ranks  # one process is the same in any strategy
-        if key not in self._stagers:
-            footprint = Footprint(
-                self.stack,
-                self.work,
-                self.dtypes,
-                strategy=key[0],
-                ranks=ranks,
-                storage=storage.chosen(self.hardware),
-                block_cache=self._caching,
-                workspaces=self.host.backend == "cuda",
-            )
-            self._stagers[key] = Stager(footprint, self.budgets, self._pins)
-        return self._stagers[key]
+        # One process is the same in any strategy.
+        return self._stagers(strategy if ranks > 1 else STAGES, ranks)
+
+    def _new_stager(self, strategy: Strategy, ranks: int) -> Stager:
+        footprint = Footprint(
+            self.stack,
+            self._profiles,
+            self.work,
+            self.dtypes,
+            strategy=strategy,
+            ranks=ranks,
+            storage=storage.chosen(self.hardware),
+            block_cache=self._caching,
+            workspaces=self.host.backend == "cuda",
+        )
+        return Stager(footprint, self.budgets, self._pins)
 
     def _obstacle(self, strategy: Strategy) -> str | None:
         if reason := strategy.obstacle(self.stack, self.hardware, len(self.host.cards)):
@@ -243,7 +251,9 @@ class Planner:
 
         def fits_at(width: int) -> bool:
             smaller = replace(work, width=width, height=height_at(width))
-            planner = Planner(self.stack, smaller, self.host, self.hardware, self._ceilings)
+            planner = Planner(
+                self.stack, smaller, self.host, self.hardware, self._source, self._ceilings
+            )
             return planner._stager(strategy, ranks).can_fit(cards)
 
         def height_at(width: int) -> int:

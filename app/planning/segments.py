@@ -1,12 +1,13 @@
 """The working memory and traffic of every run of units that a card could be given."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from app.planning.graph import BETWEEN, Step
+from app.planning.graph import Buffer, Step
 
-MARGIN = 1.03  # on working memory, for the small tensors that the formulas leave out
+MARGIN = 1.01  # on working memory, for a pipeline's small tensors and the allocator's rounding
 
 
 @dataclass(frozen=True)
@@ -21,32 +22,43 @@ class Segments:
 
 
 def segments_of(step: Step, *, whole_only: bool) -> Segments:
-    count, buffers = len(step.units), step.buffers
-    uses = np.zeros((count + 1, len(buffers)), dtype=np.int16)
-    makes = np.zeros_like(uses)
-    for column, buffer in enumerate(buffers):
-        uses[[unit + 1 for unit in buffer.units], column] = 1
-        if buffer.maker is not None:
-            makes[buffer.maker + 1, column] = 1
-    uses, makes = uses.cumsum(axis=0, dtype=np.int16), makes.cumsum(axis=0, dtype=np.int16)
-    starts, ends = np.triu_indices(count + 1, count if whole_only else 1)
-    present = ((uses[ends] > uses[starts]) & (makes[ends] == makes[starts])).astype(np.float64)
+    """``whole_only`` leaves out every segment but the whole step."""
+    unit_count, buffers = len(step.units), step.buffers
+    shortest = unit_count if whole_only else 1
+    starts, ends = np.triu_indices(unit_count + 1, shortest)
 
-    sizes, first, last = np.array([(b.size_bytes, b.first, b.last) for b in buffers]).T
-    times = np.array(sorted({*range(count), *(t for t in first if t % 1 == BETWEEN), count}))
-    alive = sizes[:, None] * ((first[:, None] <= times) & (times <= last[:, None]))
-    held = MARGIN * (present @ alive)
+    def includes(units: Sequence[Sequence[int]]) -> np.ndarray:
+        """[segment, buffer]: whether the segment has any of the units given for the buffer."""
+        marks = np.zeros((unit_count + 1, len(buffers)), dtype=np.int16)
+        for column, own in enumerate(units):
+            marks[[unit + 1 for unit in own], column] = 1
+        marks_before = marks.cumsum(axis=0, dtype=np.int16)
+        return marks_before[ends] > marks_before[starts]
 
-    def table(values: np.ndarray) -> np.ndarray:
-        full = np.zeros((count + 1, count + 1), dtype=np.int64)
-        full[starts, ends] = values
+    def table(by_segment: np.ndarray) -> np.ndarray:
+        full = np.zeros((unit_count + 1, unit_count + 1), dtype=np.int64)
+        full[starts, ends] = by_segment
         return full
 
-    incoming = present @ (sizes * (makes[-1] > 0))
+    uses = includes([buffer.units for buffer in buffers])
+    makes = includes([() if buffer.maker is None else (buffer.maker,) for buffer in buffers])
+    holds = (uses & ~makes).astype(np.float64)  # a maker's card needs no copy
+
+    # Memory grows only when a buffer's life begins. The last time is that of decoding.
+    times = sorted({*range(unit_count + 1), *(buffer.first for buffer in buffers)})
+    held_bytes = MARGIN * (holds @ _alive_bytes(buffers, np.array(times)))  # [segment, time]
+    crossing_bytes = np.array([buffer.crossing_bytes for buffer in buffers])
     return Segments(
-        denoising_bytes=table(held[:, :-1].max(axis=1)),
-        resting_bytes=table(held[:, -1]),
-        incoming_bytes=table(incoming),
+        denoising_bytes=table(held_bytes[:, :-1].max(axis=1)),
+        resting_bytes=table(held_bytes[:, -1]),
+        incoming_bytes=table(holds @ crossing_bytes),
         rows=table(np.arange(len(starts))),
-        unit_bytes=held[:, times % 1 == 0],
+        unit_bytes=held_bytes[:, np.isin(times, range(unit_count))],
     )
+
+
+def _alive_bytes(buffers: Sequence[Buffer], times: np.ndarray) -> np.ndarray:
+    """[buffer, time]"""
+    columns = np.array([(buffer.size_bytes, buffer.first, buffer.last) for buffer in buffers])
+    size_bytes, first, last = np.hsplit(columns, 3)
+    return size_bytes * ((first <= times) & (times <= last))

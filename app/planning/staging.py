@@ -2,8 +2,11 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import cachetools
 import numpy as np
 
 from app.planning import solver
@@ -19,6 +22,21 @@ _GOLDEN = 0.6180339887
 _SCALE = 1024
 
 
+class _SegmentNeeds(NamedTuple):
+    """Entry [i, j] of a table is for a card that runs units i to j - 1 of a step."""
+
+    weights_bytes: np.ndarray
+    pool_bytes: np.ndarray
+    pool_with_vae_bytes: np.ndarray
+    text_pool_bytes: int
+
+
+def _by_segment(by_unit: Iterable[float]) -> np.ndarray:
+    """Entry [i, j] is the sum for units i to j - 1."""
+    sums = np.cumsum([0, *by_unit])
+    return sums[None, :] - sums[:, None]
+
+
 def pinned_card(pins: Mapping[str, int], component: str) -> int | None:
     return pins.get("controlnet" if component.startswith("controlnet") else component)
 
@@ -28,15 +46,15 @@ class Stager:
         self, footprint: Footprint, budgets: Mapping[int, int], pins: Mapping[str, int]
     ) -> None:
         self.footprint, self.budgets, self.pins = footprint, budgets, pins
-        flops = np.cumsum([0, *(unit.flops for unit in footprint.step.units)])
-        self._flops = flops[None, :] - flops[:, None]
+        self._flops = _by_segment(unit.flops for unit in footprint.step.units)
+        self._unit_counts = _by_segment(1 for _ in footprint.step.units)
         self._stored = {piece.name: footprint.stored_bytes(piece) for piece in footprint.pieces}
         blocks = [piece.name for piece in footprint.pieces if piece.is_block]
         # Any start of this order is spread evenly along the model, so it relieves every card.
         self._stream_order = [
             name for _, name in sorted((i * _GOLDEN % 1, n) for i, n in enumerate(blocks))
         ]
-        self._arranged: dict[tuple[object, ...], Arrangement | None] = {}
+        self._solved: cachetools.Cache[Hashable, Any] = cachetools.Cache(math.inf)
 
     def arrange(
         self,
@@ -47,18 +65,21 @@ class Stager:
         batch: bool = False,
     ) -> Arrangement | None:
         """Alike sets of cards are solved once, and the answer is relabelled."""
-        shape = tuple(
-            (self.budgets[c.index], c.flops, c.index if self.pins else None) for c in cards
-        )
-        key = shape, saving, use_all, batch
-        if key not in self._arranged:
-            found = self._arrange(cards, saving, use_all)
-            if found and batch and len(cards) > 1 and saving < MemorySaving.BLOCKS_STREAMED:
-                found = self._with_room_for_two(found, cards, saving, use_all)
-            positions = {card.index: position for position, card in enumerate(cards)}
-            self._arranged[key] = found and _relabel(found, positions)
-        found = self._arranged[key]
+        found = self._by_position(cards, saving, use_all, batch)
         return found and _relabel(found, {position: c.index for position, c in enumerate(cards)})
+
+    def _question(self, cards: Sequence[Card], *options: object) -> Hashable:
+        shape = [(self.budgets[c.index], c.flops, c.index if self.pins else None) for c in cards]
+        return *shape, *options
+
+    @cachetools.cachedmethod(lambda self: self._solved, key=_question)
+    def _by_position(
+        self, cards: Sequence[Card], saving: MemorySaving, use_all: bool, batch: bool
+    ) -> Arrangement | None:
+        found = self._arrange(cards, saving, use_all)
+        if found and batch and len(cards) > 1 and saving < MemorySaving.BLOCKS_STREAMED:
+            found = self._with_room_for_two(found, cards, saving, use_all)
+        return found and _relabel(found, {c.index: position for position, c in enumerate(cards)})
 
     def can_fit(self, cards: Sequence[Card]) -> bool:
         """Whether it fits with everything streamed, without working out how."""
@@ -158,54 +179,59 @@ class Stager:
     def _slots(
         self, order: Sequence[Card], streamed: frozenset[str], tiled: bool, least_units: int
     ) -> tuple[list[solver.Slot], list[int]]:
-        footprint, segments = self.footprint, self.footprint.segments
-        units = footprint.step.units
-        sums = np.cumsum([0, *(self._resident_bytes(unit, streamed) for unit in units)])
-        weights = sums[None, :] - sums[:, None]
-        starts, ends = np.indices(weights.shape)
-        streaming = footprint.largest_streamed_bytes(
-            (p for unit in units for p in unit.pieces), streamed
+        """The solver's question: what each card could take, and what each text unit weighs."""
+        needs = self._segment_needs(streamed, tiled)
+        slots = [self._slot(card, needs, streamed, least_units) for card in order]
+        text = (self._resident_bytes(unit, streamed) for unit in self._loose_text())
+        return slots, [_SCALE * size_bytes + 1 for size_bytes in text]
+
+    def _segment_needs(self, streamed: frozenset[str], tiled: bool) -> _SegmentNeeds:
+        """As ``card_needs`` does for one card, but for every segment at once."""
+        footprint, segments, step = self.footprint, self.footprint.segments, self.footprint.step
+
+        def streaming_bytes(units: Sequence[Unit]) -> int:
+            pieces = (piece for unit in units for piece in unit.pieces)
+            return footprint.largest_streamed_bytes(pieces, streamed)
+
+        stepping = segments.denoising_bytes + streaming_bytes(step.units)
+        denoising = footprint.pool_bytes(stepping, step.convolution_bytes)
+        denoising = np.where(self._unit_counts > 0, denoising, 0)
+        decoding = segments.resting_bytes + footprint.decoding_bytes(tiled)
+        in_vae = np.maximum(decoding, footprint.encoding_bytes(tiled))
+        vae_pool = footprint.pool_bytes(in_vae, footprint.vae_convolution_bytes(tiled))
+        encoding_text = footprint.text_working_bytes + streaming_bytes(footprint.text)
+        return _SegmentNeeds(
+            weights_bytes=_by_segment(self._resident_bytes(u, streamed) for u in step.units),
+            pool_bytes=denoising,
+            pool_with_vae_bytes=np.maximum(denoising, vae_pool),
+            text_pool_bytes=footprint.pool_bytes(encoding_text),
         )
-        denoising = footprint.pool_bytes(
-            segments.denoising_bytes + streaming, footprint.step.convolution_bytes
+
+    def _slot(
+        self, card: Card, needs: _SegmentNeeds, streamed: frozenset[str], least_units: int
+    ) -> solver.Slot:
+        footprint = self.footprint
+        allowed = self._unit_counts >= least_units
+        if self.pins:
+            pins = (pinned_card(self.pins, unit.component) for unit in footprint.step.units)
+            allowed &= _by_segment(pin not in (None, card.index) for pin in pins) == 0
+        pinned_text = [u for u in footprint.text if self.pins.get(u.component) == card.index]
+        text_bytes = sum(self._resident_bytes(unit, streamed) for unit in pinned_text)
+        left_bytes = self.budgets[card.index] - text_bytes - needs.weights_bytes
+
+        def room(left_bytes: np.ndarray, pool_bytes: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+            for_text = left_bytes - np.maximum(pool_bytes, needs.text_pool_bytes)
+            # A card without room to encode text can still run a segment, unless it must do both.
+            fits = (for_text if pinned_text else left_bytes - pool_bytes) >= 0
+            return np.where(allowed & fits, np.maximum(_SCALE * for_text + _SCALE - 1, 0), -1)
+
+        without_vae = room(left_bytes, needs.pool_bytes, allowed)
+        with_vae = room(
+            left_bytes - self._resident_bytes(footprint.vae, streamed),
+            needs.pool_with_vae_bytes,
+            allowed & (self.pins.get("vae", card.index) == card.index),
         )
-        denoising = np.where(ends > starts, denoising, 0)
-        decoding = footprint.pool_bytes(
-            np.maximum(
-                segments.resting_bytes + footprint.decoding_bytes(tiled),
-                footprint.encoding_bytes(tiled),
-            ),
-            footprint.vae_convolution_bytes(tiled),
-        )
-        decoding = np.maximum(denoising, decoding)
-        text = (piece for unit in footprint.text for piece in unit.pieces)
-        text_working = footprint.pool_bytes(
-            footprint.text_working_bytes + footprint.largest_streamed_bytes(text, streamed)
-        )
-        needs = (
-            (weights, denoising),
-            (weights + self._resident_bytes(footprint.vae, streamed), decoding),
-        )
-        slots = []
-        for card in order:
-            allowed = ends - starts >= least_units
-            for index, unit in enumerate(units if self.pins else ()):
-                if pinned_card(self.pins, unit.component) not in (None, card.index):
-                    allowed &= ~((starts <= index) & (index < ends))
-            pinned = [u for u in footprint.text if self.pins.get(u.component) == card.index]
-            budget = self.budgets[card.index] - sum(
-                self._resident_bytes(u, streamed) for u in pinned
-            )
-            rooms = []
-            for takes_vae, (held, working) in enumerate(needs):
-                room = budget - held - np.maximum(working, text_working)
-                fits = allowed & ((room if pinned else budget - held - working) >= 0)
-                fits &= not takes_vae or self.pins.get("vae", card.index) == card.index
-                rooms.append(np.where(fits, np.maximum(_SCALE * room + _SCALE - 1, 0), -1))
-            slots.append(solver.Slot(self._flops / card.flops, (rooms[0], rooms[1])))
-        return slots, [
-            _SCALE * self._resident_bytes(unit, streamed) + 1 for unit in self._loose_text()
-        ]
+        return solver.Slot(self._flops / card.flops, (without_vae, with_vae))
 
     def _from_cut(
         self, cut: solver.Cut, order: Sequence[Card], streamed: frozenset[str]

@@ -112,6 +112,10 @@ def _service(setup: protocol.Setup) -> Service:
         from app.worker.fetching import Fetcher
 
         return Fetcher(setup)
+    if isinstance(setup, protocol.Trace):
+        from app.worker.tracing import Tracer
+
+        return Tracer(setup.subjects)
     if isinstance(setup, protocol.Depth):
         from app.worker.depth import DepthMaps
 

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from app.checkpoints import Stack
-from app.planning.architectures.vae import SWATCH_LATENTS, SWATCHES
+from app.planning.vae import SWATCH_LATENTS, SWATCHES
 from app.worker import families
 
 

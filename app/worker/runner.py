@@ -11,7 +11,7 @@ import torch
 
 from app.events import Notice, Progress
 from app.planning import precision
-from app.planning.architectures.vae import tile_size
+from app.planning.vae import tile_size
 from app.protocol import LINKING, Draw, Drawn, Load, Report, Share
 from app.routing import CorruptLinkWarning, route
 from app.routing.links import check_links

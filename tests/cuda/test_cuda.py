@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from app.checkpoints import Selection, resolve
-from app.engine import hosts
+from app.engine import hosts, profiles
 from app.engine.deployment import Deployment
 from app.engine.measurements import Measurements
 from app.engine.processes import WorkerFailed
-from app.planning import Planner, Workload
+from app.planning import Workload
 from app.planning.host_memory import STAGING_BYTES
 from app.protocol import Share
 from app.settings import Hardware, Settings
@@ -36,7 +36,7 @@ def streaming_flux(models, host):
     """With every second block streamed, whatever the room."""
     selection = Selection(str(models / "flux"), (str(models / "plain"),))
     stack = resolve(selection)
-    plan = Planner(stack, Workload(32, 32), host, FIRST).plan()
+    plan = profiles.planner(stack, Workload(32, 32), host, FIRST).plan()
     streamed = [p.name for p in plan.pieces if p.is_block or p.component == "text_encoder_2"][::2]
     plan = replace(plan, groups=((replace(plan.groups[0][0], streamed=frozenset(streamed)),),))
     with contextlib.closing(Deployment(selection, stack, host, FIRST, plan)) as deployment:

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from app.engine import speed_cache
+from app.engine import profiles, speed_cache
 from app.engine.measurements import Measurements
 from app.engine.processes import Abandoned, WorkerFailed
 from app.engine.speed_cache import Speeds
 from app.events import Done, Notice
-from app.planning import Card, Host, Link, Planner, Workload
+from app.planning import Card, Host, Link, Workload
 from app.protocol import Failure, Load, Measure
 from app.settings import Hardware
 from app.worker import measuring, virtual
@@ -97,7 +97,7 @@ def test_a_throttled_card_keeps_its_own_speed_among_alike_ones():
 def test_a_corrupt_link_between_ranks_switches_peer_access_off(monkeypatch, corrupt, peer_access):
     host = Host(tuple(Card(i, "x", 2**36) for i in range(3)), links={corrupt: Link(False, 1e9)})
     hardware = Hardware(strategy="tensor", gpus=(0, 1))
-    plan = Planner(FLUX, Workload(512, 512), host, hardware).plan()
+    plan = profiles.planner(FLUX, Workload(512, 512), host, hardware).plan()
     monkeypatch.setattr(peers, "Peers", lambda *arguments: arguments[-1])
     assert peers.connect(Load(FLUX, host, hardware, plan, store="store"), None) is peer_access
 
@@ -108,7 +108,7 @@ def test_auto_times_the_collective_and_plans_with_that(engines):
     speed_cache.save(speed_cache.path_for(HOST), Speeds(dict.fromkeys(range(3), (1e6, 1e9)), links))
     engine = engines(host=HOST, strategy="auto", gpus=(0, 1), pictures=1)
     job = engine.submit(jobs.flux(steps=20))
-    guess = Planner(
+    guess = profiles.planner(
         job.resolved.stack,
         job.resolved.work,
         replace(engine.fleet.host, collectives={}),

@@ -9,11 +9,12 @@ import torch
 
 from app import ram
 from app.checkpoints import Selection, describe, synthetic
+from app.engine import profiles
 from app.engine.processes import WorkerFailed, use_expandable_segments
 from app.engine.status import Watcher
 from app.errors import BadInput, DoesNotFit
 from app.events import Done, Notice
-from app.planning import Planner, Workload, assumed
+from app.planning import Workload, assumed
 from app.protocol import Draw
 from app.settings import Hardware
 from app.units import MIB
@@ -31,7 +32,11 @@ RETRY = Notice("GPU 0 ran out of memory. Trying again with more headroom.")
 def lying_engine(engines, share):
     """One card with only a share of the room needed, though the planner is told it has all."""
     stack = describe(Selection("demo-inpaint"))
-    gpu = Planner(stack, Workload(64, 64), assumed([2**28], "vgpu"), Hardware()).plan().gpus[0]
+    gpu = (
+        profiles.planner(stack, Workload(64, 64), assumed([2**28], "vgpu"), Hardware())
+        .plan()
+        .gpus[0]
+    )
     real = int(gpu.peak_bytes * share)
     return engines(host=assumed([real], "vgpu"), reserve=real - gpu.peak_bytes - 2**16)
 
@@ -153,10 +158,10 @@ def test_the_size_that_a_refusal_recommends_can_be_drawn_on_the_first_runs_cards
     stack, host = synthetic.demo(kind), assumed([16 * MIB] * 2, "vgpu")
     hardware, work = Hardware(strategy="stages"), Workload(1024, 1024, pictures=4, previews=True)
     with pytest.raises(DoesNotFit) as refusal:
-        Planner(stack, work, host, hardware).plan()
+        profiles.planner(stack, work, host, hardware).plan()
     side = int(re.search(r"that fits is (\d+)x", str(refusal.value))[1])
     work = replace(work, width=side, height=side)
-    plan = Planner(stack, work, host, hardware).plan()
+    plan = profiles.planner(stack, work, host, hardware).plan()
     peaks = counting.peaks(rigs.Rig(stack, work, host, hardware, plan, {}), tmp_path)
     assert 12 * MIB < max(peaks.values()) <= 16 * MIB
 

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from app.checkpoints import Selection, describe
+from app.engine import profiles
 from app.errors import BadInput
 from app.events import Failed, Notice, Progress
 from app.pipelines.pipeline import no_map
-from app.planning import MemorySaving, Planner, Workload, assumed
+from app.planning import MemorySaving, Workload, assumed
 from app.planning.strategies import FEATURES, STRATEGIES
 from app.requests import InpaintRequest, Lora
 from app.settings import Hardware
@@ -109,7 +110,7 @@ def test_fp8_storage_equals_rounding_the_weights(engines, kind, strategy):
 @pytest.mark.parametrize(("kind", "strategy"), ONE_EACH)
 def test_streaming_from_host_memory(engines, models, kind, strategy):
     stack = describe(Selection(str(models / kind), (str(models / "plain"),) * (kind == "flux")))
-    roomy = Planner(
+    roomy = profiles.planner(
         stack, Workload(32, 32), assumed([2**28] * 2, "vgpu"), Hardware(strategy=strategy)
     ).plan()
     cap = {gpu.index: gpu.working_bytes + gpu.weights_bytes * 3 // 4 for gpu in roomy.gpus}

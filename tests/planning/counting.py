@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from app.checkpoints import Selection
 from app.checkpoints.synthetic import full_size
-from app.planning import Planner, Workload, assumed
+from app.planning import Workload, assumed
 from app.protocol import Load
 from app.requests import Control, FluxRequest, InpaintRequest, Lora
 from app.settings import Hardware
@@ -21,6 +21,7 @@ from app.worker import loading, virtual
 from app.worker.runner import Runner
 from app.worker.service import Channel
 from tests import jobs
+from tests.planning import traced
 
 SILENT = Channel(lambda update: None, threading.Event())
 
@@ -122,8 +123,8 @@ class Counted:
         self.weights = [card.allocated_bytes for card in virtual.machine.cards]
 
     def planner(self, size):
-        work = Workload(*size, controls=self.controls)
-        return Planner(self.stack, work, self.host, self.hardware)
+        work = Workload(*size, controls=self.controls, encodes=2 * (self.stack.kind != "flux"))
+        return traced.planner(self.stack, work, self.host, self.hardware)
 
     def draw(self, size, steps=2):
         """Returns the forecast for this size, and the machine that counted it."""

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from app.checkpoints import synthetic
 from app.checkpoints.lora_sizes import lora_sizes
 from app.errors import DoesNotFit
-from app.planning import MemorySaving, Planner, Workload, assumed
+from app.planning import MemorySaving, Workload, assumed
 from app.settings import Hardware
-from tests.planning import counting
+from tests.planning import counting, traced
 
 FEATURES = ("tensor", "guidance", "LoRA", "block cache", "in flight", "tiling", "streaming", "fp8")
 _SHORTER = {
@@ -102,13 +102,14 @@ def _rig(choose, demo):
         choose.choice(sides),
         choose.choice(sides),
         controls=controls,
+        encodes=0 if flux else 2,
         loras=lora_sizes([lora]),
         previews=choose.random() < 0.5,
         pictures=choose.choice([1, 1, 3]) if strategy == "stages" else 1,
     )
     count = choose.randint(1, 4) if strategy == "stages" else choose.choice([2, 4] if flux else [2])
-    roomy = Planner(stack, work, assumed([2**40] * count, "vgpu"), hardware).plan()
+    roomy = traced.planner(stack, work, assumed([2**40] * count, "vgpu"), hardware).plan()
     most = max(gpu.peak_bytes for gpu in roomy.gpus) * choose.choice([0.4, 0.7, 1.2])
     host = assumed([int(most * choose.uniform(0.6, 1.4)) for _ in range(count)], "vgpu")
-    plan = Planner(stack, work, host, hardware).plan()
+    plan = traced.planner(stack, work, host, hardware).plan()
     return Rig(stack, work, host, hardware, plan, lora)

@@ -11,9 +11,10 @@ from app.checkpoints.download import download
 from app.checkpoints.lora_sizes import ELSEWHERE, LoraSize, lora_sizes
 from app.engine import plans
 from app.errors import DoesNotFit
-from app.planning import PRESETS, Card, Host, Link, MemorySaving, Planner, Workload, assumed
+from app.planning import PRESETS, Card, Host, Link, MemorySaving, Workload, assumed
 from app.settings import Hardware
 from app.units import GIB, MIB
+from tests.planning import traced
 from tests.planning.test_planner import FLUX, SDXL, planner
 
 
@@ -182,7 +183,7 @@ def test_a_loras_tensors_are_counted_in_their_own_blocks(key, block, copies):
 def test_a_lora_on_one_block_weighs_on_that_blocks_card_alone():
     def weights(loras):
         work, hardware = Workload(1024, 1024, loras=loras), Hardware(strategy="stages")
-        plan = Planner(FLUX, work, assumed([40 * GIB] * 2), hardware).plan()
+        plan = traced.planner(FLUX, work, assumed([40 * GIB] * 2), hardware).plan()
         return [gpu.component_bytes["transformer"] for gpu in plan.gpus]
 
     plain = weights({})

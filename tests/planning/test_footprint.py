@@ -1,4 +1,4 @@
-"""Footprints, which come from configurations alone, against the real classes."""
+"""Footprints against the real classes, loaded and run by the workers' own code."""
 
 from dataclasses import replace
 
@@ -7,11 +7,11 @@ import pytest
 
 from app import catalog
 from app.checkpoints import Selection, describe
-from app.planning import MemorySaving, Workload
-from app.planning.footprint import Footprint
+from app.planning import MemorySaving, Workload, assumed
+from app.settings import Hardware
 from app.units import MIB
 from app.worker import loading, virtual
-from tests.planning import counting
+from tests.planning import counting, traced
 from tests.planning.counting import Counted
 
 SELECTIONS = [
@@ -20,6 +20,8 @@ SELECTIONS = [
     Selection("sdxl-inpaint"),
     Selection("demo-flux", ("demo-controlnet",)),
     Selection("demo-inpaint"),
+    Selection("flux-fill"),
+    Selection("klein-4b"),
 ]
 
 
@@ -40,7 +42,7 @@ def test_t5s_gates_are_read_as_transformers_reads_them(keys):
 
 
 def assert_pieces_are_whole(stack):
-    pieces = Footprint(stack, Workload(1024, 1024), dict.fromkeys(stack.networks, "float32")).pieces
+    pieces = traced.planner(stack, Workload(64, 64), assumed([2**40]), Hardware()).plan().pieces
     for name, part in stack.networks.items():
         model, seen = loading.build(part), []
         for piece in (piece for piece in pieces if piece.component == name):

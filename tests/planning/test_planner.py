@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 
 from app.checkpoints import Selection, describe
 from app.errors import BadInput, DoesNotFit
-from app.planning import PRESETS, Arrangement, Card, Host, MemorySaving, Planner, Workload, assumed
+from app.planning import PRESETS, Arrangement, Card, Host, MemorySaving, Workload, assumed
 from app.planning.forecast import card_needs
 from app.planning.strategies import STAGES
 from app.settings import Hardware
 from app.units import GIB, parse_cards
+from tests.planning import traced
 
 FLUX = describe(Selection("flux-dev", ("union-pro-2",)))
 SDXL = describe(Selection("sdxl-inpaint"))
@@ -20,7 +21,9 @@ SDXL = describe(Selection("sdxl-inpaint"))
 
 def planner(stack, cards, side=1024, pictures=1, **hardware):
     host = assumed(parse_cards(cards)) if isinstance(cards, str) else cards
-    return Planner(stack, Workload(side, side, pictures=pictures), host, Hardware(**hardware))
+    return traced.planner(
+        stack, Workload(side, side, pictures=pictures), host, Hardware(**hardware)
+    )
 
 
 def cards_of(plan, component):

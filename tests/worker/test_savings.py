@@ -8,12 +8,13 @@ from app.checkpoints import Selection, resolve
 from app.engine.control_maps import ControlMaps
 from app.errors import BadInput
 from app.imaging.reading import Picture
-from app.planning import Planner, Workload, assumed
+from app.planning import Workload, assumed
 from app.protocol import Load
 from app.settings import Hardware, Settings
 from app.worker import virtual
 from app.worker.runner import Runner
 from tests import jobs, tiny
+from tests.planning import traced
 from tests.planning.counting import SILENT
 
 
@@ -25,7 +26,7 @@ def test_prompts_are_cached_and_idle_controlnets_skipped(models):
         pin={"controlnet": 0, "text_encoder_2": 1, "transformer": 2, "vae": 2, "text_encoder": 1},
     )
     runner = Runner(
-        Load(stack, host, hardware, Planner(stack, Workload(32, 32), host, hardware).plan())
+        Load(stack, host, hardware, traced.planner(stack, Workload(32, 32), host, hardware).plan())
     )
     runner.start(SILENT)
 

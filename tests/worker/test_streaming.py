@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from app.checkpoints import Selection, resolve
-from app.planning import Planner, Workload, assumed
+from app.planning import Workload, assumed
 from app.planning.storage import FP8
 from app.protocol import Load
 from app.requests import Lora
@@ -21,6 +21,7 @@ from app.worker.runner import Runner
 from app.worker.service import StopRequested
 from app.worker.upload import Staging
 from tests import jobs, tiny
+from tests.planning import traced
 from tests.planning.counting import SILENT, LoneRank
 
 
@@ -77,7 +78,7 @@ def test_streamed_weights_stay_in_their_file_and_give_the_resident_picture(
         save_file({key: value.bfloat16() for key, value in load_file(file).items()}, file)
     stack = resolve(Selection(str(tmp_path / "flux"), (str(models / "plain"),)))
     host, hardware = assumed([2**28] * 2, "vgpu"), Hardware(strategy=strategy, dtype=dtype)
-    resident = Planner(stack, Workload(32, 32), host, hardware).plan()
+    resident = traced.planner(stack, Workload(32, 32), host, hardware).plan()
     names = frozenset(p.name for p in resident.pieces if p.is_block or "text" in p.component)
     ranks = tuple(replace(rank, streamed=names) for rank in resident.groups[0])
     request = jobs.flux(size=(32, 32), loras=(Lora(str(models / "flux-lora-1.safetensors")),))
@@ -114,7 +115,7 @@ def test_a_loras_norm_weights_reach_streamed_blocks_and_leave_again(models, tmp_
     save_file(lora | {f"transformer.{norm}": changed}, tmp_path / "norm.safetensors")
     stack = resolve(Selection(str(models / "flux"), (str(models / "plain"),)))
     host, hardware = assumed([2**28], "vgpu"), Hardware(strategy="stages")
-    resident = Planner(stack, Workload(32, 32), host, hardware).plan()
+    resident = traced.planner(stack, Workload(32, 32), host, hardware).plan()
     blocks = frozenset(piece.name for piece in resident.pieces if piece.is_block)
     streamed = replace(resident, groups=((replace(resident.groups[0][0], streamed=blocks),),))
     made = []

@@ -1,0 +1,196 @@
+"""Joins the traced calls of the ControlNets and the denoiser into one denoising step."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from app.checkpoints import Stack
+from app.planning.graph import BETWEEN, Piece, Size, Step, Unit, Workload
+from app.planning.profile import Amount, Moments, Port, Profile, TracedUnit, largest
+from app.planning.subjects import StackProfiles, lora_on
+
+_SUMMING = 0.75  # just after a ControlNet has returned, when its residuals join the first's
+# A pipeline holds the latents that the denoiser takes, and the parts that it joined them from.
+_INPUT_COPIES = 2
+# The last prediction, the new latents, a preview's guess, and the scheduler's float32 copy.
+_PREDICTION_COPIES = 5
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One network's part in a step."""
+
+    component: str
+    profile: Profile
+    span: range  # of its units in the step
+    tokens: int
+    ranks: int
+    batch_share: float  # of the batch that it was traced with
+    times: int  # that it is called in a step
+
+    def amount(self, amount: Amount) -> float:
+        return self.batch_share * amount.at(self.tokens, self.ranks)
+
+    def largest(self, moments: Moments) -> float:
+        return self.batch_share * largest(moments, self.tokens, self.ranks)
+
+    def port_bytes(self, ports: Iterable[Port]) -> float:
+        return sum(self.amount(port.size_bytes) for port in ports)
+
+    def placed(self, units: Iterable[int]) -> list[int]:
+        return [self.span[unit] for unit in units]
+
+
+def unit_of(component: str, traced: TracedUnit, flops: float) -> Unit:
+    pieces = (Piece(component, p.paths, p.count, p.is_block, p.largest_call) for p in traced.pieces)
+    return Unit(tuple(pieces), flops)
+
+
+def token_count(sizes: Iterable[Size], side: int) -> int:
+    """Of pictures of these sizes together, where a token is so many pixels wide."""
+    return sum(math.ceil(width / side) * math.ceil(height / side) for width, height in sizes)
+
+
+def denoising_step(
+    stack: Stack,
+    profiles: StackProfiles,
+    work: Workload,
+    *,
+    ranks: int,
+    batch_parts: int,
+    block_cache: bool,
+) -> Step:
+    """As one process runs it: of weights divided by ``ranks``, on one of ``batch_parts``."""
+    step = Step()
+    calls: list[_Call] = []
+    sizes = [(work.width, work.height), *work.references]
+    for name, profile in {**profiles.controlnets, stack.denoiser: profiles.plain_denoiser}.items():
+        start = calls[-1].span.stop if calls else 0
+        span = range(start, start + len(profile.units))
+        tokens = token_count(sizes, profile.patch * stack.vae_scale)
+        times = work.passes if name == stack.denoiser else _times_run(stack, work)
+        # A network that is traced with a batch takes the halves of guidance in it.
+        share = 1 / (batch_parts if work.guided else profile.batch)
+        calls.append(_Call(name, profile, span, tokens, ranks, share, times))
+    *controlnets, denoiser = calls
+    running = [net for net in controlnets if net.times]
+
+    for net in controlnets:
+        _add_call(step, net, net.profile.units, net.profile.inputs)
+    residuals = {port.name for net in controlnets for port in net.profile.outputs}
+    arguments = [port for port in denoiser.profile.inputs if port.name not in residuals]
+    _add_call(step, denoiser, _units_with_loras(profiles, work), arguments)
+    _add_pipeline_tensors(step, denoiser, arguments, running)
+    if batch_parts > 1:  # the ranks gather their predictions
+        step.exchanged_bytes += denoiser.port_bytes(denoiser.profile.outputs)
+        step.exchanges += 1
+    for net in running:
+        _add_residuals(step, net, running, denoiser)
+    if block_cache:
+        _add_block_cache(step, denoiser)
+    return step
+
+
+def _times_run(stack: Stack, work: Workload) -> int:
+    """One ControlNet serves every control. Of several, each serves one."""
+    return work.controls if len(stack.controlnets) == 1 else min(work.controls, 1)
+
+
+def _units_with_loras(profiles: StackProfiles, work: Workload) -> list[TracedUnit]:
+    """Each unit as it was traced with the kind of LoRA that lies on its block."""
+    units = []
+    for index, unit in enumerate(profiles.plain_denoiser.units):
+        block = next(piece.paths[0] for piece in unit.pieces if piece.is_block)
+        units.append(profiles.denoiser[lora_on(work.loras.get(block))].units[index])
+    return units
+
+
+def _add_call(step: Step, call: _Call, units: Sequence[TracedUnit], inputs: Iterable[Port]) -> None:
+    for traced, plain in zip(units, call.profile.units, strict=True):
+        # A LoRA's arithmetic is too little to move a cut, and so to reload the models.
+        unit = unit_of(call.component, plain, call.times * call.amount(plain.flops))
+        step.add(unit, call.largest(traced.working_bytes) if call.times else 0)
+    if not call.times:
+        return
+    start = call.span.start
+    for buffer in call.profile.buffers:
+        step.hold(
+            call.amount(buffer.size_bytes),
+            call.placed(buffer.units),
+            start + buffer.first,
+            start + buffer.last,
+            maker=None if buffer.maker is None else start + buffer.maker,
+            crossings=call.times,
+        )
+    end = call.span[-1] + BETWEEN
+    for port in inputs:  # from home, and their copies last for the call
+        size_bytes = call.amount(port.size_bytes)
+        step.hold(size_bytes, call.placed(port.units), start, end, maker=0, crossings=call.times)
+    if call.ranks > 1:
+        step.exchanged_bytes += call.times * call.amount(call.profile.exchanged_bytes)
+        step.exchanges += call.times * call.profile.exchanges
+    step.convolution_bytes = max(
+        step.convolution_bytes, call.largest(call.profile.convolution_bytes)
+    )
+
+
+def _add_pipeline_tensors(
+    step: Step,
+    denoiser: _Call,
+    arguments: Sequence[Port],
+    controlnets: Sequence[_Call],
+) -> None:
+    """What a pipeline keeps on home between the calls. It is not traced, so this is a bound."""
+    prediction = denoiser.port_bytes(denoiser.profile.outputs)
+    prompt = denoiser.batch_share * sum(port.size_bytes.fixed for port in arguments)
+    latents = denoiser.port_bytes(arguments) - prompt
+    held = _INPUT_COPIES * latents + _PREDICTION_COPIES * prediction
+    # Each pass has its own prompt, and a batch is joined from prompts that stay.
+    held += denoiser.times * denoiser.profile.batch * prompt
+    held /= denoiser.batch_share  # a rank holds the whole batch, although it runs a part
+    shared = {port.name for port in arguments}
+    for net in controlnets:
+        control = net.port_bytes(port for port in net.profile.inputs if port.name not in shared)
+        # The VAE may widen each control to twice its size, and the one in use is narrowed again.
+        held += (2 * net.times + 1) * control
+    step.input_bytes = held
+    step.hold(held, [0], 0, len(step.units))
+    step.hand_over(denoiser.times * prediction, denoiser.span[-1], 0)
+
+
+def _add_residuals(step: Step, net: _Call, nets: Sequence[_Call], denoiser: _Call) -> None:
+    first_net, summing = nets[0], net.span[-1] + _SUMMING
+    for name in dict.fromkeys(port.name for port in net.profile.outputs):
+        made = _ports(net.profile.outputs, name)
+        takers = _ports(denoiser.profile.inputs, name)  # one for each block
+        for index, port in enumerate(made):
+            size_bytes, (maker,) = net.amount(port.size_bytes), net.placed(port.units)
+            if net is not first_net:
+                # It crosses to the first net's residual, and their sum is a third tensor.
+                for partner in _ports(first_net.profile.outputs, name)[index : index + 1]:
+                    partners = first_net.placed(partner.units)
+                    step.hold(size_bytes, partners, summing, summing, maker=maker)
+                    step.hold(size_bytes, partners, summing, summing)
+                step.hold(size_bytes, [maker], summing, summing)
+                continue
+            # The pipeline still holds the last step's residuals while the next ones are made.
+            step.hold(size_bytes, [maker], 0, len(step.units))
+            if net.times > 1 or len(nets) > 1:  # the first control's wait for the second's
+                since = net.span.start if net.times > 1 else net.span.stop
+                step.hold(size_bytes, [maker], since, nets[-1].span[-1] + _SUMMING)
+            run = math.ceil(len(takers) / len(made))
+            own = takers[index :: len(made)] if port.taken_in_turn else takers[index * run :][:run]
+            readers = denoiser.placed(unit for taker in own for unit in taker.units)
+            step.hold(size_bytes, readers, denoiser.span.start, denoiser.span[-1], maker=maker)
+
+
+def _ports(ports: Iterable[Port], name: str) -> list[Port]:
+    return [port for port in ports if port.name == name]
+
+
+def _add_block_cache(step: Step, denoiser: _Call) -> None:
+    """First-block caching keeps the first block's change and output, and the rest's change."""
+    handed_on = (b for b in denoiser.profile.buffers if b.maker == 0 and b.units == (1,))
+    state_bytes = sum(denoiser.amount(buffer.size_bytes) for buffer in handed_on)
+    step.hold(2 * state_bytes, [denoiser.span.start], 0, len(step.units))
+    step.hold(state_bytes, [denoiser.span[-1]], 0, len(step.units))

@@ -1,0 +1,15 @@
+"""Writes the profiles that ship with the app. `make profiles` runs it."""
+
+from app.planning import profile_store
+from app.planning.profile import Profile, Subject
+from app.worker.tracing import shipping, trace
+
+
+def trace_aloud(subject: Subject) -> Profile:
+    print(subject.class_name, subject.dtype, flush=True)
+    return trace(subject)
+
+
+profiles = shipping.catalog_profiles(trace_aloud)
+profile_store.ship(profiles, shipping.configs_of(profiles))
+print(f"{profile_store.SHIPPED}: {len(profiles)} profiles")
