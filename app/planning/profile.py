@@ -13,6 +13,7 @@ from app.planning.graph import Count
 _SHAPELESS = re.compile(
     r"^_|dropout|_eps$|_epsilon$|^initializer_|_token_id$|^rope_|_version$|^(torch_)?dtype$"
     r"|^(architectures|model_type|output_past|use_cache|max_window_layers|tie_word_embeddings)$"
+    r"|^(is_encoder_decoder|scale_decoder_outputs)$"
     r"|^(sample_size|force_upcast|scaling_factor|shift_factor|latents_mean|latents_std)$"
 )
 

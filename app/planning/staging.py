@@ -124,16 +124,17 @@ class Stager:
         self, found: Arrangement, cards: Sequence[Card], saving: MemorySaving, use_all: bool
     ) -> Arrangement:
         """The solver may fill a card, and without a second picture in flight the others wait."""
-        needs = {
-            c.index: card_needs(self.footprint, found, c.index, saving >= MemorySaving.TILED)
-            for c in cards
-        }
-        budgets = {
-            index: self.budgets[index] - need.waiting_pool_bytes for index, need in needs.items()
-        }
-        if all(need.one_picture_bytes <= budgets[index] for index, need in needs.items()):
-            return found
-        return Stager(self.footprint, budgets, self.pins)._arrange(cards, saving, use_all) or found
+        tiled, trial, budgets = saving >= MemorySaving.TILED, found, dict(self.budgets)
+        while True:  # another cut gives a card other segments, whose pools may be larger
+            needs = {c.index: card_needs(self.footprint, trial, c.index, tiled) for c in cards}
+            left = {i: self.budgets[i] - need.waiting_pool_bytes for i, need in needs.items()}
+            if all(need.one_picture_bytes <= left[index] for index, need in needs.items()):
+                return trial
+            budgets = {index: min(budgets[index], left[index]) for index in left}
+            tighter = Stager(self.footprint, budgets, self.pins)._arrange(cards, saving, use_all)
+            if tighter is None or tighter == trial:
+                return found
+            trial = tighter
 
     def _streamed(self, saving: MemorySaving, blocks: int) -> frozenset[str]:
         text = self.footprint.text if saving >= MemorySaving.TEXT_STREAMED else []

@@ -10,7 +10,7 @@ import pytest
 from app import catalog
 from app.checkpoints import Part, Selection, describe
 from app.engine import profiles
-from app.errors import ModelError
+from app.errors import BadInput
 from app.planning import Workload, assumed, profile_store
 from app.planning.profile import Subject, config_json
 from app.settings import Hardware, cache_dir
@@ -114,7 +114,7 @@ def test_a_new_model_is_traced_once_and_again_if_its_file_is_damaged(monkeypatch
     ],
 )
 def test_what_cannot_be_traced_is_an_error_and_not_a_guess(changes, message):
-    with pytest.raises(ModelError, match=message):
+    with pytest.raises(BadInput, match=message):
         profiles.planner(with_unet(**changes), Workload(64, 64), VIRTUAL, Hardware())
 
 
