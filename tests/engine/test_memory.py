@@ -156,13 +156,18 @@ def test_a_workers_private_memory_is_within_the_forecast(engines):
 @pytest.mark.parametrize("kind", ["flux", "inpaint"])
 def test_the_size_that_a_refusal_recommends_can_be_drawn_on_the_first_runs_cards(kind, tmp_path):
     stack, host = synthetic.demo(kind), assumed([16 * MIB] * 2, "vgpu")
-    hardware, work = Hardware(strategy="stages"), Workload(1024, 1024, pictures=4, previews=True)
+
+    def rig(side):
+        request = counting.usual_request(stack)((side, side), steps=3, guidance=3.5)
+        work = counting.workload(stack, request, pictures=4, previews=True)
+        hardware = Hardware(strategy="stages")
+        plan = profiles.planner(stack, work, host, hardware).plan()
+        return rigs.Rig(stack, request, work, host, hardware, plan, {})
+
     with pytest.raises(DoesNotFit) as refusal:
-        profiles.planner(stack, work, host, hardware).plan()
+        rig(1024)
     side = int(re.search(r"that fits is (\d+)x", str(refusal.value))[1])
-    work = replace(work, width=side, height=side)
-    plan = profiles.planner(stack, work, host, hardware).plan()
-    peaks = counting.peaks(rigs.Rig(stack, work, host, hardware, plan, {}), tmp_path)
+    peaks = counting.peaks(rig(side), tmp_path)
     assert 12 * MIB < max(peaks.values()) <= 16 * MIB
 
 

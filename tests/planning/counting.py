@@ -1,5 +1,6 @@
 """Runs a plan's real architectures on shapes alone, and counts what they take."""
 
+import functools
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +11,13 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from app import pipelines
 from app.checkpoints import Selection
 from app.checkpoints.synthetic import full_size
-from app.planning import Workload, assumed
+from app.pipelines.pipeline import no_map
+from app.planning import assumed
 from app.protocol import Load
-from app.requests import Control, FluxRequest, InpaintRequest, Lora
+from app.requests import Control, EditRequest, FluxRequest, InpaintRequest, Lora
 from app.settings import Hardware
 from app.units import GIB, parse_cards
 from app.worker import loading, virtual
@@ -34,12 +37,38 @@ def sdxl():
     return full_size(Selection("sdxl-inpaint"))
 
 
-def request_for(stack, size, steps, controls):
-    picture, shared = Image.new("RGB", size), {"size": size, "steps": steps, "guidance": 3.5}
-    if stack.kind == "flux":
-        control = Control(image=picture, scale=0.7, end=1.0, mode=0)
-        return FluxRequest(**shared, controls=(control,) * controls)
-    return InpaintRequest(**shared, image=picture, mask=picture.convert("L"), strength=1)
+def blank(size):
+    return Image.new("RGB", size)
+
+
+def controlled(size, controls=1, **options):
+    control = Control(image=blank(size), scale=0.7, end=1.0, mode=0)
+    return FluxRequest(size=size, controls=(control,) * controls, **options)
+
+
+def inpainting(size, **options):
+    mask = Image.new("L", size, 255)
+    return InpaintRequest(size=size, image=blank(size), mask=mask, strength=1, **options)
+
+
+def editing(size, pictures=1, **options):
+    shapes = [size, (600, 400), (300, 500)][:pictures]
+    return EditRequest(size=size, images=tuple(map(blank, shapes)), **options)
+
+
+def from_a_picture(size, controls=0, **options):
+    return controlled(size, controls, init_image=blank(size), strength=1, **options)
+
+
+def usual_request(stack, controls=1):
+    """A function of the size and further options."""
+    return functools.partial(controlled, controls=controls) if stack.controlnets else inpainting
+
+
+def workload(stack, request, **options):
+    """As the request's own pipeline states it."""
+    pipeline = pipelines.pipeline_for(request.kind, stack)
+    return replace(pipeline.workload(pipeline.prepare(request, stack, no_map), stack), **options)
 
 
 def lora_shapes(stack, rank, mark):
@@ -71,7 +100,7 @@ class LoneRank:
 
 def peaks(rig, folder):
     """By card, for the rig's first group. Its cards are just as large as the plan was told."""
-    request = request_for(rig.stack, (rig.work.width, rig.work.height), 3, rig.work.controls)
+    request = rig.request
     if rig.lora:
         path = folder / "lora.safetensors"
         save_file({key: torch.full(shape, 0.01).half() for key, shape in rig.lora.items()}, path)
@@ -111,10 +140,10 @@ def peaks(rig, folder):
 
 
 class Counted:
-    def __init__(self, stack, cards, size, controls=1, rank=0, **options):
-        dtype = "bfloat16" if stack.kind == "flux" else "float16"
+    def __init__(self, stack, cards, size, controls=1, rank=0, job=None, **options):
+        dtype = stack.family.half_precision
         self.hardware = Hardware(**{"strategy": "stages", "dtype": dtype, "reserve": GIB} | options)
-        self.stack, self.controls = stack, controls
+        self.stack, self.job = stack, job or usual_request(stack, controls)
         self.host = assumed(parse_cards(cards), "vgpu")
         self.plan = self.planner(size).plan()
         setup = Load(stack, self.host, self.hardware, self.plan, rank=rank)
@@ -123,13 +152,13 @@ class Counted:
         self.weights = [card.allocated_bytes for card in virtual.machine.cards]
 
     def planner(self, size):
-        work = Workload(*size, controls=self.controls, encodes=2 * (self.stack.kind != "flux"))
+        work = workload(self.stack, self.job(size, steps=28, guidance=3.5))
         return traced.planner(self.stack, work, self.host, self.hardware)
 
     def draw(self, size, steps=2):
         """Returns the forecast for this size, and the machine that counted it."""
         plan = self.planner(size).refit(self.plan)
-        request = request_for(self.stack, size, steps, self.controls)
+        request = self.job(size, steps=steps, guidance=3.5)
         gc.collect()
         virtual.machine.reset_counters()
         prompt = f"a cat {size} {steps}"  # a new one, or its embedding would come from the cache

@@ -3,8 +3,9 @@
 import contextlib
 import random
 from dataclasses import dataclass, replace
+from functools import partial
 
-from app.checkpoints import synthetic
+from app.checkpoints import Selection, synthetic
 from app.checkpoints.lora_sizes import lora_sizes
 from app.errors import DoesNotFit
 from app.planning import MemorySaving, Workload, assumed
@@ -12,6 +13,24 @@ from app.settings import Hardware
 from tests.planning import counting, traced
 
 FEATURES = ("tensor", "guidance", "LoRA", "block cache", "in flight", "tiling", "streaming", "fp8")
+# Each has a model, ControlNets and a request. Other rigs take Flux with controls, or SDXL.
+JOBS = {
+    "text": ("flux-dev", (), partial(counting.controlled, controls=0)),
+    "idle ControlNet": ("flux-dev", ("union-pro",), partial(counting.controlled, controls=0)),
+    "from a picture": ("flux-schnell", (), counting.from_a_picture),
+    "picture and control": (
+        "flux-dev",
+        ("union-pro-2",),
+        partial(counting.from_a_picture, controls=1),
+    ),
+    "Flux inpainting": ("flux-dev", (), counting.inpainting),
+    "Fill": ("flux-fill", (), counting.inpainting),
+    "Kontext": ("flux-kontext", (), counting.editing),
+    "Kontext, 3 pictures": ("flux-kontext", (), partial(counting.editing, pictures=3)),
+    "klein, text": ("klein-9b", (), partial(counting.controlled, controls=0)),
+    "klein": ("klein-4b", (), counting.editing),
+    "klein, 3 pictures": ("klein-9b", (), partial(counting.editing, pictures=3)),
+}
 _SHORTER = {
     "transformer": {"num_layers": 3, "num_single_layers": 4},
     "text_encoder_2": {"num_layers": 2, "num_hidden_layers": 2},
@@ -30,6 +49,8 @@ def shortened(stack):
                 "num_layers": 2,
                 "num_single_layers": min(2, part.config["num_single_layers"]),
             }
+        if part.class_name == "Qwen3Model":
+            changes = {}  # the pipeline reads its 27th layer
         networks[name] = replace(part, config={**part.config, **changes})
     return replace(stack, networks=networks)
 
@@ -37,6 +58,7 @@ def shortened(stack):
 @dataclass
 class Rig:
     stack: object
+    request: object
     work: Workload
     host: object
     hardware: Hardware
@@ -65,16 +87,29 @@ class Rig:
         return f"{job}, {self.work.controls} controls, on {cards} MiB: {sorted(self.features)}"
 
 
-def rig(seed, demo=False):
+def rig(seed, demo=False, job=None):
     """The seeds take the features in turn, so that a few of them cover all."""
-    choose, wanted = random.Random(seed), FEATURES[seed % len(FEATURES)]
+    choose, features = random.Random(f"{job} {seed}" if job else seed), FEATURES
+    if job:
+        lacking = ("guidance", "tensor", "block cache") if "klein" in job else ("guidance",)
+        features = [feature for feature in FEATURES if feature not in lacking]
+    wanted = features[seed % len(features)]
     while True:
         with contextlib.suppress(DoesNotFit):
-            if wanted in (found := _rig(choose, demo)).features:
+            stack, make_request = _named_job(choose, job) if job else _usual_job(choose, demo)
+            if wanted in (found := _rig(choose, demo, stack, make_request)).features:
                 return found
 
 
-def _rig(choose, demo):
+def _named_job(choose, job):
+    model, nets, make_request = JOBS[job]
+    stack = shortened(synthetic.full_size(Selection(model, nets)))
+    if "is_distilled" in stack.options:  # the others run guidance as a second pass
+        stack = replace(stack, options={"is_distilled": choose.random() < 0.7})
+    return stack, make_request
+
+
+def _usual_job(choose, demo):
     flux, controls = choose.random() < 0.65, 1
     if demo:
         stack = synthetic.demo("flux" if flux else "inpaint")
@@ -86,23 +121,28 @@ def _rig(choose, demo):
     else:
         stack = shortened(counting.sdxl())
     controls = max(controls, choose.choice([1, 1, 2])) if flux else 0
+    return stack, counting.usual_request(stack, controls)
+
+
+def _rig(choose, demo, stack, make_request):
+    flux = stack.denoiser == "transformer"
     sides = range(32, 257, 16) if demo else range(256, 2049, 64)
     strategy = choose.choice(["stages", "stages", "tensor" if flux else "guidance"])
+    may_cache = stack.family.has_block_cache and strategy == "stages"
     hardware = Hardware(
         strategy=strategy,
         dtype="float32" if demo else choose.choice(["bfloat16", "float16"]),
         fp8=choose.random() < 0.25,
-        block_cache=0.1 if flux and strategy == "stages" and choose.random() < 0.4 else 0.0,
+        block_cache=0.1 if may_cache and choose.random() < 0.4 else 0.0,
     )
     lora = {}
     if choose.random() < 0.4:  # on all blocks, or as some trainers do, on one part of the model
         mark = choose.choice(["transformer_blocks", "single_" if flux else "up_blocks"])
         lora = counting.lora_shapes(stack, 4 if demo else 64, mark)
-    work = Workload(
-        choose.choice(sides),
-        choose.choice(sides),
-        controls=controls,
-        encodes=0 if flux else 2,
+    request = make_request((choose.choice(sides), choose.choice(sides)), steps=3, guidance=3.5)
+    work = counting.workload(
+        stack,
+        request,
         loras=lora_sizes([lora]),
         previews=choose.random() < 0.5,
         pictures=choose.choice([1, 1, 3]) if strategy == "stages" else 1,
@@ -112,4 +152,4 @@ def _rig(choose, demo):
     most = max(gpu.peak_bytes for gpu in roomy.gpus) * choose.choice([0.4, 0.7, 1.2])
     host = assumed([int(most * choose.uniform(0.6, 1.4)) for _ in range(count)], "vgpu")
     plan = traced.planner(stack, work, host, hardware).plan()
-    return Rig(stack, work, host, hardware, plan, lora)
+    return Rig(stack, request, work, host, hardware, plan, lora)

@@ -14,7 +14,16 @@ SEEDS = sorted({*range(int(os.environ.get("RIGS", 2 * len(rigs.FEATURES)))), 35,
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("demo", [False, True], ids=["full-width", "demo"])
 def test_a_forecast_is_never_low_and_at_most_15_percent_high(seed, demo, tmp_path):
-    rig = rigs.rig(seed, demo)
+    assert_forecast_holds(rigs.rig(seed, demo), tmp_path)
+
+
+@pytest.mark.parametrize("turn", range(1 + int(os.environ.get("RIGS", 0)) // 10))
+@pytest.mark.parametrize("job", rigs.JOBS)
+def test_so_is_that_of_each_other_job(job, turn, tmp_path):
+    assert_forecast_holds(rigs.rig(list(rigs.JOBS).index(job) + turn, job=job), tmp_path)
+
+
+def assert_forecast_holds(rig, tmp_path):
     for card, peak in counting.peaks(rig, tmp_path).items():
         gpu = rig.plan.gpus[card]
         assert peak <= gpu.peak_bytes, (card, str(rig))
