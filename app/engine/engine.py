@@ -17,7 +17,7 @@ from app.engine.fleet import Fleet
 from app.engine.job import OWNER, Job
 from app.engine.lora_copies import LoraCopies
 from app.engine.processes import Abandoned, WorkerFailed, Workers, ignore
-from app.engine.resolve import Resolved, Resolver
+from app.engine.resolve import Chosen, Resolved, Resolver
 from app.errors import BadInput, DoesNotFit, StudioError, without_secrets
 from app.events import Cancelled, Done, Ending, Failed, Notice, Progress, Queued, Saved
 from app.planning import Host, Plan, Planner
@@ -86,6 +86,10 @@ class Engine:
 
     def public_name(self, reference: str) -> str:
         return self.resolver.library.public_name(reference)
+
+    def recommended(self, task: str, values: Values, owner: bool) -> Chosen:
+        """The pipeline for these fields of a request, and its values for those left open."""
+        return plans.recommended(self.resolver, task, values, owner)
 
     def subject(self, task: str, values: Values, owner: bool, *, typical: bool = False) -> Resolved:
         """What to plan for, from the fields of a request that may lack its pictures."""

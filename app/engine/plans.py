@@ -1,12 +1,13 @@
 """Plans that are asked for without a job: by ``plan``, the API and the page."""
 
+from dataclasses import replace
 from typing import Any
 
 from PIL import Image
 
 from app import pipelines
 from app.checkpoints.download import download_bytes
-from app.engine.resolve import Resolved, Resolver
+from app.engine.resolve import Chosen, Resolved, Resolver
 from app.errors import DoesNotFit
 from app.pipelines.pipeline import no_map
 from app.planning import PRESETS, Host, Plan, Planner, assumed, report
@@ -27,6 +28,13 @@ def subject(
         values = resolver.choose(request, owner).pipeline.typical(values, _blank)
         request = request_type(**request_type.with_examples(values, _blank))
     return resolver.resolve(request, owner, no_map)
+
+
+def recommended(resolver: Resolver, task: str, values: Values, owner: bool) -> Chosen:
+    """With the model's values for those left open. Unlike a subject, it need not fit the limits."""
+    request_type = pipelines.request_type(task)
+    chosen = resolver.choose(request_type(**request_type.with_examples(values, _blank)), owner)
+    return replace(chosen, request=chosen.pipeline.complete(chosen.request, chosen.stack))
 
 
 def _blank(name: str) -> Image.Image:

@@ -15,6 +15,7 @@ from app.requests import InpaintRequest
 class FluxInpaint(Inpainting):
     kinds = ("flux-fill", "flux")
     worker = "app.worker.pipelines.flux_inpaint"
+    unused_options = ("negative_prompt", "sampler")
 
     def notices(self, request: InpaintRequest, stack: Stack) -> Iterator[str]:
         if request.negative_prompt:

@@ -39,6 +39,7 @@ class KleinText(Pipeline[FluxRequest, EditInputs]):
     request_type = FluxRequest
     kinds = ("flux2",)
     worker = KleinEdit.worker
+    unused_options = ("controls", "init_image", "strength", "fit")
 
     def advice(self, request: FluxRequest, stack: Stack) -> catalog.Entry:
         return _for_distillation(super().advice(request, stack), stack)

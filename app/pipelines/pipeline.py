@@ -28,6 +28,7 @@ class Pipeline(ABC, Generic[R, P]):
     request_type: type[R]
     kinds: tuple[str, ...]  # of model that it takes, all of one family
     worker: str  # the module of its other half
+    unused_options: tuple[str, ...] = ()  # of its task; the page hides them
 
     def typical(self, values: Values, example: Example) -> Values:
         """With the optional pictures that the demo and a plan assume when none is given."""
