@@ -78,7 +78,7 @@ def build(studio: Studio) -> Any:
             switch,
             [(restore.upload, restore), (history.restore.click, history.chosen)],
         )
-        api.add_endpoints(studio)
+        api.add_endpoints(studio, blocks)
     return blocks
 
 

@@ -23,8 +23,9 @@ pytestmark = pytest.mark.xdist_group("sharing")  # so that they share one server
 SHAPES, SCENE, MASK = (
     handle_file(ASSETS / f"examples/{n}.png") for n in ("shapes", "scene", "scene-mask")
 )
+RELEASED = ROOT / "tests/released/api.json"  # the arguments of release 683bc64
 OWNER = {access.OWNER_HEADER: "the-key"}
-# The app, with each of Gradio's ways to fetch a URL replaced by a recorder.
+# The app with a task from outside, and a recorder in place of Gradio's ways to fetch a URL.
 RECORDING = """
 import os, sys, safehttpx
 from gradio import processing_utils
@@ -32,6 +33,9 @@ def record(*arguments, **_):
     open(os.environ["FETCHED"], "a").write(repr(arguments))
     raise RuntimeError("recorded")
 safehttpx.get = safehttpx.async_validate_url = processing_utils.async_ssrf_protected_get = record
+from app import pipelines
+from tests.pipelines.outside.restyle import Restyle
+pipelines.register(Restyle())
 from app.cli import main
 sys.exit(main())
 """
@@ -81,10 +85,76 @@ def join(http, name, data, session="s"):
     )
 
 
-def test_the_four_endpoints(visitors):
+def arguments(client):
+    named = client.view_api(print_info=False, return_format="dict")["named_endpoints"]
+    return {
+        name: {
+            p["parameter_name"]: p["parameter_default"]
+            if p["parameter_has_default"]
+            else "required"
+            for p in endpoint["parameters"]
+        }
+        for name, endpoint in named.items()
+    }
+
+
+def test_released_arguments_keep_their_names_places_and_defaults(visitors):
+    released, now = json.loads(RELEASED.read_text()), arguments(visitors()[0])
+    released["/flux_controlnet"] |= dict.fromkeys(["image", "init_image", "strength", "base"])
+    released["/sdxl_inpaint"] |= {"base": None}
+    assert set(now) == {*released, "/edit", "/restyle"}
+    for name, expected in released.items():
+        assert list(now[name].items()) == list(expected.items())
+    assert list(now["/edit"])[:4] == ["image", "second_image", "third_image", "prompt"]
+    assert list(now["/restyle"].items())[:2] == [("image", "required"), ("amount", 0.5)]
+
+
+def test_a_list_of_arguments_from_the_release_still_draws(visitors):
+    _, http = visitors()
+    picture = {"files": ("shapes.png", (ASSETS / "examples/shapes.png").read_bytes())}
+    upload = SHAPES | {"path": http.post("/gradio_api/upload", files=picture).json()[0]}
+    data = json.loads(RELEASED.read_text())["/flux_controlnet"]
+    join(
+        http,
+        "flux_controlnet",
+        [*(data | {"image": upload, "steps": 1, "seed": 7}).values()],
+        "old",
+    )
+    answer = http.get("/gradio_api/queue/data", params={"session_hash": "old"}).text
+    assert '"seeds":[7]' in answer.splitlines()[-4]
+
+
+def test_a_wrong_type_gets_a_message_that_names_the_argument(visitors):
     client, _ = visitors()
-    named = client.view_api(return_format="dict")["named_endpoints"]
-    assert set(named) == {"/flux_controlnet", "/sdxl_inpaint", "/plan", "/gpus"}
+    for endpoint, options, words in (
+        ("sdxl_inpaint", {"image": SCENE, "mask": MASK, "whole": "false"}, "whole is 'false'"),
+        ("sdxl_inpaint", {"image": SCENE, "mask": "mask.png"}, "mask must be an uploaded file"),
+        ("edit", {"third_image": [SCENE]}, "third_image must be an uploaded file"),
+        ("flux_controlnet", {"prompt": 5}, "prompts is 5"),
+        ("flux_controlnet", {"steps": "many"}, "steps is 'many'"),
+        ("restyle", {"image": SCENE, "amount": 2}, "amount is 2"),
+        ("plan", {"assume_gpus": 2}, "assume gpus is 2"),
+        ("plan", {"assume_gpus": "99999999999999GiB"}, "too much memory"),
+        ("plan", {"pipeline": "video"}, "pipeline must be one of flux, inpaint, edit"),
+    ):
+        with pytest.raises(AppError, match=words):
+            client.predict(**options, api_name=f"/{endpoint}")
+
+
+def test_text_to_image_and_edit_with_their_plans(visitors):
+    client, _ = visitors()
+    (drawn,), _ = client.predict(prompt="red", steps=1, api_name="/flux_controlnet")
+    assert read_record(Path(drawn))["controls"] == []
+    (edited,), info = client.predict(image=SHAPES, second_image=SCENE, steps=1, api_name="/edit")
+    assert read_record(Path(edited))["model"] == "demo-edit"
+    assert "the 2 side by side" in info["notices"][0]
+    assert client.predict(pipeline="edit", api_name="/plan")["fits"]
+    usual, bare = (client.predict(controlnet=net, api_name="/plan") for net in (None, "none"))
+    assert ["controlnet" in json.dumps(plan) for plan in (usual, bare)] == [True, False]
+
+
+def test_the_released_endpoints(visitors):
+    client, _ = visitors()
     job = client.submit(
         image=SHAPES, prompt="red", seed=3, count=2, steps=6, api_name="/flux_controlnet"
     )
