@@ -1,5 +1,6 @@
-"""The Flux ControlNet tab."""
+"""The Flux tab: a picture from text, which controls may steer and an init image may start."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -7,62 +8,68 @@ import gradio as gr
 from PIL import Image
 
 from app import catalog
-from app.imaging.metadata import Record
+from app.errors import BadInput
 from app.imaging.reading import read_picture
 from app.requests import Control, FluxRequest
-from app.settings import ASSETS
-from components import controls, results
-from components.studio import PRIVATE, Form, Studio, explained, is_owner, on, visitor_of
+from components.fields import Fields
+from components.forecasts import question_of, subject_of
+from components.pictures import picture_box
+from components.results import Results
+from components.studio import PRIVATE, Form, is_owner, on, visitor_of
+from components.task_tab import TaskTab, Updates
 
-_MAPS = [
-    ("Canny edges", "canny"),
-    ("Depth", "depth"),
-    ("Gray", "gray"),
-    ("Blur", "blur"),
-    ("Ready-made map", "none"),
-]
-_MODES = [
-    ("Automatic", -1),
-    *((f"{i} {name}", i) for i, name in enumerate(catalog.CATALOG["union-pro"].modes)),
-]
-_CONTROL_FIELDS = (
-    "controlnet",
-    "preprocess",
-    "scale",
-    "start",
-    "end",
-    "mode",
-    "canny_low",
-    "canny_high",
-)
-_EXAMPLES = {
-    True: (
-        ("shapes.png", "yellow shapes on a blue background"),
-        ("shapes-2.png", "a pink star on a black background"),
-    ),
-    False: (
-        ("house.png", "a stone cottage in a meadow at sunrise, photograph"),
-        ("house.png", "a gingerbread house in the snow"),
-    ),
+_MAPS = {
+    "canny": "Canny edges",
+    "depth": "Depth",
+    "gray": "Gray",
+    "blur": "Blur",
+    "none": "Ready-made map",
+}
+_MODES = [(f"{i} {name}", i) for i, name in enumerate(catalog.CATALOG["union-pro"].modes)]
+# With and without the demo models: each prompt, and its control picture.
+_EXAMPLES: dict[bool, dict[str, str | None]] = {
+    True: {
+        "pink shapes on a black background": None,
+        "yellow shapes on a blue background": "shapes.png",
+    },
+    False: {
+        "a stone cottage in a meadow at sunrise, photograph": None,
+        "a gingerbread house in the snow": "house.png",
+    },
 }
 
 
-class FluxTab:
-    kind = "flux"
+class FluxTab(TaskTab):
+    task = FluxRequest
+    title = "Flux ControlNet"
 
-    def __init__(self, studio: Studio) -> None:
-        self._studio = studio
-        self.form: Form = {}
-        form, examples = self.form, _EXAMPLES[studio.settings.demo]
+    @property
+    def inputs(self) -> list[Any]:
+        return [*(control["image"] for control in self._controls), self.fields["init_image"]]
+
+    def _lay_out(self) -> None:
+        studio, fields = self._studio, self.fields
+        self._examples = _EXAMPLES[studio.settings.demo]
+        self._controls = [Fields(Control, self.form, f"control_{index}_") for index in (0, 1)]
+        first, second = self._controls
+        # The recommended values for a control and an init image.
+        usual: Any = studio.engine.recommended(
+            self.kind, {"controls": [{}], "init_image": Image.new("RGB", (1, 1))}, owner=True
+        ).request
         with gr.Row():
             with gr.Column(min_width=300):
-                form["image_0"] = self._picture("Picture", "flux-image", 300)
-                form |= controls.prompt_box(examples[0][1])
-                generate, cancel = results.buttons(self.kind)
-                with gr.Row(elem_classes="examples"):
-                    tries = [gr.Button(f"Try: {prompt}", size="sm") for _, prompt in examples]
+                self._prompt("Prompt", next(iter(self._examples)))
+                with self._while_used("controls"):
+                    self._pictures(usual.strength)
+                with self._while_used("controls", is_used=False):
+                    gr.HTML(
+                        '<p class="hint">This model draws from text alone here. To give it '
+                        "pictures, use the Edit tab.</p>",
+                        elem_id="flux-text-only",
+                    )
+                self._buttons(list(self._examples))
             with gr.Column(min_width=300):
-                self.results = results.Results(studio, self.kind)
+                self.results = Results(studio, self.kind)
                 self._maps = gr.Gallery(
                     label="Control map",
                     elem_id="flux-maps",
@@ -75,189 +82,142 @@ class FluxTab:
                     visible=False,
                 )
         with gr.Row(elem_classes="folds"):
-            with gr.Column(min_width=300):
+            with gr.Column(min_width=300), self._while_used("controls"):
                 with gr.Accordion("Control", open=False):
-                    self._control(0)
-                    form["fit"] = gr.Radio(
-                        [("Crop", "crop"), ("Pad", "pad")],
-                        value="crop",
-                        label="If the picture has another shape",
-                    )
+                    self._control(first, usual.controls[0])
                 with gr.Accordion("Second control", open=False):
-                    form["second"] = gr.Checkbox(label="Use a second control")
-                    form["image_1"] = self._picture(
-                        "Its picture (empty: the first one)", "flux-image-2", 240
+                    self.form["second"] = gr.Checkbox(label="Use a second control")
+                    hint = "Optional. Without one, it uses the first control's."
+                    second.add(
+                        "image", picture_box(studio, "Its picture", hint, "flux-image-2", 200)
                     )
-                    self._control(1)
+                    self._control(second, usual.controls[0], blank="The first control's")
             with gr.Column(min_width=300):
                 with gr.Accordion("Size and sampling", open=False):
-                    form |= controls.sampling(studio, self.kind)
-                with gr.Accordion("Model and LoRAs", open=False):
-                    form |= controls.models(studio, self.kind)
-                with gr.Accordion("Batch", open=False):
-                    form |= controls.batch(studio, form["prompt"])
-        start_on = self.results.bind(cancel, form, self._request)
-        start_on(generate.click)
-        for button, (file, prompt) in zip(tries, examples, strict=True):
-            start_on(
-                button.click(
-                    self._example(file, prompt), None, [form["image_0"], form["prompt"]], **PRIVATE
-                ).success
-            )
-        self._bind_maps_and_advice()
-        sizing = [
-            "model",
-            "vae",
-            "base",
-            "size",
-            "steps",
-            "second",
-            "image_0",
-            "controlnet_0",
-            "controlnet_1",
-        ]
-        self.sizing = {
-            name: form[name] for name in form if name in sizing or name.startswith("lora_")
-        }
-        self.take_outputs = [form["image_0"]]
+                    self._sampling()
+                    with self._while_used("fit"):
+                        label, titles = (
+                            "If a picture has another shape",
+                            {"crop": "Crop", "pad": "Pad"},
+                        )
+                        fields.choice("fit", gr.Radio, label, titles)
+                self._model_fold()
+                self._batch_fold()
 
-    def take(self, path: Path, request: gr.Request) -> dict[Any, Any]:
-        """Use a picture as the input."""
-        return {self.form["image_0"]: self._studio.files.publish(visitor_of(request), path)}
-
-    def question(self, values: Form) -> controls.Question:
-        nets = [
-            values["controlnet_0"],
-            *[values["controlnet_1"] or values["controlnet_0"]] * values["second"],
-        ]
-        picture = {"image": values["image_0"]} if values["image_0"] else {}
-        steering = [{"controlnet": net, "mode": 0, **picture} for net in nets]
-        return controls.question(self.kind, values, controls=steering)
-
-    def restored(self, record: Record) -> Form:
-        values = controls.restored_fields(record) | {
-            "fit": record["fit"],
-            "second": len(record["controls"]) > 1,
-        }
-        for index, control in enumerate(record["controls"][:2]):
-            control = control | {"mode": -1 if control["mode"] is None else control["mode"]}
-            values |= {f"{name}_{index}": control[name] for name in _CONTROL_FIELDS}
-        return values
-
-    def _picture(self, label: str, elem_id: str, height: int) -> Any:
-        image = gr.Image(
-            label=label,
-            type="filepath",
-            sources=["upload", "clipboard"],
-            height=height,
-            format="png",
-            buttons=[],
-            elem_id=elem_id,
-            elem_classes="result",
-        )
-        # Gradio would open the file first, and answer a bad one with a bare "Error".
-        image.preprocess = lambda payload: Path(payload.path) if payload else None
-
-        def uploaded(path: Path, request: gr.Request) -> Any:
-            with explained():
-                picture = read_picture(path)
-            with Image.open(path) as file:
-                if file.format not in ("TIFF", "HEIF"):  # which browsers cannot show
-                    return gr.skip()
-            return self._studio.files.show(visitor_of(request), picture.image())
-
-        image.upload(uploaded, image, image, **PRIVATE)
-        return image
-
-    def _control(self, index: int) -> None:
-        studio = self._studio
-        scale, end = catalog.default("controlnet", demo=studio.settings.demo).control("canny")
-        own = {
-            "preprocess": gr.Radio(
-                _MAPS, value="canny", label="Control map", elem_id=f"flux-map-{index}"
-            ),
-            "controlnet": controls.chooser(
-                studio, "controlnet", "ControlNet", optional="The first control's" * index
-            ),
-            "scale": gr.Slider(0, 2, scale, step=0.05, label="Scale"),
-        }
+    def _pictures(self, strength: float) -> None:
         with gr.Row():
-            own["start"] = gr.Slider(0, 1, 0, step=0.05, label="Start", min_width=130)
-            own["end"] = gr.Slider(0, 1, end, step=0.05, label="End", min_width=130)
-        with gr.Row():
-            own["canny_low"] = gr.Slider(0, 1000, 100, step=1, label="Canny low", min_width=130)
-            own["canny_high"] = gr.Slider(0, 1000, 200, step=1, label="Canny high", min_width=130)
-        own["mode"] = gr.Dropdown(
-            _MODES, value=-1, label="Mode", info="Only Union-Pro and its like have modes."
+            for fields, name, label, hint, elem_id in (
+                (
+                    self._controls[0],
+                    "image",
+                    "Control picture",
+                    "Flux follows its outlines.",
+                    "flux-image",
+                ),
+                (
+                    self.fields,
+                    "init_image",
+                    "Init image",
+                    "Flux redraws it, in part or whole.",
+                    "flux-init",
+                ),
+            ):
+                fields.add(
+                    name, picture_box(self._studio, label, f"Optional. {hint}", elem_id, 220)
+                )
+        with gr.Column(visible=False) as self._strength:
+            self.fields.slider("strength", "Strength", strength, step=0.01)
+
+    def _control(self, fields: Fields, usual: Control, **blank: str) -> None:
+        fields.choice("preprocess", gr.Radio, "Control map", _MAPS, value=usual.preprocess)
+        fields.model("controlnet", self._studio, "controlnet", "ControlNet", **blank)
+        fields.slider("scale", "Scale", usual.scale)
+        fields.slider("start", "Start")
+        fields.slider("end", "End", usual.end)
+        fields.slider("canny_low", "Canny low")
+        fields.slider("canny_high", "Canny high")
+        mode = gr.Dropdown(
+            [("Automatic", ""), *_MODES],
+            value="",
+            label="Mode",
+            info="Only Union-Pro and its like have modes.",
+            allow_custom_value=True,
         )
-        self.form |= {f"{name}_{index}": component for name, component in own.items()}
+        fields.add("mode", mode)
 
-    def _controls(self, values: Form) -> tuple[Control, ...]:
-        chosen = []
-        for index in range(2 if values["second"] else 1):
-            own = {name: values[f"{name}_{index}"] for name in _CONTROL_FIELDS}
-            own |= {
-                "controlnet": own["controlnet"] or None,
-                "mode": None if own["mode"] == -1 else own["mode"],
-            }
-            chosen.append(Control(image=values[f"image_{index}"] or values["image_0"], **own))
-        return tuple(chosen)
-
-    def _request(self, values: Form) -> FluxRequest:
-        return FluxRequest(
-            **controls.request_fields(values), controls=self._controls(values), fit=values["fit"]
+    def _wire(self) -> None:
+        self._start_on(self._generate.click)
+        for button, (prompt, file) in zip(self._tries, self._examples.items(), strict=True):
+            self._try_picture(button, prompt, file)
+        start = self.fields["init_image"]
+        on(
+            [start.change, self.filled.change],
+            lambda values, _: gr.update(visible=values["start"] is not None),
+            {"start": start},
+            self._strength,
+            trigger_mode="always_last",
         )
-
-    def _example(self, file: str, prompt: str) -> Any:
-        def fill(request: gr.Request) -> tuple[str, str]:
-            return self._studio.files.publish(
-                visitor_of(request), ASSETS / "examples" / file
-            ), prompt
-
-        return fill
-
-    def _bind_maps_and_advice(self) -> None:
-        form = self.form
-        watched = [
-            "size",
-            "fit",
-            "second",
-            *(f"{n}_{i}" for n in ("image", "preprocess") for i in (0, 1)),
-        ]
-        triggers = [form[name].change for name in watched]
-        triggers += [form[f"canny_{end}_{i}"].release for end in ("low", "high") for i in (0, 1)]
-        on(triggers, self._show_maps, form, self._maps, trigger_mode="always_last")
-        for index in (0, 1):
-            net, kind = form[f"controlnet_{index}"], form[f"preprocess_{index}"]
-            outputs = [form[f"scale_{index}"], form[f"end_{index}"]]
-            inputs = [net, form["controlnet_0"], kind]
-            net.input(_advice_for_net, inputs, [*outputs, kind], **PRIVATE)
+        triggers = [self.form[key].change for key in ("unused", "size", "fit", "second")]
+        triggers += [self.filled.change, self.form["model"].change, start.change]
+        for control in self._controls:
+            triggers += [control["image"].change, control["preprocess"].change]
+            triggers += [control["canny_low"].release, control["canny_high"].release]
+            net, kind = control["controlnet"], control["preprocess"]
+            inputs = [net, self._controls[0]["controlnet"], kind]
+            outputs = [control["scale"], control["end"]]
+            control.picked("controlnet")(_advice_for_net, inputs, [*outputs, kind], **PRIVATE)
             kind.input(_advice_for_map, inputs, outputs, **PRIVATE)
-        controls.follow_advice(
-            self._studio,
-            form,
-            self.kind,
-            [form["model"].input, form["controlnet_0"].input],
-            ("steps", "guidance"),
+        self._advise_on(self._controls[0].picked("controlnet"))
+        on(triggers, self._show_maps, self.form, self._maps, trigger_mode="always_last")
+
+    def _taken(self, path: Path, request: gr.Request) -> Updates:
+        return {self._controls[0]["image"]: self._published(path, request)}
+
+    def _read(self, values: Form) -> dict[str, Any]:
+        first, second = (control.read(values) for control in self._controls)
+        shared = {name: first[name] for name in ("image", "controlnet") if name in first}
+        controls = [first, shared | second] if values["second"] else [first]
+        fields = super()._read(values) | {"controls": [c for c in controls if "image" in c]}
+        return fields if "init_image" in fields else fields | {"strength": None}
+
+    def _shown(self, request: FluxRequest) -> Form:
+        """A picture that the request did without is cleared, as it would change the result."""
+        values = super()._shown(request) | {"second": len(request.controls) > 1}
+        for fields, control in zip(self._controls, [*request.controls, None, None], strict=False):
+            values |= fields.shown(control) | ({} if control else {fields.key("image"): None})
+        return values | ({} if request.init_image else {"init_image": None})
+
+    def _sizing_keys(self) -> list[str]:
+        own = [c.key(name) for c in self._controls for name in ("image", "controlnet", "scale")]
+        return [*super()._sizing_keys(), *own, "second", "init_image", "strength"]
+
+    def _advice(self, values: Form, request: gr.Request) -> Updates:
+        """A ControlNet has its own number of steps."""
+        chosen, net = (
+            self._chosen(values, request),
+            self._controls[0].read(values).get("controlnet"),
         )
+        if net and "controls" not in chosen.pipeline.unused_options:
+            chosen = self._chosen(values, request, controls=[{"controlnet": net}])
+        return self._as_advised(chosen)
 
     def _show_maps(self, values: Form, request: gr.Request) -> Any:
-        if not values["image_0"]:
-            return gr.update(value=None, visible=False)
-        engine, shown = self._studio.engine, []
-        work = engine.subject(*self.question(values), is_owner(request)).work
-        for control in self._controls(values):
-            made = engine.control_maps.make(
-                read_picture(control.image),
-                control,
-                (work.width, work.height),
-                values["fit"],
-                lambda _: None,
-            )
-            shown.append(
-                (self._studio.files.show(visitor_of(request), made), f"{work.width}x{work.height}")
-            )
-        return gr.update(value=shown, visible=True)
+        try:
+            shown = list(self._maps_of(values, request))
+        except BadInput:  # the forecast says what is wrong, or else Generate does
+            shown = []
+        return gr.update(value=shown or None, visible=bool(shown))
+
+    def _maps_of(self, values: Form, request: gr.Request) -> Iterator[tuple[str, str]]:
+        studio, asked = self._studio, FluxRequest(**self.request_fields(values))
+        if not asked.controls:
+            return
+        question = question_of(self, {key: values[key] for key in self.sizing})
+        width, height = size = subject_of(studio, question, is_owner(request)).inputs.size
+        for control in asked.controls:
+            picture = read_picture(control.image)
+            made = studio.engine.control_maps.make(picture, control, size, asked.fit)
+            yield studio.files.show(visitor_of(request), made), f"{width}x{height}"
 
 
 def _advice_for_map(net: str, first_net: str, preprocess: str) -> tuple[float, float]:

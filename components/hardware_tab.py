@@ -11,9 +11,11 @@ from app.engine import plans
 from app.engine.wording import download_text
 from app.errors import StudioError
 from app.planning import PRESETS, Plan, Planner, report
-from app.settings import COMPONENTS, DTYPES, STRATEGIES, Hardware
+from app.planning.strategies import STRATEGIES
+from app.settings import COMPONENTS, DTYPES, Hardware, save_hardware
 from app.units import GIB, seconds_text
 from components import panel
+from components.forecasts import Question, subject_of
 from components.studio import Form, Studio, is_owner, on, visitor_of
 
 _OWN = "This machine"
@@ -22,7 +24,7 @@ _AS_NAMED = ("strategy", "prefer", "dtype", "fp8", "compile", "via_host", "block
 
 class HardwareTab:
     def __init__(self, studio: Studio, tab: Any, question: Any) -> None:
-        """``question`` is the state that holds the last tab's model and size."""
+        """``question`` is the state that holds what the last tab asks to plan for."""
         self._studio, self._cards = studio, studio.engine.fleet.host.cards
         self._form: Form = {"question": question}
         with gr.Row():
@@ -54,7 +56,10 @@ class HardwareTab:
         now = self._values(self._studio.engine.hardware)
         form["gpus"] = gr.CheckboxGroup(labelled, value=now["gpus"], label="GPUs")
         form["strategy"] = gr.Radio(
-            list(STRATEGIES), value=now["strategy"], label="Strategy", elem_id="hardware-strategy"
+            ["auto", *STRATEGIES],
+            value=now["strategy"],
+            label="Strategy",
+            elem_id="hardware-strategy",
         )
         wishes = [("One picture soonest", "latency"), ("Most pictures", "throughput")]
         form["prefer"] = gr.Radio(wishes, value=now["prefer"], label="auto aims for")
@@ -128,19 +133,22 @@ class HardwareTab:
         return updates | {self.apply: gr.update(value=label, interactive=owner)}
 
     def _apply(self, values: Form, request: gr.Request) -> str:
-        self._studio.engine.set_hardware(self._hardware(values), visitor_of(request))
-        return '<p class="hint">Applied. The next job uses these settings.</p>'
+        hardware = self._hardware(values)
+        self._studio.engine.set_hardware(hardware, visitor_of(request))
+        applied = "Applied. The next job uses these settings."
+        try:
+            kept = save_hardware(self._studio.settings, hardware)
+        except StudioError as error:
+            return f'<p class="notice">{applied} A restart forgets them: {escape(str(error))}</p>'
+        return f'<p class="hint">{applied} {escape(kept)}</p>'
 
     def _outlook(self, values: Form, request: gr.Request) -> str:
         engine, own = self._studio.engine, values["assume"] in (_OWN, "", None)
         try:
-            task, given = values["question"] or ("flux", {})
-            trusted = is_owner(request)
+            question, trusted = values["question"], is_owner(request)
             if self._studio.settings.demo and not own:  # nobody buys cards for the toy models
-                given, trusted = {"model": catalog.default(*pipelines.kinds_of(task)).name}, True
-                if task == "flux":
-                    given["controls"] = [{"controlnet": catalog.default("controlnet").name}]
-            subject = engine.subject(task, given, trusted, typical=True)
+                question, trusted = _with_real_models(question), True
+            subject = subject_of(self._studio, question, trusted)
             host = None if own else plans.assumed_host(values["assume"])
             planner = engine.planner(subject, self._hardware(values, own), host=host)
         except StudioError as error:
@@ -151,6 +159,17 @@ class HardwareTab:
             f'<div class="outlook"><h3>{title}</h3>'
             f"{_plan_html(planner)}{_strategies_html(planner)}</div>"
         )
+
+
+def _with_real_models(question: Question) -> Question:
+    """The same pictures and number of controls, for the default models at their own size."""
+    task, given = question
+    options = pipelines.request_type(task).options()
+    fields = {name: value for name, value in given.items() if options[name].is_picture}
+    if "controls" in given:
+        net = catalog.default("controlnet").name
+        fields["controls"] = [{"image": c["image"], "controlnet": net} for c in given["controls"]]
+    return Question(task, fields | {"model": catalog.default(*pipelines.kinds_of(task)).name})
 
 
 def _plan_html(planner: Planner) -> str:
@@ -186,7 +205,9 @@ def _strategies_html(planner: Planner) -> str:
         )
 
     rows = "".join(
-        f"<tr><td>{name}</td>{cells(outcome)}</tr>" for name, outcome in planner.compare().items()
+        f'<tr><td>{name}<p class="hint">{escape(STRATEGIES[name].summary)}</p></td>'
+        f"{cells(outcome)}</tr>"
+        for name, outcome in planner.compare().items()
     )
     source = "measured on these GPUs" if planner.host.measured else "assumed"
     return (

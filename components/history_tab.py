@@ -9,7 +9,7 @@ import gradio as gr
 from app.engine import history
 from app.errors import BadInput
 from app.imaging.metadata import parameters_text, read_record
-from components.results import choose
+from components.results import choose, send_buttons
 from components.studio import PRIVATE, Studio, visitor_of
 
 _PAGE = 24
@@ -32,8 +32,7 @@ class HistoryTab:
         details = gr.HTML(elem_id="history-details")
         with gr.Row(visible=False) as actions:
             self.restore = gr.Button("Restore its settings", size="sm", variant="primary")
-            self.to_inpaint = gr.Button("Inpaint this", size="sm")
-            self.to_flux = gr.Button("Steer Flux with this", size="sm")
+            self.sends = send_buttons("history")
         with gr.Row():
             newer, older = gr.Button("Newer", size="sm"), gr.Button("Older", size="sm")
         outputs = [page, paths, gallery, details, actions, newer, older]

@@ -1,195 +1,121 @@
-"""The SDXL inpainting tab. People paint on a screen-sized copy; the job gets the original."""
+"""The inpainting tab. People paint on a screen-sized copy; the job gets the original."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 from PIL import Image
 
-from app import catalog
-from app.imaging.metadata import Record
+from app.imaging.control import Size
 from app.imaging.reading import read_picture
-from app.requests import SIDES, InpaintRequest
+from app.requests import InpaintRequest
 from app.settings import ASSETS
-from components import controls, mask_editor, results
-from components.studio import PRIVATE, Form, Studio, explained, visitor_of
+from components import mask_editor
+from components.results import Results
+from components.studio import PRIVATE, Form, explained, visitor_of
+from components.task_tab import TaskTab, Updates
 
-INPAINT_OPTIONS = (
-    "negative_prompt",
-    "strength",
-    "sampler",
-    "invert",
-    "grow",
-    "feather",
-    "whole",
-    "context",
-)
-SAMPLERS = InpaintRequest.options()["sampler"].choices
+# With and without the demo models: each prompt, and the name of its picture and mask.
 _EXAMPLES = {
-    True: (("scene", "a red circle"), ("scene", "yellow")),
-    False: (("house", "a hot air balloon"), ("house", "a storm cloud")),
+    True: {"a red circle": "scene", "yellow": "scene"},
+    False: {"a hot air balloon": "house", "a storm cloud": "house"},
 }
+_PAINTED_FEATHER = 8  # a brush leaves a hard edge; the demo's pictures are too small for it
 
 
-class InpaintTab:
-    kind = "inpaint"
+class InpaintTab(TaskTab):
+    task = InpaintRequest
+    title = "SDXL inpainting"
+    advised = (*TaskTab.advised, "strength")
 
-    def __init__(self, studio: Studio) -> None:
-        self._studio = studio
-        self.form: Form = {"original": gr.State(None)}
-        form, examples = self.form, _EXAMPLES[studio.settings.demo]
+    @property
+    def inputs(self) -> list[Any]:
+        return [self.fields["image"], self._editor.canvas, self.form["mask_file"]]
+
+    def _lay_out(self) -> None:
+        self._examples = _EXAMPLES[self._studio.settings.demo]
+        self.fields.add("image", gr.State(None))
         with gr.Row():
             with gr.Column(min_width=300):
-                upload = gr.File(
+                self._upload = gr.File(
                     label="Picture",
                     show_label=False,
                     height=64,
                     elem_id="inpaint-image",
                     elem_classes="drop",
                 )
-                editor = mask_editor.MaskEditor()
-                form["strokes"] = editor.strokes
-                form |= controls.prompt_box(examples[0][1])
-                generate, cancel = results.buttons(self.kind)
-                with gr.Row(elem_classes="examples"):
-                    tries = [gr.Button(f"Try: {prompt}", size="sm") for _, prompt in examples]
+                self._editor = mask_editor.MaskEditor()
+                self.form["strokes"] = self._editor.strokes
+                self._prompt("Prompt", next(iter(self._examples)))
+                self._buttons(list(self._examples))
             with gr.Column(min_width=300):
-                self.results = results.Results(studio, self.kind)
-                slider = gr.ImageSlider(
-                    label="Before and after",
-                    interactive=False,
-                    visible=False,
-                    format="png",
-                    max_height=420,
-                    elem_id="inpaint-compare",
-                    buttons=["fullscreen"],
-                )
+                self.results = Results(self._studio, self.kind)
+                self.results.compare_with(_before)
         with gr.Row(elem_classes="folds"):
             with gr.Column(min_width=300):
-                self._mask_folds()
+                self._mask_fold()
+                with gr.Accordion("Outpaint", open=False), gr.Row():
+                    self.fields.numbers("outpaint", "{} (px)")
             with gr.Column(min_width=300):
-                self._sampling_folds()
-        self.take_outputs = [form["original"], editor.canvas, form["mask_file"]]
-        upload.upload(self._uploaded, upload, [*self.take_outputs, upload], **PRIVATE)
-        self._upload = upload
-        editor.canvas.clear(lambda: None, None, form["original"], **PRIVATE)
-        start_on = self.results.bind(cancel, form, self._request)
-        start_on(editor.read_on(generate.click).success)
-        for button, (name, prompt) in zip(tries, examples, strict=True):
-            filled = button.click(
-                self._example(name, prompt), None, [*self.take_outputs, form["prompt"]], **PRIVATE
-            )
-            # The editor may not have drawn the mask yet when the job starts.
-            start_on(filled.success, mask_file=ASSETS / "examples" / f"{name}-mask.png")
-        self.results.chosen.change(
-            self._compare, [self.results.request, self.results.chosen], slider, **PRIVATE
-        )
-        controls.follow_advice(
-            studio, form, self.kind, [form["model"].input], ("steps", "guidance", "strength")
-        )
-        self.sizing = {
-            name: form[name]
-            for name in form
-            if name in ("model", "vae", "base", "size", "steps") or name.startswith("lora_")
-        }
+                self._sampling_fold()
+                self._model_fold()
+                self._batch_fold()
 
-    def take(self, path: Path, request: gr.Request, mask: Path | None = None) -> dict[Any, Any]:
-        """Use a picture as the input, with a mask already painted if one is given."""
-        editor = mask_editor.showing(self._studio.files, visitor_of(request), path, mask)
-        return dict(zip(self.take_outputs, (path, editor, None), strict=True))
-
-    def question(self, values: Form) -> controls.Question:
-        return controls.question(self.kind, values)
-
-    def restored(self, record: Record) -> Form:
-        values = controls.restored_fields(record) | {name: record[name] for name in INPAINT_OPTIONS}
-        return values | {
-            f"outpaint_{side}": n for side, n in zip(SIDES, record["outpaint"], strict=True)
-        }
-
-    def _mask_folds(self) -> None:
-        form = self.form
+    def _mask_fold(self) -> None:
+        fields = self.fields
         with gr.Accordion("Mask", open=False):
-            form["mask_file"] = gr.File(
+            self.form["mask_file"] = gr.File(
                 label="A mask file, instead of painting",
                 height=110,
                 elem_id="inpaint-mask",
                 elem_classes="drop",
             )
-            form["invert"] = gr.Checkbox(label="Invert the mask")
-            with gr.Row():
-                form["grow"] = gr.Slider(0, 1024, 0, step=1, label="Grow (px)", min_width=130)
-                form["feather"] = gr.Slider(
-                    0,
-                    1024,
-                    0 if self._studio.settings.demo else 8,
-                    step=1,
-                    label="Feather (px)",
-                    min_width=130,
-                )
-            form["whole"] = gr.Checkbox(label="Work on the whole picture, not on the masked region")
-            form["context"] = gr.Slider(
-                0,
-                4,
-                0.25,
-                step=0.05,
-                label="Context",
-                info="Round the mask, as a share of its size.",
-            )
-        with gr.Accordion("Outpaint", open=False), gr.Row():
-            for side in SIDES:
-                form[f"outpaint_{side}"] = gr.Number(
-                    0, label=f"{side.title()} (px)", precision=0, min_width=100
-                )
+            fields.checkbox("invert", "Invert the mask")
+            fields.slider("grow", "Grow (px)")
+            feather = None if self._studio.settings.demo else _PAINTED_FEATHER
+            fields.slider("feather", "Feather (px)", feather)
+            fields.checkbox("whole")
+            fields.slider("context", "Context")
 
-    def _sampling_folds(self) -> None:
-        form, studio = self.form, self._studio
+    def _sampling_fold(self) -> None:
+        fields, advice = self.fields, self._start.request
+        assert isinstance(advice, InpaintRequest)
         with gr.Accordion("Size and sampling", open=False):
-            form["negative_prompt"] = gr.Textbox("", label="Negative prompt")
-            strength = catalog.default("sdxl", demo=studio.settings.demo).strength
-            form["strength"] = gr.Slider(0.01, 1, strength, step=0.01, label="Strength")
-            form["sampler"] = gr.Dropdown(list(SAMPLERS), value="default", label="Sampler")
-            form |= controls.sampling(studio, self.kind)
-        with gr.Accordion("Model and LoRAs", open=False):
-            form |= controls.models(studio, self.kind)
-        with gr.Accordion("Batch", open=False):
-            form |= controls.batch(studio, form["prompt"])
+            fields.slider("strength", "Strength", advice.strength, step=0.01)
+            self._sampling()
+            with self._while_used("negative_prompt"):
+                fields.text("negative_prompt", "Negative prompt")
+            with self._while_used("sampler"):
+                fields.choice("sampler", gr.Dropdown, "Sampler", {})
 
-    def _uploaded(self, path: str, request: gr.Request) -> dict[Any, Any]:
+    def _wire(self) -> None:
+        upload, editor = self._upload, self._editor
+        upload.upload(self._uploaded, upload, [*self.inputs, upload], **PRIVATE)
+        editor.canvas.clear(lambda: None, None, self.fields["image"], **PRIVATE)
+        self._start_on(editor.read_on(self._generate.click).success)
+        for button, (prompt, name) in zip(self._tries, self._examples.items(), strict=True):
+            picture, mask = (ASSETS / "examples" / f"{name}{end}.png" for end in ("", "-mask"))
+            filled = self._try(button, prompt, functools.partial(self._taken, picture, mask=mask))
+            # The editor may not have drawn the mask yet when the job starts.
+            self._start_on(filled, mask_file=mask)
+
+    def _taken(self, path: Path, request: gr.Request, mask: Path | None = None) -> Updates:
+        """With a mask already painted, if one is given."""
+        editor = mask_editor.showing(self._studio.files, visitor_of(request), path, mask)
+        return dict(zip(self.inputs, (path, editor, None), strict=True))
+
+    def _uploaded(self, path: str, request: gr.Request) -> Updates:
         with explained():
-            return self.take(Path(path), request) | {self._upload: None}
+            return self._taken(Path(path), request) | {self._upload: None}
 
-    def _example(self, name: str, prompt: str) -> Any:
-        def fill(request: gr.Request) -> dict[Any, Any]:
-            folder = ASSETS / "examples"
-            return self.take(folder / f"{name}.png", request, folder / f"{name}-mask.png") | {
-                self.form["prompt"]: prompt
-            }
+    def _read(self, values: Form) -> dict[str, Any]:
+        file = values.get("mask_file")
+        mask = Path(file) if file else mask_editor.painted(values.get("strokes") or [])
+        return super()._read(values) | ({"mask": mask} if mask else {})
 
-        return fill
 
-    def _request(self, values: Form) -> InpaintRequest:
-        outpaint: Any = tuple(values[f"outpaint_{side}"] or 0 for side in SIDES)
-        mask_file = values["mask_file"]
-        return InpaintRequest(
-            **controls.request_fields(values),
-            **{name: values[name] for name in INPAINT_OPTIONS},
-            image=values["original"],
-            mask=Path(mask_file) if mask_file else mask_editor.painted(values["strokes"] or []),
-            outpaint=outpaint,
-        )
-
-    def _compare(
-        self, made_by: InpaintRequest | None, after: Path | None, request: gr.Request
-    ) -> Any:
-        if not (made_by and after):
-            return gr.skip()
-        with explained():
-            result = read_picture(after).flattened()
-            before = Image.new("RGB", result.size, "gray")  # outpainting makes the result larger
-            before.paste(read_picture(made_by.image).flattened(), made_by.outpaint[:2])
-        pair = [
-            self._studio.files.show(visitor_of(request), controls.for_screen(i, 2048))
-            for i in (before, result)
-        ]
-        return gr.update(value=tuple(pair), visible=True)
+def _before(request: InpaintRequest, size: Size) -> Image.Image:
+    before = Image.new("RGB", size, "gray")  # outpainting makes the result larger
+    before.paste(read_picture(request.image).flattened(), request.outpaint[:2])
+    return before

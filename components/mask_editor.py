@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 from app.imaging.reading import read_mask, read_picture
-from components.controls import for_screen
 from components.files import Files
+from components.pictures import for_screen
 
 _BRUSH = (255, 64, 129)
 _MAX_LAYERS = 4

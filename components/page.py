@@ -8,18 +8,22 @@ from typing import Any
 import gradio as gr
 
 from app import catalog
-from app.errors import BadInput, StudioError, without_secrets
+from app.errors import without_secrets
 from app.imaging.metadata import read_record
+from app.pipelines.records import request_of
 from components import api
-from components.controls import Question
+from components.edit_tab import EditTab
 from components.flux_tab import FluxTab
+from components.forecasts import Forecasts
 from components.hardware_tab import HardwareTab
 from components.history_tab import HistoryTab
 from components.inpaint_tab import InpaintTab
 from components.panel import panel_html
-from components.studio import PRIVATE, Form, Studio, error, explained, is_owner, on, visitor_of
+from components.preprocessing import intercept, keep_conversions
+from components.studio import PRIVATE, Studio, error, explained, is_owner, visitor_of
+from components.task_tab import TaskTab, Updates
 
-Tab = FluxTab | InpaintTab
+_TASK_TABS: tuple[type[TaskTab], ...] = (FluxTab, InpaintTab, EditTab)
 
 
 def theme() -> Any:
@@ -42,43 +46,31 @@ def build(studio: Studio) -> Any:
             )
         if banner := _banner(studio):
             gr.HTML(banner, elem_id="banner")
-        question, forecast = gr.State(None), gr.State(None)
+        forecasts = Forecasts(studio, _TASK_TABS[0].task.kind)
+        tabs: dict[str, TaskTab] = {}
         with gr.Row(elem_id="body"):
             with gr.Column(scale=5, min_width=320), gr.Tabs() as switch:
-                with gr.Tab("Flux ControlNet", id="flux") as flux_tab:
-                    flux = FluxTab(studio)
-                with gr.Tab("SDXL inpainting", id="inpaint") as inpaint_tab:
-                    inpaint = InpaintTab(studio)
-                with gr.Tab("History", id="history") as tab:
-                    history = HistoryTab(studio, tab)
-                with gr.Tab("Hardware", id="hardware") as tab:
-                    hardware = HardwareTab(studio, tab, question)
+                for tab_type in _TASK_TABS:
+                    with gr.Tab(tab_type.title, id=tab_type.task.kind) as frame:
+                        tab = tab_type(studio)
+                    forecasts.follow(tab, [frame.select] if tabs else [frame.select, blocks.load])
+                    tabs[tab.kind] = tab
+                with gr.Tab("History", id="history") as frame:
+                    history = HistoryTab(studio, frame)
+                with gr.Tab("Hardware", id="hardware") as frame:
+                    hardware = HardwareTab(studio, frame, forecasts.question)
             with gr.Column(scale=2, min_width=320, elem_id="side"):
-                unloaded = _panel(studio, blocks, forecast)
+                unloaded = _panel(studio, blocks, forecasts.answer)
         gr.HTML(_licences(studio), elem_id="licences")
-        _forecasts(studio, flux, [blocks.load, flux_tab.select], question, forecast)
-        _forecasts(studio, inpaint, [inpaint_tab.select], question, forecast)
-        for event in (hardware.applied, unloaded):
-            on(
-                [event.success],
-                lambda values, request: _forecast(studio, values["question"], request),
-                {"question": question},
-                forecast,
-            )
-        for source in (flux.results, inpaint.results, history):
-            for button, target in ((source.to_flux, flux), (source.to_inpaint, inpaint)):
-                button.click(
-                    _sender(target, switch),
-                    source.chosen,
-                    [switch, *target.take_outputs],
-                    **PRIVATE,
-                )
-        _restoring(
-            {"flux": flux, "inpaint": inpaint},
-            switch,
-            [(restore.upload, restore), (history.restore.click, history.chosen)],
-        )
+        forecasts.renew_on(hardware.applied.success)
+        forecasts.renew_on(unloaded.success)
+        for tab in tabs.values():
+            _sending(tabs, switch, tab.results.sends, tab.results.chosen)
+        _sending(tabs, switch, history.sends, history.chosen)
+        _restoring(tabs, switch, restore.upload, restore)
+        _restoring(tabs, switch, history.restore.click, history.chosen)
         api.add_endpoints(studio, blocks)
+    intercept(blocks, keep_conversions)
     return blocks
 
 
@@ -111,62 +103,33 @@ def _panel(studio: Studio, blocks: Any, forecast: Any) -> Any:
     return unload.click(unloaded, api_name="unload", **PRIVATE)
 
 
-def _forecast(studio: Studio, question: Question | None, request: gr.Request) -> Any:
-    engine = studio.engine
-    try:
-        task, values = question or ("flux", {})
-        subject = engine.subject(task, values, is_owner(request), typical=True)
-        return engine.planner(subject, engine.hardware).plan()
-    except StudioError as cause:
-        return str(cause)
+def _sending(tabs: dict[str, TaskTab], switch: Any, buttons: dict[str, Any], chosen: Any) -> None:
+    def sender(target: TaskTab) -> Any:
+        def send(path: Path | None, request: gr.Request) -> Updates:
+            if path is None:
+                raise error("Choose a picture first.")
+            with explained():
+                return target.take(path, request) | {switch: gr.Tabs(selected=target.kind)}
+
+        return send
+
+    for task, button in buttons.items():
+        target = tabs[task]
+        button.click(sender(target), chosen, [switch, *target.inputs, target.filled], **PRIVATE)
 
 
-def _forecasts(studio: Studio, tab: Tab, triggers: list[Any], question: Any, forecast: Any) -> None:
-    def update(values: Form, request: gr.Request) -> tuple[Any, Any]:
-        try:
-            asked = tab.question(values)
-        except StudioError as cause:
-            return gr.skip(), str(cause)
-        return asked, _forecast(studio, asked, request)
-
-    changes = [component.change for name, component in tab.sizing.items() if "weight" not in name]
-    on([*triggers, *changes], update, tab.sizing, [question, forecast], trigger_mode="always_last")
-
-
-def _sender(target: Tab, switch: Any) -> Any:
-    def send(path: Path | None, request: gr.Request) -> dict[Any, Any]:
-        if path is None:
-            raise error("Choose a picture first.")
+def _restoring(tabs: dict[str, TaskTab], switch: Any, trigger: Any, source: Any) -> None:
+    def restore(path: str | Path) -> Updates:
         with explained():
-            return target.take(path, request) | {switch: gr.Tabs(selected=target.kind)}
+            request = request_of(read_record(Path(path)))
+            if (tab := tabs.get(request.kind)) is None:
+                raise error(f"The page has no tab for {request.kind}. Use the command line for it.")
+            updates = tab.restore(request)
+        gr.Info("Settings restored. A PNG does not hold its input pictures or mask.")
+        return updates | {switch: gr.Tabs(selected=tab.kind)}
 
-    return send
-
-
-def _restoring(tabs: dict[str, Tab], switch: Any, sources: list[tuple[Any, Any]]) -> None:
-    not_settings = ("image", "strokes", "original", "mask_file")
-
-    def restore(path: str | Path) -> dict[Any, Any]:
-        with explained():
-            record = read_record(Path(path))
-            tab = tabs[record["pipeline"]]
-            try:
-                values = tab.restored(record)
-            except (KeyError, TypeError, ValueError, IndexError):
-                raise BadInput(f"The settings in '{Path(path).name}' are damaged.") from None
-        gr.Info("Settings restored. A PNG does not hold its input picture or mask.")
-        return {tab.form[name]: value for name, value in values.items()} | {
-            switch: gr.Tabs(selected=tab.kind)
-        }
-
-    outputs = [
-        c
-        for tab in tabs.values()
-        for name, c in tab.form.items()
-        if not name.startswith(not_settings)
-    ]
-    for trigger, source in sources:
-        trigger(restore, source, [switch, *outputs], **PRIVATE)
+    outputs = [widget for tab in tabs.values() for widget in (*tab.form.values(), tab.filled)]
+    trigger(restore, source, [switch, *outputs], **PRIVATE)
 
 
 def _banner(studio: Studio) -> str:
@@ -183,8 +146,9 @@ def _banner(studio: Studio) -> str:
         parts.append(
             "These are <b>toy demo models</b> that draw shapes at 64 pixels. They know red, "
             "orange, yellow, green, cyan, blue, purple, pink, white and black, and circle, square, "
-            "triangle, diamond and star, as in “a red star on blue”. For FLUX.1 and SDXL, start on "
-            "NVIDIA GPUs, without <code>--demo</code> and with <code>HF_TOKEN</code> set."
+            "triangle, diamond and star, as in “a red star on blue”. Without a control picture, "
+            "the toy Flux gets only the colours right. For the real models, start on NVIDIA GPUs, "
+            "without <code>--demo</code> and with <code>HF_TOKEN</code> set."
         )
     notice = f'<p class="{"demo" * settings.demo}">{" ".join(parts)}</p>' if parts else ""
     return (

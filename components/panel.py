@@ -8,6 +8,7 @@ from app.engine.status import HISTORY_SECONDS, GpuStatus, Loaded, Status
 from app.events import Done
 from app.planning import Card, Plan
 from app.planning.plan import GpuForecast
+from app.planning.strategies import STRATEGIES
 from app.protocol import Cell
 from app.units import memory_text, seconds_text, transfer_text
 
@@ -156,9 +157,9 @@ def _map(loaded: Loaded) -> str:
     for number, group in enumerate(loaded.groups, 1):
         for rank, cells in enumerate(group):
             captions = [f"Copy {number} of {len(loaded.groups)}"] * (len(loaded.groups) > 1)
-            if plan.strategy == "tensor":
+            if plan.divided:
                 captions.append(f"slice {rank + 1} of {len(group)} of each block")
-            elif plan.strategy == "guidance":
+            elif STRATEGIES[plan.strategy].splits_batch:
                 captions.append(("the unprompted half", "the prompted half")[rank])
             caption = ", ".join(captions)
             sections.append(

@@ -1,4 +1,4 @@
-"""A tab's Generate and Cancel, its progress, and its pictures."""
+"""A tab's job: its progress, its pictures, and the buttons that send one to another tab."""
 
 import base64
 import contextlib
@@ -9,25 +9,34 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from PIL import Image
 
 from app.engine import OWNER
 from app.engine.wording import progress_text
 from app.events import Cancelled, Done, Failed, Progress
-from app.requests import Request
+from app.imaging.control import Size
+from app.imaging.reading import read_picture
+from app.requests import EditRequest, FluxRequest, InpaintRequest, Request
 from app.units import seconds_text
 from components.job_stream import JobView, follow
-from components.studio import PRIVATE, Form, Studio, error, named, visitor_of
+from components.pictures import for_screen
+from components.studio import PRIVATE, Form, Studio, error, named, on, visitor_of
 
 _PREVIEW_SIDE = 192
+_COMPARED_SIDE = 2048
+_SENDS = {
+    EditRequest.kind: "Edit this",
+    InpaintRequest.kind: "Inpaint this",
+    FluxRequest.kind: "Steer Flux with this",
+}
 
 
-def buttons(kind: str) -> tuple[Any, Any]:
-    with gr.Row(elem_classes="actions"):
-        generate = gr.Button(
-            "Generate", variant="primary", scale=3, min_width=120, elem_id=f"{kind}-generate"
-        )
-        cancel = gr.Button("Cancel", scale=1, min_width=90, elem_id=f"{kind}-cancel")
-    return generate, cancel
+def send_buttons(source: str) -> dict[str, Any]:
+    """By the task that each sends the chosen picture to."""
+    return {
+        task: gr.Button(label, size="sm", min_width=100, elem_id=f"{source}-to-{task}")
+        for task, label in _SENDS.items()
+    }
 
 
 class Results:
@@ -46,14 +55,36 @@ class Results:
         )
         self.status = gr.HTML(elem_id=f"{kind}-status")
         self.paths, self.chosen, self.request = gr.State([]), gr.State(None), gr.State(None)
-        with gr.Row(visible=False) as self._sends:
-            self.to_inpaint = gr.Button(
-                "Inpaint this", size="sm", min_width=120, elem_id=f"{kind}-to-inpaint"
-            )
-            self.to_flux = gr.Button(
-                "Steer Flux with this", size="sm", min_width=120, elem_id=f"{kind}-to-flux"
-            )
+        with gr.Row(visible=False, elem_classes="sends") as self._send_row:
+            self.sends = send_buttons(kind)
         self.gallery.select(choose, self.paths, self.chosen, **PRIVATE)
+
+    def compare_with(self, before: Callable[[Any, Size], Image.Image | None]) -> None:
+        """Adds a slider. ``before`` gives a request's own picture, at the size of its result."""
+        slider = gr.ImageSlider(
+            label="Before and after",
+            interactive=False,
+            visible=False,
+            format="png",
+            max_height=420,
+            elem_id=f"{self._kind}-compare",
+            buttons=["fullscreen"],
+        )
+
+        def compare(values: Form, request: gr.Request) -> Any:
+            if not (values["made_by"] and values["after"]):
+                return gr.skip()
+            after = read_picture(values["after"]).flattened()
+            if (original := before(values["made_by"], after.size)) is None:
+                return gr.update(value=None, visible=False)
+            pair = tuple(
+                self._studio.files.show(visitor_of(request), for_screen(image, _COMPARED_SIDE))
+                for image in (original, after)
+            )
+            return gr.update(value=pair, visible=True)
+
+        inputs = {"made_by": self.request, "after": self.chosen}
+        on([self.chosen.change], compare, inputs, slider, trigger_mode="always_last")
 
     def bind(
         self, cancel: Any, form: Form, make_request: Callable[[Form], Request]
@@ -88,7 +119,7 @@ class Results:
                             updates |= {
                                 self.paths: paths,
                                 self.chosen: paths[-1],
-                                self._sends: gr.update(visible=True),
+                                self._send_row: gr.update(visible=True),
                             }
                         yield updates
             except gr.Error as refusal:
@@ -118,7 +149,7 @@ class Results:
                 self.paths,
                 self.chosen,
                 self.request,
-                self._sends,
+                self._send_row,
             ]
             return trigger(start, set(form.values()), outputs, **PRIVATE)
 

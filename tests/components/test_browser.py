@@ -7,6 +7,7 @@ import pytest
 from PIL import Image, ImageCms
 from playwright.sync_api import expect
 
+from app import settings
 from app.imaging.metadata import read_record
 from app.settings import ASSETS
 from tests.components.serving import Server
@@ -37,8 +38,12 @@ def choose(page, label, option):
     page.get_by_role("option", name=option, exact=True).click()
 
 
+def upload(page, box, path):
+    page.locator(f"#{box} input[type=file]").set_input_files(path)
+
+
 def start_flux(page, prompt):
-    page.locator("#flux-image input[type=file]").set_input_files(SHAPES)
+    upload(page, "flux-image", SHAPES)
     field(page, "Prompt").fill(prompt)
     expect(page.locator("#flux-maps img")).to_have_count(1)
 
@@ -64,6 +69,85 @@ def uploads_over_three_ticks(page):
     return [address for address in addresses if "/upload" in address]
 
 
+def test_a_first_prompt_needs_no_picture_and_pictures_can_come_and_go(page, studio, tmp_path):
+    strength, control_map = field(page, "number input for Strength"), page.locator("#flux-maps img")
+    press(page, "Unload the models")
+    field(page, "Prompt").fill("red shapes on white")
+    (from_text,) = generate(page, studio, "flux")
+    assert (read_record(from_text)["controls"], read_record(from_text)["strength"]) == ([], None)
+    expect(page.locator("#panel .map")).to_contain_text("Transformer")
+    expect(page.locator("#panel")).not_to_contain_text("ControlNet")
+    expect(strength).to_be_hidden()
+
+    upload(page, "flux-init", SHAPES)
+    strength.fill("0.1")
+    (redrawn,) = generate(page, studio, "flux")
+    assert read_record(redrawn)["strength"] == 0.1
+    assert np.abs(pixels(redrawn) - pixels(SHAPES)).mean() < 10
+    upload(page, "flux-image", SHAPES)
+    expect(control_map).to_be_visible()
+    expect(page.locator("#panel")).to_contain_text("ControlNet")
+
+    upload(page, "top", from_text)  # restoring takes away the pictures that it did without
+    expect(control_map).to_be_hidden()
+    expect(strength).to_be_hidden()
+    (tmp_path / "notes.png").write_text("not a picture")
+    upload(page, "flux-init", tmp_path / "notes.png")
+    expect(page.locator(".toast-wrap")).to_contain_text("'notes.png' is not a picture")
+    expect(page.locator("#flux-init img")).to_have_count(0)
+    (again,) = generate(page, studio, "flux")
+    assert difference(pixels(again), pixels(from_text)) == 0
+
+
+def test_edit_a_picture_then_its_result_and_find_it_in_history(page, studio):
+    circle, triangle = (pixels(SHAPES)[..., channel] < 100 for channel in (0, 2))
+    press(page, "Edit", "tab")
+    press(page, "Generate")
+    expect(page.locator("#edit-status")).to_contain_text("image is missing")
+    press(page, "Try: make the circle red")
+    expect(page.locator("#edit-compare img")).to_have_count(2)
+    shown = page.locator("#edit-image img")
+    before = shown.get_attribute("src")
+    press(page, "Edit this")
+    expect(shown).not_to_have_attribute("src", before)
+    field(page, "Instruction").fill("make the triangle green")
+    (made,) = generate(page, studio, "edit")
+    assert [colour_in(Image.open(made), part) for part in (circle, triangle)] == ["red", "green"]
+
+    page.reload()
+    press(page, "History", "tab")
+    page.locator("#history .thumbnail-item").first.click()
+    page.locator("#history-to-edit").click()
+    expect(shown).to_have_attribute("src", re.compile(made.name))
+    upload(page, "top", made)
+    expect(field(page, "Instruction")).to_have_value("make the triangle green")
+    upload(page, "edit-image-3", SHAPES)
+    expect(page.locator("#edit-image-3 img")).to_be_visible()
+    generate(page, studio, "edit")
+    expect(page.locator("#edit-status")).to_contain_text("the 2 side by side")
+
+
+def test_inpainting_with_flux_takes_its_advice_and_hides_what_is_for_sdxl(page, studio):
+    press(page, "SDXL inpainting", "tab")
+    press(page, "Size and sampling")
+    field(page, "Negative prompt").fill("blue")
+    press(page, "Model and LoRAs")
+    choose(page, "Model", "Demo Flux")
+    expect(field(page, "number input for Guidance")).to_have_value("3.5")
+    expect(field(page, "Negative prompt")).to_be_hidden()
+    expect(field(page, "Sampler")).to_be_hidden()
+    slide(page, "Steps", 2)
+    field(page, "Model").click()  # a look at the list is not a choice
+    field(page, "Prompt").click()
+    (made,) = generate(page, studio, "inpaint", button="Try: yellow")
+    assert (read_record(made)["model"], read_record(made)["steps"]) == ("demo-flux", 2)
+    expect(field(page, "number input for Steps")).to_have_value("2")
+    expect(page.locator("#inpaint-status .notice")).to_have_count(0)
+    choose(page, "Model", "Demo inpainting")
+    expect(field(page, "Negative prompt")).to_have_value("blue")
+    expect(field(page, "number input for Guidance")).to_have_value("1.5")
+
+
 def test_steer_flux_with_my_own_picture_and_watch_the_panel(page, studio):
     expect(page.locator("#banner")).to_contain_text("No GPU was found. Running on 2 virtual GPUs")
     press(page, "Unload the models")
@@ -72,7 +156,7 @@ def test_steer_flux_with_my_own_picture_and_watch_the_panel(page, studio):
     press(page, "Size and sampling")
     choose(page, "Size", "128x128")
     expect(page.locator("#panel .forecast-text").last).not_to_have_text(forecast)
-    choose(page, "Size", "Follow the picture")
+    choose(page, "Size", "Automatic")
 
     start_flux(page, "green shapes on a white background")
     press(page, "Second control")
@@ -167,11 +251,16 @@ def test_use_the_files_i_own(page, studio):
 def test_make_many_and_find_them_again(page, studio, tmp_path):
     hostile = "<img src=x onerror=document.title='run'> pink"
     (tmp_path / "list.txt").write_text(f"red\r\n\r\n{hostile}\r\n", encoding="utf-16")
+    (tmp_path / "old.txt").write_text("un café très <b>chaud</b> à Genève", encoding="cp1252")
     start_flux(page, "")
     press(page, "Batch")
-    with page.expect_file_chooser() as chooser:
-        press(page, "Open a list of prompts")
-    chooser.value.set_files(tmp_path / "list.txt")
+    for name, notice in (("old.txt", "which is a guess.*<b>chaud"), ("list.txt", "^$")):
+        with page.expect_file_chooser() as chooser:
+            press(page, "Open a list of prompts")
+        chooser.value.set_files(tmp_path / name)
+        expect(page.locator("#flux-list-notice")).to_have_text(
+            re.compile(notice), use_inner_text=True
+        )
     expect(field(page, "Prompt")).to_have_value(f"red\n{hostile}")
     slide(page, "Count", 2)
     press(page, "Size and sampling")
@@ -199,6 +288,15 @@ def test_make_many_and_find_them_again(page, studio, tmp_path):
     expect(field(page, "Negative prompt")).to_have_value("blue")
     expect(field(page, "Sampler")).to_have_value("ddim")
 
+    upload(page, "top", STORED / "flux-v1.png")
+    expect(field(page, "Prompt")).to_have_value("a green star on black")
+    upload(page, "flux-image", SHAPES)
+    expect(page.locator("#flux-maps img")).to_have_count(2)
+    (made,) = generate(page, studio, "flux")
+    stored, restored = read_record(STORED / "flux-v1.png"), read_record(made)
+    del stored["run"]
+    assert {key: restored[key] for key in stored} == stored
+
 
 def test_cancel_stops_a_job_but_closing_the_owners_tab_does_not(page, studio):
     start_flux(page, "red")
@@ -218,6 +316,7 @@ def test_cancel_stops_a_job_but_closing_the_owners_tab_does_not(page, studio):
 
 
 def test_the_hardware_tab_plans_and_applies_and_nothing_overflows_a_phone(page, studio):
+    start_flux(page, "")
     press(page, "Hardware", "tab")
     expect(page.locator("#hardware-plan")).to_contain_text("The guidance strategy is for SDXL only")
     choose(page, "Plan for", "a10g-largex2")
@@ -226,6 +325,11 @@ def test_the_hardware_tab_plans_and_applies_and_nothing_overflows_a_phone(page, 
         page.locator("#hardware-strategy").get_by_text(strategy).click()
         press(page, "Apply")
         expect(page.locator("#panel .verdict")).to_contain_text(strategy)
+        restarted = settings.restore_hardware(
+            settings.load({"virtual_gpus": "2"}, {}), lambda _: None, pytest.fail
+        )
+        # The page starts with stages on virtual GPUs, so that choice needs no storing.
+        assert (restarted.hardware.strategy == "replicas") == (strategy == "replicas")
     page.set_viewport_size({"width": 390, "height": 800})
     page.wait_for_function("document.documentElement.scrollWidth <= 390")
 
