@@ -74,7 +74,10 @@ def workload(stack, request, **options):
 def lora_shapes(stack, rank, mark):
     """On the denoiser's linear layers with the mark in their paths, and on CLIP's attention."""
     shapes = {}
-    for name, wanted in ((stack.denoiser, mark), ("text_encoder", "_proj")):
+    marks = {stack.denoiser: mark}
+    if stack.networks["text_encoder"].class_name.startswith("CLIP"):
+        marks["text_encoder"] = "_proj"
+    for name, wanted in marks.items():
         for path, layer in loading.build(stack.networks[name]).named_modules():
             if isinstance(layer, torch.nn.Linear) and wanted in path:
                 shapes[f"{name}.{path}.lora_A.weight"] = rank, layer.in_features
