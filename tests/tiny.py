@@ -135,6 +135,14 @@ def flux_parts(**transformer):
     }
 
 
+def attentive(transformer):
+    """As built, attention is an even average, in which a reference picture hardly shows."""
+    for name, weight in transformer.named_parameters():
+        if name.endswith(("norm_q.weight", "to_v.weight")):
+            weight.mul_(5)
+    return transformer
+
+
 def qwen():
     """Deep enough to have the layers that klein reads, and two that it does not."""
     config = transformers.Qwen3Config(
@@ -168,12 +176,15 @@ def klein_parts():
         "axes_dims_rope": (2, 2, 2, 2),
         "guidance_embeds": False,
     }
+    denoiser = built(9, lambda: diffusers.Flux2Transformer2DModel(**transformer))
+    for layer in (denoiser.double_stream_modulation_img, denoiser.single_stream_modulation):
+        layer.linear.weight.mul_(15)  # or its gates would all but shut the prompt out
     return {
         "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
         "vae": autoencoder,
         "text_encoder": qwen(),
         "tokenizer": tokenizer,
-        "transformer": built(9, lambda: diffusers.Flux2Transformer2DModel(**transformer)),
+        "transformer": attentive(denoiser),
     }
 
 
@@ -225,7 +236,9 @@ def fill():
 
 
 def kontext():
-    return quiet(diffusers.FluxKontextPipeline(**flux_parts()))
+    parts = flux_parts()
+    attentive(parts["transformer"])
+    return quiet(diffusers.FluxKontextPipeline(**parts))
 
 
 def klein(distilled=True):

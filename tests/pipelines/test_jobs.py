@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from PIL import ImageOps
 from safetensors.torch import load_file
 
 from app.checkpoints import resolve
@@ -22,7 +23,7 @@ from app.worker import virtual
 from app.worker.runner import Runner
 from tests import jobs, tiny
 from tests.jobs import control, difference, pictures
-from tests.pipelines.cases import CASES, edit
+from tests.pipelines.cases import CASES, FIRST, SECOND, THIRD, edit
 from tests.planning.counting import SILENT
 
 
@@ -62,6 +63,20 @@ def test_random_placements_over_links_that_corrupt_every_direct_copy(models, nam
         runner.start(SILENT)
         assert difference(drawn(runner, resolved), expected) <= 1
     assert difference(expected, case.stock(prompt="dog")) > 1
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("klein-edit", {"image": [SECOND, FIRST, THIRD]}),
+        ("klein-edit", {"image": [FIRST, SECOND]}),
+        ("klein-guided", {"guidance_scale": 1.0}),
+        ("kontext", {"image": tiny.picture(seed=9)}),
+        ("fill", {"mask_image": ImageOps.invert(tiny.mask())}),
+    ],
+)
+def test_the_small_models_notice_what_the_comparisons_must(name, change):
+    assert difference(CASES[name].stock(), CASES[name].stock(**change)) > 2
 
 
 @pytest.mark.parametrize("name", CASES)
