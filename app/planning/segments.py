@@ -30,8 +30,8 @@ def segments_of(step: Step, *, whole_only: bool) -> Segments:
     def includes(units: Sequence[Sequence[int]]) -> np.ndarray:
         """[segment, buffer]: whether the segment has any of the units given for the buffer."""
         marks = np.zeros((unit_count + 1, len(buffers)), dtype=np.int16)
-        for column, own in enumerate(units):
-            marks[[unit + 1 for unit in own], column] = 1
+        rows = [unit + 1 for own in units for unit in own]
+        marks[rows, np.repeat(range(len(units)), [len(own) for own in units])] = 1
         marks_before = marks.cumsum(axis=0, dtype=np.int16)
         return marks_before[ends] > marks_before[starts]
 

@@ -1,6 +1,7 @@
 """Arranges one process on some cards, at a given level of memory saving."""
 
 import bisect
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -35,6 +36,34 @@ def _by_segment(by_unit: Iterable[float]) -> np.ndarray:
     """Entry [i, j] is the sum for units i to j - 1."""
     sums = np.cumsum([0, *by_unit])
     return sums[None, :] - sums[:, None]
+
+
+def _resident_bytes(footprint: Footprint, unit: Unit, streamed: frozenset[str]) -> int:
+    return sum(footprint.stored_bytes(p) for p in unit.pieces if p.name not in streamed)
+
+
+@functools.lru_cache(maxsize=4)  # it is the same for every order of the cards, and every budget
+def _segment_needs(footprint: Footprint, streamed: frozenset[str], tiled: bool) -> _SegmentNeeds:
+    """As ``card_needs`` does for one card, but for every segment at once."""
+    segments, step = footprint.segments, footprint.step
+
+    def streaming_bytes(units: Sequence[Unit]) -> int:
+        pieces = (piece for unit in units for piece in unit.pieces)
+        return footprint.largest_streamed_bytes(pieces, streamed)
+
+    stepping = segments.denoising_bytes + streaming_bytes(step.units)
+    denoising = footprint.pool_bytes(stepping, step.convolution_bytes)
+    denoising = np.where(_by_segment(1 for _ in step.units) > 0, denoising, 0)
+    decoding = segments.resting_bytes + footprint.decoding_bytes(tiled)
+    in_vae = np.maximum(decoding, footprint.encoding_bytes(tiled))
+    vae_pool = footprint.pool_bytes(in_vae, footprint.vae_convolution_bytes(tiled))
+    encoding_text = footprint.text_working_bytes + streaming_bytes(footprint.text)
+    return _SegmentNeeds(
+        weights_bytes=_by_segment(_resident_bytes(footprint, u, streamed) for u in step.units),
+        pool_bytes=denoising,
+        pool_with_vae_bytes=np.maximum(denoising, vae_pool),
+        text_pool_bytes=footprint.pool_bytes(encoding_text),
+    )
 
 
 def pinned_card(pins: Mapping[str, int], component: str) -> int | None:
@@ -171,9 +200,6 @@ class Stager:
                 seen.add(shape)
                 yield order
 
-    def _resident_bytes(self, unit: Unit, streamed: frozenset[str]) -> int:
-        return sum(self._stored[piece.name] for piece in unit.pieces if piece.name not in streamed)
-
     def _loose_text(self) -> list[Unit]:
         return [unit for unit in self.footprint.text if unit.component not in self.pins]
 
@@ -181,32 +207,10 @@ class Stager:
         self, order: Sequence[Card], streamed: frozenset[str], tiled: bool, least_units: int
     ) -> tuple[list[solver.Slot], list[int]]:
         """The solver's question: what each card could take, and what each text unit weighs."""
-        needs = self._segment_needs(streamed, tiled)
+        needs = _segment_needs(self.footprint, streamed, tiled)
         slots = [self._slot(card, needs, streamed, least_units) for card in order]
-        text = (self._resident_bytes(unit, streamed) for unit in self._loose_text())
+        text = (_resident_bytes(self.footprint, unit, streamed) for unit in self._loose_text())
         return slots, [_SCALE * size_bytes + 1 for size_bytes in text]
-
-    def _segment_needs(self, streamed: frozenset[str], tiled: bool) -> _SegmentNeeds:
-        """As ``card_needs`` does for one card, but for every segment at once."""
-        footprint, segments, step = self.footprint, self.footprint.segments, self.footprint.step
-
-        def streaming_bytes(units: Sequence[Unit]) -> int:
-            pieces = (piece for unit in units for piece in unit.pieces)
-            return footprint.largest_streamed_bytes(pieces, streamed)
-
-        stepping = segments.denoising_bytes + streaming_bytes(step.units)
-        denoising = footprint.pool_bytes(stepping, step.convolution_bytes)
-        denoising = np.where(self._unit_counts > 0, denoising, 0)
-        decoding = segments.resting_bytes + footprint.decoding_bytes(tiled)
-        in_vae = np.maximum(decoding, footprint.encoding_bytes(tiled))
-        vae_pool = footprint.pool_bytes(in_vae, footprint.vae_convolution_bytes(tiled))
-        encoding_text = footprint.text_working_bytes + streaming_bytes(footprint.text)
-        return _SegmentNeeds(
-            weights_bytes=_by_segment(self._resident_bytes(u, streamed) for u in step.units),
-            pool_bytes=denoising,
-            pool_with_vae_bytes=np.maximum(denoising, vae_pool),
-            text_pool_bytes=footprint.pool_bytes(encoding_text),
-        )
 
     def _slot(
         self, card: Card, needs: _SegmentNeeds, streamed: frozenset[str], least_units: int
@@ -217,7 +221,7 @@ class Stager:
             pins = (pinned_card(self.pins, unit.component) for unit in footprint.step.units)
             allowed &= _by_segment(pin not in (None, card.index) for pin in pins) == 0
         pinned_text = [u for u in footprint.text if self.pins.get(u.component) == card.index]
-        text_bytes = sum(self._resident_bytes(unit, streamed) for unit in pinned_text)
+        text_bytes = sum(_resident_bytes(footprint, unit, streamed) for unit in pinned_text)
         left_bytes = self.budgets[card.index] - text_bytes - needs.weights_bytes
 
         def room(left_bytes: np.ndarray, pool_bytes: np.ndarray, allowed: np.ndarray) -> np.ndarray:
@@ -228,7 +232,7 @@ class Stager:
 
         without_vae = room(left_bytes, needs.pool_bytes, allowed)
         with_vae = room(
-            left_bytes - self._resident_bytes(footprint.vae, streamed),
+            left_bytes - _resident_bytes(footprint, footprint.vae, streamed),
             needs.pool_with_vae_bytes,
             allowed & (self.pins.get("vae", card.index) == card.index),
         )
