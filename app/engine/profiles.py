@@ -2,10 +2,10 @@
 
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from app.checkpoints import Stack
-from app.engine.processes import WorkerFailed, ask_once
+from app.engine.processes import WorkerFailed, ask_once, never
 from app.errors import ModelError
 from app.planning import Host, Planner, Workload, profile_store
 from app.planning.profile import Profile, Subject
@@ -22,24 +22,33 @@ def planner(
     host: Host,
     hardware: Hardware,
     ceiling_bytes: Mapping[int, int] | None = None,
+    abandon: Callable[[], bool] = never,
 ) -> Planner:
-    """``ceiling_bytes`` bounds a GPU's budget, after an out-of-memory error."""
-    profiles = functools.partial(profiles_of, virtual=host.backend == "vgpu")
+    """``ceiling_bytes`` bounds a GPU's budget, after an out-of-memory error.
+
+    A model that is new to this machine is traced first, until ``abandon`` says otherwise.
+    """
+    profiles = functools.partial(_profiles_of, virtual=host.backend == "vgpu", abandon=abandon)
     return Planner(stack, work, host, hardware, profiles, ceiling_bytes)
 
 
-def profiles_of(subjects: Sequence[Subject], *, virtual: bool = False) -> list[Profile]:
+def _profiles_of(
+    subjects: Sequence[Subject], virtual: bool, abandon: Callable[[], bool]
+) -> list[Profile]:
     """Those that are not stored are traced in a process of their own, since that needs torch."""
     if not all(map(profile_store.find, subjects)):
         with _tracing:
             if missing := tuple(s for s in dict.fromkeys(subjects) if not profile_store.find(s)):
-                for subject, profile in zip(missing, _trace(missing, virtual), strict=True):
+                traced = _trace(missing, virtual, abandon)
+                for subject, profile in zip(missing, traced, strict=True):
                     profile_store.keep(subject, profile)
     return [*filter(None, map(profile_store.find, subjects))]
 
 
-def _trace(subjects: tuple[Subject, ...], virtual: bool) -> list[Profile]:
+def _trace(
+    subjects: tuple[Subject, ...], virtual: bool, abandon: Callable[[], bool]
+) -> list[Profile]:
     try:
-        return ask_once(Trace(subjects), _HANG_SECONDS, virtual=virtual)
+        return ask_once(Trace(subjects), _HANG_SECONDS, abandon=abandon, virtual=virtual)
     except WorkerFailed as error:  # which would be taken for the failure of a loaded pipeline
         raise ModelError(str(error)) from None

@@ -1,12 +1,14 @@
 """Footprints against the real classes, loaded and run by the workers' own code."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 from app import catalog
 from app.checkpoints import Selection, describe
+from app.checkpoints.synthetic import full_size
 from app.planning import MemorySaving, Workload, assumed
 from app.settings import Hardware
 from app.units import MIB
@@ -82,8 +84,14 @@ def assert_forecast_holds(counted, size):
         (lambda: counting.flux("union-pro"), "4x24GiB", [(2048, 2048)], {"controls": 2}),
         (lambda: counting.flux("xlabs-canny"), "2x40GiB", [(1536, 1536)], {}),
         (counting.flux, "8x24GiB", [(2048, 2048)], {"dtype": "float16", "fp8": True}),
+        (
+            lambda: full_size(Selection("klein-9b")),
+            "4x12GiB",
+            [(1024, 1024), (256, 256)],
+            {"job": partial(counting.editing, pictures=3)},
+        ),
     ],
-    ids=["flux", "sdxl", "two-controls", "xlabs", "fp8"],
+    ids=["flux", "sdxl", "two-controls", "xlabs", "fp8", "klein"],
 )
 def test_the_forecast_peak_is_near_the_counted_one(stack, cards, sizes, options):
     counted = Counted(stack(), cards, sizes[0], **options)

@@ -10,6 +10,7 @@ import pytest
 from app import catalog
 from app.checkpoints import Part, Selection, describe
 from app.engine import profiles
+from app.engine.processes import Abandoned
 from app.errors import BadInput
 from app.planning import Workload, assumed, profile_store
 from app.planning.profile import Subject, config_json
@@ -116,6 +117,12 @@ def test_a_new_model_is_traced_once_and_again_if_its_file_is_damaged(monkeypatch
 def test_what_cannot_be_traced_is_an_error_and_not_a_guess(changes, message):
     with pytest.raises(BadInput, match=message):
         profiles.planner(with_unet(**changes), Workload(64, 64), VIRTUAL, Hardware())
+
+
+def test_the_wait_for_a_trace_can_be_abandoned():
+    stack = with_unet(layers_per_block=4)
+    with pytest.raises(Abandoned):
+        profiles.planner(stack, Workload(64, 64), VIRTUAL, Hardware(), abandon=lambda: True)
 
 
 def test_a_catalog_plan_starts_no_process_and_imports_no_torch(pytestconfig, tmp_path):
