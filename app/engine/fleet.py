@@ -45,14 +45,19 @@ class Fleet:
             return self.measurements.applied_to(self._host)
 
     def planner(
-        self, stack: Stack, work: Workload, hardware: Hardware, host: Host | None = None
+        self,
+        stack: Stack,
+        work: Workload,
+        hardware: Hardware,
+        host: Host | None = None,
+        unwanted: Callable[[], bool] = never,
     ) -> Planner:
         """For this machine, unless another ``host`` is given."""
         ceilings = None if host else self._ceiling_bytes
         host = host or self.measurements.applied_to(self.host, hardware.via_host)
         # A server keeps its plan for whatever comes, so it plans for full use.
         work = replace(work, pictures=self._pictures or 2 * len(host.cards))
-        return profiles.planner(stack, work, host, hardware, ceilings)
+        return profiles.planner(stack, work, host, hardware, ceilings, unwanted)
 
     def place(self, job: Job, unwanted: Callable[[], bool]) -> tuple[Deployment, Plan]:
         """A deployment that can run the job, loading one if need be, and the job's plan on it."""
@@ -68,7 +73,7 @@ class Fleet:
         while True:
             if reused := self._reuse(job, stack):
                 return reused
-            planner = self.planner(stack, job.resolved.work, hardware)
+            planner = self.planner(stack, job.resolved.work, hardware, unwanted=unwanted)
             plan = job.attempt = planner.plan()
             self._download(job, stack, unwanted)  # first, so that its failure unloads nothing
             if self._make_room(job, stack, plan, unwanted):
