@@ -12,6 +12,7 @@ import pydantic
 from app import pipelines
 from app.engine import plans
 from app.engine.wording import progress_text
+from app.errors import BadInput
 from app.events import Cancelled, Failed
 from app.options import CONFIG, Options, Text
 from app.requests import FluxRequest, Request
@@ -142,7 +143,10 @@ def _plan(studio: Studio, query: _PlanQuery, owner: bool) -> dict[str, Any]:
     if query.controlnet and "controls" in pipelines.request_type(query.pipeline).options():
         values["controls"] = [{"controlnet": query.controlnet}]
     subject = engine.subject(query.pipeline, values, owner, typical=True)
-    host = plans.assumed_host(query.assume_gpus) if query.assume_gpus else None
+    try:
+        host = plans.assumed_host(query.assume_gpus) if query.assume_gpus else None
+    except BadInput as cause:
+        raise BadInput(f"assume_gpus: {cause}") from None
     planner = engine.planner(subject, Hardware() if host else engine.hardware, host)
     return plans.as_json(planner, plans.outcome(planner))
 

@@ -20,7 +20,7 @@ _EXAMPLES = {
     False: {"make it a snowy winter night": "house.png", "turn it into a photograph": "house.png"},
 }
 _MORE_PICTURES = ("Second picture", "Third picture")
-_KEYS = [f"image_{index}" for index in range(1 + len(_MORE_PICTURES))]
+_KEYS = [f"image_{index}" for index in range(EditRequest.options()["images"].most_items or 1)]
 
 
 class EditTab(TaskTab):

@@ -1,5 +1,6 @@
 """The Flux tab: a picture from text, which controls may steer and an init image may start."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ _MAPS = {
     "blur": "Blur",
     "none": "Ready-made map",
 }
+_FITS = {"crop": "Crop", "pad": "Pad"}
 _MODES = [(f"{i} {name}", i) for i, name in enumerate(catalog.CATALOG["union-pro"].modes)]
 # With and without the demo models: each prompt, and its control picture.
 _EXAMPLES: dict[bool, dict[str, str | None]] = {
@@ -70,17 +72,18 @@ class FluxTab(TaskTab):
                 self._buttons(list(self._examples))
             with gr.Column(min_width=300):
                 self.results = Results(studio, self.kind)
-                self._maps = gr.Gallery(
-                    label="Control map",
-                    elem_id="flux-maps",
-                    elem_classes="result",
-                    height=190,
-                    columns=2,
-                    object_fit="contain",
-                    interactive=False,
-                    buttons=["download"],
-                    visible=False,
-                )
+                with self._while_used("controls"):
+                    self._maps = gr.Gallery(
+                        label="Control map",
+                        elem_id="flux-maps",
+                        elem_classes="result",
+                        height=190,
+                        columns=2,
+                        object_fit="contain",
+                        interactive=False,
+                        buttons=["download"],
+                        visible=False,
+                    )
         with gr.Row(elem_classes="folds"):
             with gr.Column(min_width=300), self._while_used("controls"):
                 with gr.Accordion("Control", open=False):
@@ -96,35 +99,17 @@ class FluxTab(TaskTab):
                 with gr.Accordion("Size and sampling", open=False):
                     self._sampling()
                     with self._while_used("fit"):
-                        label, titles = (
-                            "If a picture has another shape",
-                            {"crop": "Crop", "pad": "Pad"},
-                        )
-                        fields.choice("fit", gr.Radio, label, titles)
+                        fields.choice("fit", gr.Radio, "If a picture has another shape", _FITS)
                 self._model_fold()
                 self._batch_fold()
 
     def _pictures(self, strength: float) -> None:
+        box = functools.partial(picture_box, self._studio, height=220)
         with gr.Row():
-            for fields, name, label, hint, elem_id in (
-                (
-                    self._controls[0],
-                    "image",
-                    "Control picture",
-                    "Flux follows its outlines.",
-                    "flux-image",
-                ),
-                (
-                    self.fields,
-                    "init_image",
-                    "Init image",
-                    "Flux redraws it, in part or whole.",
-                    "flux-init",
-                ),
-            ):
-                fields.add(
-                    name, picture_box(self._studio, label, f"Optional. {hint}", elem_id, 220)
-                )
+            hint = "Optional. Flux follows its outlines."
+            self._controls[0].add("image", box("Control picture", hint, "flux-image"))
+            hint = "Optional. Flux redraws it, in part or whole."
+            self.fields.add("init_image", box("Init image", hint, "flux-init"))
         with gr.Column(visible=False) as self._strength:
             self.fields.slider("strength", "Strength", strength, step=0.01)
 

@@ -10,9 +10,10 @@ from app.checkpoints.download import free_disk_bytes
 from app.engine import plans
 from app.engine.wording import download_text
 from app.errors import StudioError
+from app.options import Option
 from app.planning import PRESETS, Plan, Planner, report
 from app.planning.strategies import STRATEGIES
-from app.settings import COMPONENTS, DTYPES, Hardware, save_hardware
+from app.settings import COMPONENTS, DTYPES, OPTIONS, Hardware, save_hardware
 from app.units import GIB, seconds_text
 from components import panel
 from components.forecasts import Question, subject_of
@@ -92,8 +93,7 @@ class HardwareTab:
                 now["via_host"], label="Copy between GPUs through host memory"
             )
             form["block_cache"] = gr.Slider(
-                0,
-                1,
+                *Option("block_cache", OPTIONS["block_cache"].field).bounds or (),
                 now["block_cache"],
                 step=0.01,
                 label="First-block caching",

@@ -19,6 +19,7 @@ def studio(tmp_path_factory):
     folder = tmp_path_factory.mktemp("studio")
     (folder / "models").mkdir()
     shutil.copytree(ASSETS / "demo/flux", folder / "models/my-flux")
+    tiny.klein().save_pretrained(folder / "models/my-klein")
     save_file(
         tiny.lora(FluxPipeline.from_pretrained(ASSETS / "demo/flux")),
         folder / "models/style.safetensors",

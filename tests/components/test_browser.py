@@ -235,9 +235,10 @@ def test_use_the_files_i_own(page, studio):
     start_flux(page, "red shapes on white")
     press(page, "Size and sampling")
     field(page, "Seed").fill("1")
-    slide(page, "Steps", 2)
     press(page, "Model and LoRAs")
     choose(page, "Model", "my-flux")
+    expect(field(page, "number input for Steps")).to_have_value("28")  # as for FLUX.1-dev
+    slide(page, "Steps", 2)
     choose(page, "LoRA 1", "style.safetensors")
     (full,) = generate(page, studio, "flux")
     workers = studio.descendants()
@@ -246,6 +247,17 @@ def test_use_the_files_i_own(page, studio):
     assert (read_record(full)["model"], read_record(none)["loras"][0]["weight"]) == ("my-flux", 0)
     assert difference(pixels(full), pixels(none)) > 5
     assert studio.descendants() == workers
+
+    choose(page, "LoRA 1", "None")
+    choose(page, "Model", "my-klein")
+    expect(page.locator("#flux-text-only")).to_contain_text("draws from text alone")
+    expect(page.locator("#flux-image")).to_be_hidden()
+    expect(field(page, "number input for Steps")).to_have_value("4")
+    (made,) = generate(page, studio, "flux")  # the control picture would have been refused
+    assert read_record(made)["model"] == "my-klein"
+    choose(page, "Model", "Demo Flux")
+    expect(page.locator("#flux-image img")).to_be_visible()
+    expect(page.locator("#flux-maps img")).to_be_visible()
 
 
 def test_make_many_and_find_them_again(page, studio, tmp_path):

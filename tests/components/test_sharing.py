@@ -134,7 +134,7 @@ def test_a_wrong_type_gets_a_message_that_names_the_argument(visitors):
         ("flux_controlnet", {"steps": "many"}, "steps is 'many'"),
         ("restyle", {"image": SCENE, "amount": 2}, "amount is 2"),
         ("plan", {"assume_gpus": 2}, "assume gpus is 2"),
-        ("plan", {"assume_gpus": "99999999999999GiB"}, "too much memory"),
+        ("plan", {"assume_gpus": "99999999999999GiB"}, "assume_gpus: .* too much memory"),
         ("plan", {"pipeline": "video"}, "pipeline must be one of flux, inpaint, edit"),
     ):
         with pytest.raises(AppError, match=words):
