@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import nn
@@ -55,7 +55,7 @@ class Router:
         vars(model)[_ATTRIBUTE] = self
         self._class = type(model)
         if entries and hasattr(self._class, "device"):
-            model.__class__ = _at_home(self._class)
+            model.__class__ = _at_home(cast(Any, self._class))
         self.rewire()
 
     @staticmethod
