@@ -45,7 +45,7 @@ def read_prompts(path: Path, notify: Callable[[str], object] | None = None) -> t
     matches = charset_normalizer.from_bytes(
         data, threshold=_MOST_MESS, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )
-    match = next(filter(_is_utf_8, matches), matches.best())
+    match = max(matches, key=lambda match: _preference(match, matches[0]), default=None)
     if match is None or re.search("[\x00-\x08]", str(match)):
         raise not_text
     prompts = split_prompts(str(match))
@@ -56,6 +56,13 @@ def read_prompts(path: Path, notify: Callable[[str], object] | None = None) -> t
             "If that looks wrong, save the file as UTF-8, or paste its text into the page."
         )
     return prompts
+
+
+def _preference(match: CharsetMatch, best: CharsetMatch) -> tuple[bool, int, bool]:
+    """Code pages often tie on a short list. Then letters beat symbols, and Western is commonest."""
+    is_tied = (match.chaos, match.coherence) == (best.chaos, best.coherence)
+    letters = sum(map(str.isalpha, str(match))) if is_tied else -1
+    return _is_utf_8(match), letters, "cp1252" in match.could_be_from_charset
 
 
 def _is_utf_8(match: CharsetMatch) -> bool:

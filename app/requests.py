@@ -197,10 +197,13 @@ class Control(Options):
         return self.scale != 0
 
 
-def _with_a_controlnet(controls: Any) -> Any:
+def _wanted_controls(controls: Any) -> Any:
     def is_wanted(control: Any) -> bool:
         fields = vars(control) if isinstance(control, Control) else control
-        return not (isinstance(fields, Mapping) and fields.get("controlnet") == NO_CONTROLNET)
+        if not isinstance(fields, Mapping):
+            return True  # the field says what is wrong with it
+        is_empty = fields.get("scale") == 0 and fields.get("image") is None
+        return fields.get("controlnet") != NO_CONTROLNET and not is_empty
 
     return list(filter(is_wanted, controls)) if isinstance(controls, list | tuple) else controls
 
@@ -215,7 +218,7 @@ class FluxRequest(Request):
     controls: Annotated[
         tuple[Control, ...],
         Field(max_length=2, description="controls (give a flag twice for two controls)"),
-        BeforeValidator(_with_a_controlnet),
+        BeforeValidator(_wanted_controls),
     ] = ()
     init_image: Annotated[
         PictureSource | None, Field(description="a picture to start from, in place of noise")

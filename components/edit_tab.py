@@ -69,6 +69,10 @@ class EditTab(TaskTab):
         # Left out if there are none, so that the forecast is for the picture that will come.
         return super()._read(values) | ({"images": images} if images else {})
 
+    def _shown(self, request: EditRequest) -> Form:
+        """A picture that the request did without is cleared, as it would change the result."""
+        return super()._shown(request) | dict.fromkeys(_KEYS[len(request.images) :])
+
     def _sizing_keys(self) -> list[str]:
         return [*super()._sizing_keys(), *_KEYS]
 

@@ -26,6 +26,8 @@ _MAPS = {
     "blur": "Blur",
     "none": "Ready-made map",
 }
+_BOXES = _CONTROL, _SECOND_CONTROL, _INIT = "control_0_image", "control_1_image", "init_image"
+_PICTURE_NAMES = {_CONTROL: "a control picture", _INIT: "an init image"}
 _FITS = {"crop": "Crop", "pad": "Pad"}
 _MODES = [(f"{i} {name}", i) for i, name in enumerate(catalog.CATALOG["union-pro"].modes)]
 # With and without the demo models: each prompt, and its control picture.
@@ -54,6 +56,7 @@ class FluxTab(TaskTab):
         self._examples = _EXAMPLES[studio.settings.demo]
         self._controls = [Fields(Control, self.form, f"control_{index}_") for index in (0, 1)]
         first, second = self._controls
+        self.form["restored"] = gr.State(())  # the picture boxes that restored settings had used
         # The recommended values for a control and an init image.
         usual: Any = studio.engine.recommended(
             self.kind, {"controls": [{}], "init_image": Image.new("RGB", (1, 1))}, owner=True
@@ -69,6 +72,7 @@ class FluxTab(TaskTab):
                         "pictures, use the Edit tab.</p>",
                         elem_id="flux-text-only",
                     )
+                self._notice = gr.HTML(elem_id="flux-pictures-notice", visible=False)
                 self._buttons(list(self._examples))
             with gr.Column(min_width=300):
                 self.results = Results(studio, self.kind)
@@ -153,6 +157,11 @@ class FluxTab(TaskTab):
             control.picked("controlnet")(_advice_for_net, inputs, [*outputs, kind], **PRIVATE)
             kind.input(_advice_for_map, inputs, outputs, **PRIVATE)
         self._advise_on(self._controls[0].picked("controlnet"))
+        keys = ("unused", "restored", "second", *_BOXES)
+        watched = {key: self.form[key] for key in keys}
+        changes = [self.filled.change, *(widget.change for widget in watched.values())]
+        outputs = [self._notice, self.form["restored"]]
+        on(changes, _picture_notice, watched, outputs, trigger_mode="always_last")
         on(triggers, self._show_maps, self.form, self._maps, trigger_mode="always_last")
 
     def _taken(self, path: Path, request: gr.Request) -> Updates:
@@ -169,8 +178,10 @@ class FluxTab(TaskTab):
         """A picture that the request did without is cleared, as it would change the result."""
         values = super()._shown(request) | {"second": len(request.controls) > 1}
         for fields, control in zip(self._controls, [*request.controls, None, None], strict=False):
-            values |= fields.shown(control) | ({} if control else {fields.key("image"): None})
-        return values | ({} if request.init_image else {"init_image": None})
+            values |= fields.shown(control)
+        uses = {_CONTROL: bool(request.controls), _INIT: request.init_image is not None}
+        values |= {key: None for key, is_used in uses.items() if not is_used}
+        return values | {"restored": tuple(key for key, is_used in uses.items() if is_used)}
 
     def _sizing_keys(self) -> list[str]:
         own = [c.key(name) for c in self._controls for name in ("image", "controlnet", "scale")]
@@ -203,6 +214,22 @@ class FluxTab(TaskTab):
             picture = read_picture(control.image)
             made = studio.engine.control_maps.make(picture, control, size, asked.fit)
             yield studio.files.show(visitor_of(request), made), f"{width}x{height}"
+
+
+def _picture_notice(values: Form, request: gr.Request) -> tuple[Any, tuple[str, ...]]:
+    """Every picture is optional, so Generate cannot refuse one that is missing or unused."""
+    missing = tuple(key for key in values["restored"] if values[key] is None)
+    if "controls" in values["unused"]:
+        is_hidden = values[_CONTROL] or values[_INIT]
+        text = is_hidden and "Your picture is not used. To use it, choose a FLUX.1 model."
+    elif missing:
+        names = " and ".join(_PICTURE_NAMES[key] for key in missing)
+        text = f"The restored settings were used with {names}. Add what is missing to match them."
+    else:
+        has_own = values["second"] and values[_SECOND_CONTROL]
+        text = has_own and "The second control uses its own picture, under Second control."
+    shown = gr.update(value=f'<p class="notice">{text or ""}</p>', visible=bool(text))
+    return shown, gr.skip() if missing == values["restored"] else missing
 
 
 def _advice_for_map(net: str, first_net: str, preprocess: str) -> tuple[float, float]:

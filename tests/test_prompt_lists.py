@@ -23,7 +23,10 @@ def test_a_list_as_editors_save_it(tmp_path, encoding, newline):
     ("encoding", "prompts"),
     [
         ("cp1250", ("żółty kot śpi na słońcu", "czerwona łódź na jeziorze", "zażółć gęślą jaźń")),
+        ("cp1250", ("żółty kot na łące", "stary młyn o świcie")),
         ("cp1251", ("рыжий кот",)),
+        ("cp1252", ("un café à Paris",)),
+        ("cp1252", ("un niño pequeño en la montaña", "un camión viejo al atardecer")),
         ("cp932", ("窓辺で眠る猫", "夕暮れの古い家と川")),
     ],
 )

@@ -227,6 +227,12 @@ def test_the_file_reaches_a_command_and_is_named_when_it_is_in_the_way(cli, file
     assert (code, errors) == (2, f"error: gpus names GPU 2. The GPUs are 0, 1. {file} sets gpus.\n")
 
 
+def test_a_name_that_only_starts_like_a_setting_does_not_name_the_file():
+    chosen = Settings(from_file=frozenset({"demo"}))
+    message = "demo-flux is a Flux model."
+    assert settings.naming_the_file(message, chosen) == message
+
+
 def test_settings_are_plain_values_that_read_nothing(monkeypatch):
     monkeypatch.setenv("SHARD_FP8", "1")
     chosen = Settings(hardware=Hardware(cap={0: GIB}), auth=("team", "hunter2"), owner_key="sesame")

@@ -60,6 +60,7 @@ class Engine:
         self.resolver.check_limits(request)
         make_map = functools.partial(self.control_maps.make, update=update)
         resolved = self.resolver.resolve(request, visitor == OWNER, make_map)
+        resolved.pipeline.check_job(resolved.inputs)
         folder = folder or history.folder_of(self.settings.data_dir, visitor)
         loras = self._lora_copies.take(resolved.inputs.loras)
         inputs, work = (

@@ -9,36 +9,54 @@ from app import pipelines
 from app.checkpoints.download import download_bytes
 from app.engine.resolve import Chosen, Resolved, Resolver
 from app.errors import DoesNotFit
+from app.imaging.control import Size
+from app.imaging.reading import read_picture
 from app.pipelines.pipeline import no_map
 from app.planning import PRESETS, Host, Plan, Planner, assumed, report
-from app.requests import Values
+from app.requests import Example, Request, Values
 from app.units import parse_cards
+
+_SQUARE = 16, 16
 
 
 def subject(
     resolver: Resolver, task: str, values: Values, owner: bool = True, *, typical: bool = False
 ) -> Resolved:
-    """A request resolved as a job's would be, with blank squares for the pictures that it lacks.
+    """A request resolved as a job's would be, with stand-ins for the pictures that it lacks.
 
     ``typical`` also adds the optional ones that such a job usually has.
     """
     request_type = pipelines.request_type(task)
-    request = request_type(**request_type.with_examples(values, _blank))
+    request = request_type(**request_type.with_examples(values, _stand_in(_SQUARE)))
+    chosen = resolver.choose(request, owner)
+    side = chosen.stack.native_size
+    stand_in = _stand_in(_shape_of_pictures(request, values) or (side, side))
     if typical:
-        values = resolver.choose(request, owner).pipeline.typical(values, _blank)
-        request = request_type(**request_type.with_examples(values, _blank))
+        values = chosen.pipeline.typical(values, stand_in)
+    request = request_type(**request_type.with_examples(values, stand_in))
     return resolver.resolve(request, owner, no_map)
 
 
 def recommended(resolver: Resolver, task: str, values: Values, owner: bool) -> Chosen:
     """With the model's values for those left open. Unlike a subject, it need not fit the limits."""
     request_type = pipelines.request_type(task)
-    chosen = resolver.choose(request_type(**request_type.with_examples(values, _blank)), owner)
+    request = request_type(**request_type.with_examples(values, _stand_in(_SQUARE)))
+    chosen = resolver.choose(request, owner)
     return replace(chosen, request=chosen.pipeline.complete(chosen.request, chosen.stack))
 
 
-def _blank(name: str) -> Image.Image:
-    return Image.new("RGB", (16, 16), "white")  # as a mask, it covers everything
+def _shape_of_pictures(request: Request, given: Values) -> Size | None:
+    """A picture and its mask must have one shape, whichever of them is given."""
+    for name, option in request.options().items():
+        if option.is_picture and not option.is_list and given.get(name) is not None:
+            return read_picture(getattr(request, name), name.replace("_", " ")).rgb.size
+    return None
+
+
+def _stand_in(shape: Size) -> Example:
+    """Two white quarters on a diagonal: as a mask, it reaches every edge, inverted or not."""
+    quarters = Image.frombytes("L", (2, 2), bytes([255, 0, 0, 255]))
+    return lambda name: quarters.resize(shape, Image.Resampling.NEAREST)
 
 
 def assumed_host(text: str) -> Host:

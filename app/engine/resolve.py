@@ -1,12 +1,14 @@
 """Completes a request: who may use which model, the limits, and then its pipeline's own steps."""
 
 import secrets
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from app import catalog, pipelines
 from app.checkpoints import Selection, Stack, describe
+from app.checkpoints.headers import Shapes
 from app.checkpoints.kinds import lora_shapes
 from app.checkpoints.library import Choice, Library
 from app.checkpoints.lora_sizes import lora_sizes
@@ -16,7 +18,7 @@ from app.imaging.control import Size
 from app.pipelines.pipeline import MakeMap, Pipeline
 from app.planning import Workload
 from app.prepared import Prepared
-from app.requests import MAX_SEED, Request
+from app.requests import MAX_SEED, Lora, Request
 from app.settings import Settings
 
 _MOST_LORAS = 8
@@ -47,9 +49,11 @@ class Resolver:
         self.library = Library(settings)
 
     def choices(self, task_or_kind: str, owner: bool) -> list[Choice]:
-        """The models for a task, or the parts of a kind such as vae or lora."""
-        kinds = pipelines.kinds_of(task_or_kind) or (task_or_kind,)
-        return self.library.of_kind(*kinds, owner=owner)
+        """A task's models, its default first; or the parts of a kind such as vae or lora."""
+        if not (kinds := pipelines.kinds_of(task_or_kind)):
+            return self.library.of_kind(task_or_kind, owner=owner)
+        default = catalog.default(*kinds, demo=self.settings.demo).name
+        return sorted(self.library.of_kind(*kinds, owner=owner), key=lambda c: c.name != default)
 
     def reference(self, name: str | None, task_or_kind: str, owner: bool) -> str:
         """A visitor's text is only looked up in a list; it never reaches the disk or the Hub."""
@@ -92,9 +96,9 @@ class Resolver:
             self._check_size(request.size, stack)
         inputs = pipeline.prepare(request, stack, make_map)
         self._check_size(inputs.size, stack)
-        sizes = lora_sizes(lora_shapes(Path(lora.source)) for lora in loras)
-        work = replace(pipeline.workload(inputs, stack), loras=sizes)
-        notices = tuple(pipeline.notices(chosen.request, stack))
+        shapes = [lora_shapes(Path(lora.source)) for lora in loras]
+        work = replace(pipeline.workload(inputs, stack), loras=lora_sizes(shapes))
+        notices = (*pipeline.notices(chosen.request, stack), *_lora_notices(loras, shapes, stack))
         return Resolved(request, chosen.selection, stack, pipeline, inputs, work, notices)
 
     def check_limits(self, request: Request) -> None:
@@ -121,4 +125,13 @@ class Resolver:
             near = "x".join(str(max(1, round(side / multiple)) * multiple) for side in size)
             raise BadInput(
                 f"size {width}x{height}: each side must be a multiple of {multiple}. Try {near}."
+            )
+
+
+def _lora_notices(loras: Sequence[Lora], shapes: Sequence[Shapes], stack: Stack) -> Iterator[str]:
+    for lora, own in zip(loras, shapes, strict=True):
+        for encoder in lora_sizes([own]).keys() & set(stack.family.text_encoders_without_loras):
+            yield (
+                f"LoRA {Path(lora.source).name} has a part for {encoder}, which is left out. "
+                f"In {stack.family.title}, that encoder takes no LoRA."
             )

@@ -35,6 +35,8 @@ class Family(ABC):
     batches_guidance = False  # classifier-free guidance is one call with a batch of two
     has_block_cache = False
     takes_controlnets = False
+    loads_part_of_a_wrong_lora = False  # diffusers does, so the worker checks each layer first
+    text_encoders_without_loras: tuple[str, ...] = ()  # diffusers drops that part of a file
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()

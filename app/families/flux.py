@@ -50,6 +50,8 @@ class Flux(Family):
     tokenizers = ("tokenizer", "tokenizer_2")
     half_precision = "bfloat16"
     has_block_cache = True
+    loads_part_of_a_wrong_lora = True
+    text_encoders_without_loras = ("text_encoder_2",)
     takes_controlnets = True
 
     def kind_of_folder(self, pipeline_class: str | None, denoiser: Config) -> str:

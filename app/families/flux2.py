@@ -17,6 +17,7 @@ TEXT_LAYERS = (9, 18, 27)  # whose outputs, side by side, are the prompt's embed
 # One more than it reads, since a model's last hidden state has been through the final norm.
 _LOADED_LAYERS = max(TEXT_LAYERS) + 1
 _TEXT_WIDTH_4B = 7680
+_PIPELINE_CLASSES = ("Flux2KleinPipeline", "Flux2KleinInpaintPipeline")
 
 
 class Flux2(Family):
@@ -37,8 +38,16 @@ class Flux2(Family):
     pipeline_options = ("is_distilled",)
     catalog_options = MappingProxyType({"is_distilled": True})
     half_precision = "bfloat16"
+    loads_part_of_a_wrong_lora = True
+    text_encoders_without_loras = text_encoders
 
     def kind_of_folder(self, pipeline_class: str | None, denoiser: Config) -> str:
+        # The KV variant has the same networks, but was trained to attend in another way.
+        if pipeline_class not in (None, *_PIPELINE_CLASSES):
+            raise ModelError(
+                f"The model is made for a {pipeline_class}, which is not supported. Use a plain "
+                "klein model, such as klein-4b or klein-9b."
+            )
         return "flux2"
 
     def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from PIL import Image
 
 from app.checkpoints import Stack
-from app.imaging.control import size_like
+from app.imaging.control import Size, size_like
 from app.imaging.reading import read_picture
 from app.pipelines.pipeline import MakeMap, Pipeline
 from app.planning import Workload
@@ -24,13 +24,17 @@ class Editing(Pipeline[EditRequest, EditInputs]):
     def prepare(self, request: EditRequest, stack: Stack, make_map: MakeMap) -> EditInputs:
         pictures = [read_picture(image).flattened() for image in request.images]
         shape = pictures[0].size if pictures else (1, 1)
-        size = request.size or size_like(shape, stack.native_size, stack.size_multiple)
+        size = request.size or self.automatic_size(shape, stack.native_size, stack.size_multiple)
         # A reference costs as much as a result of its size, so a small result gets small ones.
         side = stack.native_size
         if request.size:
             side = min(side, math.isqrt(size[0] * size[1]))
         references = self.references(pictures, side, stack.size_multiple)
         return EditInputs(**self.basics(request, size), references=tuple(references))
+
+    def automatic_size(self, shape: Size, side: int, multiple: int) -> Size:
+        """That of the first picture's reference, so that the result lines up with it."""
+        return size_like(shape, side, multiple)
 
     @abstractmethod
     def references(

@@ -1,5 +1,6 @@
 """FLUX.1 from text or from a picture, with up to two controls."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from app import catalog
@@ -25,6 +26,19 @@ class Flux(Pipeline[FluxRequest, FluxInputs]):
         """One control, unless the values say otherwise."""
         says = any(values.get(name) is not None for name in ("controls", "init_image", "strength"))
         return values if says else {**values, "controls": [{}]}
+
+    def notices(self, request: FluxRequest, stack: Stack) -> Iterator[str]:
+        request = self.complete(request, stack)
+        steps = steps_run(given_or(request.steps, 1), given_or(request.strength, 1.0))
+        for control in request.controls:
+            start, end = control.start, given_or(control.end, 1.0)
+            # diffusers' rule: a step is steered only if all of it lies between the two.
+            steers = any(start <= i / steps and (i + 1) / steps <= end for i in range(steps))
+            if control.is_on and not steers:
+                yield (
+                    f"A control has no effect, as no step of {steps} lies wholly between its "
+                    f"start ({start}) and end ({end}). Widen them, or add steps."
+                )
 
     def advice(self, request: FluxRequest, stack: Stack) -> catalog.Entry:
         entry = advice_for(request.model, stack)

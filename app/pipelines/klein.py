@@ -1,5 +1,6 @@
 """FLUX.2 klein, which edits pictures, and draws from text alone."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from PIL import Image
@@ -7,12 +8,12 @@ from PIL import Image
 from app import catalog
 from app.checkpoints import Stack
 from app.errors import BadInput
-from app.imaging.control import fitted_region, size_like
+from app.imaging.control import Size, fitted_region, size_like
 from app.pipelines.editing import Editing
 from app.pipelines.pipeline import MakeMap, Pipeline
 from app.planning import Workload
 from app.prepared import EditInputs
-from app.requests import EditRequest, FluxRequest
+from app.requests import EditRequest, FluxRequest, Request
 
 # diffusers' pipeline refuses a reference outside these, and shrinks one with more pixels.
 _LEAST_SIDE, _MOST_STRETCH, _MOST_PIXELS = 64, 8, 1024 * 1024
@@ -23,8 +24,14 @@ class KleinEdit(Editing):
     kinds = ("flux2",)
     worker = "app.worker.pipelines.klein"
 
+    def notices(self, request: EditRequest, stack: Stack) -> Iterator[str]:
+        return _guidance_notices(request, stack)
+
     def advice(self, request: EditRequest, stack: Stack) -> catalog.Entry:
         return _for_distillation(super().advice(request, stack), stack)
+
+    def automatic_size(self, shape: Size, side: int, multiple: int) -> Size:
+        return _accepted_size(shape, side, multiple)
 
     def references(
         self, pictures: list[Image.Image], side: int, multiple: int
@@ -40,6 +47,9 @@ class KleinText(Pipeline[FluxRequest, EditInputs]):
     kinds = ("flux2",)
     worker = KleinEdit.worker
     unused_options = ("controls", "init_image", "strength", "fit")
+
+    def notices(self, request: FluxRequest, stack: Stack) -> Iterator[str]:
+        return _guidance_notices(request, stack)
 
     def advice(self, request: FluxRequest, stack: Stack) -> catalog.Entry:
         return _for_distillation(super().advice(request, stack), stack)
@@ -63,11 +73,16 @@ def _for_distillation(entry: catalog.Entry, stack: Stack) -> catalog.Entry:
     return replace(entry, steps=_BASE_STEPS, guidance=_BASE_GUIDANCE)
 
 
+def _guidance_notices(request: Request, stack: Stack) -> Iterator[str]:
+    if stack.options.get("is_distilled") and (request.guidance or 0) > 1:
+        yield "This klein model is distilled, so guidance has no effect on it."
+
+
 def _passes(inputs: EditInputs, stack: Stack) -> int:
     return 2 if inputs.guidance > 1 and not stack.options.get("is_distilled") else 1
 
 
-def _accepted_size(shape: tuple[int, int], side: int, multiple: int) -> tuple[int, int]:
+def _accepted_size(shape: Size, side: int, multiple: int) -> Size:
     size = size_like(shape, side, multiple)
     short, long = (max(_LEAST_SIDE, length) for length in sorted(size))
     long = min(long, _MOST_STRETCH * short, _MOST_PIXELS // short // multiple * multiple)

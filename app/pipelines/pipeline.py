@@ -59,6 +59,9 @@ class Pipeline(ABC, Generic[R, P]):
         """What decides its memory and time. The engine adds the LoRAs."""
         return Workload(*inputs.size, inputs.steps, controls=0, guided=False)
 
+    def check_job(self, inputs: P) -> None:
+        """Raises BadInput for what can be planned, but not drawn."""
+
     def finisher(self, request: R, stack: Stack) -> Finisher:
         """From the model's picture to the user's. It may hold a large photo, so it is made late."""
         return lambda drawn: drawn

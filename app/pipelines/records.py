@@ -12,6 +12,7 @@ from app.pipelines import request_type
 from app.requests import Request
 
 _OF_THE_JOB = ("prompts", "count")  # a picture has one prompt, and no count
+_BLANK = Image.new("RGB", (1, 1))
 
 
 def record_of(
@@ -36,6 +37,8 @@ def _stored(holder: Options, public_name: Callable[[str], str]) -> Record:
         value = getattr(holder, name)
         if option.group:
             record[name] = [_stored(item, public_name) for item in value]
+        elif option.is_picture and option.is_list:
+            record[f"{name}_count"] = len(value)
         elif not (option.is_picture or name in _OF_THE_JOB):
             record[name] = public_name(value) if option.model and value else value
     return record
@@ -51,7 +54,7 @@ def request_of(record: Record) -> Request:
         values = _known(task, record | {"loras": loras}) | {"prompts": [record.get("prompt", "")]}
         if record.get("auto_size"):
             values["size"] = None
-        return task(**task.with_examples(values, lambda _: Image.new("RGB", (1, 1))))
+        return task(**task.with_examples(values, lambda _: _BLANK))
     except (KeyError, TypeError, AttributeError):
         raise BadInput("The picture's settings are damaged. Use the PNG as it was saved.") from None
 
@@ -60,7 +63,10 @@ def _known(holder: type[Options], record: Mapping[str, Any]) -> dict[str, Any]:
     """Never a picture: a record comes from anybody, and must not name a file to read."""
     values = {}
     for name, option in holder.options().items():
-        if name in record and not (option.is_picture or name in _OF_THE_JOB):
+        if option.is_picture and option.is_list:
+            most = option.most_items or 1
+            values[name] = [_BLANK] * min(record.get(f"{name}_count", most), most)
+        elif name in record and not (option.is_picture or name in _OF_THE_JOB):
             group = option.group
             values[name] = [_known(group, item) for item in record[name]] if group else record[name]
     return values

@@ -12,9 +12,16 @@ class SdxlInpaint(Inpainting):
     worker = "app.worker.pipelines.sdxl_inpaint"
 
     def workload(self, inputs: InpaintInputs, stack: Stack) -> Workload:
-        if not (steps := int(inputs.steps * inputs.strength)):
+        steps = max(1, _steps_run(inputs))
+        return Workload(*inputs.size, steps, controls=0, guided=inputs.guidance > 1, encodes=2)
+
+    def check_job(self, inputs: InpaintInputs) -> None:
+        if not _steps_run(inputs):
             raise BadInput(
                 f"{inputs.steps} steps at strength {inputs.strength} leave no step to run. "
                 "Raise steps or strength."
             )
-        return Workload(*inputs.size, steps, controls=0, guided=inputs.guidance > 1, encodes=2)
+
+
+def _steps_run(inputs: InpaintInputs) -> int:
+    return int(inputs.steps * inputs.strength)

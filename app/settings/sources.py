@@ -125,7 +125,7 @@ def _of_a_space(environment: Mapping[str, str]) -> dict[str, Any]:
 
 def naming_the_file(message: str, settings: Settings) -> str:
     """A refusal that speaks of a setting from the file also says where that is."""
-    names = sorted(settings.from_file & set(re.findall(r"\w+", message)))
+    names = sorted(settings.from_file & set(re.findall(r"\w[\w-]*", message)))
     if not names:
         return message
     return f"{message} {settings.config or default_config_file()} sets {', '.join(names)}."

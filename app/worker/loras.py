@@ -1,7 +1,8 @@
 """Keeps a loaded pipeline's LoRAs as a request wants them. The model's own weights never move."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from app.checkpoints.lora_sizes import lora_sizes
 from app.errors import BadInput
 from app.requests import Lora
 from app.worker.strategies.hooks import Divides
+
+_LAYER_KEY = re.compile(r"(?P<layer>.+)\.(lora_(?P<half>[AB])\.weight|lokr_\w+)")
 
 
 class Loras:
@@ -58,25 +61,45 @@ class Loras:
             self._division.connect()
 
     def _load_one(self, path: Path, name: str) -> None:
-        channels = self._denoiser.config.in_channels
         mismatch = BadInput(
             f"LoRA {path.name} was made for another model. Choose one for "
             f"{self._stack.family.title}, and for a model of this size."
         )
+        file = {"weight_name": path.name, "local_files_only": True}
         try:
-            self._pipe.load_lora_weights(
-                str(path.parent), weight_name=path.name, adapter_name=name, local_files_only=True
-            )
+            if self._stack.family.loads_part_of_a_wrong_lora:
+                self._check_layers(self._pipe.lora_state_dict(str(path.parent), **file), path)
+            self._pipe.load_lora_weights(str(path.parent), adapter_name=name, **file)
+        except BadInput:
+            raise
         except Exception as error:
             raise mismatch from error
-        if self._denoiser.config.in_channels != channels:
-            # Not a BadInput: the model has been rebuilt, so this worker must end.
-            raise RuntimeError(f"{path.name} is a Flux Control LoRA, which is not supported.")
         # Two families have a CLIP, so that part of the other one's LoRA does load.
         takers = [part for part, names in self._pipe.get_list_adapters().items() if name in names]
         for_denoiser = lora_sizes([lora_shapes(path)]).keys() - set(self._stack.text_encoders)
         if not takers or (for_denoiser and self._stack.denoiser not in takers):
             raise mismatch
+
+    def _check_layers(self, converted: Mapping[str, torch.Tensor], path: Path) -> None:
+        """diffusers would skip a layer that the model lacks, and rebuild one that is too narrow."""
+        layers = dict(self._denoiser.named_modules(prefix=self._stack.denoiser))
+        for key, weight in converted.items():
+            if not (found := _LAYER_KEY.fullmatch(key)):
+                continue
+            layer = layers.get(found["layer"])
+            if layer is None:
+                # Only blocks count: a LoRA for dev suits schnell, which has no guidance embedding.
+                if "transformer_blocks." in key:
+                    raise ValueError(f"The model has no {found['layer']}.")
+            elif found["half"] == "B" and weight.shape[0] != layer.out_features:
+                raise ValueError(f"{key} has the shape {tuple(weight.shape)}.")
+            elif found["half"] == "A" and weight.shape[1] > layer.in_features:
+                if not found["layer"].endswith(".x_embedder"):
+                    raise ValueError(f"{key} has the shape {tuple(weight.shape)}.")
+                raise BadInput(
+                    f"LoRA {path.name} was made for a model with more input channels. One for Flux "
+                    "Fill needs a Fill model, and Flux Control LoRAs are not supported."
+                )
 
     @contextlib.contextmanager
     def _whole_layers(self) -> Iterator[None]:

@@ -45,6 +45,14 @@ def test_a_damaged_folder_says_what_is_wrong(models, tmp_path, damage, words):
         resolve(Selection(str(tmp_path / "mine")))
 
 
+def test_a_klein_for_another_pipeline_is_refused_and_not_listed(models, tmp_path):
+    index = shutil.copytree(models / "klein", tmp_path / "kv") / "model_index.json"
+    index.write_text(index.read_text().replace("Flux2KleinPipeline", "Flux2KleinKVPipeline"))
+    with pytest.raises(ModelError, match="Flux2KleinKVPipeline, which is not supported"):
+        resolve(Selection(str(index.parent)))
+    assert "kv" not in [choice.name for choice in Library(Settings(models_dir=tmp_path)).choices]
+
+
 @pytest.mark.parametrize(
     ("kind", "model", "net", "words"),
     [

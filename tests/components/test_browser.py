@@ -98,6 +98,12 @@ def test_a_first_prompt_needs_no_picture_and_pictures_can_come_and_go(page, stud
     (again,) = generate(page, studio, "flux")
     assert difference(pixels(again), pixels(from_text)) == 0
 
+    notice = page.locator("#flux-pictures-notice")
+    upload(page, "top", redrawn)
+    expect(notice).to_contain_text("were used with an init image")
+    upload(page, "flux-init", SHAPES)
+    expect(notice).to_be_hidden()
+
 
 def test_edit_a_picture_then_its_result_and_find_it_in_history(page, studio):
     circle, triangle = (pixels(SHAPES)[..., channel] < 100 for channel in (0, 2))
@@ -125,6 +131,9 @@ def test_edit_a_picture_then_its_result_and_find_it_in_history(page, studio):
     expect(page.locator("#edit-image-3 img")).to_be_visible()
     generate(page, studio, "edit")
     expect(page.locator("#edit-status")).to_contain_text("the 2 side by side")
+    upload(page, "top", made)  # which was made from one picture
+    expect(page.locator("#edit-image-3 img")).to_have_count(0)
+    expect(shown).to_be_visible()
 
 
 def test_inpainting_with_flux_takes_its_advice_and_hides_what_is_for_sdxl(page, studio):
@@ -252,6 +261,7 @@ def test_use_the_files_i_own(page, studio):
     choose(page, "Model", "my-klein")
     expect(page.locator("#flux-text-only")).to_contain_text("draws from text alone")
     expect(page.locator("#flux-image")).to_be_hidden()
+    expect(page.locator("#flux-pictures-notice")).to_contain_text("Your picture is not used")
     expect(field(page, "number input for Steps")).to_have_value("4")
     (made,) = generate(page, studio, "flux")  # the control picture would have been refused
     assert read_record(made)["model"] == "my-klein"

@@ -7,11 +7,12 @@ from dataclasses import replace
 import pytest
 import torch
 from PIL import ImageOps
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from app.checkpoints import resolve
 from app.engine import profiles
 from app.engine.resolve import Resolver
+from app.errors import BadInput
 from app.events import Progress, Saved
 from app.imaging.metadata import read_record
 from app.pipelines import records
@@ -160,3 +161,37 @@ def test_the_fp8_and_block_cache_switches_reach_the_new_jobs(models):
             runner.start(SILENT)
             made.append(drawn(runner, resolved))
         assert 0 < abs(made[0] - made[1]).mean() < 10
+
+
+def _blocks_only(weights):
+    return {key: value for key, value in weights.items() if "transformer_blocks" in key}
+
+
+def _one_block_further(weights):
+    last = max(int(key.split(".")[2]) for key in weights if ".transformer_blocks." in key)
+    old, new = (f".transformer_blocks.{index}." for index in (last, last + 1))
+    return {key.replace(old, new): value for key, value in weights.items()}
+
+
+@pytest.mark.parametrize(
+    ("model", "made_for", "change", "words"),
+    [
+        ("klein", "flux", _blocks_only, "made for another model"),
+        ("flux", "klein", _blocks_only, "made for another model"),
+        ("flux", "klein", dict, "made for another model"),
+        ("klein", "klein", _one_block_further, "made for another model"),
+        ("flux", "fill", dict, "needs a Fill model"),
+    ],
+)
+def test_a_lora_that_fits_only_in_part_is_refused(models, tmp_path, model, made_for, change, words):
+    file = tmp_path / "other.safetensors"
+    weights = tiny.lora(getattr(tiny, made_for)())
+    save_file(change({k: v for k, v in weights.items() if k.startswith("transformer")}), file)
+    request = jobs.flux(model=model, controls=())
+    runner, resolved = loaded(models, request, assumed([2**28], "vgpu"), Hardware())
+    runner.start(SILENT)
+    before = drawn(runner, resolved)
+    with_lora = replace(resolved, inputs=replace(resolved.inputs, loras=(Lora(str(file)),)))
+    with pytest.raises(BadInput, match=words):
+        drawn(runner, with_lora)
+    assert difference(drawn(runner, resolved), before) == 0
