@@ -180,8 +180,10 @@ class Options:
             name = list(cls.options())[name]
         shown = reprlib.repr(error["input"])
         if (option := cls.options().get(name)) is None:
-            what = shown if name is None else reprlib.repr(name)
-            return f"{what} is not a {cls.label}option. Use {', '.join(cls.options())}."
+            known = ", ".join(cls.options())
+            if name is None:
+                return f"{shown} is not a {cls.label.strip() or 'request'}. One has {known}."
+            return f"{reprlib.repr(name)} is not a {cls.label}option. Use {known}."
         label = f"{cls.label}{name}".replace("_", " ")
         item = inside[0] if inside and isinstance(inside[0], int) else None
         if option.is_picture and (error["type"] == "missing" or error["input"] is None):
@@ -190,6 +192,8 @@ class Options:
             return f"There are {len(error['input'])} {label}. Use at most {option.most_items}."
         if (item is None or error["type"] == "missing") and (option.is_list or option.shown.parts):
             return f"{label} is {shown}. Use {option.shown.expected or 'a list'}."
+        if option.is_list and item is not None:  # one item, as its flag and argument are named
+            label = option.public_name.replace("_", " ")
         if option.shown.parts and item is not None:
             label = f"{label} {option.shown.parts[item]}"
         if option.choices:

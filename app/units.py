@@ -34,7 +34,7 @@ def parse_cards(text: str, default_bytes: int | None = None) -> tuple[int, ...]:
         if default_bytes and not count and size.isdecimal():
             count, size_bytes = size, default_bytes
         else:
-            count, size_bytes = count or "1", parse_bytes(size)
+            count, size_bytes = count or "1", parse_bytes(size) if size else 0
         cards = int(count) if re.fullmatch(r"\d{1,6}", count) else 0
         if not (size_bytes and 0 < cards <= MAX_CARDS - len(sizes)):
             raise BadInput(

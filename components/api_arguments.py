@@ -96,7 +96,8 @@ def _single(option: Option, required: bool) -> Argument:
 def _items(option: Option, group: type[Options], given: Mapping[str, Any]) -> Iterator[Any]:
     inner = group.options()
     first = {name: given[o.public_name] for name, o in inner.items() if o.public_name in given}
-    if any(value != inner[name].default for name, value in first.items()):  # clients send defaults
+    # Clients send the defaults. False equals 0, but is not one.
+    if any(value is False or value != inner[name].default for name, value in first.items()):
         yield first
     shared_pictures = {name: value for name, value in first.items() if inner[name].is_picture}
     # Never a picture: its text would name a file on the server.
@@ -106,6 +107,7 @@ def _items(option: Option, group: type[Options], given: Mapping[str, Any]) -> It
         item = given.get(name, {})
         if not (isinstance(item, dict) and set(item) <= set(allowed)):
             raise BadInput(f"{name} must be an object with any of {', '.join(allowed)}.")
+        _check_item(name, group, item)
         pictures = {
             picture.name: given[ordinal + picture.public_name]
             for picture in _pictures(group)
@@ -113,6 +115,14 @@ def _items(option: Option, group: type[Options], given: Mapping[str, Any]) -> It
         }
         if item or pictures:
             yield shared_pictures | pictures | item
+
+
+def _check_item(argument: str, group: type[Options], item: Mapping[str, Any]) -> None:
+    """By itself, so that a complaint is not taken to be about the first item."""
+    try:
+        group(**{picture.name: Path() for picture in _pictures(group)}, **item)
+    except BadInput as error:
+        raise BadInput(f"{argument}: {error}") from None
 
 
 def _spread_group(option: Option) -> type[Options] | None:

@@ -138,6 +138,7 @@ class FluxTab(TaskTab):
         self._start_on(self._generate.click)
         for button, (prompt, file) in zip(self._tries, self._examples.items(), strict=True):
             self._try_picture(button, prompt, file)
+        self.form[_SECOND_CONTROL].upload(lambda: True, None, self.form["second"], **PRIVATE)
         start = self.fields["init_image"]
         on(
             [start.change, self.filled.change],
@@ -225,6 +226,8 @@ def _picture_notice(values: Form, request: gr.Request) -> tuple[Any, tuple[str, 
     elif missing:
         names = " and ".join(_PICTURE_NAMES[key] for key in missing)
         text = f"The restored settings were used with {names}. Add what is missing to match them."
+    elif values["second"] and not (values[_CONTROL] or values[_SECOND_CONTROL]):
+        text = "The second control has no picture, so it is not used."
     else:
         has_own = values["second"] and values[_SECOND_CONTROL]
         text = has_own and "The second control uses its own picture, under Second control."

@@ -17,7 +17,7 @@ from app.settings import COMPONENTS, DTYPES, OPTIONS, Hardware, save_hardware
 from app.units import GIB, seconds_text
 from components import panel
 from components.forecasts import Question, subject_of
-from components.studio import Form, Studio, is_owner, on, visitor_of
+from components.studio import PRIVATE, Form, Studio, is_owner, on, visitor_of
 
 _OWN = "This machine"
 _AS_NAMED = ("strategy", "prefer", "dtype", "fp8", "compile", "via_host", "block_cache")
@@ -51,6 +51,7 @@ class HardwareTab:
         on([tab.select], self._current, {}, [*chosen, self.apply])
         on([tab.select, *changes], self._outlook, form, outlook, trigger_mode="always_last")
         self.applied = on([self.apply.click], self._apply, form, applied)
+        self.applied.failure(lambda: "", None, applied, **PRIVATE)
 
     def _controls(self) -> None:
         form, labelled = self._form, [(f"GPU {card.index}", card.index) for card in self._cards]
@@ -103,9 +104,8 @@ class HardwareTab:
     def _values(self, hardware: Hardware) -> Form:
         values = {name: getattr(hardware, name) for name in _AS_NAMED}
         values["gpus"] = list(hardware.gpus or (card.index for card in self._cards))
-        values |= {
-            f"cap_{card.index}": hardware.cap.get(card.index, 0) / GIB for card in self._cards
-        }
+        for card in self._cards:  # rounded, since a cap is kept in whole bytes
+            values[f"cap_{card.index}"] = round(hardware.cap.get(card.index, 0) / GIB, 6)
         return values | {f"pin_{name}": hardware.pin.get(name, -1) for name in COMPONENTS}
 
     def _hardware(self, values: Form, own_cards: bool = True) -> Hardware:

@@ -44,13 +44,15 @@ class MaskEditor:
 
 def showing(files: Files, visitor: str, picture: Path, mask: Path | None) -> dict[str, Any]:
     """The canvas's value for a screen-sized copy of a picture."""
-    shown, layers = for_screen(read_picture(picture).flattened()), []
+    shown = for_screen(read_picture(picture).flattened())
+    # Even an empty one: a new layer ends the editor's history, so Undo cannot bring back the
+    # last picture, which the job would know nothing of.
+    layer = Image.new("RGBA", shown.size, (*_BRUSH, 0))
     if mask:
-        layer = Image.new("RGBA", shown.size, _BRUSH)
         alpha = Image.fromarray(read_mask(mask).astype(np.uint8) * 160)
         layer.putalpha(alpha.resize(shown.size, Image.Resampling.NEAREST))
-        layers.append(files.show(visitor, layer))
-    return {"background": files.show(visitor, shown), "layers": layers, "composite": None}
+    background, painted_layer = (files.show(visitor, image) for image in (shown, layer))
+    return {"background": background, "layers": [painted_layer], "composite": None}
 
 
 def painted(layers: list[str]) -> Image.Image | None:

@@ -34,7 +34,7 @@ MASKED = {"image": "a.png", "mask": "b.png"}
         (FluxRequest, {"size": (8, 64)}, "size width is 8. Use a whole number from 16 to 16384."),
         (FluxRequest, {"size": 512}, "size is 512. Use WIDTHxHEIGHT."),
         (FluxRequest, {"prompts": "cat"}, "prompts is 'cat'. Use a list of at least one prompt."),
-        (FluxRequest, {"prompts": ["\udcff"]}, "prompts is '\\udcff'. Use text, in UTF-8."),
+        (FluxRequest, {"prompts": ["\udcff"]}, "prompt is '\\udcff'. Use text, in UTF-8."),
         (FluxRequest, {"model": 3}, "model is 3. Use text"),
         (FluxRequest, {"loras": {"a": "x"}}, "LoRA weight is 'x'. Use a number from -4 to 4."),
         (FluxRequest, {"loras": "a"}, "loras is 'a'. Use a map of names to weights"),

@@ -1,5 +1,6 @@
 """People's daily jobs, in Chromium, on two virtual GPUs."""
 
+import io
 import re
 
 import numpy as np
@@ -59,6 +60,16 @@ def generate(page, studio, kind, count=1, button="Generate"):
     return studio.pictures()[before:]
 
 
+def paint_a_stroke(page):
+    page.locator("#inpaint-editor").get_by_label("Brush", exact=True).click()
+    box = page.locator("#inpaint-editor canvas").first.bounding_box()
+    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    page.mouse.move(x - 20, y)
+    page.mouse.down()
+    page.mouse.move(x + 20, y, steps=4)
+    page.mouse.up()
+
+
 def uploads_over_three_ticks(page):
     """A page that is left alone must not send its pictures again and again."""
     addresses = []
@@ -103,6 +114,10 @@ def test_a_first_prompt_needs_no_picture_and_pictures_can_come_and_go(page, stud
     expect(notice).to_contain_text("were used with an init image")
     upload(page, "flux-init", SHAPES)
     expect(notice).to_be_hidden()
+    press(page, "Second control")
+    upload(page, "flux-image-2", SHAPES)
+    expect(field(page, "Use a second control")).to_be_checked()
+    expect(notice).to_contain_text("uses its own picture")
 
 
 def test_edit_a_picture_then_its_result_and_find_it_in_history(page, studio):
@@ -198,13 +213,7 @@ def test_fix_part_of_a_phone_photo_by_painting(page, studio, tmp_path):
     with page.expect_response(re.compile(r"file=.*\.png")):
         page.locator("#inpaint-image input[type=file]").set_input_files(tmp_path / "photo.jpg")
     page.wait_for_timeout(2000)  # the editor gives no sign that it has drawn the picture
-    page.locator("#inpaint-editor").get_by_label("Brush", exact=True).click()
-    box = page.locator("#inpaint-editor canvas").first.bounding_box()
-    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-    page.mouse.move(x - 20, y)
-    page.mouse.down()
-    page.mouse.move(x + 20, y, steps=4)
-    page.mouse.up()
+    paint_a_stroke(page)
     assert uploads_over_three_ticks(page) == []
     field(page, "Prompt").fill("yellow")
     expect(page.locator("#inpaint-status .failed")).to_be_visible()
@@ -222,6 +231,22 @@ def test_fix_part_of_a_phone_photo_by_painting(page, studio, tmp_path):
     page.locator("#inpaint-to-flux").click()
     expect(page.locator("#flux-image img")).to_be_visible()
     assert uploads_over_three_ticks(page) == []
+
+
+def test_undo_takes_back_a_stroke_but_never_the_picture(page, tmp_path):
+    press(page, "SDXL inpainting", "tab")
+    editor = page.locator("#inpaint-editor")
+    for colour in ("blue", "lime"):
+        Image.new("RGB", (64, 64), colour).save(tmp_path / f"{colour}.png")
+        with page.expect_response(re.compile(r"file=.*\.png")):
+            upload(page, "inpaint-image", tmp_path / f"{colour}.png")
+        page.wait_for_timeout(2000)  # the editor gives no sign that it has drawn the picture
+    paint_a_stroke(page)
+    undo = editor.get_by_role("button", name="Undo")
+    undo.click()
+    expect(undo).to_be_disabled()
+    with Image.open(io.BytesIO(editor.screenshot())) as shown:
+        assert shown.getpixel((shown.width // 2, shown.height // 3))[:3] == (0, 255, 0)
 
 
 def test_examples_work_in_one_click(page, studio):

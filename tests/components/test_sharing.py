@@ -130,7 +130,7 @@ def test_a_wrong_type_gets_a_message_that_names_the_argument(visitors):
         ("sdxl_inpaint", {"image": SCENE, "mask": MASK, "whole": "false"}, "whole is 'false'"),
         ("sdxl_inpaint", {"image": SCENE, "mask": "mask.png"}, "mask must be an uploaded file"),
         ("edit", {"third_image": [SCENE]}, "third_image must be an uploaded file"),
-        ("flux_controlnet", {"prompt": 5}, "prompts is 5"),
+        ("flux_controlnet", {"prompt": 5}, "prompt is 5"),
         ("flux_controlnet", {"steps": "many"}, "steps is 'many'"),
         ("restyle", {"image": SCENE, "amount": 2}, "amount is 2"),
         ("plan", {"assume_gpus": 2}, "assume gpus is 2"),
