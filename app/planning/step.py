@@ -10,7 +10,7 @@ from app.planning.profile import Amount, Moments, Port, Profile, TracedUnit, lar
 from app.planning.subjects import StackProfiles, lora_on
 
 _SUMMING = 0.75  # just after a ControlNet has returned, when its residuals join the first's
-# A pipeline holds the latents that the denoiser takes, and the parts that it joined them from.
+# A pipeline holds the latents and prompts that the denoiser takes, and what it made them from.
 _INPUT_COPIES = 2
 # The last prediction, the new latents, a preview's guess, and the scheduler's float32 copy.
 _PREDICTION_COPIES = 5
@@ -145,8 +145,7 @@ def _add_pipeline_tensors(
     prompt = denoiser.batch_share * sum(port.size_bytes.fixed for port in arguments)
     latents = denoiser.port_bytes(arguments) - prompt
     held = _INPUT_COPIES * latents + _PREDICTION_COPIES * prediction
-    # Each pass has its own prompt, and a batch is joined from prompts that stay.
-    held += denoiser.times * denoiser.profile.batch * prompt
+    held += _INPUT_COPIES * denoiser.times * prompt  # each pass has its own
     held /= denoiser.batch_share  # a rank holds the whole batch, although it runs a part
     shared = {port.name for port in arguments}
     for net in controlnets:

@@ -1,7 +1,7 @@
 """Limits, caches, and running out."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import psutil
 import pytest
@@ -14,7 +14,7 @@ from app.engine.processes import WorkerFailed, use_expandable_segments
 from app.engine.status import Watcher
 from app.errors import BadInput, DoesNotFit
 from app.events import Done, Notice
-from app.planning import Workload, assumed
+from app.planning import Host, Workload, assumed
 from app.protocol import Draw
 from app.settings import Hardware
 from app.units import MIB
@@ -29,6 +29,14 @@ from tests.planning import counting, rigs
 RETRY = Notice("GPU 0 ran out of memory. Trying again with more headroom.")
 
 
+@dataclass(frozen=True)
+class LyingHost(Host):
+    lie_bytes: int = 0
+
+    def reserve_bytes(self, hardware):
+        return -self.lie_bytes
+
+
 def lying_engine(engines, share):
     """One card with only a share of the room needed, though the planner is told it has all."""
     stack = describe(Selection("demo-inpaint"))
@@ -38,7 +46,8 @@ def lying_engine(engines, share):
         .gpus[0]
     )
     real = int(gpu.peak_bytes * share)
-    return engines(host=assumed([real], "vgpu"), reserve=real - gpu.peak_bytes - 2**16)
+    host = LyingHost(**vars(assumed([real], "vgpu")), lie_bytes=gpu.peak_bytes - real + 2**16)
+    return engines(host=host)
 
 
 def test_out_of_memory_is_retried_and_remembered_until_unload_or_new_hardware(engines):
