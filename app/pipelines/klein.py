@@ -31,7 +31,7 @@ class KleinEdit(Editing):
         return _for_distillation(super().advice(request, stack), stack)
 
     def automatic_size(self, shape: Size, side: int, multiple: int) -> Size:
-        return _accepted_size(shape, side, multiple)
+        return _accepted_size(shape, side, multiple, least_side=multiple)
 
     def references(
         self, pictures: list[Image.Image], side: int, multiple: int
@@ -82,8 +82,8 @@ def _passes(inputs: EditInputs, stack: Stack) -> int:
     return 2 if inputs.guidance > 1 and not stack.options.get("is_distilled") else 1
 
 
-def _accepted_size(shape: Size, side: int, multiple: int) -> Size:
+def _accepted_size(shape: Size, side: int, multiple: int, least_side: int = _LEAST_SIDE) -> Size:
     size = size_like(shape, side, multiple)
-    short, long = (max(_LEAST_SIDE, length) for length in sorted(size))
+    short, long = (max(least_side, length) for length in sorted(size))
     long = min(long, _MOST_STRETCH * short, _MOST_PIXELS // short // multiple * multiple)
     return (short, long) if size[0] < size[1] else (long, short)

@@ -146,7 +146,7 @@ def test_edit_a_picture_then_its_result_and_find_it_in_history(page, studio):
     expect(page.locator("#edit-image-3 img")).to_be_visible()
     generate(page, studio, "edit")
     expect(page.locator("#edit-status")).to_contain_text("the 2 side by side")
-    upload(page, "top", made)  # which was made from one picture
+    upload(page, "top", STORED / "edit-v1.png")  # which was made from one picture
     expect(page.locator("#edit-image-3 img")).to_have_count(0)
     expect(shown).to_be_visible()
 
