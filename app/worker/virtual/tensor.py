@@ -106,9 +106,8 @@ def run(func: Any, *args: Any, **kwargs: Any) -> Any:
     args = _map(unwrap, args)
     kwargs = {name: _map(unwrap, value) for name, value in kwargs.items()}
     device = _common_device(func, tensors)
-    # A convolution of small inputs can still take seconds, in half precision on a CPU.
     weightless = machine.weightless and (
-        func is aten.convolution.default or any(_host(tensor).is_meta for tensor in tensors)
+        _is_slow_on_small_inputs(func, args) or any(_host(tensor).is_meta for tensor in tensors)
     )
     if kwargs.get("generator") is not None and kwargs["generator"]._cdata not in _generators:
         raise RuntimeError(f"Expected a '{DEVICE_TYPE}' device type for generator but found 'cpu'")
@@ -179,6 +178,13 @@ def _common_device(func: Any, tensors: list[torch.Tensor]) -> torch.device | Non
             )
         found = tensor.device
     return found
+
+
+def _is_slow_on_small_inputs(func: Any, args: Any) -> bool:
+    """These can take seconds in half precision on a CPU, for values that are then dropped."""
+    if func is aten.addmm.default or func is aten.mm.default:
+        return args[-2].shape[0] * args[-1].shape[1] >= WEIGHTLESS_FROM
+    return func is aten.convolution.default
 
 
 def _run_on_shapes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
