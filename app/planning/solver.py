@@ -36,19 +36,23 @@ def is_feasible(slots: Sequence[Slot], text_bytes: Sequence[int]) -> bool:
 
 
 def best_cut(
-    slots: Sequence[Slot], text_bytes: Sequence[int], incoming_bytes: np.ndarray
+    slots: Sequence[Slot],
+    text_bytes: Sequence[int],
+    incoming_bytes: np.ndarray,
+    most_seconds: float = np.inf,
 ) -> Cut | None:
+    """None if no cut keeps each card within ``most_seconds``."""
     text = np.cumsum([0, *text_bytes])
+    if not _starts_well(_text_needed(slots, text, most_seconds)):
+        return None
     limits = np.unique(np.concatenate([slot.seconds[slot.room_bytes[0] >= 0] for slot in slots]))
-    low, high = 0, len(limits)
+    low, high = 0, int(np.searchsorted(limits, most_seconds, side="right")) - 1
     while low < high:
         middle = (low + high) // 2
         if _starts_well(_text_needed(slots, text, limits[middle])):
             high = middle
         else:
             low = middle + 1
-    if low == len(limits):
-        return None
     limit = limits[low] * (1 + 1e-9)  # sums of the same times differ in their last bits
     cut = _least_traffic(slots, text, incoming_bytes, limit)
     return cut._replace(busiest_seconds=float(limits[low]))
@@ -67,19 +71,22 @@ def _text_needed(slots: Sequence[Slot], text: np.ndarray, limit: float) -> list[
     needed[1, -1] = never - 1
     tables = [needed]
     marks = np.append(text, -_NO_ROOM)
-    for slot in reversed(slots):
+    for position, slot in reversed([*enumerate(slots)]):
         # Only the units where the later cards can start matter, and those are few.
         ends = np.flatnonzero((needed < never).any(axis=0))
         earlier = np.full_like(needed, never)
         if len(ends):
-            in_time = slot.seconds[:, ends] <= limit
+            # The first card starts at the first unit. No other can start too early for the limit.
+            first = np.argmax(slot.seconds[:, ends[0]] <= limit)
+            starts = slice(first, ends[-1] + 1) if position else slice(0, 1)
+            in_time = slot.seconds[starts, ends] <= limit
             for before, takes_vae in ((0, 0), (0, 1), (1, 0)):
-                room = slot.room_bytes[takes_vae][:, ends]
+                room = slot.room_bytes[takes_vae][starts, ends]
                 short = np.where(
                     in_time & (room >= 0), marks[needed[before + takes_vae, ends]] - room, -_NO_ROOM
                 )
-                earlier[before] = np.minimum(
-                    earlier[before], np.searchsorted(text, short.min(axis=1))
+                earlier[before, starts] = np.minimum(
+                    earlier[before, starts], np.searchsorted(text, short.min(axis=1))
                 )
         needed = earlier
         tables.append(needed)

@@ -135,15 +135,15 @@ class Stager:
         ):
             return None
         for least_units in (1, 0) if spread else (0,):
-            cuts = []
+            cuts, best_seconds = [], math.inf
+            incoming_bytes = self.footprint.segments.incoming_bytes
             for order in self._orders(cards):
                 slots, text_bytes = self._slots(order, streamed, tiled, least_units)
-                if cut := solver.best_cut(
-                    slots, text_bytes, self.footprint.segments.incoming_bytes
-                ):
-                    cuts.append(
-                        (float(f"{cut.busiest_seconds:.8g}"), cut.traffic_bytes, cut, order)
-                    )
+                # A little slack, since an order that ties may still win on traffic.
+                if cut := solver.best_cut(slots, text_bytes, incoming_bytes, best_seconds * 1.001):
+                    best_seconds = min(best_seconds, cut.busiest_seconds)
+                    seconds = float(f"{cut.busiest_seconds:.8g}")
+                    cuts.append((seconds, cut.traffic_bytes, cut, order))
             if cuts:
                 *_, cut, order = min(cuts, key=lambda found: found[:2])
                 return self._tidy(self._from_cut(cut, order, streamed), cards, tiled)
