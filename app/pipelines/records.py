@@ -61,7 +61,7 @@ def request_of(record: Record) -> Request:
 
 def _known(holder: type[Options], record: Mapping[str, Any]) -> dict[str, Any]:
     """Never a picture: a record comes from anybody, and must not name a file to read."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, option in holder.options().items():
         if option.is_picture and option.is_list:
             most = option.most_items or 1
