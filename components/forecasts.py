@@ -24,19 +24,25 @@ class Question(NamedTuple):
 class Forecasts:
     def __init__(self, studio: Studio, first_task: str) -> None:
         self._studio = studio
+        self.task = gr.State(first_task)  # of the tab in use; whoever switches tabs sets it
         self.question = gr.State(Question(first_task, {}))
         self.answer = gr.State(None)  # a Plan, or why there is none
 
     def follow(self, tab: TaskTab, opened: list[Any]) -> None:
         def update(values: Form, request: gr.Request) -> tuple[Any, Any]:
+            if values["task"] != tab.kind:  # restoring a PNG reports changes in every tab
+                return gr.skip(), gr.skip()
             try:
                 question = question_of(tab, values)
             except StudioError as cause:
                 return gr.skip(), str(cause)
             return question, self._answer(question, request)
 
-        triggers = [*opened, tab.filled.change, *(widget.change for widget in tab.sizing.values())]
-        on(triggers, update, tab.sizing, [self.question, self.answer], trigger_mode="always_last")
+        inputs, outputs = tab.sizing | {"task": self.task}, [self.question, self.answer]
+        changes = [tab.filled.change, *(widget.change for widget in tab.sizing.values())]
+        on(changes, update, inputs, outputs, trigger_mode="always_last")
+        in_use = on(opened, lambda *_: tab.kind, {"task": self.task}, self.task)
+        on([in_use.success], update, inputs, outputs)
 
     def renew_on(self, trigger: Any) -> None:
         def renew(values: Form, request: gr.Request) -> Plan | str:

@@ -3,7 +3,7 @@
 import re
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gradio as gr
 
@@ -64,11 +64,12 @@ def build(studio: Studio) -> Any:
         gr.HTML(_licences(studio), elem_id="licences")
         forecasts.renew_on(hardware.applied.success)
         forecasts.renew_on(unloaded.success)
+        switching = _Switch(switch, forecasts.task)
         for tab in tabs.values():
-            _sending(tabs, switch, tab.results.sends, tab.results.chosen)
-        _sending(tabs, switch, history.sends, history.chosen)
-        _restoring(tabs, switch, restore.upload, restore)
-        _restoring(tabs, switch, history.restore.click, history.chosen)
+            _sending(tabs, switching, tab.results.sends, tab.results.chosen)
+        _sending(tabs, switching, history.sends, history.chosen)
+        _restoring(tabs, switching, restore.upload, restore)
+        _restoring(tabs, switching, history.restore.click, history.chosen)
         api.add_endpoints(studio, blocks)
     intercept(blocks, keep_conversions)
     return blocks
@@ -103,22 +104,34 @@ def _panel(studio: Studio, blocks: Any, forecast: Any) -> Any:
     return unload.click(unloaded, api_name="unload", **PRIVATE)
 
 
-def _sending(tabs: dict[str, TaskTab], switch: Any, buttons: dict[str, Any], chosen: Any) -> None:
+class _Switch(NamedTuple):
+    """The components that say which tab is in use."""
+
+    tabs: Any
+    task: Any
+
+    def to(self, tab: TaskTab) -> Updates:
+        return {self.tabs: gr.Tabs(selected=tab.kind), self.task: tab.kind}
+
+
+def _sending(
+    tabs: dict[str, TaskTab], switch: _Switch, buttons: dict[str, Any], chosen: Any
+) -> None:
     def sender(target: TaskTab) -> Any:
         def send(path: Path | None, request: gr.Request) -> Updates:
             if path is None:
                 raise error("Choose a picture first.")
             with explained():
-                return target.take(path, request) | {switch: gr.Tabs(selected=target.kind)}
+                return target.take(path, request) | switch.to(target)
 
         return send
 
     for task, button in buttons.items():
         target = tabs[task]
-        button.click(sender(target), chosen, [switch, *target.inputs, target.filled], **PRIVATE)
+        button.click(sender(target), chosen, [*switch, *target.inputs, target.filled], **PRIVATE)
 
 
-def _restoring(tabs: dict[str, TaskTab], switch: Any, trigger: Any, source: Any) -> None:
+def _restoring(tabs: dict[str, TaskTab], switch: _Switch, trigger: Any, source: Any) -> None:
     def restore(path: str | Path) -> Updates:
         with explained():
             request = request_of(read_record(Path(path)))
@@ -126,10 +139,10 @@ def _restoring(tabs: dict[str, TaskTab], switch: Any, trigger: Any, source: Any)
                 raise error(f"The page has no tab for {request.kind}. Use the command line for it.")
             updates = tab.restore(request)
         gr.Info("Settings restored. A PNG does not hold its input pictures or mask.")
-        return updates | {switch: gr.Tabs(selected=tab.kind)}
+        return updates | switch.to(tab)
 
     outputs = [widget for tab in tabs.values() for widget in (*tab.form.values(), tab.filled)]
-    trigger(restore, source, [switch, *outputs], **PRIVATE)
+    trigger(restore, source, [*switch, *outputs], **PRIVATE)
 
 
 def _banner(studio: Studio) -> str:

@@ -249,6 +249,19 @@ def test_undo_takes_back_a_stroke_but_never_the_picture(page, tmp_path):
         assert shown.getpixel((shown.width // 2, shown.height // 3))[:3] == (0, 255, 0)
 
 
+def test_the_forecast_is_for_the_tab_that_a_restored_png_opens(page):
+    press(page, "Unload the models")
+    panel = page.locator("#panel")
+    for name, has_unet in (("flux", False), ("inpaint", True), ("edit", False)):
+        upload(page, "top", STORED / f"{name}-v1.png")
+        expect(page.locator(f"#{name}-generate")).to_be_visible()
+        expect(panel).to_contain_text("UNet" if has_unet else "Transformer")
+        page.wait_for_timeout(2000)  # for the other tabs' answers, which must not replace it
+        assert ("UNet" in panel.inner_text()) == has_unet
+    press(page, "SDXL inpainting", "tab")
+    expect(panel).to_contain_text("UNet")
+
+
 def test_examples_work_in_one_click(page, studio):
     (made,) = generate(page, studio, "flux", button="Try: yellow shapes on a blue background")
     assert read_record(made)["prompt"] == "yellow shapes on a blue background"
