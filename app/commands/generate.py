@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from app import catalog, pipelines
-from app.commands.shared import find_gpus, say, values_of
+from app.commands.shared import find_gpus, say, say_note, values_of
 from app.engine import Engine, history
 from app.engine.resolve import Resolver
 from app.engine.wording import progress_text, timing_text
@@ -60,7 +60,7 @@ class _Printer:
         if isinstance(event, Saved):
             print(event.path, flush=True)
         elif isinstance(event, Notice):
-            say(f"note: {event.text}")
+            say_note(event.text)
         elif isinstance(event, Done):
             say(timing_text(event))
         elif isinstance(event, Progress):

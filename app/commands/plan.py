@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from app.checkpoints import Stack
 from app.checkpoints.download import free_disk_bytes
-from app.commands.shared import find_gpus, measurements_of, say, say_notice, values_of
+from app.commands.shared import find_gpus, measurements_of, say_note, say_notice, values_of
 from app.engine import plans, profiles
 from app.engine.resolve import Resolver
 from app.engine.wording import download_text
@@ -22,7 +22,7 @@ def run(options: Namespace, settings: Settings) -> int:
         settings, host = find_gpus(settings)
     subject = plans.subject(Resolver(settings), options.task, values, typical=True)
     for notice in subject.notices:
-        say(f"note: {notice}")
+        say_note(notice)
     pictures = subject.request.pictures
     if pictures > 1 and "prefer" not in settings.given:
         settings = replace(settings, hardware=replace(settings.hardware, prefer="throughput"))

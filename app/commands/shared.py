@@ -18,9 +18,13 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def say_note(text: str) -> None:
+    say(f"note: {text}")
+
+
 def say_notice(update: Update) -> None:
     if isinstance(update, Notice):
-        say(f"note: {update.text}")
+        say_note(update.text)
 
 
 def find_gpus(settings: Settings) -> tuple[Settings, Host]:
@@ -45,5 +49,5 @@ def values_of(options: Namespace) -> dict[str, Any]:
     """The request's fields that the flags give."""
     values = request_values(options)
     if options.prompts:
-        values["prompts"] = read_prompts(options.prompts, lambda text: say(f"note: {text}"))
+        values["prompts"] = read_prompts(options.prompts, say_note)
     return values
