@@ -120,6 +120,7 @@ _ENTRIES = (
         "Union-Pro-2.0",
         "Shakker-Labs/FLUX.1-dev-ControlNet-Union-Pro-2.0",
         "controlnet-6",
+        unloaded_parameters={"controlnet": 349_271_552},  # its sixth block
         steps=28,
         controls={"canny": (0.7, 0.8), "depth": (0.8, 0.8), "gray": (0.9, 0.8)},
     ),

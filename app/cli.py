@@ -49,6 +49,8 @@ def _settings_flags(parser: argparse.ArgumentParser, serving: bool) -> None:
 
 
 def _bench_flags(parser: argparse.ArgumentParser) -> None:
+    from app.commands.request_flags import add_link_flag
+
     sizes = parser.add_mutually_exclusive_group()
     sizes.add_argument(
         "--full-size", action="store_true", help="the real architectures (the default on GPUs)"
@@ -56,6 +58,14 @@ def _bench_flags(parser: argparse.ArgumentParser) -> None:
     sizes.add_argument(
         "--small", action="store_true", help="a small model (the default without GPUs)"
     )
+    sizes.add_argument(
+        "--assume-gpus",
+        metavar="CARDS",
+        nargs="?",
+        const="",
+        help="simulate cards such as 2x3090, or with no value those of docs/speed.md",
+    )
+    add_link_flag(parser)
     parser.add_argument(
         "--runs",
         metavar="N",

@@ -131,6 +131,8 @@ class Drawn:
     phase_seconds: Mapping[str, float] = field(default_factory=dict)
     busy_seconds: Mapping[int, float] = field(default_factory=dict)
     denoising_span: tuple[float, float] = (0.0, 0.0)  # on the monotonic clock
+    step_seconds: tuple[float, ...] = ()
+    whole_span: tuple[float, float] = (0.0, 0.0)  # with the prompt and the VAE
 
 
 @dataclass(frozen=True)

@@ -28,20 +28,31 @@ def exact_text(size_bytes: int) -> str:
 
 def parse_cards(text: str, default_bytes: int | None = None) -> tuple[int, ...]:
     """``2x22731MiB,12GiB`` is three cards. With a default size, ``2`` is two."""
-    sizes: list[int] = []
-    for item in text.lower().replace("\u00d7", "x").split(","):
-        count, _, size = (part.strip() for part in item.rpartition("x"))
-        if default_bytes and not count and size.isdecimal():
-            count, size_bytes = size, default_bytes
-        else:
-            count, size_bytes = count or "1", parse_bytes(size) if size else 0
-        cards = int(count) if re.fullmatch(r"\d{1,6}", count) else 0
-        if not (size_bytes and 0 < cards <= MAX_CARDS - len(sizes)):
-            raise BadInput(
-                f"'{text}' is not a list of 1 to {MAX_CARDS} GPUs. Write it as 2x24GiB,12GiB."
-            )
-        sizes += [size_bytes] * cards
-    return tuple(sizes)
+    if default_bytes:
+        items = (item.strip() for item in text.split(","))
+        size = exact_text(default_bytes)
+        sizes = counted_items(",".join(f"{i}x{size}" if i.isdecimal() else i for i in items), text)
+    else:
+        sizes = counted_items(text)
+    if not all(sizes_bytes := tuple(map(parse_bytes, sizes))):
+        raise _not_cards(text)
+    return sizes_bytes
+
+
+def counted_items(text: str, as_typed: str | None = None) -> list[str]:
+    """``2xa,b`` is a, a and b: one for each GPU."""
+    items: list[str] = []
+    for entry in text.lower().replace("\u00d7", "x").split(","):
+        count, _, item = (part.strip() for part in entry.rpartition("x"))
+        cards = int(count or 1) if re.fullmatch(r"\d{0,6}", count) else 0
+        if not (item and 0 < cards <= MAX_CARDS - len(items)):
+            raise _not_cards(as_typed or text)
+        items += [item] * cards
+    return items
+
+
+def _not_cards(text: str) -> BadInput:
+    return BadInput(f"'{text}' is not a list of 1 to {MAX_CARDS} GPUs. Write it as 2x24GiB,12GiB.")
 
 
 def parse_size(text: str) -> tuple[int, int]:
@@ -65,6 +76,10 @@ def transfer_text(size_bytes: float) -> str:
         if size_bytes >= scale:
             return f"{size_bytes / scale:.1f} {unit}"
     return f"{size_bytes / 1e3:.0f} kB"
+
+
+def step_text(seconds: float) -> str:
+    return f"{seconds:.2f} s"
 
 
 def seconds_text(seconds: float) -> str:

@@ -1,6 +1,7 @@
 """``make gpu-check``: what only a real GPU can show, within ten minutes and without a download.
 
-It exits 1 if a test or `doctor` fails, a model does not run, or a forecast is too low.
+It exits 1 if a test or `doctor` fails, a model does not run, a forecast is too low, or prefetching
+hides too little.
 """
 
 import argparse
@@ -23,6 +24,7 @@ Result = dict[str, Any]
 ROOT = Path(__file__).parents[1]
 LIMIT_SECONDS = 570
 CAPS_GIB = (None, 24, 12)
+LEAST_HIDDEN = 0.5
 TESTS = ("-q", "-m", "cuda", "tests/cuda", "tests/routing/test_placements.py")
 _PACKAGES = {
     **{name: name for name in ("accelerate", "diffusers", "hypothesis", "peft", "platformdirs")},
@@ -71,6 +73,7 @@ def _check(gpu: int, out: Path, deadline: float) -> int:
     host = Measurements(host, 0).applied_to(host)  # as doctor left them
     for row in full_size_rows(host, gpu, deadline):
         report["rows"].append(row)
+        add_hidden_share(report["rows"], host.card(gpu).host_bytes_per_second)
         save(report, out)  # after each, in case the machine is taken away
     report["faults"] = faults(report)
     save(report, out)
@@ -117,7 +120,25 @@ def full_size_rows(host: "Host", gpu: int, deadline: float) -> Iterator[Result]:
             with contextlib.suppress(TimeoutError), _until(deadline):
                 settings, rows = Settings(hardware=hardware), [Row(kind, "stages")]
                 row = time_rows(rows, settings, host, full_size=True, runs=1)[0]
-            yield row | {"name": f"{kind}, {f'capped to {cap} GiB' if cap else 'uncapped'}"}
+            name = f"{kind}, {f'capped to {cap} GiB' if cap else 'uncapped'}"
+            yield row | {"name": name, "kind": kind}
+
+
+def add_hidden_share(rows: Sequence[Result], link_bytes_per_second: float) -> None:
+    """Of the last row's transfers or arithmetic, whichever is shorter: what ran under the other.
+
+    The arithmetic's time is that of a row which streams no block. A small card has none.
+    """
+    from app.commands.timed_rows import STEPS
+
+    last = rows[-1]
+    alike = (row for row in rows if row["kind"] == last["kind"] and "skipped" not in row)
+    resident = next((row for row in alike if not row["streamed_bytes_per_step"]), None)
+    if resident and last.get("streamed_bytes_per_step"):
+        computing = resident["median_seconds"]
+        sending = STEPS * last["streamed_bytes_per_step"] / link_bytes_per_second
+        saved = computing + sending - last["median_seconds"]
+        last["hidden_share"] = saved / min(computing, sending)
 
 
 @contextlib.contextmanager
@@ -145,6 +166,8 @@ def faults(report: Result) -> list[str]:
         if "skipped" in row:
             found.append(f"FAULT: {row['name']}: {row['skipped']}")
             continue
+        if (hidden := row.get("hidden_share", 1)) < LEAST_HIDDEN:
+            found.append(f"FAULT: {row['name']}: prefetching hides only {hidden:.0%}.")
         for card, peak in row["peak_bytes"].items():
             # A real peak has the workspaces in it, as they come from torch's allocator.
             forecast = row["forecast_peak_bytes"][card] + row["forecast_workspace_bytes"][card]
@@ -165,7 +188,8 @@ def table(rows: Sequence[Result]) -> str:
         "reserved": "reserved_peak_bytes",
         "budget": "budget_bytes",
     }
-    lines = [("row", *sizes, "retries", "load s", "estimated s", "picture s", "denoising s")]
+    durations = "load s", "estimated s", "picture s", "denoising s"
+    lines = [("row", *sizes, "retries", *durations, "hidden")]
     for row in (row for row in rows if "skipped" not in row):
         times = [row["load_seconds"], row["estimated_picture_seconds"]]
         times += [row["whole_picture_seconds"][0], row["median_seconds"]]
@@ -175,6 +199,7 @@ def table(rows: Sequence[Result]) -> str:
                 *(str(sum(row[key].values()) >> 20) for key in sizes.values()),
                 str(sum(row["allocator_retries"].values())),
                 *(f"{seconds:.2f}" for seconds in times),
+                f"{row['hidden_share']:.0%}" if "hidden_share" in row else "",
             )
         )
     return report.table(lines)

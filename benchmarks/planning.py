@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from app.checkpoints import Selection, describe
 from app.engine import profiles
-from app.engine.plans import assumed_host, outcome
-from app.planning import Workload
+from app.engine.plans import outcome
+from app.planning import Workload, named_host
 from app.settings import Hardware
 
 CARDS = (
@@ -38,7 +38,7 @@ JOBS = {
 
 def milliseconds(job: str, cards: str, hardware: Hardware, repeat: int = 7) -> float:
     """The median, in processor time, so that other programs change it little."""
-    (selection, work), host = JOBS[job], assumed_host(cards)
+    (selection, work), host = JOBS[job], named_host(cards)
     stack = describe(selection)
     times = timeit.repeat(
         lambda: outcome(profiles.planner(stack, work, host, hardware)),

@@ -15,6 +15,7 @@ from app.engine.wording import progress_text
 from app.errors import BadInput
 from app.events import Cancelled, Failed
 from app.options import CONFIG, Options, Text
+from app.planning import LINKS, Host, named_host
 from app.requests import FluxRequest, Request
 from app.settings import Hardware
 from components.api_arguments import Argument, arguments_of, fields_of
@@ -44,6 +45,7 @@ class _PlanQuery(Options):
     controlnet: Text | None = None
     size: Text | None = None
     assume_gpus: Text | None = None
+    assume_link: Text | None = None
 
 
 def add_endpoints(studio: Studio, blocks: Any) -> None:
@@ -143,12 +145,20 @@ def _plan(studio: Studio, query: _PlanQuery, owner: bool) -> dict[str, Any]:
     if query.controlnet and "controls" in pipelines.request_type(query.pipeline).options():
         values["controls"] = [{"controlnet": query.controlnet}]
     subject = engine.subject(query.pipeline, values, owner, typical=True)
-    try:
-        host = plans.assumed_host(query.assume_gpus) if query.assume_gpus else None
-    except BadInput as cause:
-        raise BadInput(f"assume_gpus: {cause}") from None
+    host = _assumed_gpus(query)
     planner = engine.planner(subject, Hardware() if host else engine.hardware, host)
     return plans.as_json(planner, plans.outcome(planner))
+
+
+def _assumed_gpus(query: _PlanQuery) -> Host | None:
+    if query.assume_link and not query.assume_gpus:
+        raise BadInput("assume_link needs cards to link. Give assume_gpus too, such as 2x3090.")
+    if query.assume_link and query.assume_link not in LINKS:
+        raise BadInput(f"assume_link: '{query.assume_link}' is unknown. Use {', '.join(LINKS)}.")
+    try:
+        return named_host(query.assume_gpus, query.assume_link) if query.assume_gpus else None
+    except BadInput as cause:
+        raise BadInput(f"assume_gpus: {cause}") from None
 
 
 def _gpus(studio: Studio) -> list[dict[str, Any]]:

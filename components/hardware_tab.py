@@ -11,15 +11,18 @@ from app.engine import plans
 from app.engine.wording import download_text
 from app.errors import StudioError
 from app.options import Option
-from app.planning import PRESETS, Plan, Planner, report
+from app.planning import LINKS, PRESETS, Plan, Planner, named_host, report
+from app.planning.comparison import HEADINGS, Comparison
 from app.planning.strategies import STRATEGIES
 from app.settings import COMPONENTS, DTYPES, OPTIONS, Hardware, save_hardware
-from app.units import GIB, seconds_text
+from app.units import GIB
 from components import panel
 from components.forecasts import Question, subject_of
 from components.studio import PRIVATE, Form, Studio, is_owner, on, visitor_of
 
 _OWN = "This machine"
+_COMMON_RIGS = ("2x3060", "2x3090", "2x4090", "4090,3060")
+_LINK_TITLES = {"pcie3": "PCIe 3, or 4 with 8 lanes", "pcie4": "PCIe 4", "nvlink": "NVLink"}
 _AS_NAMED = ("strategy", "prefer", "dtype", "fp8", "compile", "via_host", "block_cache")
 
 
@@ -34,24 +37,41 @@ class HardwareTab:
                 self.apply = gr.Button("Apply", variant="primary", elem_id="hardware-apply")
                 applied = gr.HTML(elem_id="hardware-applied")
             with gr.Column(min_width=300, scale=3):
-                self._form["assume"] = gr.Dropdown(
-                    [_OWN, *PRESETS],
-                    value=_OWN,
-                    label="Plan for",
-                    allow_custom_value=True,
-                    elem_id="hardware-assume",
-                    info="A Spaces tier, or type cards such as 2x24GiB,12GiB.",
-                )
+                with gr.Row():
+                    self._assumptions()
                 outlook = gr.HTML(elem_id="hardware-plan")
         form = self._form
-        chosen = [
-            component for name, component in form.items() if name not in ("question", "assume")
-        ]
+        chosen = [form[name] for name in self._values(studio.engine.hardware)]
         changes = [component.change for name, component in form.items() if name != "question"]
         on([tab.select], self._current, {}, [*chosen, self.apply])
         on([tab.select, *changes], self._outlook, form, outlook, trigger_mode="always_last")
         self.applied = on([self.apply.click], self._apply, form, applied)
         self.applied.failure(lambda: "", None, applied, **PRIVATE)
+
+    def _assumptions(self) -> None:
+        self._form["assume"] = gr.Dropdown(
+            [_OWN, *_COMMON_RIGS, *PRESETS],
+            value=_OWN,
+            label="Plan for",
+            allow_custom_value=True,
+            elem_id="hardware-assume",
+            info="Or type cards, such as 4090,3060 or 2x24GiB.",
+            scale=2,
+        )
+        self._form["link"] = gr.Dropdown(
+            [("Usual", ""), *((_LINK_TITLES[link], link) for link in LINKS)],
+            value="",
+            label="Link",
+            elem_id="hardware-link",
+            info="Between those cards.",
+            interactive=False,
+        )
+        self._form["assume"].change(
+            lambda cards: gr.update(interactive=not _is_own(cards)),
+            self._form["assume"],
+            self._form["link"],
+            **PRIVATE,
+        )
 
     def _controls(self) -> None:
         form, labelled = self._form, [(f"GPU {card.index}", card.index) for card in self._cards]
@@ -143,22 +163,27 @@ class HardwareTab:
         return f'<p class="hint">{applied} {escape(kept)}</p>'
 
     def _outlook(self, values: Form, request: gr.Request) -> str:
-        engine, own = self._studio.engine, values["assume"] in (_OWN, "", None)
+        engine, own = self._studio.engine, _is_own(values["assume"])
         try:
             question, trusted = values["question"], is_owner(request)
             if self._studio.settings.demo and not own:  # nobody buys cards for the toy models
                 question, trusted = _with_real_models(question), True
             subject = subject_of(self._studio, question, trusted)
-            host = None if own else plans.assumed_host(values["assume"])
+            host = None if own else named_host(values["assume"], values["link"])
             planner = engine.planner(subject, self._hardware(values, own), host=host)
         except StudioError as error:
             return f'<div class="status failed">{escape(str(error))}</div>'
         model, work = engine.public_name(subject.selection.model), subject.work
         title = f"{escape(model)}, {work.width}x{work.height}, {work.steps} steps"
+        comparison = Comparison(planner)
         return (
             f'<div class="outlook"><h3>{title}</h3>'
-            f"{_plan_html(planner)}{_strategies_html(planner)}</div>"
+            f"{_plan_html(planner, comparison)}{_strategies_html(comparison)}</div>"
         )
+
+
+def _is_own(cards: str | None) -> bool:
+    return cards in (_OWN, "", None)
 
 
 def _with_real_models(question: Question) -> Question:
@@ -172,7 +197,7 @@ def _with_real_models(question: Question) -> Question:
     return Question(task, fields | {"model": catalog.default(*pipelines.kinds_of(task)).name})
 
 
-def _plan_html(planner: Planner) -> str:
+def _plan_html(planner: Planner, comparison: Comparison) -> str:
     plan = plans.outcome(planner)
     if isinstance(plan, str):
         return f'<div class="status failed">{escape(plan)}</div>'
@@ -189,29 +214,23 @@ def _plan_html(planner: Planner) -> str:
         for paths, device in report.runs(plan, planner.host)
     )
     return (
-        f'<div class="status done">Fits, with <b>{plan.strategy}</b>. {escape(plan.reason)}</div>'
+        f'<div class="status done">Fits, with <b>{plan.strategy}</b>. {escape(plan.reason)} '
+        f"{escape(comparison.gain_text(plan))}</div>"
         f'{notes}{bars}<p class="hint">{report.host_text(plan.host)} {download}</p>'
         f"<table><tr><th>Modules</th><th>Device</th></tr>{modules}</table>{panel.cuts_html(plan)}"
     )
 
 
-def _strategies_html(planner: Planner) -> str:
+def _strategies_html(comparison: Comparison) -> str:
     def cells(outcome: Plan | str) -> str:
         if isinstance(outcome, str):
-            return f'<td colspan="2" class="hint">{escape(outcome)}</td>'
-        return (
-            f"<td>{seconds_text(outcome.picture_seconds)}</td><td>"
-            f"{seconds_text(outcome.batch_seconds)}</td>"
-        )
+            return f'<td colspan="{len(HEADINGS)}" class="hint">{escape(outcome)}</td>'
+        return "".join(f"<td>{cell}</td>" for cell in comparison.cells(outcome))
 
     rows = "".join(
         f'<tr><td>{name}<p class="hint">{escape(STRATEGIES[name].summary)}</p></td>'
         f"{cells(outcome)}</tr>"
-        for name, outcome in planner.compare().items()
+        for name, outcome in comparison.outcomes.items()
     )
-    source = "measured on these GPUs" if planner.host.measured else "assumed"
-    return (
-        "<table><tr><th>Strategy</th><th>One picture</th><th>Each of a batch</th></tr>"
-        f"{rows}</table>"
-        f'<p class="hint">Times are estimates, from speeds that are {source}.</p>'
-    )
+    headings = "".join(f"<th>{h[0].upper()}{h[1:]}</th>" for h in ("strategy", *HEADINGS))
+    return f'<table><tr>{headings}</tr>{rows}</table><p class="hint">{comparison.basis}</p>'

@@ -67,9 +67,10 @@ def _no_stored_settings():
 def machine():
     """Eight fresh virtual GPUs in this process."""
     from app.routing import links
-    from app.worker import virtual
+    from app.worker import upload, virtual
 
     links._verdicts.clear()
+    upload.staging.cache_clear()
     return virtual.install([2**30] * 8)
 
 

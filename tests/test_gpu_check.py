@@ -5,6 +5,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from app.checkpoints import synthetic
 from app.planning import assumed
 from benchmarks import gpu_check
@@ -28,6 +30,20 @@ def test_rows_put_forecasts_beside_peaks_and_a_low_one_is_a_fault(monkeypatch):
         "FAULT: tests failed.",
         "FAULT: flux, capped to 12 GiB: the forecast is 5 bytes low.",
     ]
+
+
+@pytest.mark.parametrize(("seconds", "hidden"), [(4.0, 1.0), (5.5, 0.25)])
+def test_streaming_that_does_not_hide_is_a_fault(seconds, hidden):
+    """Four steps compute for 4 s, and their weights take 2 s to arrive."""
+    row = {"name": "flux", "kind": "flux", "peak_bytes": {}}
+    rows = [
+        row | {"streamed_bytes_per_step": 0, "median_seconds": 4.0},
+        row | {"streamed_bytes_per_step": 5e9, "median_seconds": seconds},
+    ]
+    gpu_check.add_hidden_share(rows, 1e10)
+    assert rows[1]["hidden_share"] == hidden
+    expected = ["FAULT: flux: prefetching hides only 25%."] * (hidden < 1)
+    assert gpu_check.faults(PASSED | {"rows": rows}) == expected
 
 
 def test_what_outlasts_the_time_is_ended_and_is_a_fault():

@@ -13,6 +13,7 @@ ELSEWHERE = ""  # in the denoiser, but in none of its blocks
 # Names are matched with dots for underscores, since trainers use either.
 _DOWN = re.compile(r"lora\.A|\.down\.")
 _MLP = re.compile(r"mlp|\.ff\.|linear1")
+_MODULATION = re.compile(r"norm1?\.(context\.)?linear|mod(ulation)?\.lin")
 _SPLIT_BY_ROW = re.compile(
     r"proj\.out|linear2|to\.out|to\.add\.out|attn\.proj|proj\.lora|net\.2|mlp\.2|norm|mod(ulation)?\.lin"
 )
@@ -22,6 +23,7 @@ class LoraSize(NamedTuple):
     total: int = 0
     divisible: int = 0  # by the tensor strategy
     on_mlp: bool = False  # whose outputs are a block's largest tensors
+    modulation: int = 0  # on the layers that may stay in host memory
 
 
 LoraSizes = Mapping[str, LoraSize]  # by a text encoder's name, or by the path of a denoiser block
@@ -35,9 +37,10 @@ def lora_sizes(loras: Iterable[Shapes]) -> LoraSizes:
             block, down = _block(name), bool(_DOWN.search(name))
             count = math.prod(shape) * (_layers_fused(name) if down else 1)
             divides = "transformer_blocks" in block and down == bool(_SPLIT_BY_ROW.search(name))
-            total, divisible, on_mlp = sizes[block]
+            total, divisible, on_mlp, modulation = sizes[block]
             on_mlp |= bool(_MLP.search(name))
-            sizes[block] = LoraSize(total + count, divisible + count * divides, on_mlp)
+            modulation += count * bool("transformer_blocks" in block and _MODULATION.search(name))
+            sizes[block] = LoraSize(total + count, divisible + count * divides, on_mlp, modulation)
     return dict(sizes)
 
 

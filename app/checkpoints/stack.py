@@ -66,6 +66,14 @@ class Stack:
         """Whether it can draw what ``other`` can. Its ControlNets may stand idle."""
         return other in (self, self.without_controlnets())
 
+    def trimmed(self) -> "Stack":
+        """As the app runs it: without the blocks that feed nothing."""
+        shorter = {
+            name: replace(self.networks[name], config={**self.networks[name].config, **changes})
+            for name, changes in self.family.trimmed(self.configs).items()
+        }
+        return replace(self, networks={**self.networks, **shorter})
+
     def without_controlnets(self) -> "Stack":
         rest = {name: part for name, part in self.networks.items() if name not in self.controlnets}
         return replace(self, networks=rest)

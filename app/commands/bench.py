@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from app import __version__
-from app.commands import timed_rows
+from app.commands import simulated, timed_rows
 from app.commands.shared import measurements_of, say
 from app.commands.timed_rows import BASELINES, CORE_BYTES, Result, Row, time_rows
 from app.engine import hosts
@@ -25,12 +25,16 @@ ROWS = (
     Row("flux", "stages", 8),
     Row("flux", "replicas", 8),
     Row("flux", "tensor"),
+    Row("flux", "sequence"),
     Row("inpaint", "one-device"),
     Row("inpaint", "guidance"),
 )
 
 
 def run(options: Namespace, settings: Settings) -> int:
+    if options.assume_gpus is not None or options.assume_link:
+        save({"version": __version__, **simulated.run(options, settings)}, options.out)
+        return 0
     rows = _rows(options)
     found, host = hosts.detect(settings)
     if host.fault:

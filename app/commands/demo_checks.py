@@ -39,7 +39,7 @@ def demo_checks(settings: Settings, host: Host) -> Iterator[Line]:
     )
     settings, host = replace(settings, demo=True, offer=()), host.selected(settings.hardware)
     half = "bfloat16" if precision.has_bfloat16(host) else "float16"
-    yield from _Demo(settings, host, flux).checks("Flux ControlNet", half, "tensor")
+    yield from _Demo(settings, host, flux).checks("Flux ControlNet", half, "sequence", "tensor")
     yield from _Demo(settings, host, inpaint).checks("SDXL inpainting", "float16", "guidance")
 
 
@@ -51,13 +51,13 @@ class _Demo:
         self._in_flight = min(3, len(host.cards) + 1)
         self._stock = functools.cache(self._draw_stock)
 
-    def checks(self, title: str, half: str, collective: str) -> Iterator[Line]:
+    def checks(self, title: str, half: str, *collectives: str) -> Iterator[Line]:
         count = len(self._host.cards)
         start = f"Demo {title} on {count} GPU{'s' * (count > 1)}"
         at_once = self._in_flight
         yield self._check(f"{start}, {at_once} pictures in flight", "stages", "float32", at_once)
         yield self._check(f"{start}, in {half}", "stages", half, 1)
-        if count > 1 and not self._host.no_collectives:
+        for collective in collectives if count > 1 and not self._host.no_collectives else ():
             yield self._check(f"Demo {title}, with {collective}", collective, "float32", 1)
 
     def _check(self, start: str, strategy: str, dtype: str, pictures: int) -> Line:

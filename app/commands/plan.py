@@ -6,19 +6,25 @@ from dataclasses import replace
 
 from app.checkpoints import Stack
 from app.checkpoints.download import free_disk_bytes
-from app.commands.shared import find_gpus, measurements_of, say_note, say_notice, values_of
+from app.commands.shared import (
+    assumed_gpus,
+    find_gpus,
+    measurements_of,
+    say_note,
+    say_notice,
+    values_of,
+)
 from app.engine import plans, profiles
 from app.engine.resolve import Resolver
 from app.engine.wording import download_text
 from app.planning import Host, Plan, Planner, Workload, report
+from app.planning.comparison import Comparison
 from app.settings import Settings
 
 
 def run(options: Namespace, settings: Settings) -> int:
     values = values_of(options)
-    if options.assume_gpus:
-        host = plans.assumed_host(options.assume_gpus)
-    else:
+    if (host := assumed_gpus(options)) is None:
         settings, host = find_gpus(settings)
     subject = plans.subject(Resolver(settings), options.task, values, typical=True)
     for notice in subject.notices:
@@ -31,7 +37,10 @@ def run(options: Namespace, settings: Settings) -> int:
     if options.json:
         print(json.dumps(plans.as_json(planner, outcome), indent=2))
         return 0
-    print(f"Does not fit. {outcome}" if isinstance(outcome, str) else report.as_text(outcome, host))
+    if isinstance(outcome, str):
+        print(f"Does not fit. {outcome}")
+    else:
+        print(report.as_text(outcome, host, Comparison(planner).as_text(outcome)))
     print(download_text(plans.download_size(planner), free_disk_bytes()))
     return 0
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from app import pipelines
 from app.options import Option, Options
+from app.planning import LINKS
 from app.requests import Request
 
 
@@ -60,9 +61,20 @@ def _add_generate_flags(parser: argparse.ArgumentParser, task: type[Request]) ->
 
 def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--assume-gpus", metavar="CARDS", help="plan for 2x24GiB,12GiB, or for a Spaces tier"
+        "--assume-gpus",
+        metavar="CARDS",
+        help="plan for other cards: 2x3090, 4090,12GiB, or a Spaces tier",
     )
+    add_link_flag(parser)
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+
+
+def add_link_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--assume-link",
+        choices=LINKS,
+        help="the link between the assumed cards (default: pcie3, or the tier's own)",
+    )
 
 
 def _flag_group(option: Option) -> type[Options] | None:

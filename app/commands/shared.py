@@ -7,8 +7,9 @@ from typing import Any
 from app.commands.request_flags import request_values
 from app.engine import hosts
 from app.engine.measurements import Measurements
+from app.errors import BadInput
 from app.events import Notice
-from app.planning import Host
+from app.planning import Host, named_host
 from app.prompt_lists import read_prompts
 from app.protocol import Update
 from app.settings import Settings
@@ -25,6 +26,12 @@ def say_note(text: str) -> None:
 def say_notice(update: Update) -> None:
     if isinstance(update, Notice):
         say_note(update.text)
+
+
+def assumed_gpus(options: Namespace) -> Host | None:
+    if options.assume_link and not options.assume_gpus:
+        raise BadInput("--assume-link needs cards to link. Add --assume-gpus, such as 2x3090.")
+    return named_host(options.assume_gpus, options.assume_link) if options.assume_gpus else None
 
 
 def find_gpus(settings: Settings) -> tuple[Settings, Host]:

@@ -27,7 +27,7 @@ STEPS = 4
 CORE_BYTES = 4 * GIB
 BASELINES = ("one-device", "device-map", "cpu-offload")
 Result = dict[str, Any]
-_SELECTIONS = {
+SELECTIONS = {
     "flux": Selection("flux-dev", ("union-pro-2",)),
     "inpaint": Selection("sdxl-inpaint"),
 }
@@ -105,7 +105,7 @@ def _load(
     cleanup: contextlib.ExitStack,
 ) -> tuple[list[Workers], Draw]:
     """Returns a group for each picture in flight. What is counted goes in ``result``."""
-    selection = _SELECTIONS[row.kind]
+    selection = SELECTIONS[row.kind]
     stack = synthetic.full_size(selection) if full_size else synthetic.compute_bound(row.kind)
     if row.how in BASELINES:
         notes = []
@@ -139,6 +139,8 @@ def _load(
     result["budget_bytes"] = {gpu.index: gpu.budget_bytes for gpu in plan.gpus}
     result["forecast_host_bytes"] = plan.host.total_bytes
     result["estimated_picture_seconds"] = plan.picture_seconds
+    result["estimated_step_seconds"] = plan.step_seconds
+    result["streamed_bytes_per_step"] = plan.host.step_cache_bytes
     result["notes"] = list(plan.notes)
     groups = (deployment.groups * plan.most_in_flight)[: row.pictures]
     return groups, replace(task_for(stack), tile_vae=plan.tile_vae)

@@ -14,12 +14,13 @@ from app.protocol import Load, Share, Update
 from app.settings import Hardware
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class InFlight:
     """A picture in flight, as far as it constrains the others in its group."""
 
     most_in_flight: int
     shared_state: object  # what it sets on the group's models: LoRAs and VAE tiling
+    alone: bool = True  # in its group, so far
 
 
 class Deployment:
@@ -112,6 +113,11 @@ class Deployment:
         return min(
             filter(has_room, self.groups), key=lambda g: len(self.in_flight[g]), default=None
         )
+
+    def add(self, group: Workers, picture: InFlight) -> None:
+        for other in self.in_flight[group]:
+            other.alone = picture.alone = False
+        self.in_flight[group].append(picture)
 
     def close(self) -> None:
         self.retired = True

@@ -207,7 +207,7 @@ class Engine:
                     self._changed.wait()
                     continue
                 self._queue.served(job)
-                deployment.in_flight[group].append(picture)
+                deployment.add(group, picture)
                 job.running, job.started = job.running + 1, job.started or time.monotonic()
                 arguments = job, job.pending.popleft(), deployment, plan, group, picture
                 threading.Thread(target=self._picture, args=arguments, daemon=True).start()
@@ -240,6 +240,9 @@ class Engine:
                     self._notify()
             if answers:
                 self._save(job, index, answers, plan)
+                if picture.alone and group is deployment.groups[0] and not job.hardware.block_cache:
+                    family = deployment.stack.family.name
+                    self.fleet.measurements.note_steps(family, plan, answers[0].step_seconds)
         except Exception as error:
             self._failed(job, error, None)
         finally:

@@ -1,6 +1,8 @@
 """Has the chosen cards, their links and their collectives measured, when a plan depends on it."""
 
 import contextlib
+import math
+import statistics
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,12 +16,14 @@ from app.engine.speed_cache import Speeds
 from app.errors import StudioError, without_secrets
 from app.events import Notice
 from app.planning import Card, Host, Plan
+from app.planning.cards import CardSpeeds
 from app.planning.plan import cards_of
 from app.planning.strategies import STRATEGIES
 from app.protocol import Measure, TimeCollectives, Update
 from app.settings import Hardware
 
 _BUSY_PERCENT = 30  # more than a desktop takes
+_LEAST_WARM_STEPS = 2
 
 
 class Measurements:
@@ -36,6 +40,7 @@ class Measurements:
         self._used_bytes: dict[int, int] = {}  # of the cards that NVML cannot read
         self._tried: set[frozenset[int]] = set()
         self._measuring = threading.Lock()
+        self._keeping = threading.Lock()  # pictures that end together each bring a correction
 
     @property
     def running(self) -> bool:
@@ -46,10 +51,7 @@ class Measurements:
 
         def measured(card: Card) -> Card:
             card = replace(card, used_bytes=self._used_bytes.get(card.index, card.used_bytes))
-            if card.index not in speeds.cards:
-                return card
-            flops, link = speeds.cards[card.index]
-            return replace(card, flops=flops, host_bytes_per_second=link, measured=True)
+            return speeds.cards[card.index].given_to(card) if card.index in speeds.cards else card
 
         host = replace(
             host,
@@ -57,6 +59,7 @@ class Measurements:
             links={**host.links, **speeds.links},
             no_peer_access=speeds.no_peer_access,
             no_collectives=self._no_collectives,
+            corrections=speeds.corrections,
         )
         collectives = {
             cards: rate
@@ -109,15 +112,30 @@ class Measurements:
         self._used_bytes = self._used_bytes | {
             card.index: card.used_bytes for card in cards if readings[card.index].free_bytes is None
         }
-        rates = {card.index: (card.flops, card.host_bytes_per_second) for card in cards}
-        self._speeds = self._speeds.updated(Speeds(links=dict(found.links)))
+        rates = {card.index: CardSpeeds.of(card) for card in cards}
+        with self._keeping:
+            self._speeds = self._speeds.updated(Speeds(links=dict(found.links)))
         # Copies through the host say nothing of the direct links that another start may use.
         self._remember(Speeds(rates, {} if via_host else dict(found.links)))
+
+    def note_steps(self, family: str, plan: Plan, step_seconds: Sequence[float]) -> None:
+        """Those of a picture that had the plan's first group to itself, and skipped nothing.
+
+        Only measured cards count, or the correction would be wrong once they are measured.
+        """
+        cards, estimate = cards_of(plan.groups[0]), plan.uncorrected_step_seconds
+        warm = step_seconds[1:]  # the first also compiles, or runs the modulation layers
+        if estimate and len(warm) >= _LEAST_WARM_STEPS and cards <= self._speeds.cards.keys():
+            trial, ratio = (family, plan.strategy, cards), statistics.median(warm) / estimate
+            # Halfway, so that one job beside a game does not spoil what is known.
+            ratio = math.sqrt(ratio * self._speeds.corrections.get(trial, ratio))
+            self._remember(Speeds(corrections={trial: ratio}))
 
     def untimed_group(self, plan: Plan, hardware: Hardware) -> frozenset[int] | None:
         """The cards of a collective that `auto` chose by a guess at its speed."""
         host = self.applied_to(self._host, hardware.via_host)
-        if not (plan.divided and hardware.strategy == "auto" and all(c.uuid for c in host.cards)):
+        exchanges_much = plan.divided or STRATEGIES[plan.strategy].splits_tokens
+        if not (exchanges_much and hardware.strategy == "auto" and all(c.uuid for c in host.cards)):
             return None
         cards = cards_of(plan.groups[0])
         return None if cards in host.collectives else cards
@@ -163,7 +181,8 @@ class Measurements:
                 raise
             host = self.applied_to(self._host)
             direct = any(host.allows_peer_access(cards, hardware.via_host) for cards in groups)
-            self._speeds = replace(self._speeds, no_peer_access=direct)
+            with self._keeping:
+                self._speeds = replace(self._speeds, no_peer_access=direct)
             self._retrying = direct
             reason = f"The GPUs' processes failed their self-test: {without_secrets(str(error))}."
             if direct:
@@ -186,9 +205,10 @@ class Measurements:
 
     def _remember(self, found: Speeds) -> None:
         """The file is read again, since `doctor` may have measured anew beside a server."""
-        self._speeds = self._speeds.updated(found)
-        if self._file:
-            speed_cache.save(self._file, speed_cache.load(self._file).updated(found))
+        with self._keeping:
+            self._speeds = self._speeds.updated(found)
+            if self._file:
+                speed_cache.save(self._file, speed_cache.load(self._file).updated(found))
 
 
 def _indices(cards: Iterable[Card]) -> frozenset[int]:

@@ -12,9 +12,9 @@ from app.errors import DoesNotFit
 from app.imaging.control import Size
 from app.imaging.reading import read_picture
 from app.pipelines.pipeline import no_map
-from app.planning import PRESETS, Host, Plan, Planner, assumed, report
+from app.planning import Plan, Planner, report
+from app.planning.comparison import Comparison
 from app.requests import Example, Request, Values
-from app.units import parse_cards
 
 _SQUARE = 16, 16
 
@@ -59,11 +59,6 @@ def _stand_in(shape: Size) -> Example:
     return lambda name: quarters.resize(shape, Image.Resampling.NEAREST)
 
 
-def assumed_host(text: str) -> Host:
-    """A Spaces tier by name, or a list of cards."""
-    return PRESETS.get(text.strip()) or assumed(parse_cards(text))
-
-
 def outcome(planner: Planner) -> Plan | str:
     try:
         return planner.plan()
@@ -78,4 +73,6 @@ def download_size(planner: Planner) -> int:
 def as_json(planner: Planner, plan: Plan | str) -> dict[str, Any]:
     """What `plan --json` prints and the API answers."""
     answer = report.as_json(plan, planner.host, planner.budgets, planner.hardware.strategy)
+    if isinstance(plan, Plan):
+        answer |= Comparison(planner).as_json(plan)
     return answer | {"download_bytes": download_size(planner)}

@@ -12,18 +12,20 @@ from typing import Any
 
 from app import monitor
 from app.planning import Host, Link
+from app.planning.cards import CardSpeeds, Trial
 from app.settings import cache_dir
 
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass
 class Speeds:
-    cards: dict[int, tuple[float, float]] = field(default_factory=dict)  # FLOPs, host link
+    cards: dict[int, CardSpeeds] = field(default_factory=dict)
     links: dict[tuple[int, int], Link] = field(default_factory=dict)
     # By the cards, and whether NCCL had peer access.
     collectives: dict[tuple[frozenset[int], bool], float] = field(default_factory=dict)
     no_peer_access: bool = False
+    corrections: dict[Trial, float] = field(default_factory=dict)
 
     def updated(self, newer: "Speeds") -> "Speeds":
         return Speeds(
@@ -31,6 +33,7 @@ class Speeds:
             self.links | newer.links,
             self.collectives | newer.collectives,
             self.no_peer_access or newer.no_peer_access,
+            self.corrections | newer.corrections,
         )
 
 
@@ -47,10 +50,11 @@ def load(path: Path) -> Speeds:
     try:
         stored = json.loads(path.read_bytes())
         return Speeds(
-            {int(card): (_rate(flops), _rate(link)) for card, flops, link in stored["cards"]},
+            {int(card): CardSpeeds(*map(_rate, rates)) for card, *rates in stored["cards"]},
             {(a, b): Link(bool(sound), _rate(rate)) for a, b, sound, rate in stored["links"]},
             {(frozenset(c), peer): _rate(rate) for c, peer, rate in stored["collectives"]},
             bool(stored["no_peer_access"]),
+            {(f, s, frozenset(c)): _rate(ratio) for f, s, c, ratio in stored["corrections"]},
         )
     except (OSError, ValueError, KeyError, TypeError):
         return Speeds()
@@ -62,6 +66,7 @@ def save(path: Path, speeds: Speeds) -> None:
         "links": [(*pair, x.sound, x.bytes_per_second) for pair, x in speeds.links.items()],
         "collectives": [(sorted(c), peer, rate) for (c, peer), rate in speeds.collectives.items()],
         "no_peer_access": speeds.no_peer_access,
+        "corrections": [(f, s, sorted(c), x) for (f, s, c), x in speeds.corrections.items()],
     }
     with contextlib.suppress(OSError):  # they are measured again next time
         path.parent.mkdir(parents=True, exist_ok=True)

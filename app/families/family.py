@@ -34,6 +34,9 @@ class Family(ABC):
     half_precision: str  # that its weights were published in
     batches_guidance = False  # classifier-free guidance is one call with a batch of two
     has_block_cache = False
+    # For the sequence strategy, by list of blocks: the part of a block's time that an exchange of
+    # keys and values runs under. Empty if its tokens cannot be split.
+    exchange_overlap: Mapping[str, float] = MappingProxyType({})
     takes_controlnets = False
     loads_part_of_a_wrong_lora = False  # diffusers does, so the worker checks each layer first
     text_encoders_without_loras: tuple[str, ...] = ()  # diffusers drops that part of a file
@@ -79,6 +82,10 @@ class Family(ABC):
     def as_loaded(self, component: str, class_name: str, config: Config) -> tuple[str, Config]:
         """The class and configuration to build, where a part of the published one is enough."""
         return class_name, config
+
+    def trimmed(self, configs: Configs) -> Configs:
+        """The networks whose last blocks feed nothing, each with the settings that drop those."""
+        return {}
 
     def head_counts(self, configs: Configs) -> tuple[int, ...]:
         """Those that the tensor strategy must divide. Empty if it cannot divide this family."""

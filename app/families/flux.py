@@ -1,5 +1,6 @@
 """FLUX.1: dev and schnell, Fill, and Kontext."""
 
+import math
 from types import MappingProxyType
 
 from app.errors import ModelError
@@ -16,6 +17,7 @@ from app.families.family import (
 )
 
 _GUIDANCE = "guidance_in.in_layer.weight"
+_DEPTHS = {"num_layers": 19, "num_single_layers": 38}  # by default
 _BLOCKS_DIFFER = "they have different numbers of blocks, so residuals would be dropped"
 _MUST_AGREE = {
     "conditioning_embedding_channels": "an XLabs net takes pixels and the others latents",
@@ -50,6 +52,9 @@ class Flux(Family):
     tokenizers = ("tokenizer", "tokenizer_2")
     half_precision = "bfloat16"
     has_block_cache = True
+    exchange_overlap = MappingProxyType(
+        {"transformer_blocks": 0.36, "single_transformer_blocks": 0.58}
+    )
     loads_part_of_a_wrong_lora = True
     text_encoders_without_loras = ("text_encoder_2",)
     takes_controlnets = True
@@ -105,6 +110,18 @@ class Flux(Family):
         # schnell, which has no guidance embedding, was trained on half as many.
         trained = 512 if configs["transformer"].get("guidance_embeds") else 256
         return int(min(trained, configs["tokenizer_2"].get("model_max_length", 512)))
+
+    def trimmed(self, configs: Configs) -> Configs:
+        changes = {}
+        for name in controlnets(configs):
+            net = _DEPTHS | dict(configs[name])
+            # Single blocks follow the others, and each block of an XLabs net takes its turn.
+            key = "num_single_layers" if net["num_single_layers"] else "num_layers"
+            takers = configs["transformer"].get(key, _DEPTHS[key])
+            if net[key] and takers and not net.get("conditioning_embedding_channels"):
+                # Each residual serves a run of blocks, and the runs may cover them early.
+                changes[name] = {key: math.ceil(takers / math.ceil(takers / net[key]))}
+        return changes
 
     def head_counts(self, configs: Configs) -> tuple[int, ...]:
         names = ("transformer", *controlnets(configs))

@@ -37,6 +37,9 @@ class Flux2(Family):
     tokenizers = ("tokenizer",)
     pipeline_options = ("is_distilled",)
     catalog_options = MappingProxyType({"is_distilled": True})
+    exchange_overlap = MappingProxyType(
+        {"transformer_blocks": 0.34, "single_transformer_blocks": 0.28}
+    )
     half_precision = "bfloat16"
     loads_part_of_a_wrong_lora = True
     text_encoders_without_loras = text_encoders

@@ -1,15 +1,17 @@
 """The GPUs that a plan is made for, real or assumed."""
 
 import itertools
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from app.errors import BadInput
 from app.settings import Hardware
-from app.units import GIB, MIB
+from app.units import GIB
 
 Backend = Literal["cuda", "vgpu", "cpu"]  # with "cpu" a card is a core, for benchmarks
+Trial = tuple[str, str, frozenset[int]]
 DEFAULT_RESERVE_BYTES = GIB
 
 
@@ -20,11 +22,45 @@ class Card:
     total_bytes: int
     used_bytes: int = 0  # by other programs
     capability: tuple[int, int] = (8, 6)
-    flops: float = 60e12  # sustained, per second; an A10's unless measured
+    flops: float = 70e12  # a second, in large 16-bit matrix products; an A10's unless given
     uuid: str | None = None  # only a real card has one
     unusable: str | None = None  # why torch cannot run on it, with the remedy
-    host_bytes_per_second: float = 8e9  # from host memory
-    measured: bool = False  # both of its speeds
+    host_bytes_per_second: float = 12e9  # from a mapped file, through pinned buffers
+    measured: bool = False  # all of its speeds
+    # Its other speeds, in relation to `flops`.
+    attention_share: float = 0.86
+    float32_share: float = 0.26
+    flops_per_byte: float = 146  # in the time that one byte of its memory is read or written
+
+    def product_flops(self, dtype: str, *, convolution: bool = False) -> float:
+        if dtype != "float32":
+            return self.flops
+        has_tf32 = convolution and self.capability >= (8, 0)
+        return self.flops * (0.5 if has_tf32 else self.float32_share)
+
+    def attention_flops(self, dtype: str) -> float:
+        return self.flops * (self.float32_share if dtype == "float32" else self.attention_share)
+
+    @property
+    def memory_bytes_per_second(self) -> float:
+        return self.flops / self.flops_per_byte
+
+
+class CardSpeeds(NamedTuple):
+    """The fields of a Card that are measured."""
+
+    flops: float
+    host_bytes_per_second: float
+    attention_share: float
+    float32_share: float
+    flops_per_byte: float
+
+    @classmethod
+    def of(cls, card: Card) -> "CardSpeeds":
+        return cls(*(getattr(card, name) for name in cls._fields))
+
+    def given_to(self, card: Card) -> Card:
+        return replace(card, measured=True, **self._asdict())
 
 
 @dataclass(frozen=True)
@@ -39,7 +75,7 @@ class Link:
 class Host:
     cards: tuple[Card, ...]
     backend: Backend = "cuda"
-    link_bytes_per_second: float = 4e9  # for a pair that is not in `links`: a slow PCIe link
+    link_bytes_per_second: float = 5e9  # for a pair that is not in `links`: PCIe 3
     links: Mapping[tuple[int, int], Link] = field(default_factory=dict)  # by (source, target)
     # Bytes a second that each of these cards sends in an all-reduce, where that was timed.
     collectives: Mapping[frozenset[int], float] = field(default_factory=dict)
@@ -48,6 +84,9 @@ class Host:
     memory_bytes: int | None = None  # of host memory, that workers may take; None if unknown
     fault: str | None = None  # why torch cannot use this machine's real GPUs, with the remedy
     left_out: tuple[int, ...] = ()  # by `selected`; a cap may still name them
+    simulated: bool = False  # virtual cards without values, on a clock that has these speeds
+    # A real step's time over its estimate, by family, strategy and the cards of a group.
+    corrections: Mapping[Trial, float] = field(default_factory=dict)
 
     @property
     def measured(self) -> bool:
@@ -64,6 +103,14 @@ class Host:
         group = frozenset(cards)
         copies = itertools.starmap(self.link_speed, itertools.permutations(group, 2))
         return self.collectives.get(group) or min(copies)
+
+    def card(self, index: int) -> Card:
+        return next(card for card in self.cards if card.index == index)
+
+    def correction(self, trial: Trial) -> float:
+        """What has not run is taken to be as far off as the rest, or it would look better."""
+        known = [ratio for other, ratio in self.corrections.items() if other[0] == trial[0]]
+        return self.corrections.get(trial) or statistics.fmean(known or [1])
 
     def allows_peer_access(self, cards: Iterable[int], via_host: bool) -> bool:
         links = (self.links.get(pair) for pair in itertools.permutations(cards, 2))
@@ -106,20 +153,3 @@ def assumed(sizes_bytes: Sequence[int], backend: Backend = "cuda") -> Host:
     flops = Card.flops if backend == "cuda" else 5e10
     cards = (Card(index, name, size, flops=flops) for index, size in enumerate(sizes_bytes))
     return Host(tuple(cards), backend)
-
-
-def _tier(count: int, name: str, mib: int, tflops: float, link: float = 4e9) -> Host:
-    cards = (Card(index, name, mib * MIB, flops=tflops * 1e12) for index in range(count))
-    return Host(tuple(cards), link_bytes_per_second=link)
-
-
-# The multi-GPU hardware of Hugging Face Spaces. Speeds and links are estimates.
-PRESETS = {
-    "a10g-largex2": _tier(2, "A10G", 22731, 60),
-    "a10g-largex4": _tier(4, "A10G", 22731, 60),
-    "l4x4": _tier(4, "L4", 22731, 45),
-    "l40sx4": _tier(4, "L40S", 45458, 150),
-    "l40sx8": _tier(8, "L40S", 45458, 150),
-    "a100x4": _tier(4, "A100", 81152, 180, link=150e9),
-    "a100x8": _tier(8, "A100", 81152, 180, link=150e9),
-}

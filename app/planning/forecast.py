@@ -7,17 +7,16 @@ from dataclasses import dataclass, field
 from app.planning import host_memory, timing
 from app.planning.cards import Host
 from app.planning.footprint import Footprint
+from app.planning.notes import plan_notes
 from app.planning.plan import (
     Arrangement,
     Crossing,
     GpuForecast,
     Group,
-    HostForecast,
     MemorySaving,
     Plan,
     cards_of,
 )
-from app.units import memory_text, seconds_text
 
 Stages = list[tuple[tuple[int, int], int]]  # (segment, card), in the order that they run
 
@@ -32,6 +31,7 @@ class Needs:
     waiting_bytes: int = 0  # the tensors of a picture that waits for the card
     waiting_pool_bytes: int = 0
     segment: tuple[int, int] = (0, 0)  # the units of a step that the card runs
+    flops: float = 0.0  # in those
 
     @property
     def one_picture_bytes(self) -> int:
@@ -50,18 +50,13 @@ def card_needs(
     mine = [index for index, unit in enumerate(units) if cards[unit.pieces[0].name] == card]
     segment = (mine[0], mine[-1] + 1) if mine else (0, 0)
     denoising = int(footprint.segments.denoising_bytes[segment])
-    stepping = denoising
-    for index in mine if streamed else ():
-        held = int(footprint.segments.unit_bytes[footprint.segments.rows[segment], index])
-        stepping = max(
-            stepping, held + footprint.largest_streamed_bytes(units[index].pieces, streamed)
-        )
+    stepping = denoising + footprint.slots_bytes(
+        [p for i in mine for p in units[i].pieces], streamed
+    )
     phases = [(stepping, footprint.step.convolution_bytes)] if mine else []
     waiting = denoising
     if text := [piece for piece in here if piece.component in footprint.stack.text_encoders]:
-        phases.append(
-            (footprint.text_working_bytes + footprint.largest_streamed_bytes(text, streamed), 0)
-        )
+        phases.append((footprint.text_working_bytes + footprint.slots_bytes(text, streamed), 0))
         waiting = max(waiting, footprint.text_working_bytes)
     # Each picture has its own stream, and so its own pool, which stays as large as it has been.
     # The VAE's share counts once: pictures take turns, and at its limit the allocator frees it.
@@ -81,38 +76,38 @@ def card_needs(
         waiting_bytes=waiting,
         waiting_pool_bytes=max(pools, default=0),
         segment=segment,
+        flops=sum(units[index].flops for index in mine),
     )
 
 
 def assemble(
     strategy: str,
     groups: Sequence[Group],
-    footprint: Footprint,
+    footprints: Sequence[Sequence[Footprint]],
     host: Host,
     budgets: Mapping[int, int],
     *,
     one_at_a_time: bool,
+    cache_threshold: float,
 ) -> Plan:
-    """The Plan for given arrangements. The VAE is tiled only if they do not fit otherwise."""
+    """The Plan for given arrangements. The VAE is tiled only if they do not fit otherwise.
+
+    ``footprints`` has one for each rank of each group.
+    """
+    footprint = footprints[0][0]
+    by_card = {
+        card: (own, rank, rank is group[0] or own.strategy.splits_tokens)
+        for group, owns in zip(groups, footprints, strict=True)
+        for rank, own in zip(group, owns, strict=True)
+        for card in set(rank.cards.values())
+    }
     for tiled in (False, True):
         needs = {
-            card: card_needs(footprint, rank, card, tiled, decodes=rank is group[0])
-            for group in groups
-            for rank in group
-            for card in set(rank.cards.values())
+            card: card_needs(own, rank, card, tiled, decodes)
+            for card, (own, rank, decodes) in by_card.items()
         }
         if all(need.one_picture_bytes <= budgets[card] for card, need in needs.items()):
             break
-    streamed = {name for group in groups for name in group[0].streamed}
-    saving = (
-        MemorySaving.TEXT_STREAMED
-        if streamed
-        else MemorySaving.TILED
-        if tiled
-        else MemorySaving.RESIDENT
-    )
-    if any(piece.is_block and piece.name in streamed for piece in footprint.pieces):
-        saving = MemorySaving.BLOCKS_STREAMED
 
     stages = [
         sorted((needs[c].segment, c) for c in set(g[0].cards.values()) if needs[c].segment[1])
@@ -127,7 +122,7 @@ def assemble(
             most_in_flight = min(most_in_flight, 1 + spare // need.waiting_pool_bytes)
     in_flight = min(most_in_flight, -(-footprint.work.pictures // len(groups)))
     gpus = [
-        _gpu(footprint, card.index, budgets[card.index], needs.get(card.index, Needs()), in_flight)
+        _gpu(card.index, budgets[card.index], needs.get(card.index, Needs()), in_flight)
         for card in host.cards
     ]
 
@@ -136,38 +131,62 @@ def assemble(
         Crossing(units[segment[0]].pieces[0].name, source, target, int(incoming[segment]))
         for (_, source), (segment, target) in zip(stages[0], stages[0][1:], strict=False)
     )
-    flops = {gpu.index: gpu.flops for gpu in gpus}
-    traffic = [_traffic(footprint, *pair, host) for pair in zip(groups, stages, strict=True)]
-    timings = [
-        timing.group_seconds(footprint, group, host, flops, seconds, most_in_flight)
-        for group, (_, seconds) in zip(groups, traffic, strict=True)
-    ]
     ranks = [rank for group in groups for rank in group]
     memory = host_memory.forecast(footprint, ranks, host, gpus, in_flight)
+    traffic = [_traffic(footprint, *pair, host) for pair in zip(groups, stages, strict=True)]
+    timings = [
+        timing.group_timing(
+            owns,
+            group,
+            host,
+            memory,
+            strategy=strategy,
+            exchange_seconds=seconds,
+            most_in_flight=most_in_flight,
+            cache_threshold=cache_threshold,
+        )
+        for owns, group, (_, seconds) in zip(footprints, groups, traffic, strict=True)
+    ]
     return Plan(
         strategy,
         tuple(groups),
         tuple(footprint.pieces),
         footprint.dtypes,
         footprint.divided,
-        saving,
+        footprint.mode,
+        _saving(footprint, groups, tiled),
         tiled,
         most_in_flight,
         tuple(gpus),
         memory,
         crossings,
         traffic_bytes=traffic[0][0],
-        picture_seconds=timings[0][0],
-        batch_seconds=1 / sum(1 / batch for _, batch in timings),
-        notes=_notes(footprint, groups[0][0], tiled, host, memory),
+        step_seconds=timings[0].step_seconds,
+        picture_seconds=timings[0].picture_seconds,
+        batch_seconds=1 / sum(1 / each.batch_seconds for each in timings),
+        uncorrected_step_seconds=timings[0].uncorrected_step_seconds,
+        notes=plan_notes(footprints[0], groups[0], tiled, host, memory),
     )
 
 
-def _gpu(footprint: Footprint, index: int, budget: int, need: Needs, in_flight: int) -> GpuForecast:
+def _saving(footprint: Footprint, groups: Sequence[Group], tiled: bool) -> MemorySaving:
+    streamed = {name for group in groups for rank in group for name in rank.streamed}
+    used = {
+        MemorySaving.RESIDENT: True,
+        MemorySaving.TEXT_STREAMED: any(group[0].streamed for group in groups),
+        MemorySaving.MODULATION_ONCE: footprint.mode.modulation_once,
+        MemorySaving.BLOCKS_STREAMED: any(
+            p.is_block and p.name in streamed for p in footprint.pieces
+        ),
+        MemorySaving.TILED: tiled,
+    }
+    return max(saving for saving, is_used in used.items() if is_used)
+
+
+def _gpu(index: int, budget: int, need: Needs, in_flight: int) -> GpuForecast:
     weights, waiting = sum(need.component_bytes.values()), in_flight - 1
     peak = weights + need.working_bytes + waiting * need.waiting_bytes
     needed = need.one_picture_bytes + waiting * need.waiting_pool_bytes
-    flops = sum(unit.flops for unit in footprint.step.units[slice(*need.segment)])
     return GpuForecast(
         index,
         budget,
@@ -175,15 +194,20 @@ def _gpu(footprint: Footprint, index: int, budget: int, need: Needs, in_flight: 
         need.working_bytes,
         need.waiting_bytes,
         peak,
-        flops,
+        need.flops,
         workspace_bytes=needed - peak,
     )
 
 
 def _traffic(footprint: Footprint, group: Group, stages: Stages, host: Host) -> tuple[int, float]:
     """The bytes between a group's cards in a step, and the seconds that they take."""
-    if (ranks := len(group)) > 1:
-        size = int(footprint.step.exchanged_bytes * 2 * (ranks - 1))
+    ranks, exchanged = len(group), footprint.step.exchanged_bytes
+    if footprint.strategy.splits_tokens:
+        # The rank with the largest share sends the most, and no rank receives more than that.
+        busiest = exchanged * (ranks - 1) * max(rank.share for rank in group)
+        return int(exchanged * (ranks - 1)), busiest / host.collective_speed(cards_of(group))
+    if ranks > 1:
+        size = int(exchanged * 2 * (ranks - 1))
         return size, size / ranks / host.collective_speed(cards_of(group))
     size, seconds = 0, 0.0
     for position, (segment, card) in enumerate(stages):
@@ -191,35 +215,3 @@ def _traffic(footprint: Footprint, group: Group, stages: Stages, host: Host) -> 
         source = stages[position - 1][1]  # the first card gets the prediction from the last
         size, seconds = size + incoming, seconds + incoming / host.link_speed(source, card)
     return size, seconds
-
-
-def _notes(
-    footprint: Footprint, rank: Arrangement, tiled: bool, host: Host, memory: HostForecast
-) -> tuple[str, ...]:
-    notes = []
-    if tiled:
-        notes.append(
-            "The VAE works in tiles, which is a little slower and changes the picture slightly."
-        )
-    for blocks, what, when in (
-        (False, "The text encoders", "each new prompt"),
-        (True, "Some denoiser blocks", "each step"),
-    ):
-        pieces = (p for p in footprint.pieces if p.name in rank.streamed and p.is_block == blocks)
-        if size := sum(map(footprint.streamed_bytes, pieces)):
-            seconds = timing.streaming_seconds(footprint, rank, host, blocks=blocks)
-            notes.append(
-                f"{what} ({memory_text(size)}) stay in host memory and stream through a GPU, "
-                f"which adds an estimated {seconds_text(seconds)} to {when}."
-            )
-            if blocks and not footprint.storage.is_converted:
-                notes.append("fp8 storage (--fp8) would stream less, but changes the picture.")
-    if memory.fits and memory.available_bytes and memory.total_bytes > memory.available_bytes:
-        notes.append(
-            f"The plan wants {memory_text(memory.total_bytes)} of host memory and "
-            f"{memory_text(memory.available_bytes)} is available, so streamed weights will be "
-            "read from the disk again and again, which is much slower."
-        )
-    if footprint.storage.note:
-        notes.append(footprint.storage.note)
-    return tuple(notes)

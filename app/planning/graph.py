@@ -1,8 +1,10 @@
 """A model as the planner sees it: weights, arithmetic, and the tensors alive along the way."""
 
 import functools
+import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from app.checkpoints.lora_sizes import LoraSizes
 
@@ -19,6 +21,8 @@ class Count:
     matrices: int = 0  # weights of two or more dimensions, which fp8 storage shrinks
     divisible: int = 0  # those that the tensor strategy divides between its ranks
     float32: int = 0  # divisible ones that stay in float32 beside float16
+    modulation: int = 0  # those of the layers that never see the latents, with their biases
+    modulation_outputs: int = 0  # what those layers give in one step
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,9 @@ class Unit:
 
     pieces: tuple[Piece, ...]
     flops: float = 0.0
+    attention_flops: float = 0.0  # among those
+    moved_bytes: float = 0.0  # by the kernels that wait for memory
+    calls: int = 1  # in a step; the figures above are for all of them
 
     @property
     def component(self) -> str:
@@ -72,18 +79,22 @@ class Buffer:
 
 @dataclass
 class Step:
-    """One denoising step: its units in the order that they run. Unit 0's card is home."""
+    """One denoising step. Each card gets a run of its units."""
 
     units: list[Unit] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
-    exchanged_bytes: float = 0.0  # that each rank all-reduces or gathers
+    exchanged_bytes: float = 0.0  # that the ranks all-reduce or gather
     exchanges: int = 0
     input_bytes: float = 0.0  # on home while the VAE encodes: the prompt's and the latents
     convolution_bytes: float = 0.0  # the input and output of its largest convolution
+    home: int = 0  # the unit whose card holds the latents
+    least_working_bytes: float = math.inf  # of a unit that runs
+    state_bytes: float = 0.0  # what one block hands to the next, for all tokens
 
     def add(self, unit: Unit, working_bytes: float) -> int:
         index = len(self.units)
         self.units.append(unit)
+        self.least_working_bytes = min(self.least_working_bytes, working_bytes or math.inf)
         self.hold(working_bytes, [index], index, index)
         return index
 
@@ -101,6 +112,37 @@ class Step:
     def hand_over(self, size_bytes: float, maker: int, taker: int) -> None:
         """Traffic alone, for a tensor that the two units' working memory already includes."""
         self.hold(size_bytes, [taker], 1, 0, maker)
+
+    def put_home_first(self) -> None:
+        """The units before it go to the end, and keep their times. Call it last."""
+        count, home = len(self.units), self.home
+        if not home:
+            return
+        self.units = self.units[home:] + self.units[:home]
+        self.buffers = [
+            replace(
+                buffer,
+                units=tuple((unit - home) % count for unit in buffer.units),
+                maker=None if buffer.maker is None else (buffer.maker - home) % count,
+            )
+            for buffer in self.buffers
+        ]
+        self.home = 0
+
+
+class Mode(NamedTuple):
+    """How a plan's workers run a step."""
+
+    modulation_once: bool = False  # for a picture, from weights that stay in host memory
+    control_beside: bool = False  # on the last card, while the first starts on the transformer
+
+
+class TokenShare(NamedTuple):
+    """One rank's, where the tokens are split."""
+
+    part: float = 1.0
+    is_first: bool = True  # it encodes the prompts
+    neighbours: int = 0  # its band of the VAE's rows has a margin for each
 
 
 @dataclass(frozen=True)

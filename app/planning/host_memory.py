@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from app.planning.cards import Host
-from app.planning.footprint import Footprint
+from app.planning.footprint import STAGING_BUFFERS, STAGING_BYTES, Footprint
 from app.planning.plan import Arrangement, GpuForecast, HostForecast
+from app.planning.precision import SIZES
 from app.units import GIB, MIB
 
-STAGING_BUFFERS, STAGING_BYTES = 2, 16 * MIB  # pinned, for each card
+HOST_COPY_BYTES_PER_SECOND = 12e9  # an estimate, from the file cache into pinned memory
+KEPT_TABLES = 2  # of the modulation layers' outputs, each for one prompt and its steps
 
 # Estimates. A worker has torch, diffusers and the prompt cache, and on GPUs CUDA's libraries too.
 _WORKER_BYTES = 512 * MIB
@@ -28,18 +30,24 @@ def forecast(
     work = footprint.work
     each = _WORKER_BYTES + in_flight * _PIXEL_BYTES * work.width * work.height
     each += _LORA_COPIES * 4 * sum(size.total for size in work.loras.values())
-    private = len(ranks) * each
+    if footprint.mode.modulation_once:
+        outputs = sum(piece.count.modulation_outputs for piece in footprint.pieces)
+        table_bytes = work.steps * outputs * SIZES[footprint.dtypes[footprint.stack.denoiser]]
+        each += (KEPT_TABLES + in_flight) * table_bytes
+    private, pinned = len(ranks) * each, 0
     if host.backend == "cuda":
         private += len(ranks) * _CUDA_LIBRARY_BYTES
         cards = sum(1 for gpu in gpus if gpu.peak_bytes)
-        private += cards * (_CONTEXT_BYTES + STAGING_BUFFERS * STAGING_BYTES)
+        pinned = cards * STAGING_BUFFERS * STAGING_BYTES
+        private += cards * _CONTEXT_BYTES + pinned
     else:
         private += sum(gpu.peak_bytes for gpu in gpus)
-    cached = 0
+    cached, each_step = sum(map(footprint.modulation_file_bytes, footprint.pieces)), 0
     streams = Counter(name for rank in ranks for name in rank.streamed)
     for piece in (piece for piece in footprint.pieces if piece.name in streams):
-        if footprint.is_converted(piece):
+        if footprint.is_narrowed_on_host(piece):
             private += streams[piece.name] * footprint.stored_bytes(piece)
         else:
             cached += footprint.file_bytes(piece)  # once, as the processes share the file
-    return HostForecast(private, cached, host.memory_bytes)
+            each_step += footprint.file_bytes(piece) * piece.is_block
+    return HostForecast(private, cached, host.memory_bytes, each_step, pinned)

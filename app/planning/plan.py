@@ -4,16 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
-from app.planning.graph import Piece
+from app.planning.graph import Mode, Piece
 
 
 class MemorySaving(IntEnum):
-    """How much speed a plan gives up in order to fit. Each level allows those before it."""
+    """What a plan gives up in order to fit. Each level allows those before it.
+
+    Tiles come last, since they alone change the picture.
+    """
 
     RESIDENT = 0
-    TILED = 1
-    TEXT_STREAMED = 2
+    TEXT_STREAMED = 1
+    MODULATION_ONCE = 2
     BLOCKS_STREAMED = 3
+    TILED = 4
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Arrangement:
     cards: Mapping[str, int]
     home: int
     streamed: frozenset[str] = frozenset()  # kept in host memory, and copied for each call
+    share: float = 1.0  # of the tokens, where those are split
 
 
 Group = tuple[Arrangement, ...]  # one for each rank
@@ -57,6 +62,8 @@ class HostForecast:
     private_bytes: int  # without which a worker is killed
     cache_bytes: int  # streamed weights; without room in the file cache they come from the disk
     available_bytes: int | None
+    step_cache_bytes: int = 0  # the part of the cache that every step reads
+    pinned_bytes: int = 0  # among the private ones
 
     @property
     def total_bytes(self) -> int:
@@ -84,6 +91,7 @@ class Plan:
     pieces: tuple[Piece, ...]
     dtypes: Mapping[str, str]
     divided: frozenset[str]  # components split by the tensor strategy
+    mode: Mode
     saving: MemorySaving
     tile_vae: bool
     most_in_flight: int  # pictures that a group may have in flight
@@ -91,8 +99,11 @@ class Plan:
     host: HostForecast
     crossings: tuple[Crossing, ...]
     traffic_bytes: int  # between cards, per step of one picture
+    step_seconds: float  # estimated, for a step that runs in full
     picture_seconds: float  # estimated, for one picture alone
     batch_seconds: float  # estimated, per picture of a long batch
+    # What a real step is held against. None if Python sets the pace, as with the demo models.
+    uncorrected_step_seconds: float | None = None
     notes: tuple[str, ...] = ()
     reason: str = ""
 

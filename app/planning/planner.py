@@ -11,8 +11,8 @@ from app.planning import precision, storage
 from app.planning.cards import Card, Host
 from app.planning.footprint import Footprint
 from app.planning.forecast import assemble
-from app.planning.graph import Workload
-from app.planning.plan import Group, HostForecast, MemorySaving, Plan
+from app.planning.graph import Mode, TokenShare, Workload
+from app.planning.plan import Arrangement, Group, HostForecast, MemorySaving, Plan
 from app.planning.profile import Profiles
 from app.planning.staging import Stager
 from app.planning.strategies import REPLICAS, STAGES, STRATEGIES, Strategy
@@ -20,9 +20,9 @@ from app.planning.subjects import stack_profiles
 from app.settings import Hardware
 from app.units import memory_text, seconds_text
 
-# Estimates are rough, so a plan with more cards or processes must win by a margin.
-_CLEAR_GAIN = 1.15
-_TIE = 1.03
+_TIE = 1.045  # closer than this, the estimates cannot tell two plans apart
+_PLAIN, _WHOLE = Mode(), TokenShare()
+_UNTILED = [saving for saving in MemorySaving if saving < MemorySaving.TILED]
 
 
 class Planner:
@@ -60,8 +60,8 @@ class Planner:
         if reason := self._obstacle(STAGES):
             raise DoesNotFit(reason)
         self._beyond_host = []
-        for saving in MemorySaving:
-            if candidates := [*self._auto_candidates(saving)]:
+        for savings in (_UNTILED, [MemorySaving.TILED]):
+            if candidates := [plan for plan in self._auto_candidates(savings) if plan]:
                 return self._choose(candidates)
         raise self._shortfall(STAGES, 1, self.host.cards)
 
@@ -70,6 +70,8 @@ class Planner:
         if reason := self._obstacle(strategy):
             raise DoesNotFit(reason)
         sizes, self._beyond_host = strategy.group_sizes(self.stack, count), []
+        if strategy.splits_tokens:  # a small card streams, rather than being left out
+            sizes = sizes[:1]
         for saving in MemorySaving:
             for size in sizes:
                 if plan := self._build(strategy, size, saving, count, use_all=size == count):
@@ -90,22 +92,27 @@ class Planner:
                 outcomes[strategy] = str(error)
         return outcomes
 
+    def on_one_card(self) -> Plan | None:
+        """On the fastest card alone, if it fits."""
+        return None if self._obstacle(STAGES) else self._least(STAGES, 1, list(MemorySaving))
+
     def refit(self, loaded: Plan) -> Plan:
         """The forecast for this request on a placement that is already loaded. It may not fit."""
-        return replace(
-            self._assemble(STRATEGIES[loaded.strategy], loaded.groups), reason=loaded.reason
-        )
+        plan = self._assemble(STRATEGIES[loaded.strategy], loaded.groups, loaded.mode)
+        return replace(plan, reason=loaded.reason)
 
     @property
     def parameters(self) -> Mapping[str, int]:
         """By component."""
         return self._stager(STAGES, 1).footprint.parameters
 
-    def _stager(self, strategy: Strategy, ranks: int) -> Stager:
+    def _stager(
+        self, strategy: Strategy, ranks: int, mode: Mode = _PLAIN, share: TokenShare = _WHOLE
+    ) -> Stager:
         # One process is the same in any strategy.
-        return self._stagers(strategy if ranks > 1 else STAGES, ranks)
+        return self._stagers(strategy if ranks > 1 else STAGES, ranks, mode, share)
 
-    def _new_stager(self, strategy: Strategy, ranks: int) -> Stager:
+    def _new_stager(self, strategy: Strategy, ranks: int, mode: Mode, share: TokenShare) -> Stager:
         footprint = Footprint(
             self.stack,
             self._profiles,
@@ -116,8 +123,44 @@ class Planner:
             storage=storage.chosen(self.hardware),
             block_cache=self._caching,
             workspaces=self.host.backend == "cuda",
+            mode=mode,
+            share=share,
         )
         return Stager(footprint, self.budgets, self._pins)
+
+    def _rank_stagers(
+        self, strategy: Strategy, mode: Mode, shares: Sequence[float]
+    ) -> list[Stager]:
+        count = len(shares)
+        if not strategy.splits_tokens:
+            return [self._stager(strategy, count, mode)] * count
+        return [
+            self._stager(
+                strategy, count, mode, TokenShare(part, not rank, 1 + (0 < rank < count - 1))
+            )
+            for rank, part in enumerate(shares)
+        ]
+
+    def _shares(self, strategy: Strategy, cards: Sequence[Card]) -> list[float]:
+        if not strategy.splits_tokens:
+            return [1.0] * len(cards)
+        speeds = [self._speed(card) for card in cards]
+        return [speed / sum(speeds) for speed in speeds]
+
+    def _speed(self, card: Card) -> float:
+        return self._stager(STAGES, 1).footprint.speed(card)
+
+    def _mode(self, strategy: Strategy, size: int, saving: MemorySaving) -> Mode:
+        units = self._profiles.plain_denoiser.units
+        has_modulation = any(piece.count.modulation for unit in units for piece in unit.pieces)
+        is_divided = bool(strategy.divided(self.stack, size))
+        # In a batch the cards are busy anyway, and the residuals would only add traffic.
+        for_one_picture = self.hardware.prefer == "latency" or self.work.pictures == 1
+        in_stages = size > 1 and not strategy.has_ranks
+        return Mode(
+            saving >= MemorySaving.MODULATION_ONCE and has_modulation and not is_divided,
+            control_beside=in_stages and for_one_picture and bool(self.stack.controlnets),
+        )
 
     def _obstacle(self, strategy: Strategy) -> str | None:
         if reason := strategy.obstacle(self.stack, self.hardware, len(self.host.cards)):
@@ -130,7 +173,7 @@ class Planner:
         def rank(card: Card) -> tuple[float, ...]:
             # Rounded, so that a desktop's few megabytes do not reorder alike cards.
             room = -float(f"{self.budgets[card.index]:.2g}")
-            merits = (room, -card.flops) if by_room else (-card.flops, room)
+            merits = (room, -self._speed(card)) if by_room else (-self._speed(card), room)
             return card.index not in self._pins.values(), *merits
 
         return sorted(self.host.cards, key=rank)
@@ -145,33 +188,70 @@ class Planner:
         use_all: bool = False,
         by_room: bool = False,
     ) -> Plan | None:
-        cards, groups = self._ranked(by_room), []
+        cards, groups, mode = self._ranked(by_room), [], self._mode(strategy, size, saving)
         count = min(strategy.most_groups or most_groups, len(cards) // size)
         for start in range(0, count * size, size):
-            if group := self._group(strategy, cards[start : start + size], saving, use_all):
+            if group := self._group(strategy, cards[start : start + size], saving, mode, use_all):
                 groups.append(group)
         while len(groups) >= strategy.least_groups:
-            if (plan := self._assemble(strategy, groups)).host.fits:
+            if (plan := self._assemble(strategy, groups, mode)).host.fits:
                 return plan
             self._beyond_host.append(plan.host)
             groups.pop()  # each has processes of its own
         return None
 
+    def _least(
+        self,
+        strategy: Strategy,
+        size: int,
+        savings: Sequence[MemorySaving],
+        *,
+        use_all: bool = False,
+        by_room: bool = False,
+    ) -> Plan | None:
+        """With the first of the savings at which it fits."""
+        plans = (
+            self._build(
+                strategy, size, saving, self.work.pictures, use_all=use_all, by_room=by_room
+            )
+            for saving in savings
+        )
+        return next(filter(None, plans), None)
+
     def _group(
-        self, strategy: Strategy, cards: Sequence[Card], saving: MemorySaving, use_all: bool
+        self,
+        strategy: Strategy,
+        cards: Sequence[Card],
+        saving: MemorySaving,
+        mode: Mode,
+        use_all: bool,
     ) -> Group | None:
         if not strategy.has_ranks:
             batch = self.work.pictures > 1 and not self.hardware.compile
-            found = self._stager(strategy, 1).arrange(cards, saving, use_all=use_all, batch=batch)
+            stager = self._stager(strategy, 1, mode)
+            found = stager.arrange(cards, saving, use_all=use_all, batch=batch)
             return (found,) if found else None
-        ranks = [self._stager(strategy, len(cards)).arrange([card], saving) for card in cards]
-        return tuple(filter(None, ranks)) if all(ranks) else None
+        shares, ranks = self._shares(strategy, cards), list[Arrangement]()
+        stagers = self._rank_stagers(strategy, mode, shares)
+        for card, share, stager in zip(cards, shares, stagers, strict=True):
+            if not (found := stager.arrange([card], saving)):
+                return None
+            # What only the first rank runs, the others leave in its file.
+            unused = ranks[0].cards.keys() - found.cards.keys() if ranks else set()
+            placed = {**found.cards, **dict.fromkeys(unused, card.index)}
+            ranks.append(Arrangement(placed, found.home, found.streamed | unused, share))
+        return tuple(ranks)
 
-    def _assemble(self, strategy: Strategy, groups: Sequence[Group]) -> Plan:
-        footprint = self._stager(strategy, len(groups[0])).footprint
-        one_at_a_time = self.hardware.compile  # compiling is not thread-safe
+    def _assemble(self, strategy: Strategy, groups: Sequence[Group], mode: Mode) -> Plan:
+        stagers = (self._rank_stagers(strategy, mode, [r.share for r in group]) for group in groups)
         plan = assemble(
-            strategy.name, groups, footprint, self.host, self.budgets, one_at_a_time=one_at_a_time
+            strategy.name,
+            groups,
+            [[stager.footprint for stager in group] for group in stagers],
+            self.host,
+            self.budgets,
+            one_at_a_time=self.hardware.compile,  # compiling is not thread-safe
+            cache_threshold=self.hardware.block_cache if self._caching else 0,
         )
         if self._caching:
             note = "First-block caching skips most of some steps, which changes the picture."
@@ -185,53 +265,61 @@ class Planner:
             for index, ceiling in sorted(self._ceilings.items())
         ]
 
-    def _auto_candidates(self, saving: MemorySaving) -> Iterator[Plan]:
-        count, pictures = len(self.host.cards), self.work.pictures
-        # Streaming is so slow that every card's memory helps.
-        sizes = [count] if saving == MemorySaving.BLOCKS_STREAMED else range(1, count + 1)
+    def _auto_candidates(self, savings: Sequence[MemorySaving]) -> Iterator[Plan | None]:
+        count, is_batch = len(self.host.cards), self.work.pictures > 1
         for by_room in (False, True) if self._ranked() != self._ranked(True) else (False,):
-            plans = (self._build(STAGES, size, saving, 1, by_room=by_room) for size in sizes)
-            if not (fewest := next(filter(None, plans), None)):
+            if not (fewest := self._on_fewest_cards(savings, by_room)):
                 continue
             yield fewest
-            size = fewest.cards_per_picture
-            if pictures > 1 and not self._obstacle(REPLICAS):
-                yield from filter(
-                    None, [self._build(REPLICAS, size, saving, pictures, by_room=by_room)]
-                )
-            if pictures > 1 and size < count and self.hardware.prefer == "throughput":
-                yield from filter(None, [self._build(STAGES, count, saving, 1)])
+            # A card that streams may be faster than it would be with a slower one to help it.
+            for size in sorted({1, fewest.cards_per_picture}):
+                if size < fewest.cards_per_picture:
+                    yield self._least(STAGES, size, savings, by_room=by_room)
+                if is_batch and not self._obstacle(REPLICAS):
+                    yield self._least(REPLICAS, size, savings, by_room=by_room)
+            if fewest.cards_per_picture == count:
+                continue
+            if is_batch and self.hardware.prefer == "throughput":
+                yield self._least(STAGES, count, savings)
+            elif fewest.cards_per_picture == 1 and self.stack.controlnets:
+                yield self._least(STAGES, 2, savings, use_all=True)  # for the ControlNet
         if not self.host.no_collectives:
-            yield from self._candidates_with_ranks(saving)
+            yield from self._candidates_with_ranks(savings)
 
-    def _candidates_with_ranks(self, saving: MemorySaving) -> Iterator[Plan]:
+    def _on_fewest_cards(self, savings: Sequence[MemorySaving], by_room: bool) -> Plan | None:
+        """In stages, with the first of the savings at which any number of cards is enough."""
+        count = len(self.host.cards)
+        plans = (
+            self._build(STAGES, size, saving, 1, by_room=by_room)
+            for saving in savings
+            for size in ([count] if saving >= MemorySaving.BLOCKS_STREAMED else range(1, count + 1))
+        )
+        return next(filter(None, plans), None)
+
+    def _candidates_with_ranks(self, savings: Sequence[MemorySaving]) -> Iterator[Plan | None]:
         for strategy in STRATEGIES.values():
             if not strategy.has_ranks or self._obstacle(strategy):
                 continue
             for size in strategy.group_sizes(self.stack, len(self.host.cards)):
                 if strategy.may_pay(self.work, self.host, self._ranked()[:size]):
-                    yield from filter(
-                        None, [self._build(strategy, size, saving, self.work.pictures)]
-                    )
+                    yield self._least(strategy, size, savings)
 
     def _choose(self, candidates: list[Plan]) -> Plan:
         latency = self.hardware.prefer == "latency"
 
-        def seconds(plan: Plan, alone: bool) -> float:
-            handicap = _CLEAR_GAIN if len(plan.groups[0]) > 1 else 1
-            return handicap * (plan.picture_seconds if alone else plan.batch_seconds)
+        def seconds(plan: Plan) -> float:
+            return plan.picture_seconds if latency else plan.batch_seconds
 
-        best = min(seconds(plan, latency) for plan in candidates)
-        close = [plan for plan in candidates if seconds(plan, latency) <= best * _TIE]
-        chosen = min(close, key=lambda plan: (plan.cards_per_picture, seconds(plan, not latency)))
-        goal, figure = (
-            ("one picture soonest", chosen.picture_seconds)
-            if latency
-            else ("most pictures", chosen.batch_seconds)
-        )
+        def merits(plan: Plan) -> tuple[float, ...]:
+            # A plan stays loaded, and a quick step also pays when a prompt is used again.
+            return plan.cards_per_picture, len(plan.groups[0]), -len(plan.groups), plan.step_seconds
+
+        best = min(map(seconds, candidates))
+        chosen = min((plan for plan in candidates if seconds(plan) <= best * _TIE), key=merits)
+        goal = "one picture soonest" if latency else "most pictures"
         cards = chosen.cards_per_picture
         reason = (
-            f"Best for {goal}: an estimated {seconds_text(figure)} a picture, "
+            f"Best for {goal}: an estimated {seconds_text(seconds(chosen))} a picture, "
             f"on {cards} GPU{'s' * (cards > 1)} each."
         )
         if cards * len(chosen.groups) < len(self.host.cards):
@@ -243,7 +331,10 @@ class Planner:
             return _host_shortfall(
                 min(self._beyond_host, key=lambda h: h.private_bytes), self.hardware
             )
-        footprint, work = self._stager(strategy, ranks).footprint, self.work
+        work, mode = self.work, self._mode(strategy, len(cards), MemorySaving.TILED)
+        shares = self._shares(strategy, self._ranked()[:ranks])
+        rank = self._ranked().index(cards[0]) if ranks > 1 else 0
+        footprint = self._rank_stagers(strategy, mode, shares)[rank].footprint
 
         def fits_with(extra_bytes: int) -> bool:
             budgets = {index: budget + extra_bytes for index, budget in self.budgets.items()}
@@ -254,7 +345,7 @@ class Planner:
             planner = Planner(
                 self.stack, smaller, self.host, self.hardware, self._source, self._ceilings
             )
-            return planner._stager(strategy, ranks).can_fit(cards)
+            return planner._rank_stagers(strategy, mode, shares)[rank].can_fit(cards)
 
         def height_at(width: int) -> int:
             return max(1, round(width * work.height / work.width / multiple)) * multiple

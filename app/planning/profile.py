@@ -82,6 +82,8 @@ class TracedPiece:
 class TracedUnit:
     pieces: tuple[TracedPiece, ...]
     flops: Amount
+    attention_flops: Amount  # among those
+    moved_bytes: Amount  # by the kernels that wait for memory
     working_bytes: Moments  # beyond the buffers that are alive as it starts
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from app.planning.cards import Host
 from app.planning.plan import HostForecast, Plan, cards_of
-from app.units import memory_text, seconds_text, transfer_text
+from app.units import memory_text, seconds_text, step_text, transfer_text
 
 
 def placement(plan: Plan, host: Host) -> dict[str, str]:
@@ -67,10 +67,11 @@ def as_json(
         "pictures_in_flight": outcome.most_in_flight,
         "tile_vae": outcome.tile_vae,
         "traffic_bytes_per_step": outcome.traffic_bytes,
-        "estimated_picture_seconds": round(outcome.picture_seconds, 2),
-        "estimated_batch_seconds": round(outcome.batch_seconds, 2),
+        "modulation_once": outcome.mode.modulation_once,
+        **estimates(outcome),
         "host_bytes": outcome.host.total_bytes,
         "host_cache_bytes": outcome.host.cache_bytes,
+        "host_pinned_bytes": outcome.host.pinned_bytes,
         "host_available_bytes": host.memory_bytes,
         "cuts": [vars(crossing) for crossing in outcome.crossings],
         "placement": placement(outcome, host),
@@ -78,6 +79,14 @@ def as_json(
             {name: getattr(gpu, name) for name in fields} | {"flops_per_step": int(gpu.flops)}
             for gpu in outcome.gpus
         ],
+    }
+
+
+def estimates(plan: Plan) -> dict[str, float]:
+    return {
+        "estimated_step_seconds": round(plan.step_seconds, 3),
+        "estimated_picture_seconds": round(plan.picture_seconds, 2),
+        "estimated_batch_seconds": round(plan.batch_seconds, 2),
     }
 
 
@@ -105,7 +114,7 @@ def host_text(memory: HostForecast) -> str:
     return f"{text}."
 
 
-def as_text(plan: Plan, host: Host) -> str:
+def as_text(plan: Plan, host: Host, comparison: str = "") -> str:
     total_flops = sum(gpu.flops for gpu in plan.gpus) / len(plan.groups)
     names = {card.index: card.name for card in host.cards}
     gpus: list[tuple[str, ...]] = [
@@ -122,17 +131,18 @@ def as_text(plan: Plan, host: Host) -> str:
         for c in plan.crossings
     ]
     summary = [
-        f"Fits. Strategy: {plan.strategy}. {plan.reason}",
         *plan.notes,
         f"Precision: {', '.join(f'{name} {dtype}' for name, dtype in plan.dtypes.items())}.",
     ]
     estimate = (
-        f"Estimated: {seconds_text(plan.picture_seconds)} for one picture, "
+        f"Estimated: {step_text(plan.step_seconds)} a step, "
+        f"{seconds_text(plan.picture_seconds)} for one picture, "
         f"{seconds_text(plan.batch_seconds)} each in a batch; "
         f"{transfer_text(plan.traffic_bytes)} between GPUs a step."
     )
     return "\n\n".join(
         [
+            f"Fits. Strategy: {plan.strategy}. {plan.reason}\n{comparison}".strip(),
             "\n".join(summary),
             table(gpus),
             table(modules),

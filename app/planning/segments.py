@@ -17,8 +17,6 @@ class Segments:
     denoising_bytes: np.ndarray
     resting_bytes: np.ndarray  # still held while the VAE decodes
     incoming_bytes: np.ndarray  # per step
-    rows: np.ndarray  # of the table below
-    unit_bytes: np.ndarray  # [row, unit]: held while that unit runs
 
 
 def segments_of(step: Step, *, whole_only: bool) -> Segments:
@@ -52,8 +50,6 @@ def segments_of(step: Step, *, whole_only: bool) -> Segments:
         denoising_bytes=table(held_bytes[:, :-1].max(axis=1)),
         resting_bytes=table(held_bytes[:, -1]),
         incoming_bytes=table(holds @ crossing_bytes),
-        rows=table(np.arange(len(starts))),
-        unit_bytes=held_bytes[:, np.isin(times, range(unit_count))],
     )
 
 

@@ -48,8 +48,7 @@ def _segment_needs(footprint: Footprint, streamed: frozenset[str], tiled: bool) 
     segments, step = footprint.segments, footprint.step
 
     def streaming_bytes(units: Sequence[Unit]) -> int:
-        pieces = (piece for unit in units for piece in unit.pieces)
-        return footprint.largest_streamed_bytes(pieces, streamed)
+        return footprint.slots_bytes([piece for unit in units for piece in unit.pieces], streamed)
 
     stepping = segments.denoising_bytes + streaming_bytes(step.units)
     denoising = footprint.pool_bytes(stepping, step.convolution_bytes)
@@ -98,7 +97,8 @@ class Stager:
         return found and _relabel(found, {position: c.index for position, c in enumerate(cards)})
 
     def _question(self, cards: Sequence[Card], *options: object) -> Hashable:
-        shape = [(self.budgets[c.index], c.flops, c.index if self.pins else None) for c in cards]
+        speed = self.footprint.speed
+        shape = [(self.budgets[c.index], speed(c), c.index if self.pins else None) for c in cards]
         return *shape, *options
 
     @cachetools.cachedmethod(lambda self: self._solved, key=_question)
@@ -122,7 +122,7 @@ class Stager:
             return None
         spread = use_all and len(cards) > 1
         tiled, count = saving >= MemorySaving.TILED, 0
-        if saving == MemorySaving.BLOCKS_STREAMED:
+        if saving >= MemorySaving.BLOCKS_STREAMED:
             counts = range(len(self._stream_order) + 1)
             count = bisect.bisect_left(
                 counts,
@@ -189,12 +189,15 @@ class Stager:
             rising = sorted(cards, key=lambda card: self.budgets[card.index])
             orders = [rising[::-1], rising]
         first, last = self.pins.get("controlnet"), self.pins.get(self.footprint.stack.denoiser)
+        if self.footprint.mode.control_beside:
+            first, last = last, first
         seen = set()
         for order in orders:
             order = sorted(order, key=lambda card: (card.index == last) - (card.index == first))
             pinned = self.pins.values()
             shape = tuple(
-                (self.budgets[c.index], c.flops, c.index in pinned and c.index + 1) for c in order
+                (self.budgets[c.index], self.footprint.speed(c), c.index in pinned and c.index + 1)
+                for c in order
             )
             if shape not in seen:
                 seen.add(shape)
@@ -236,7 +239,7 @@ class Stager:
             needs.pool_with_vae_bytes,
             allowed & (self.pins.get("vae", card.index) == card.index),
         )
-        return solver.Slot(self._flops / card.flops, (without_vae, with_vae))
+        return solver.Slot(self._flops / footprint.speed(card), (without_vae, with_vae))
 
     def _from_cut(
         self, cut: solver.Cut, order: Sequence[Card], streamed: frozenset[str]
@@ -257,6 +260,8 @@ class Stager:
         """The solver fills cards to the brim. Where it can be, keep each of the other components
         whole instead, on the card that then has the most room.
         """
+        if len(cards) == 1:
+            return found
         footprint = self.footprint
         placed = {p.name: found.cards[p.name] for unit in footprint.step.units for p in unit.pieces}
         *smaller, largest = footprint.stack.text_encoders

@@ -33,10 +33,10 @@ def stack_profiles(
     stack: Stack, dtypes: Mapping[str, str], loras: LoraSizes, profiles: Profiles
 ) -> StackProfiles:
     def subject(name: str, **how: object) -> Subject:
-        part = stack.networks[name]
+        part = networks[name]
         return Subject(part.class_name, config_json(part.config), dtypes[name], **how)  # type: ignore[arg-type]
 
-    tokens = stack.text_tokens
+    networks, tokens = stack.trimmed().networks, stack.text_tokens
     # First, since the denoiser is traced with the arguments that they give it.
     controlnets = profiles([subject(name, text_tokens=tokens) for name in stack.controlnets])
     residuals = tuple(sorted({port.name for net in controlnets for port in net.outputs}))

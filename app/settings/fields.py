@@ -14,7 +14,7 @@ from app.settings import forms
 from app.settings.option import SERVE_ONLY, options_of
 from app.units import MAX_BYTES, MIB
 
-StrategyName = Literal["stages", "replicas", "guidance", "tensor"]
+StrategyName = Literal["stages", "replicas", "guidance", "tensor", "sequence"]
 
 STRATEGIES = ("auto", *get_args(StrategyName))
 DTYPES = ("auto", "bfloat16", "float16", "float32")

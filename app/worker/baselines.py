@@ -1,7 +1,7 @@
 """Stock diffusers, placed in the ways that people use without this app."""
 
 import collections
-import time
+import itertools
 from typing import Any
 
 import torch
@@ -30,6 +30,9 @@ class StockPipeline(Service):
         parts = {name: loading.helper(part) for name, part in stack.helpers.items()}
         parts |= {name: self._network(name) for name in stack.networks}
         self.pipes = pipelines.Pipes(stack, parts, None, self._place)
+        for device in self._devices:
+            devices.finish(device)
+        devices.end_of_task()
 
     def _place(self, pipe: Any) -> None:
         if self._setup.name == "cpu-offload":
@@ -70,11 +73,12 @@ class StockPipeline(Service):
         family = families.half_of(stack.family)
         devices.make_current(self._devices[0])
         times: list[float] = []
+        started = devices.start_of_task()
 
         def mark(*_: Any) -> dict[str, Any]:
             for device in self._devices:
                 devices.finish(device)
-            times.append(time.monotonic())
+            times.append(devices.now())
             return {}
 
         embeddings = family.encode(pipe, stack, family.texts(stack, task.inputs, task.prompt))
@@ -84,4 +88,9 @@ class StockPipeline(Service):
             **embeddings,
             callback_on_step_end=mark,
         ).images[0]
-        return Drawn(image, denoising_span=(times[0], times[-1]))
+        return Drawn(
+            image,
+            denoising_span=(times[0], times[-1]),
+            step_seconds=tuple(end - start for start, end in itertools.pairwise(times)),
+            whole_span=(started, devices.end_of_task()),
+        )

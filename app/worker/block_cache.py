@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from app.routing.links import transfer
+from app.worker.offload import skip_when
+from app.worker.strategies.peers import Peers
 
 
 class BlockCache(threading.local):
@@ -28,13 +30,20 @@ class BlockCache(threading.local):
         vars(self).clear()
 
     def install(
-        self, transformer: Any, controlnet: nn.Module | None, threshold: float, via_host: bool
+        self,
+        transformer: Any,
+        controlnet: nn.Module | None,
+        threshold: float,
+        via_host: bool,
+        peers: Peers | None,
     ) -> None:
+        """``peers`` hold the other tokens, if those are split."""
         blocks = [*transformer.transformer_blocks, *transformer.single_transformer_blocks]
         first, *others = blocks
-        first.forward = functools.partial(self._first, first.forward, threshold)
+        first.forward = functools.partial(self._first, first.forward, threshold, peers)
         for block in others:
             block.forward = functools.partial(self._other, block.forward)
+            skip_when(block, lambda: self.skipping)
         transformer.norm_out.forward = functools.partial(
             self._last, transformer.norm_out.forward, via_host
         )
@@ -46,12 +55,12 @@ class BlockCache(threading.local):
         if kwargs["conditioning_scale"] != self.scales:
             self.scales, self.change = kwargs["conditioning_scale"], None
 
-    def _first(self, forward: Callable[..., Any], threshold: float, **kwargs: Any) -> Any:
+    def _first(
+        self, forward: Callable[..., Any], threshold: float, peers: Peers | None, **kwargs: Any
+    ) -> Any:
         text, self.first_output = forward(**kwargs)
         change, before = self.first_output - kwargs["hidden_states"], self.change
-        self.skipping = before is not None and bool(
-            (change - before).abs().mean() < threshold * before.abs().mean()
-        )
+        self.skipping = before is not None and _is_close(change, before, threshold, peers)
         if not self.skipping:
             self.change = change
         return text, self.first_output
@@ -77,3 +86,14 @@ class BlockCache(threading.local):
             return forward(start + self.rest, embedding)
         self.rest = states - start
         return forward(states, embedding)
+
+
+def _is_close(
+    change: torch.Tensor, before: torch.Tensor, threshold: float, peers: Peers | None
+) -> bool:
+    """Over all tokens, and by the same figures on every rank: one that ran on would hang."""
+    if peers is None:
+        return bool((change - before).abs().mean() < threshold * before.abs().mean())
+    sums = [values.abs().sum(dtype=torch.float32).item() for values in (change - before, before)]
+    difference, size = map(sum, zip(*peers.gather_objects(sums), strict=True))
+    return difference < threshold * size

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from app.worker.devices import finish, run_on_cores
+from app.worker.devices import finish, new_lock, now, run_on_cores
 
 
 @dataclass
@@ -26,7 +25,7 @@ class Holder:
 class DeviceLocks:
     def __init__(self, devices: Mapping[int, torch.device]) -> None:
         self._devices = devices
-        self._locks = {card: threading.Lock() for card in devices}
+        self._locks = {card: new_lock() for card in devices}
         self._thread = threading.local()
 
     def guard(self, module: nn.Module, card: int) -> None:
@@ -49,15 +48,22 @@ class DeviceLocks:
             self._locks[card].acquire()
             if self._devices[card].type == "cpu":
                 run_on_cores([card])
-            holder.card, holder.since = card, time.perf_counter()
+            holder.card, holder.since = card, now()
 
-    def release(self) -> None:
+    @property
+    def held(self) -> int:
+        """This thread's card."""
+        return self._thread.holder.card
+
+    def release(self, *, wait: bool = True) -> None:
+        """A card is free when its work is done. Without ``wait``, it is once that is queued."""
         holder: Holder = self._thread.holder
         if (card := holder.card) is None:
             return
         try:
-            finish(self._devices[card])  # the card is free when its work is done, not when queued
+            if wait:
+                finish(self._devices[card])
         finally:
-            holder.busy_seconds[card] += time.perf_counter() - holder.since
+            holder.busy_seconds[card] += now() - holder.since
             holder.card = None
             self._locks[card].release()

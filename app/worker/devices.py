@@ -4,13 +4,17 @@ import contextlib
 import multiprocessing
 import os
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any
 
 import torch
 
 from app.planning import Host
 from app.protocol import Memory
 from app.worker import virtual
+from app.worker.virtual import clock
 
 _thread = threading.local()
 _CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
@@ -27,7 +31,11 @@ def activate(host: Host, cards: Iterable[int], *, weightless: bool = False) -> N
         if multiprocessing.parent_process() and hasattr(os, "nice"):
             os.nice(10)  # they share the CPU with the page, which must stay quick
         sizes = {card.index: card.total_bytes for card in host.cards}
-        virtual.install([sizes.get(i, 0) for i in range(max(sizes) + 1)], weightless=weightless)
+        virtual.install(
+            [sizes.get(i, 0) for i in range(max(sizes) + 1)],
+            weightless=weightless or host.simulated,
+            speeds=host if host.simulated else None,
+        )
     else:
         run_on_cores(cards)
 
@@ -81,14 +89,54 @@ def own_streams(devices: Iterable[torch.device]) -> Iterator[None]:
     streams = vars(_thread).setdefault("streams", {})
     with contextlib.ExitStack() as stack:
         for device in devices:
-            if device.type == "cuda":
-                if device not in streams:
-                    streams[device] = torch.cuda.Stream(device)
-                stack.enter_context(torch.cuda.stream(streams[device]))
+            if device not in streams:
+                streams[device] = runtime(device).Stream(device)
+            stack.enter_context(runtime(device).stream(streams[device]))
         yield
 
 
 def finish(device: torch.device) -> None:
     """Wait for this thread's work on a device."""
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
+    mark(device).synchronize()
+
+
+def runtime(device: torch.device) -> Any:
+    """``torch.cuda``, or its like. The CPU's streams and events do nothing."""
+    return getattr(torch, device.type)
+
+
+def mark(device: torch.device) -> Any:
+    """An event that follows this thread's work on a device."""
+    event = runtime(device).Event()
+    event.record(runtime(device).current_stream(device))
+    return event
+
+
+def pinned(buffer: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return buffer.pin_memory() if device.type == "cuda" else virtual.pinned(buffer)
+
+
+# On simulated cards, time is simulated too, and must pass from thread to thread.
+
+
+def now() -> float:
+    return clock.clock.now if virtual.machine.speeds else time.monotonic()
+
+
+def start_of_task() -> float:
+    """The engine sends a task when an earlier one has ended."""
+    clock.clock.now = clock.last_task.ended
+    return now()
+
+
+def end_of_task() -> float:
+    clock.last_task.ended = clock.clock.now
+    return now()
+
+
+def helper_thread() -> Executor:
+    return clock.TimedThread() if virtual.machine.speeds else ThreadPoolExecutor(1)
+
+
+def new_lock() -> Any:
+    return clock.TimedLock() if virtual.machine.speeds else threading.Lock()

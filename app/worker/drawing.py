@@ -1,13 +1,12 @@
 """One picture's call of its pipeline: progress, previews, cancelling and timing."""
 
 import copy
-import time
 from collections.abc import Callable
 from typing import Any
 
 from app.events import Progress
 from app.protocol import Draw
-from app.worker import pipelines, previews
+from app.worker import devices, pipelines, previews
 from app.worker.checks import Checks
 from app.worker.families import Tensors
 from app.worker.service import Channel
@@ -20,14 +19,17 @@ class Drawing:
         self,
         task: Draw,
         channel: Channel,
+        start_steps: Callable[[Any], None],
         end_step: Callable[[int], None],
         palette: previews.Palette | None,
     ) -> None:
-        """``end_step`` gets each step's index, and raises to stop the picture."""
+        """``start_steps`` gets the timesteps. ``end_step`` gets each index, and raises to stop."""
+        self._start_steps = start_steps
         self._task, self._channel, self._end_step, self._palette = task, channel, end_step, palette
         self._guess: previews.CleanGuess | None = None
         self._previewed = 0.0
         self.loop_started = self.loop_ended = 0.0  # on the monotonic clock
+        self.step_seconds: list[float] = []
 
     def run(self, shared_pipe: Any, embeddings: Tensors, checks: Checks, *, decodes: bool) -> Any:
         """The picture, or its latents."""
@@ -53,12 +55,14 @@ class Drawing:
                 vars(holder).clear()
 
     def _before_steps(self, pipe: Any) -> None:
-        self.loop_started = time.monotonic()
+        self.loop_started = self.loop_ended = devices.now()
+        self._start_steps(pipe.scheduler.timesteps[-pipe.num_timesteps :])
         self._channel.send(Progress("Denoising", 0, pipe.num_timesteps))
 
     def _after_step(self, pipe: Any, index: int, *_: Any) -> dict[str, Any]:
         self._end_step(index)
-        self.loop_ended, preview = time.monotonic(), None
+        before, self.loop_ended, preview = self.loop_ended, devices.now(), None
+        self.step_seconds.append(self.loop_ended - before)
         is_due = self.loop_ended - self._previewed > _PREVIEW_SECONDS
         if self._guess and self._palette and is_due:
             self._previewed = self.loop_ended

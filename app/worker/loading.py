@@ -27,6 +27,8 @@ class Spot:
     dtype: torch.dtype
     storage: Storage = PLAIN
     streamed: bool = False
+    narrowed_on_host: bool = False  # a streamed weight is kept as a private copy in its storage
+    published: torch.dtype | None = None  # in which random weights stream, as a file's would
 
 
 Shard = Callable[[str, torch.Tensor], Slices]
@@ -102,10 +104,11 @@ def fill(
 
 
 def _for_streaming(slices: Slices, spot: Spot, dtype: torch.dtype) -> Slices:
-    """Views of the file, which cost no private memory, except that fp8 storage makes a copy."""
+    """Views of the file, which cost no private memory, or else a narrow copy."""
     if slices[0].is_meta:
-        return [_shared_random(joined_shape(slices), spot.dtype, dtype)]
-    if spot.storage.is_converted and slices[0].dtype != dtype:
+        sent = dtype if spot.narrowed_on_host else spot.published or dtype
+        return [_shared_random(joined_shape(slices), spot.dtype, sent)]
+    if spot.narrowed_on_host and slices[0].dtype != dtype:
         return [upload(slices, spot.device, dtype)]  # half as much then travels in each step
     return slices
 

@@ -11,9 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from app.events import Progress
 from app.planning import Card, Host, Link
+from app.planning.cards import CardSpeeds
 from app.protocol import LINKING, Measure, TimeCollectives
 from app.routing import link_is_sound
 from app.routing.links import transfer
@@ -26,7 +28,7 @@ _log = logging.getLogger(__name__)
 # A cold card boosts above the clock that its power limit lets it keep.
 _HEATING_SECONDS, _TIMED_SECONDS = 2.0, 0.5
 _BURST_SECONDS = 0.02  # of work between two waits, so that launches do not count
-_SUSTAINED = 0.8  # a model's speed, as a share of one large matrix product's
+_HEADS, _HEAD_WIDTH = 24, 128  # as in Flux
 _ALIKE = 0.05
 _PAYLOAD_ELEMENTS = 14 * 10**6  # of 16 bits: what crosses a cut in Flux at 1024 x 1024
 
@@ -42,8 +44,10 @@ class Measurer(Service):
         host = self._host
         # All at once, as they share a power supply and a case when they draw.
         with ThreadPoolExecutor(len(host.cards)) as pool:
-            speeds = list(pool.map(self._flops, host.cards))
-        cards = [self._card(*pair) for pair in zip(host.cards, speeds, strict=True)]
+            heated = list(pool.map(self._heated, host.cards))
+        cards = [
+            self._card(new) if new else old for old, new in zip(host.cards, heated, strict=True)
+        ]
         links = {}
         for pair in itertools.permutations((card.index for card in cards), 2):
             try:
@@ -55,18 +59,16 @@ class Measurer(Service):
     def _device(self, index: int) -> torch.device:
         return torch.device(self._host.device(index))
 
-    def _flops(self, card: Card) -> float | None:
+    def _heated(self, card: Card) -> Card | None:
         if card.uuid is None:
             return None  # a virtual card has no speed of its own
         try:
-            return _heated_flops(self._device(card.index))
+            return _with_heated_speeds(card, self._device(card.index))
         except RuntimeError:
             _log.exception("GPU %d could not be measured", card.index)
             return None
 
-    def _card(self, card: Card, flops: float | None) -> Card:
-        if flops is None:
-            return card
+    def _card(self, card: Card) -> Card:
         device, payload = self._device(card.index), _payload(torch.device("cpu"))
         try:
             seconds = _seconds(lambda: upload([payload], device, payload.dtype), device)
@@ -74,10 +76,9 @@ class Measurer(Service):
             free, total = torch.accelerator.get_memory_info(card.index)
         except RuntimeError:
             _log.exception("The host's link to GPU %d could not be measured", card.index)
-            return card
+            return self._host.card(card.index)
         return replace(
             card,
-            flops=flops,
             host_bytes_per_second=payload.nbytes / seconds,
             used_bytes=max(0, total - free - torch.accelerator.memory_reserved(card.index)),
             measured=True,
@@ -101,16 +102,16 @@ class CollectiveTimer(Service):
         setup, count = self._setup, len(self._setup.cards)
         device = torch.device(setup.host.device(setup.cards[setup.rank]))
         channel.send(Progress(LINKING))
-        peers = Peers(setup.store, setup.rank, count, device, setup.peer_access)
+        peers = Peers(setup.store, setup.rank, [1.0] * count, device, setup.peer_access)
         payload = _payload(device)
         seconds = _seconds(lambda: peers.sum(payload), device)
         return payload.nbytes * 2 * (count - 1) / count / seconds
 
 
-def _heated_flops(device: torch.device) -> float:
+def _with_heated_speeds(card: Card, device: torch.device) -> Card:
     devices.make_current(device)
     dtype = torch.float16 if device.type == "cuda" else torch.float32
-    for side in (256, 512, 1024, 2048, 4096):
+    for side in (256, 1024, 4096):
         # Random values draw more power than constant ones, and so run slower.
         square = torch.randn(side, side, device=device, dtype=dtype)
         seconds = _seconds(lambda square=square: square @ square, device)  # type: ignore[misc]
@@ -128,15 +129,32 @@ def _heated_flops(device: torch.device) -> float:
         return done / elapsed
 
     products_per_second(_HEATING_SECONDS)
-    return _SUSTAINED * 2 * side**3 * products_per_second(_TIMED_SECONDS)
+    flops = 2 * side**3 * products_per_second(_TIMED_SECONDS)
+
+    heads = torch.randn(1, _HEADS, side, _HEAD_WIDTH, device=device, dtype=dtype)
+    attending = _seconds(lambda: scaled_dot_product_attention(heads, heads, heads), device)
+    wide = square.float()
+    multiplying = _seconds(lambda: wide @ wide, device)
+    large = square.repeat(2, 2)  # beyond a card's cache
+    moving = _seconds(large.neg, device)
+    return replace(
+        card,
+        flops=flops,
+        attention_share=4 * heads.numel() * side / attending / flops,
+        float32_share=2 * side**3 / multiplying / flops,
+        flops_per_byte=flops * moving / (2 * large.nbytes),
+    )
 
 
 def _evened(cards: list[Card]) -> tuple[Card, ...]:
-    """Alike cards get one figure, or noise would move the cuts. A slow one keeps its own."""
+    """Alike cards get the same figures, or noise would move the cuts. A slow one keeps its own."""
 
     def evened(card: Card) -> Card:
-        usual = statistics.median(c.flops for c in cards if c.measured and c.name == card.name)
-        return replace(card, flops=usual) if abs(card.flops / usual - 1) < _ALIKE else card
+        alike = (CardSpeeds.of(c) for c in cards if c.measured and c.name == card.name)
+        usual = CardSpeeds(*map(statistics.median, zip(*alike, strict=True)))
+        if abs(card.flops / usual.flops - 1) >= _ALIKE:
+            return card
+        return usual._replace(host_bytes_per_second=card.host_bytes_per_second).given_to(card)
 
     return tuple(evened(card) if card.measured else card for card in cards)
 

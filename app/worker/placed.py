@@ -1,17 +1,25 @@
 """One rank's networks, loaded where its plan puts them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from app.planning import storage
 from app.planning.graph import Piece
+from app.planning.strategies import STRATEGIES
 from app.protocol import Cell, Load
 from app.worker import loading
 from app.worker.device_locks import DeviceLocks
-from app.worker.offload import load_for_each_call
+from app.worker.modulation import Modulation, modulated_norms
+from app.worker.offload import Visits
+from app.worker.prefetch import Cycle
 from app.worker.strategies.hooks import Divides, Hooks
+from app.worker.strategies.peers import Peers
+
+_HOST = torch.device("cpu")
 
 
 class PlacedNetworks:
@@ -22,6 +30,9 @@ class PlacedNetworks:
         self.models: dict[str, Any] = {}
         self.divisions: dict[str, Divides] = {}
         self.cells: tuple[Cell, ...] = ()
+        self.modulations: list[Modulation] = []
+        self._strategy = STRATEGIES[setup.plan.strategy]
+        self._visits: dict[int, Visits] = {}
 
     def device(self, card: int) -> torch.device:
         return torch.device(self._setup.host.device(card))
@@ -32,7 +43,7 @@ class PlacedNetworks:
     def load(
         self, hooks: Hooks | None, locks: DeviceLocks, report: Callable[[int, int], None]
     ) -> None:
-        setup, networks = self._setup, self._setup.stack.networks
+        setup, networks = self._setup, self._setup.stack.trimmed().networks
         self.models = {name: loading.build(part) for name, part in networks.items()}
         if hooks:
             self.divisions = {name: hooks.divide(self.models[name]) for name in setup.plan.divided}
@@ -49,28 +60,76 @@ class PlacedNetworks:
                     self.read_cells()
             if division:
                 division.connect()
-        for piece in setup.plan.pieces:
-            card, spot = self.arrangement.cards[piece.name], self._spot(piece)
-            for path in piece.paths:
-                module = self.models[piece.component].get_submodule(path)
-                locks.guard(module, card)
-                if spot.streamed or spot.storage.is_converted:
-                    load_for_each_call(module, self.device(card), spot.dtype, spot.storage)
+        self._add_hooks(locks, hooks.peers if hooks and self._strategy.splits_tokens else None)
         if hooks:
-            hooks.install(self.models[setup.stack.denoiser])
+            hooks.install(setup.stack, self.models)
         self.read_cells()
+
+    def release_slots(self) -> None:
+        """While no picture is being drawn."""
+        for visits in self._visits.values():
+            visits.prefetcher.release()
+
+    def _add_hooks(self, locks: DeviceLocks, peers: Peers | None) -> None:
+        setup, cards = self._setup, self.arrangement.cards
+        dtype, kept_as = self.dtype(setup.stack.denoiser), storage.chosen(setup.hardware)
+        self._visits = {card: Visits(self.device(card), dtype, kept_as) for card in self.cards}
+        for piece in setup.plan.pieces:
+            for module in self._modules(piece):
+                locks.guard(module, cards[piece.name])
+        modulated = (
+            piece.component for piece in setup.plan.pieces if self._modulation_apart(piece)
+        )
+        for name in dict.fromkeys(modulated):
+            pieces = (p for p in setup.plan.pieces if p.component == name and p.is_block)
+            blocks = {block: cards[p.name] for p in pieces for block in self._modules(p)}
+            self.modulations.append(
+                Modulation(self.models[name], blocks, self._visits, locks, peers)
+            )
+        for card, visits in self._visits.items():
+            self._add_visits([p for p in setup.plan.pieces if cards[p.name] == card], visits)
+
+    def _add_visits(self, pieces: list[Piece], visits: Visits) -> None:
+        streamed = [piece for piece in pieces if piece.name in self.arrangement.streamed]
+        for is_block in (False, True):  # the text encoders run once, and the blocks in each step
+            if modules := [m for p in streamed if p.is_block == is_block for m in self._modules(p)]:
+                cycle = Cycle(modules, visits.absent, repeats=is_block)
+                for module in modules:
+                    visits.for_each_call(module, cycle)
+        for piece in pieces:
+            for module in self._modules(piece):
+                if piece.component == "vae":  # it needs the most room, and gets that of the slots
+                    module.register_forward_pre_hook(lambda *_: visits.prefetcher.release())
+                elif piece not in streamed and self._spot(piece).storage.is_converted:
+                    visits.for_each_call(module, None)
+
+    def _modules(self, piece: Piece) -> list[nn.Module]:
+        return [self.models[piece.component].get_submodule(path) for path in piece.paths]
+
+    def _modulation_apart(self, piece: Piece) -> list[str]:
+        """The paths of its norms whose modulation layers stay in host memory."""
+        if not (self._setup.plan.mode.modulation_once and piece.count.modulation):
+            return []
+        (block,) = self._modules(piece)
+        norms = modulated_norms(block)
+        return [f"{piece.paths[0]}.{name}" for name, m in block.named_children() if m in norms]
 
     def _spot(self, piece: Piece) -> loading.Spot:
         streamed = piece.name in self.arrangement.streamed
-        device = (
-            torch.device("cpu") if streamed else self.device(self.arrangement.cards[piece.name])
-        )
+        device = _HOST if streamed else self.device(self.arrangement.cards[piece.name])
         kept_as = storage.chosen(self._setup.hardware).of(piece)
-        return loading.Spot(device, self.dtype(piece.component), kept_as, streamed)
+        narrowed = kept_as.is_converted and not self._strategy.splits_tokens
+        dtype, published = self.dtype(piece.component), self._setup.stack.family.half_precision
+        return loading.Spot(device, dtype, kept_as, streamed, narrowed, getattr(torch, published))
 
     def _spots(self, component: str) -> Callable[[str], loading.Spot]:
         pieces = [piece for piece in self._setup.plan.pieces if piece.component == component]
         spots = {path: self._spot(piece) for piece in pieces for path in piece.paths}
+        for piece in pieces:
+            on_host = replace(
+                self._spot(piece), device=_HOST, streamed=True, narrowed_on_host=False
+            )
+            spots |= dict.fromkeys(self._modulation_apart(piece), on_host)
 
         def spot_of(key: str) -> loading.Spot:
             # Layers that the planner does not know of, such as class embeddings, join the stem.
@@ -83,7 +142,9 @@ class PlacedNetworks:
         cells = []
         for piece in self._setup.plan.pieces:
             model = self.models[piece.component]
-            tensors = {t for path in piece.paths for t in model.get_submodule(path).parameters()}
+            tensors = {t for module in self._modules(piece) for t in module.parameters()}
+            for path in self._modulation_apart(piece):
+                tensors -= set(model.get_submodule(path).parameters())
             devices = {tensor.device for tensor in tensors}
             device, card = devices.pop(), None
             if not devices and device.type != "meta":

@@ -1,6 +1,5 @@
 """Encodes prompts, and keeps the recent ones in host memory."""
 
-import threading
 from typing import Any
 
 from cachetools import LRUCache
@@ -9,19 +8,22 @@ from app.checkpoints import Stack
 from app.events import Notice
 from app.protocol import Draw
 from app.units import MIB
+from app.worker import devices
 from app.worker.checks import Checks
 from app.worker.families import Tensors, half_of
 from app.worker.service import Channel
+from app.worker.strategies.peers import Peers
 
 _KEPT_BYTES = 128 * MIB  # a Flux prompt is 4 MiB, and one of klein 9B is 12
 
 
 class Prompts:
-    def __init__(self, pipe: Any, stack: Stack, checks: Checks) -> None:
-        self._pipe, self._stack, self._checks = pipe, stack, checks
+    def __init__(self, pipe: Any, stack: Stack, checks: Checks, peers: Peers | None) -> None:
+        """With ``peers``, the first rank encodes for all."""
+        self._pipe, self._stack, self._checks, self._peers = pipe, stack, checks, peers
         self._family = half_of(stack.family)
         self._kept: LRUCache[object, Tensors] = LRUCache(_KEPT_BYTES, getsizeof=_size_bytes)
-        self._lock = threading.Lock()  # tokenizers are not thread-safe
+        self._lock = devices.new_lock()  # tokenizers are not thread-safe
 
     def embeddings(self, task: Draw, loras: object, channel: Channel) -> Tensors:
         """On the CPU. ``loras`` is part of the key, as they can change the text encoders."""
@@ -37,11 +39,16 @@ class Prompts:
                         )
                     )
             if key not in self._kept:
-                encoded = self._family.encode(self._pipe, self._stack, texts)
-                for tensor in encoded.values():
-                    self._checks.require_finite(tensor, "Text encoding")
-                self._kept[key] = {name: tensor.cpu() for name, tensor in encoded.items()}
+                self._kept[key] = self._encoded(texts)
             return self._kept[key]
+
+    def _encoded(self, texts: dict[str, str | None]) -> Tensors:
+        on_host = {}
+        if not (self._peers and self._peers.rank):
+            for name, tensor in self._family.encode(self._pipe, self._stack, texts).items():
+                self._checks.require_finite(tensor, "Text encoding")
+                on_host[name] = tensor.cpu()
+        return self._peers.gather_objects(on_host)[0] if self._peers else on_host
 
 
 def _size_bytes(embeddings: Tensors) -> int:

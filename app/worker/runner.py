@@ -3,7 +3,6 @@
 import functools
 import gc
 import threading
-import time
 import warnings
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 
 from app.events import Notice, Progress
 from app.planning import precision
+from app.planning.strategies import STRATEGIES
 from app.planning.vae import tile_size
 from app.protocol import LINKING, Draw, Drawn, Load, Report, Share
 from app.routing import CorruptLinkWarning, route
@@ -21,6 +21,7 @@ from app.worker.checks import Checks
 from app.worker.compile import compile_blocks
 from app.worker.device_locks import DeviceLocks
 from app.worker.drawing import Drawing
+from app.worker.early_residuals import EarlyResiduals
 from app.worker.loras import Loras
 from app.worker.pipelines import Pipes
 from app.worker.placed import PlacedNetworks
@@ -28,6 +29,7 @@ from app.worker.prompts import Prompts
 from app.worker.service import Channel, Service, StopRequested
 from app.worker.strategies import hooks_of
 from app.worker.strategies.peers import Peers, connect
+from app.worker.upload import staging
 
 
 class Runner(Service):
@@ -41,7 +43,9 @@ class Runner(Service):
         self._home = self._devices[self.networks.arrangement.home]
         self._locks = DeviceLocks(self._devices)
         self._peers: Peers | None = None
+        self._token_peers: Peers | None = None  # the same, if the tokens are split between them
         self._block_cache = BlockCache()
+        self._residuals = EarlyResiduals(self._locks, setup.hardware.via_host)
         self._palette: previews.Palette | None = None
         self._preparing = threading.Lock()
         self._checks = Checks(precision.has_bfloat16(setup.host.selected(setup.hardware)))
@@ -67,11 +71,14 @@ class Runner(Service):
         if setup.store:
             channel.send(Progress(LINKING))
             self._peers = connect(setup, self._home)
+            if STRATEGIES[setup.plan.strategy].splits_tokens:
+                self._token_peers = self._peers
         elif not hardware.via_host:
             self._test_links(channel)
         budgets = {card.index: setup.host.budget_bytes(card, hardware) for card in setup.host.cards}
         self.share(Share(budgets, alone=True))
         channel.send(Progress("Loading"))
+        self._check_pinning(channel)
         helpers = {name: loading.helper(part) for name, part in stack.helpers.items()}
         hooks = hooks_of(setup.plan.strategy, self._peers) if self._peers else None
         self.networks.load(hooks, self._locks, channel.meter("Loading"))
@@ -86,13 +93,28 @@ class Runner(Service):
             compile_blocks(models[name], families.half_of(stack.family).BLOCKS)
         if hardware.block_cache and stack.family.has_block_cache:
             controlnet = self._pipes.parts.get("controlnet")
-            self._block_cache.install(denoiser, controlnet, hardware.block_cache, hardware.via_host)
+            self._block_cache.install(
+                denoiser, controlnet, hardware.block_cache, hardware.via_host, self._token_peers
+            )
+        if setup.plan.mode.control_beside:
+            self._residuals.install([models[name] for name in stack.controlnets], denoiser)
         self.pipe = self._pipes.basic  # routed last, so that routing wraps all of the above
         division = self.networks.divisions.get(stack.denoiser)
         self._loras = Loras(self.pipe, stack, self.networks.dtype(stack.denoiser), division)
-        self._prompts = Prompts(self.pipe, stack, self._checks)
+        self._prompts = Prompts(self.pipe, stack, self._checks, self._token_peers)
         self._finish_all()
         devices.release_cache(setup.host)  # of the default streams, which no picture uses
+        devices.end_of_task()
+
+    def _check_pinning(self, channel: Channel) -> None:
+        gpus = (device for device in self._devices.values() if device.type != "cpu")
+        if fault := next(filter(None, (staging(device).fault for device in gpus)), None):
+            channel.send(
+                Notice(
+                    f"Host memory cannot be pinned ({fault}), so weights load and stream more "
+                    "slowly. Free some memory, or raise the limit on locked memory (ulimit -l)."
+                )
+            )
 
     def _test_links(self, channel: Channel) -> None:
         """While the cards are empty. Routing keeps the verdicts."""
@@ -110,6 +132,7 @@ class Runner(Service):
 
         devices.make_current(self._home)
         self._drawing.add(threading.get_ident())
+        devices.start_of_task()
         try:
             pipe = self._prepare(task)
             with (
@@ -119,7 +142,11 @@ class Runner(Service):
                 return self._draw(pipe, task, channel, holder.busy_seconds)
         finally:
             self._block_cache.reset()
-            self._drawing.remove(threading.get_ident())
+            self._residuals.reset()
+            with self._preparing:  # which a new picture passes before it takes a card
+                self._drawing.remove(threading.get_ident())
+                if not self._drawing:
+                    self.networks.release_slots()
 
     def _prepare(self, task: Draw) -> Any:
         """Sets the state that pictures in flight share, and returns the task's pipeline."""
@@ -133,6 +160,8 @@ class Runner(Service):
                     gc.collect()  # removed adapters are in reference cycles
                     self._finish_all()
                     self.networks.read_cells()
+                    for modulation in self.networks.modulations:
+                        modulation.forget()
             return self._pipes.drawing(task.inputs)
 
     def _finish_all(self) -> None:
@@ -142,13 +171,15 @@ class Runner(Service):
     def _draw(
         self, pipe: Any, task: Draw, channel: Channel, busy_seconds: dict[int, float]
     ) -> Drawn:
-        started, decodes = time.monotonic(), self._setup.rank == 0
+        started, is_first = devices.now(), self._setup.rank == 0
+        decodes = is_first or self._token_peers is not None
         channel.send(Progress("Encoding the prompt"))
         kept = self._prompts.embeddings(task, self._loras.state, channel)
         palette = self._fitted_palette() if task.previews and decodes else None
         self._locks.release()
-        encoded = time.monotonic()
-        drawing = Drawing(task, channel, functools.partial(self._end_step, task, channel), palette)
+        encoded = devices.now()
+        end_step = functools.partial(self._end_step, task, channel)
+        drawing = Drawing(task, channel, self._start_steps, end_step, palette if is_first else None)
         embeddings = {name: tensor.to(self._home) for name, tensor in kept.items()}
         image = drawing.run(pipe, embeddings, self._checks, decodes=decodes)
         self._locks.release()
@@ -157,9 +188,20 @@ class Runner(Service):
             "text": encoded - started,
             "VAE encode": span[0] - encoded,
             "denoise": span[1] - span[0],
-            "VAE decode": time.monotonic() - span[1],
+            "VAE decode": devices.now() - span[1],
         }
-        return Drawn(image if decodes else None, phases, dict(busy_seconds), span)
+        return Drawn(
+            image if is_first else None,
+            phases,
+            dict(busy_seconds),
+            span,
+            tuple(drawing.step_seconds),
+            whole_span=(started, devices.end_of_task()),
+        )
+
+    def _start_steps(self, timesteps: torch.Tensor) -> None:
+        for modulation in self.networks.modulations:
+            modulation.expect(timesteps)
 
     def _fitted_palette(self) -> previews.Palette:
         if self._palette is None:

@@ -1,15 +1,15 @@
 """Copies weights from host memory to a device, and casts them there."""
 
 import functools
-import logging
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from app.planning.host_memory import STAGING_BUFFERS, STAGING_BYTES
+from app.planning.footprint import STAGING_BUFFERS, STAGING_BYTES
+from app.worker import devices
 
-_log = logging.getLogger(__name__)
 Slices = Sequence[torch.Tensor]  # one weight, or parts of it that join along the second dimension
 
 
@@ -23,15 +23,19 @@ def joined_shape(slices: Slices) -> torch.Size:
 def upload(slices: Slices, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """A new tensor. On a GPU it is filled in the order of the current stream."""
     joined = torch.empty(joined_shape(slices), device=device, dtype=dtype)
+    upload_into(joined, slices)
+    return joined
+
+
+def upload_into(joined: torch.Tensor, slices: Slices) -> None:
     targets = [joined]
     if len(slices) > 1:
         targets = list(joined.split([part.shape[1] for part in slices], dim=1))
     for target, source in zip(targets, slices, strict=True):
-        if device.type == "cuda" and source.is_cpu:
-            _staging(device).copy(target, source)
+        if source.is_cpu and not (target.is_cpu or target.is_meta):
+            staging(target.device).copy(target, source)
         else:
             target.copy_(source)
-    return joined
 
 
 class Staging:
@@ -40,9 +44,9 @@ class Staging:
     The driver copies from a mapped file many times slower than from memory, if the file is cold.
     """
 
-    def __init__(self, buffers: Sequence[torch.Tensor]) -> None:
-        self._buffers = list(buffers)
-        self._sent: list[torch.cuda.Event | None] = [None] * len(buffers)
+    def __init__(self, buffers: Sequence[torch.Tensor], fault: str | None = None) -> None:
+        self._buffers, self.fault = list(buffers), fault  # why they are not pinned
+        self._sent: list[Any] = [None] * len(buffers)  # events
         self._next = 0
         self._lock = threading.Lock()
 
@@ -68,15 +72,13 @@ class Staging:
         if staged.dtype != target.dtype:  # a copy that also casts may do so on the host
             staged = staged.to(target.device, non_blocking=True)
         target.copy_(staged, non_blocking=True)
-        if target.is_cuda:
-            self._sent[index] = torch.cuda.current_stream(target.device).record_event()
+        self._sent[index] = devices.mark(target.device)
 
 
 @functools.cache
-def _staging(device: torch.device) -> Staging:
+def staging(device: torch.device) -> Staging:
     buffers = [torch.empty(STAGING_BYTES, dtype=torch.uint8) for _ in range(STAGING_BUFFERS)]
     try:
-        buffers = [buffer.pin_memory() for buffer in buffers]
+        return Staging([devices.pinned(buffer, device) for buffer in buffers])
     except RuntimeError as error:
-        _log.warning("Host memory cannot be pinned, so weights load more slowly: %s", error)
-    return Staging(buffers)
+        return Staging(buffers, fault=str(error).splitlines()[0])

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 from app.checkpoints import Selection, resolve
 from app.engine import hosts, profiles
@@ -16,9 +17,13 @@ from app.engine.deployment import Deployment
 from app.engine.measurements import Measurements
 from app.engine.processes import WorkerFailed
 from app.planning import Workload
-from app.planning.host_memory import STAGING_BYTES
+from app.planning.footprint import STAGING_BYTES
+from app.planning.graph import Mode
+from app.planning.storage import PLAIN
 from app.protocol import Share
 from app.settings import Hardware, Settings
+from app.worker.offload import Visits
+from app.worker.prefetch import Cycle
 from app.worker.upload import upload
 from tests import jobs, tiny
 
@@ -33,12 +38,13 @@ def host():
 
 @contextlib.contextmanager
 def streaming_flux(models, host):
-    """With every second block streamed, whatever the room."""
+    """With the modulation layers and every second block streamed, whatever the room."""
     selection = Selection(str(models / "flux"), (str(models / "plain"),))
     stack = resolve(selection)
     plan = profiles.planner(stack, Workload(32, 32), host, FIRST).plan()
     streamed = [p.name for p in plan.pieces if p.is_block or p.component == "text_encoder_2"][::2]
     plan = replace(plan, groups=((replace(plan.groups[0][0], streamed=frozenset(streamed)),),))
+    plan = replace(plan, mode=Mode(modulation_once=True))
     with contextlib.closing(Deployment(selection, stack, host, FIRST, plan)) as deployment:
         deployment.load(120)
         yield deployment.groups[0]
@@ -53,6 +59,24 @@ def test_weights_larger_than_the_pinned_buffers_arrive_whole_on_a_side_stream():
         joined = upload(slices, torch.device("cuda:0"), torch.float32)
         assert torch.equal(whole.cpu(), source)
         assert torch.equal(joined.cpu(), torch.cat(slices, dim=1).float())
+
+
+@pytest.mark.parametrize("rows", [1, 8192], ids=["the link is slower", "the card is slower"])
+def test_prefetched_weights_are_neither_read_early_nor_overwritten_early(rows):
+    device = torch.device("cuda:0")
+    layers = tiny.built(0, lambda: nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(5))))
+    states = torch.randn(rows, 2048, generator=torch.Generator().manual_seed(0)).to(device)
+    expected = states
+    for layer in layers:
+        expected = nn.functional.linear(expected, layer.weight.to(device), layer.bias.to(device))
+    visits = Visits(device, torch.float32, PLAIN)
+    cycle = Cycle(list(layers), visits.absent, repeats=True)
+    for layer in layers:
+        visits.for_each_call(layer, cycle)
+    made = [layers(states) for _ in range(3)]
+    visits.prefetcher.release()
+    for each in made:
+        torch.testing.assert_close(each.cpu(), expected.cpu())
 
 
 def test_streamed_pictures_in_flight_equal_the_cpus_and_the_allocator_keeps_its_limit(models, host):

@@ -1,5 +1,6 @@
 """Speeds and links, on virtual GPUs that pass for real ones by having UUIDs."""
 
+import itertools
 import os
 from dataclasses import replace
 from types import SimpleNamespace
@@ -12,18 +13,23 @@ from app.engine.measurements import Measurements
 from app.engine.processes import Abandoned, WorkerFailed
 from app.engine.speed_cache import Speeds
 from app.events import Done, Notice
-from app.planning import Card, Host, Link, Workload
+from app.planning import Card, Host, Link, Workload, named_host
+from app.planning.cards import CardSpeeds
 from app.protocol import Failure, Load, Measure
 from app.settings import Hardware
-from app.worker import measuring, virtual
+from app.worker import devices, measuring, virtual
 from app.worker.strategies import peers
 from tests import jobs
 from tests.engine.test_pictures import pids
 from tests.planning.counting import SILENT
-from tests.planning.test_planner import FLUX
+from tests.planning.test_planner import FLUX, SDXL
 
 HOST = Host(tuple(Card(i, "card", 2**28, uuid=str(i)) for i in range(3)), "vgpu")
 CHOSEN = Hardware(gpus=(0, 2))
+
+
+def speeds(flops):
+    return CardSpeeds.of(Card(0, "card", 1, flops=flops, host_bytes_per_second=1e9))
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +67,7 @@ def test_speeds_taken_beside_a_busy_program_are_not_remembered(driver):
 
 @pytest.mark.parametrize("content", ["", "[]", '{"cards": [[0, 0, 1]], "links": []}', "\0\0"])
 def test_a_damaged_file_of_speeds_is_measured_anew(content):
-    speed_cache.save(path := speed_cache.path_for(HOST), Speeds({0: (1e12, 1e9)}))
+    speed_cache.save(path := speed_cache.path_for(HOST), Speeds({0: speeds(1e12)}))
     assert not Measurements(HOST, 60).are_missing(Hardware(gpus=(0,)))
     path.write_text(content)
     assert Measurements(HOST, 60).are_missing(Hardware(gpus=(0,)))
@@ -78,14 +84,65 @@ def test_a_card_that_is_full_is_not_called_measured_and_a_corrupt_link_is_found(
 
 def test_the_speed_is_that_of_the_heated_card(machine, monkeypatch):
     """On a clock by which each product takes 10 ms, or 20 ms from the second second on."""
-    card = machine.cards[0]
+    card, readings = machine.cards[0], itertools.count()
 
     def clock():
         products = card.flops / (2 * 256**3)
-        return 0.01 * products + 0.01 * max(0, products - 100)
+        return 0.01 * products + 0.01 * max(0, products - 100) + 1e-9 * next(readings)
 
     monkeypatch.setattr(measuring, "time", SimpleNamespace(perf_counter=clock))
-    assert measuring._heated_flops(torch.device("vgpu:0")) == pytest.approx(0.8 * 2 * 256**3 / 0.02)
+    found = measuring._with_heated_speeds(HOST.cards[0], torch.device("vgpu:0"))
+    assert found.flops == pytest.approx(2 * 256**3 / 0.02)
+
+
+def test_each_speed_that_the_estimates_use_is_measured(monkeypatch):
+    """On a simulated card. It multiplies in float32, as any but a real GPU is asked to."""
+    true = replace(named_host("3090").cards[0], float32_share=1.0)
+    virtual.install([true.total_bytes], weightless=True, speeds=Host((true,)))
+    monkeypatch.setattr(measuring, "time", SimpleNamespace(perf_counter=devices.now))
+    found = measuring._with_heated_speeds(Card(0, "x", 1), torch.device("vgpu:0"))
+    virtual.install([])
+    assert found.flops == pytest.approx(true.flops, rel=0.02)
+    assert (found.attention_share, found.float32_share) == pytest.approx((1, 1), rel=0.02)
+    assert found.memory_bytes_per_second == pytest.approx(true.memory_bytes_per_second, rel=0.05)
+
+
+def test_measured_steps_correct_later_estimates_also_after_a_restart():
+    host = replace(HOST, cards=tuple(replace(card, total_bytes=2**36) for card in HOST.cards))
+    speed_cache.save(speed_cache.path_for(host), Speeds(dict.fromkeys(range(3), speeds(7e13))))
+
+    def plan(strategy, stack=FLUX):
+        known = Measurements(host, 60).applied_to(host)
+        return profiles.planner(
+            stack, Workload(1024, 1024), known, Hardware(strategy=strategy)
+        ).plan()
+
+    def slowdown(strategy, stack=FLUX):
+        found = plan(strategy, stack)
+        return found.step_seconds / found.uncorrected_step_seconds
+
+    before = plan("sequence")
+    for _ in range(2):  # a correction must not be corrected again
+        steps = [99, *[2 * before.step_seconds] * 3]
+        Measurements(host, 60).note_steps(FLUX.family.name, plan("sequence"), steps)
+        assert slowdown("sequence") == pytest.approx(2)
+    longer = plan("sequence").picture_seconds - before.picture_seconds
+    assert longer == pytest.approx(28 * before.step_seconds)
+    assert (slowdown("stages"), slowdown("stages", SDXL)) == pytest.approx((2, 1))
+    Measurements(host, 60).note_steps(FLUX.family.name, before, [before.step_seconds / 2] * 3)
+    assert slowdown("sequence") == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("flops", "hardware", "is_kept"),
+    [(1e6, {}, True), (1e13, {}, False), (1e6, {"block_cache": 0.5}, False)],
+    ids=["a job", "a toy model", "skipped steps"],
+)
+def test_which_jobs_correct_the_estimates(engines, flops, hardware, is_kept):
+    speed_cache.save(speed_cache.path_for(HOST), Speeds({0: speeds(flops)}))
+    engine = engines(host=HOST, gpus=(0,), **hardware)
+    assert isinstance(jobs.ending(engine.submit(jobs.flux(steps=3))), Done)
+    assert bool(engine.fleet.host.corrections) is is_kept
 
 
 def test_a_throttled_card_keeps_its_own_speed_among_alike_ones():
@@ -105,7 +162,9 @@ def test_a_corrupt_link_between_ranks_switches_peer_access_off(monkeypatch, corr
 def test_auto_times_the_collective_and_plans_with_that(engines):
     # By these copies and cards `tensor` wins, but gloo on loopback is far below 8 GB/s.
     links = {(a, b): Link(True, 1e12) for a in range(3) for b in range(3) if a != b}
-    speed_cache.save(speed_cache.path_for(HOST), Speeds(dict.fromkeys(range(3), (1e6, 1e9)), links))
+    speed_cache.save(
+        speed_cache.path_for(HOST), Speeds(dict.fromkeys(range(3), speeds(1e6)), links)
+    )
     engine = engines(host=HOST, strategy="auto", gpus=(0, 1), pictures=1)
     job = engine.submit(jobs.flux(steps=20))
     guess = profiles.planner(
@@ -122,7 +181,9 @@ def test_auto_times_the_collective_and_plans_with_that(engines):
 
 def test_a_server_leaves_what_doctor_has_measured_since():
     path = speed_cache.path_for(HOST)
-    speed_cache.save(path, Speeds({1: (1.0, 1.0)}, {(0, 1): Link(False, 1.0)}, no_peer_access=True))
+    speed_cache.save(
+        path, Speeds({1: speeds(1.0)}, {(0, 1): Link(False, 1.0)}, no_peer_access=True)
+    )
     server = Measurements(HOST, 60)
     Measurements(HOST, 60, fresh=True).measure(Hardware(gpus=(1,)))
     anew = speed_cache.load(path).cards[1]
@@ -131,7 +192,7 @@ def test_a_server_leaves_what_doctor_has_measured_since():
         pass
     stored = speed_cache.load(path)
     assert (set(stored.cards), stored.links, stored.no_peer_access) == ({1, 2}, {}, False)
-    assert stored.cards[1] == anew != (1.0, 1.0)
+    assert stored.cards[1] == anew != speeds(1.0)
 
 
 def test_going_without_peer_access_is_remembered_only_once_it_has_worked():
@@ -183,7 +244,9 @@ def test_a_failed_self_test_is_tried_again_without_peer_access(engines, in_worke
     )
     host = replace(HOST, backend="cpu")
     links = {(a, b): Link(True, 1e9) for a in range(3) for b in range(3) if a != b}
-    speed_cache.save(speed_cache.path_for(host), Speeds(dict.fromkeys(range(3), (1e9, 1e9)), links))
+    speed_cache.save(
+        speed_cache.path_for(host), Speeds(dict.fromkeys(range(3), speeds(1e9)), links)
+    )
     engine = engines(host=host, strategy="guidance", pictures=1)
     events = list(engine.submit(jobs.inpaint()).events())
     [notice] = [event.text for event in events if isinstance(event, Notice)]

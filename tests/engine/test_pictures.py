@@ -10,24 +10,31 @@ import torch
 
 from app.checkpoints import Selection, describe
 from app.engine import profiles
+from app.engine.resolve import Resolver
 from app.errors import BadInput
 from app.events import Failed, Notice, Progress
 from app.pipelines.pipeline import no_map
-from app.planning import MemorySaving, Workload, assumed
+from app.planning import MemorySaving, assumed
 from app.planning.strategies import FEATURES, STRATEGIES
 from app.requests import InpaintRequest, Lora
-from app.settings import Hardware
+from app.settings import Hardware, Settings
 from tests import jobs, tiny
 from tests.jobs import control, difference, ending, pictures, stock
 
 CASES = [
     (kind, s)
-    for kind, other in (("flux", "guidance"), ("inpaint", "tensor"))
+    for kind, others in (("flux", ["guidance"]), ("inpaint", ["tensor", "sequence"]))
     for s in STRATEGIES
-    if s != other
+    if s not in others
 ]
 SAMPLERS = InpaintRequest.options()["sampler"].choices
-ONE_EACH = [("flux", "stages"), ("flux", "replicas"), ("inpaint", "guidance"), ("flux", "tensor")]
+ONE_EACH = [
+    ("flux", "stages"),
+    ("flux", "replicas"),
+    ("inpaint", "guidance"),
+    ("flux", "sequence"),
+    ("flux", "tensor"),
+]
 
 
 def seeded(seed):
@@ -110,12 +117,21 @@ def test_fp8_storage_equals_rounding_the_weights(engines, kind, strategy):
 @pytest.mark.parametrize(("kind", "strategy"), ONE_EACH)
 def test_streaming_from_host_memory(engines, models, kind, strategy):
     stack = describe(Selection(str(models / kind), (str(models / "plain"),) * (kind == "flux")))
-    roomy = profiles.planner(
-        stack, Workload(32, 32), assumed([2**28] * 2, "vgpu"), Hardware(strategy=strategy)
-    ).plan()
-    cap = {gpu.index: gpu.working_bytes + gpu.weights_bytes * 3 // 4 for gpu in roomy.gpus}
-    engine = engines(strategy=strategy, cap=cap)
     pipe, request = with_loras(kind, (1.0,))
+    work = Resolver(Settings(models_dir=models)).resolve(request, True, no_map).work
+
+    def plan(cap):
+        host, hardware = assumed([2**28] * 2, "vgpu"), Hardware(strategy=strategy, cap=cap)
+        return profiles.planner(stack, work, host, hardware).plan()
+
+    roomy = plan({}).gpus
+    caps = (
+        {gpu.index: gpu.working_bytes + gpu.weights_bytes * percent // 100 for gpu in roomy}
+        for percent in range(90, 0, -5)
+    )
+    prefix = f"{stack.denoiser}."
+    cap = next(c for c in caps if any(n.startswith(prefix) for n in plan(c).groups[0][0].streamed))
+    engine = engines(strategy=strategy, cap=cap)
     assert difference(pictures(engine.submit(request))[0], stock(pipe)) <= 1
     loaded = engine.fleet.deployments[0]
     assert loaded.plan.saving == MemorySaving.BLOCKS_STREAMED
@@ -124,7 +140,7 @@ def test_streaming_from_host_memory(engines, models, kind, strategy):
     )
 
 
-@pytest.mark.parametrize(("kind", "strategy"), ONE_EACH[:3])
+@pytest.mark.parametrize(("kind", "strategy"), ONE_EACH[:-1])
 def test_compiled_blocks(engines, in_workers, tmp_path, kind, strategy):
     # Dynamo traces as it would for a GPU; generating C++ for the CPU would take minutes.
     in_workers(
@@ -168,6 +184,7 @@ def test_block_caching_changes_the_picture_only_when_it_skips(engines, strategy)
         ),
         ("flux", {"strategy": "guidance"}, "for SDXL only"),
         ("inpaint", {"strategy": "tensor"}, "for FLUX.1 only"),
+        ("inpaint", {"strategy": "sequence"}, "for Flux only"),
         ("flux", {"compile": True}, "no compiler"),
     ],
 )

@@ -17,6 +17,7 @@ from app.events import Progress, Saved
 from app.imaging.metadata import read_record
 from app.pipelines import records
 from app.planning import Arrangement, assumed
+from app.planning.graph import Mode
 from app.protocol import Draw, Load
 from app.requests import Lora
 from app.settings import Hardware, Settings
@@ -55,7 +56,8 @@ def test_random_placements_over_links_that_corrupt_every_direct_copy(models, nam
         may_stream = (p.name for p in plan.pieces if p.is_block or "text" in p.component)
         streamed = frozenset(name for name in may_stream if choose.random() < 0.3)
         home = choose.choice(sorted(cards.values()))
-        return replace(plan, groups=((Arrangement(cards, home, streamed),),))
+        mode = Mode(choose.random() < 0.5, control_beside="control" in name)
+        return replace(plan, groups=((Arrangement(cards, home, streamed),),), mode=mode)
 
     for _ in range(3):
         hardware = Hardware(strategy="stages", via_host=True)
@@ -116,7 +118,7 @@ def workers(engine):
     return [pid for each in engine.fleet.deployments for group in each.groups for pid in group.pids]
 
 
-@pytest.mark.parametrize("strategy", ["stages", "tensor"])
+@pytest.mark.parametrize("strategy", ["stages", "tensor", "sequence"])
 def test_the_jobs_of_one_flux_model_share_its_workers(engines, models, strategy):
     engine, seen = engines(strategy=strategy), set()
     for name in ("img2img-control", "text", "img2img", "flux-inpaint"):
@@ -127,7 +129,13 @@ def test_the_jobs_of_one_flux_model_share_its_workers(engines, models, strategy)
 
 @pytest.mark.parametrize(
     ("name", "strategy"),
-    [("kontext", "tensor"), ("klein-edit", "stages"), ("klein-guided", "replicas")],
+    [
+        ("kontext", "tensor"),
+        ("kontext", "sequence"),
+        ("klein-edit", "stages"),
+        ("klein-edit", "sequence"),
+        ("klein-guided", "replicas"),
+    ],
 )
 def test_editing_through_the_engine(engines, models, name, strategy):
     check_job(engines(strategy=strategy), models, CASES[name])

@@ -1,5 +1,6 @@
 """Runs a plan's real architectures on shapes alone, and counts what they take."""
 
+import contextlib
 import functools
 import gc
 import threading
@@ -14,6 +15,7 @@ from safetensors.torch import save_file
 from app import pipelines
 from app.checkpoints import Selection
 from app.checkpoints.synthetic import full_size
+from app.engine.deployment import Deployment
 from app.pipelines.pipeline import no_map
 from app.planning import assumed
 from app.protocol import Load
@@ -120,6 +122,8 @@ def peaks(rig, folder):
         )
         for seed in range(in_flight + (in_flight > 1))
     ]
+    if rig.plan.strategy == "sequence":  # its ranks need each other's prompt and modulation
+        return _peaks_of_real_ranks(rig, *draws)
     ranks = len(rig.plan.groups[0])
     for rank in {0, ranks - 1}:
         runner = Runner(
@@ -142,6 +146,15 @@ def peaks(rig, folder):
     return counted
 
 
+def _peaks_of_real_ranks(rig, task):
+    host = replace(rig.host, simulated=True)
+    with contextlib.closing(Deployment(None, rig.stack, host, rig.hardware, rig.plan)) as loaded:
+        loaded.load(120)
+        loaded.groups[0].run(task)
+        memories = (item for report in loaded.groups[0].reports for item in report.memory.items())
+        return {card: memory.peak_bytes for card, memory in memories}
+
+
 class Counted:
     def __init__(self, stack, cards, size, controls=1, rank=0, job=None, **options):
         dtype = stack.family.half_precision
@@ -156,6 +169,7 @@ class Counted:
 
     def planner(self, size):
         work = workload(self.stack, self.job(size, steps=28, guidance=3.5))
+        work = replace(work, pictures=1 + (self.hardware.prefer == "throughput"))
         return traced.planner(self.stack, work, self.host, self.hardware)
 
     def draw(self, size, steps=2):

@@ -101,6 +101,14 @@ def rig(seed, demo=False, job=None):
                 return found
 
 
+def sequence_rig(seed, demo=False, job=None):
+    choose = random.Random(f"sequence {job} {seed}")
+    while True:
+        with contextlib.suppress(DoesNotFit):
+            stack, make_request = _named_job(choose, job) if job else _usual_job(choose, demo)
+            return _rig(choose, demo, stack, make_request, "sequence")
+
+
 def _named_job(choose, job):
     model, nets, make_request = JOBS[job]
     stack = shortened(synthetic.full_size(Selection(model, nets)))
@@ -124,11 +132,11 @@ def _usual_job(choose, demo):
     return stack, counting.usual_request(stack, controls)
 
 
-def _rig(choose, demo, stack, make_request):
+def _rig(choose, demo, stack, make_request, strategy=None):
     flux = stack.denoiser == "transformer"
     sides = range(32, 257, 16) if demo else range(256, 2049, 64)
-    strategy = choose.choice(["stages", "stages", "tensor" if flux else "guidance"])
-    may_cache = stack.family.has_block_cache and strategy == "stages"
+    strategy = strategy or choose.choice(["stages", "stages", "tensor" if flux else "guidance"])
+    may_cache = stack.family.has_block_cache and strategy in ("stages", "sequence")
     hardware = Hardware(
         strategy=strategy,
         dtype="float32" if demo else choose.choice(["bfloat16", "float16"]),
@@ -147,9 +155,13 @@ def _rig(choose, demo, stack, make_request):
         previews=choose.random() < 0.5,
         pictures=choose.choice([1, 1, 3]) if strategy == "stages" else 1,
     )
-    count = choose.randint(1, 4) if strategy == "stages" else choose.choice([2, 4] if flux else [2])
+    counts = {"tensor": [2, 4], "guidance": [2], "sequence": [2, 3]}
+    count = choose.randint(1, 4) if strategy == "stages" else choose.choice(counts[strategy])
     roomy = traced.planner(stack, work, assumed([2**40] * count, "vgpu"), hardware).plan()
     most = max(gpu.peak_bytes for gpu in roomy.gpus) * choose.choice([0.4, 0.7, 1.2])
     host = assumed([int(most * choose.uniform(0.6, 1.4)) for _ in range(count)], "vgpu")
+    if strategy == "sequence":  # faster cards get more tokens
+        cards = (replace(card, flops=card.flops * choose.choice([1, 1, 3])) for card in host.cards)
+        host = replace(host, cards=tuple(cards))
     plan = traced.planner(stack, work, host, hardware).plan()
     return Rig(stack, request, work, host, hardware, plan, lora)

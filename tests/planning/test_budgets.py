@@ -32,12 +32,12 @@ def test_room_for_the_tensors_alone_is_not_enough():
     savings = [
         planner(SDXL, assumed([GIB + n])).plan().saving for n in (gpu.needed_bytes, gpu.peak_bytes)
     ]
-    assert savings == [MemorySaving.RESIDENT, MemorySaving.TILED]
+    assert savings == [MemorySaving.RESIDENT, MemorySaving.TEXT_STREAMED]
 
 
 def test_each_picture_in_flight_has_a_pool_that_keeps_its_streamed_block():
     roomy = assumed([24 * GIB] * 2)
-    streaming = planner(FLUX, "2x12GiB").plan()
+    streaming = planner(FLUX, "2x8GiB", strategy="stages").plan()
     one, three = (planner(FLUX, roomy, pictures=n).refit(streaming) for n in (1, 3))
     assert three.most_in_flight == 3
     for alone, shared in zip(one.gpus, three.gpus, strict=True):
@@ -47,7 +47,7 @@ def test_each_picture_in_flight_has_a_pool_that_keeps_its_streamed_block():
 
 @pytest.mark.parametrize("cards", ["2x22731MiB", "3x16GiB", "24GiB,16GiB,12GiB"])
 def test_a_batch_is_cut_so_that_a_second_pictures_pool_has_room(cards):
-    plan = planner(FLUX, cards, pictures=8, prefer="throughput").plan()
+    plan = planner(FLUX, cards, pictures=8, prefer="throughput", strategy="stages").plan()
     assert (plan.saving, plan.most_in_flight >= 2) == (MemorySaving.RESIDENT, True)
 
 
@@ -82,9 +82,13 @@ def test_a_small_host_gets_fewer_processes():
 def test_streamed_weights_count_as_file_cache_and_a_lack_of_it_is_only_slow():
     roomy, small = (planner(FLUX, with_ram([12], gib), dtype="float16").plan() for gib in (64, 8))
     on_card = roomy.gpus[0].weights_bytes - 2 * 83_819_683  # the VAE is twice its file
-    assert roomy.host.cache_bytes + on_card == 38_022_951_878
+    unused = 2 * (339_831_296 + 9_440_256)  # the ControlNet's last block, and its output layer
+    assert roomy.host.cache_bytes + on_card + unused == 38_022_951_878
     assert roomy.host.private_bytes < 2 * GIB
     assert ["from the disk" in " ".join(plan.notes) for plan in (roomy, small)] == [False, True]
+    assert "much slower" in " ".join(small.notes)
+    enough_for_steps = planner(FLUX, with_ram([12], 20), dtype="float16").plan()
+    assert "from the disk for each new prompt" in " ".join(enough_for_steps.notes)
 
 
 def test_plan_prints_host_memory_and_the_download(cli, hub):
@@ -123,10 +127,10 @@ def test_each_pair_and_each_host_link_has_its_own_speed():
     pairs = {(a, b): Link(True, 1e8 if 2 in (a, b) else 2e10) for a in range(3) for b in range(3)}
     host = replace(host, links=pairs)
     assert [planner(FLUX, host, gpus=gpus).plan().strategy for gpus in ((0, 1), (0, 2))] == [
-        "tensor",
+        "sequence",
         "stages",
     ]
-    cards = (Card(0, "x", 24 * GIB), Card(1, "x", 24 * GIB, host_bytes_per_second=1e9))
+    cards = (Card(0, "x", 12 * GIB), Card(1, "x", 12 * GIB, host_bytes_per_second=1e9))
     quick, slow = (planner(FLUX, Host(cards), gpus=(i,)).plan().picture_seconds for i in (0, 1))
     assert slow > 2 * quick
 
@@ -135,7 +139,7 @@ def test_a_timed_collective_overrules_the_copies():
     host = PRESETS["a100x4"]
     slow = replace(host, collectives={frozenset({0, 1}): 3e9})
     assert [planner(FLUX, h, gpus=(0, 1)).plan().strategy for h in (host, slow)] == [
-        "tensor",
+        "sequence",
         "stages",
     ]
 

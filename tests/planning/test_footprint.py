@@ -80,6 +80,7 @@ def assert_forecast_holds(counted, size):
     ("stack", "cards", "sizes", "options"),
     [
         (counting.flux, "8x24GiB", [(2048, 2048), (512, 512), (768, 1536)], {}),
+        (counting.flux, "2x22731MiB", [(1024, 1024)], {}),
         (counting.sdxl, "8x32GiB", [(2048, 2048), (512, 512)], {}),
         (lambda: counting.flux("union-pro"), "4x24GiB", [(2048, 2048)], {"controls": 2}),
         (lambda: counting.flux("xlabs-canny"), "2x40GiB", [(1536, 1536)], {}),
@@ -91,7 +92,7 @@ def assert_forecast_holds(counted, size):
             {"job": partial(counting.editing, pictures=3)},
         ),
     ],
-    ids=["flux", "sdxl", "two-controls", "xlabs", "fp8", "klein"],
+    ids=["flux", "two-a10s", "sdxl", "two-controls", "xlabs", "fp8", "klein"],
 )
 def test_the_forecast_peak_is_near_the_counted_one(stack, cards, sizes, options):
     counted = Counted(stack(), cards, sizes[0], **options)
@@ -107,25 +108,30 @@ def test_a_rank_that_does_not_decode_is_forecast_by_its_encoding():
     assert 0 <= gpu.peak_bytes - counted_bytes <= 0.03 * gpu.working_bytes + 128 * MIB
 
 
-@pytest.mark.parametrize("cards", ["24GiB", "2x12GiB"])
-def test_full_size_flux_runs_on_small_cards_by_streaming(cards):
+@pytest.mark.parametrize(
+    ("cards", "saving"),
+    [("24GiB", MemorySaving.MODULATION_ONCE), ("2x8GiB", MemorySaving.BLOCKS_STREAMED)],
+)
+def test_full_size_flux_runs_on_small_cards_by_streaming(cards, saving):
     plan = assert_forecast_holds(Counted(counting.flux(), cards, (1024, 1024)), (1024, 1024))
-    assert plan.saving == MemorySaving.BLOCKS_STREAMED
+    assert plan.saving == saving
     assert any("stream through a GPU" in note for note in plan.notes)
 
 
-def test_flux_on_two_a10s_is_balanced_and_quiet():
+@pytest.mark.parametrize(("prefer", "most_bytes"), [("throughput", 36e6), ("latency", 180e6)])
+def test_flux_on_two_a10s_is_balanced_and_quiet(prefer, most_bytes):
+    """For one picture the ControlNet runs beside the transformer, so its residuals cross too."""
     size = (1024, 1024)
-    counted = Counted(counting.flux(), "2x22731MiB", size, strategy="auto")
+    counted = Counted(counting.flux(), "2x22731MiB", size, prefer=prefer)
 
     def totals(machine):
         crossed = sum(n for link, n in machine.copied_bytes.items() if "cpu" not in link)
         return np.array([*(card.flops for card in machine.cards), crossed], dtype=float)
 
-    assert assert_forecast_holds(counted, size).saving == MemorySaving.RESIDENT
+    assert counted.draw(size)[0].saving == MemorySaving.RESIDENT
     two_steps = totals(virtual.machine)
     first, second, crossed = two_steps - totals(counted.draw(size, steps=1)[1])
     assert max(first, second) / (first + second) <= 0.55
-    assert first + second == pytest.approx(82.7e12, rel=0.01)
-    assert crossed <= 36e6
+    assert first + second == pytest.approx(81.4e12, rel=0.005)  # 82.7 with the unused block
+    assert crossed <= most_bytes
     assert counted.plan.traffic_bytes == pytest.approx(crossed, rel=0.02)

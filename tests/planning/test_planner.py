@@ -8,7 +8,16 @@ from hypothesis import strategies as st
 
 from app.checkpoints import Selection, describe
 from app.errors import BadInput, DoesNotFit
-from app.planning import PRESETS, Arrangement, Card, Host, MemorySaving, Workload, assumed
+from app.planning import (
+    PRESETS,
+    Arrangement,
+    Card,
+    Host,
+    MemorySaving,
+    Workload,
+    assumed,
+    named_host,
+)
 from app.planning.forecast import card_needs
 from app.planning.strategies import STAGES
 from app.settings import Hardware
@@ -48,7 +57,7 @@ def hosts(sizes, most):
     side=st.sampled_from([512, 1024, 2048]),
     pictures=st.sampled_from([1, 8]),
     strategy=st.sampled_from(
-        ["auto", "auto", "stages", "stages", "replicas", "guidance", "tensor"]
+        ["auto", "auto", "stages", "stages", "replicas", "guidance", "tensor", "sequence"]
     ),
     fp8=st.booleans(),
 )
@@ -135,13 +144,14 @@ def test_stages_by_name_uses_every_card(stack):
 @pytest.mark.parametrize(
     ("stack", "cards", "options", "expected"),
     [
-        (FLUX, "4x80GiB", {}, ("stages", 1, 1)),
-        (FLUX, "4x24GiB", {}, ("stages", 2, 1)),
-        (FLUX, "4x24GiB", {"pictures": 8}, ("replicas", 2, 2)),
-        (FLUX, "3x24GiB", {"pictures": 8, "prefer": "throughput"}, ("stages", 3, 1)),
-        (FLUX, PRESETS["a100x4"], {}, ("tensor", 4, 1)),
+        (FLUX, "2x24GiB", {}, ("sequence", 2, 1)),
+        (FLUX, named_host("4xl4", "pcie4"), {}, ("sequence", 4, 1)),
+        (FLUX, named_host("4x3090", "pcie3"), {}, ("sequence", 3, 1)),  # the links are full
+        (FLUX, named_host("4090,3060"), {}, ("stages", 1, 1)),
+        (FLUX, "3x24GiB", {"pictures": 8, "prefer": "throughput"}, ("replicas", 1, 3)),
+        (FLUX, PRESETS["a100x4"], {}, ("sequence", 4, 1)),
         (FLUX, PRESETS["a100x4"], {"pictures": 8, "prefer": "throughput"}, ("replicas", 1, 4)),
-        (FLUX, replace(PRESETS["a100x4"], no_collectives="no NCCL"), {}, ("stages", 1, 1)),
+        (FLUX, replace(PRESETS["a100x4"], no_collectives="no NCCL"), {}, ("stages", 2, 1)),
         (SDXL, "4x24GiB", {"pictures": 8}, ("guidance", 2, 2)),
         (SDXL, "4x24GiB", {"pictures": 8, "prefer": "throughput"}, ("replicas", 1, 4)),
     ],
@@ -160,9 +170,10 @@ def test_tensor_fits_flux_on_two_a10s():
     ("cards", "saving"),
     [
         ("40GiB", MemorySaving.RESIDENT),
-        ("37.5GiB", MemorySaving.TILED),
-        ("32GiB", MemorySaving.TEXT_STREAMED),
-        ("24GiB", MemorySaving.BLOCKS_STREAMED),
+        ("37.5GiB", MemorySaving.TEXT_STREAMED),
+        ("24GiB", MemorySaving.MODULATION_ONCE),
+        ("12GiB", MemorySaving.BLOCKS_STREAMED),
+        ("4GiB", MemorySaving.TILED),
     ],
 )
 def test_it_steps_down_no_further_than_it_must(cards, saving):
@@ -172,7 +183,8 @@ def test_it_steps_down_no_further_than_it_must(cards, saving):
 
 
 def test_fp8_is_only_ever_a_choice_and_says_what_it_does():
-    plain, fp8 = (planner(FLUX, "24GiB", fp8=on).plan() for on in (False, True))
+    host, cap = named_host("4090"), {0: 16 * GIB}
+    plain, fp8 = (planner(FLUX, host, cap=cap, fp8=on).plan() for on in (False, True))
     assert any("--fp8" in note for note in plain.notes)
     assert fp8.saving < plain.saving
     assert "changes the picture" in fp8.notes[-1]
@@ -180,15 +192,15 @@ def test_fp8_is_only_ever_a_choice_and_says_what_it_does():
 
 def test_a_refusal_says_what_is_missing_and_what_would_fit():
     with pytest.raises(DoesNotFit) as refusal:
-        planner(FLUX, "2500MiB").plan()
+        planner(FLUX, "3072MiB").plan()
     missing, side = map(
         int, re.search(r"(\d+) MiB is missing.* is (\d+)x", str(refusal.value)).groups()
     )
-    assert planner(FLUX, f"{2500 + missing + 1}MiB").plan().fits
-    assert planner(FLUX, "2500MiB", side).plan().fits
+    assert planner(FLUX, f"{3072 + missing + 1}MiB").plan().fits
+    assert planner(FLUX, "3072MiB", side).plan().fits
     for too_little in (
-        planner(FLUX, f"{2500 + missing - 2}MiB"),
-        planner(FLUX, "2500MiB", side + 16),
+        planner(FLUX, f"{3072 + missing - 2}MiB"),
+        planner(FLUX, "3072MiB", side + 16),
     ):
         with pytest.raises(DoesNotFit):
             too_little.plan()

@@ -23,6 +23,13 @@ def test_so_is_that_of_each_other_job(job, turn, tmp_path):
     assert_forecast_holds(rigs.rig(list(rigs.JOBS).index(job) + turn, job=job), tmp_path)
 
 
+@pytest.mark.parametrize("turn", range(1 + int(os.environ.get("RIGS", 0)) // 10))
+@pytest.mark.parametrize("job", [None, "demo", "picture and control", "Kontext", "klein"])
+def test_so_is_that_of_each_rank_of_a_sequence(job, turn, tmp_path):
+    options = {"demo": True} if job == "demo" else {"job": job}
+    assert_forecast_holds(rigs.sequence_rig(turn, **options), tmp_path)
+
+
 def assert_forecast_holds(rig, tmp_path):
     for card, peak in counting.peaks(rig, tmp_path).items():
         gpu = rig.plan.gpus[card]

@@ -17,6 +17,7 @@ from app.requests import Lora
 from app.settings import Hardware
 from app.worker import offload
 from app.worker.device_locks import DeviceLocks
+from app.worker.prefetch import Cycle
 from app.worker.runner import Runner
 from app.worker.service import StopRequested
 from app.worker.upload import Staging
@@ -35,7 +36,9 @@ def test_a_picture_cancelled_at_a_blocks_door_leaves_the_one_inside_alone(machin
     block[0].register_forward_hook(lambda *_: (inside.set(), go_on.wait(60))[0])
     locks = DeviceLocks({0: device})
     locks.guard(block, 0)
-    offload.load_for_each_call(block, device, torch.float32, FP8)
+    visits = offload.Visits(device, torch.float32, FP8)
+    cycle = Cycle([block], visits.absent, repeats=True) if storage == "streamed" else None
+    visits.for_each_call(block, cycle)
 
     def draw(check_stop):
         with locks.picture(check_stop):

@@ -2,11 +2,14 @@
 
 from app.planning.strategies.guidance import Guidance
 from app.planning.strategies.replicas import Replicas
+from app.planning.strategies.sequence import SequenceParallel
 from app.planning.strategies.stages import Stages
 from app.planning.strategies.strategy import FEATURES, Strategy
 from app.planning.strategies.tensor import Tensor
 
 STAGES, REPLICAS = Stages(), Replicas()
-STRATEGIES: dict[str, Strategy] = {s.name: s for s in (STAGES, REPLICAS, Guidance(), Tensor())}
+STRATEGIES: dict[str, Strategy] = {
+    s.name: s for s in (STAGES, REPLICAS, Guidance(), Tensor(), SequenceParallel())
+}
 
 __all__ = ["FEATURES", "REPLICAS", "STAGES", "STRATEGIES", "Strategy"]

@@ -25,6 +25,7 @@ class Strategy(ABC):
     most_groups: int | None = None
     has_ranks = False  # each card of a group has a process, and they exchange tensors
     splits_batch = False  # each rank runs its share of the denoiser's batch
+    splits_tokens = False  # or of its tokens and of the VAE's rows, by its card's speed
 
     @abstractmethod
     def group_sizes(self, stack: Stack, cards: int) -> Sequence[int]:

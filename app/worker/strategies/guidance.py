@@ -1,9 +1,11 @@
 """Each of two ranks runs one half of classifier-free guidance."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
+from app.checkpoints import Stack
 from app.routing.calls import map_tensors
 from app.worker.strategies.hooks import Hooks
 
@@ -11,7 +13,8 @@ from app.worker.strategies.hooks import Hooks
 class HalfOfGuidance(Hooks):
     _halved = False
 
-    def install(self, denoiser: nn.Module) -> None:
+    def install(self, stack: Stack, models: Mapping[str, Any]) -> None:
+        denoiser = models[stack.denoiser]
         denoiser.register_forward_pre_hook(self._halve, with_kwargs=True)
         denoiser.register_forward_hook(self._join)
 

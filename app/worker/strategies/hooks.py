@@ -1,10 +1,12 @@
 """What a strategy may do to one rank's models."""
 
-from typing import Protocol
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
+from app.checkpoints import Stack
 from app.worker.strategies.peers import Peers
 from app.worker.upload import Slices
 
@@ -27,5 +29,5 @@ class Hooks:
         """For each component that the plan divides, before its weights load."""
         raise NotImplementedError(f"{type(self).__name__} divides no weights")
 
-    def install(self, denoiser: nn.Module) -> None:
+    def install(self, stack: Stack, models: Mapping[str, Any]) -> None:
         """Once the weights are loaded."""

@@ -3,7 +3,10 @@
 import datetime
 import os
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import distributed
@@ -11,20 +14,44 @@ from torch import distributed
 from app.planning.plan import cards_of
 from app.protocol import Load
 from app.worker.service import CollectivesFailed
+from app.worker.virtual import collectives as virtual_collectives
 
 _TEST_ELEMENTS = 2**16
 # The engine ends a group as soon as a rank fails; this only bounds a wait that it cannot see.
 _TIMEOUT = datetime.timedelta(hours=1)
 
 
+@dataclass
+class Exchange:
+    """A gather that may still be on its way."""
+
+    whole: torch.Tensor
+    works: Sequence[Any] = ()
+    device: torch.device | None = None  # that it is wanted on
+
+    @torch.compiler.disable
+    def result(self) -> torch.Tensor:
+        """The current stream waits for it. Under NCCL the host does not."""
+        for work in self.works:
+            work.wait()
+        return self.whole.to(self.device)
+
+
 class Peers:
     def __init__(
-        self, store: Path, rank: int, count: int, device: torch.device, peer_access: bool
+        self,
+        store: Path,
+        rank: int,
+        shares: Sequence[float],
+        device: torch.device,
+        peer_access: bool,
     ) -> None:
-        self.rank, self.count, self._device = rank, count, device
+        """``shares`` has each rank's part of the work."""
+        self.rank, self.count, self.shares, self._device = rank, len(shares), shares, device
+        self._calls: Any = virtual_collectives if device.type == "vgpu" else distributed
         try:
             direct = device.type == "cuda" and distributed.is_nccl_available()
-            self._wire = device if direct else torch.device("cpu")
+            self._wire = device if direct or device.type == "vgpu" else torch.device("cpu")
             if sys.platform == "linux":  # the ranks share a machine, so nothing listens outside it
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -33,12 +60,13 @@ class Peers:
                 os.environ["NCCL_P2P_DISABLE"] = "1"
             distributed.init_process_group(
                 "nccl" if direct else "gloo",
-                store=distributed.FileStore(str(store), count),
+                store=distributed.FileStore(str(store), self.count),
                 rank=rank,
-                world_size=count,
+                world_size=self.count,
                 timeout=_TIMEOUT,
                 device_id=device if direct else None,
             )
+            self._on_host = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
             sound = self._self_test()
         except (RuntimeError, ValueError, AttributeError) as error:
             raise CollectivesFailed(f"they could not connect ({_words(error)})") from error
@@ -48,15 +76,34 @@ class Peers:
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Overwrites ``tensor``."""
         total = tensor.to(self._wire).contiguous()
-        distributed.all_reduce(total)
+        self._calls.all_reduce(total)
         return tensor if total is tensor else tensor.copy_(total)
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, joined along the first dimension in rank order."""
-        mine = tensor.to(self._wire).contiguous()
-        parts = [torch.empty_like(mine) for _ in range(self.count)]
-        distributed.all_gather(parts, mine)
-        return torch.cat(parts).to(tensor.device)
+        return self.start_gathering(tensor, [len(tensor)] * self.count, dim=0).result()
+
+    def start_gathering(self, own: torch.Tensor, counts: Sequence[int], dim: int) -> Exchange:
+        """``counts`` has each rank's length along ``dim``. The current stream goes on meanwhile.
+
+        Each pair of ranks exchanges directly, since an all-gather wants equal lengths.
+        """
+        outermost = own.movedim(dim, 0)  # so that each rank's part is contiguous
+        whole = torch.empty(sum(counts), *outermost.shape[1:], dtype=own.dtype, device=self._wire)
+        parts, calls = whole.split(list(counts)), self._calls
+        parts[self.rank].copy_(outermost)
+        operations = []
+        for peer in (peer for peer in range(self.count) if peer != self.rank):
+            operations.append(calls.P2POp(calls.isend, parts[self.rank], peer))
+            operations.append(calls.P2POp(calls.irecv, parts[peer], peer))
+        works = calls.batch_isend_irecv(operations) if operations else ()
+        return Exchange(whole.movedim(0, dim), works, own.device)
+
+    def gather_objects(self, own: Any) -> list[Any]:
+        """Every rank's, through host memory."""
+        objects = [None] * self.count
+        self._calls.all_gather_object(objects, own, self._on_host)
+        return objects
 
     def agree_to_stop(self, wish: bool, position: tuple[int, int]) -> bool:
         """All ranks stop together or not at all.
@@ -64,7 +111,7 @@ class Peers:
         A rank that ran on alone would pair its next picture with the others' old one, and all
         would return wrong pictures without an error. ``position`` proves that none has.
         """
-        rows = self.gather(torch.tensor([[wish, *position]])).tolist()
+        rows = self.gather_objects((wish, *position))
         if any(tuple(row[1:]) != position for row in rows):
             raise RuntimeError("the ranks of the group are out of step")
         return any(row[0] for row in rows)
@@ -82,7 +129,7 @@ def connect(setup: Load, device: torch.device) -> Peers:
     assert setup.store is not None
     group = setup.plan.groups[setup.group]
     peer_access = setup.host.allows_peer_access(cards_of(group), setup.hardware.via_host)
-    return Peers(setup.store, setup.rank, len(group), device, peer_access)
+    return Peers(setup.store, setup.rank, [rank.share for rank in group], device, peer_access)
 
 
 def _words(error: Exception) -> str:

@@ -17,9 +17,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from app.planning.graph import BETWEEN
+from app.worker.kernels import ATTENTION, aten, has_kernel, is_bound_by_memory, touched_bytes
 from app.worker.tracing import shapes
 from app.worker.tracing.network import Units
-from app.worker.tracing.shapes import aten, tensors_in
+from app.worker.tracing.shapes import tensors_in
 
 
 @dataclass(eq=False)
@@ -42,6 +43,8 @@ class Life:
 @dataclass
 class UnitRecord:
     flops: int = 0
+    attention_flops: int = 0  # among those
+    moved_bytes: int = 0  # by the kernels that wait for memory
     changes: list[int] = field(default_factory=list)  # to its card's memory, in bytes
 
 
@@ -90,7 +93,7 @@ class _Recorder(TorchDispatchMode):
                     before = functools.partial(self._enter, unit_of[path])
                     stack.enter_context(module.register_forward_hook(self._leave))
                 stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-            stack.enter_context(shapes.fused_attention(self._attend))
+            stack.enter_context(shapes.fused(self._run_fused))
             stack.enter_context(self)
             yield
 
@@ -154,9 +157,9 @@ class _Recorder(TorchDispatchMode):
             return min(max(makers) + 1, len(self.record.units) - 1)
         return makers.pop() if makers else int(self._time)
 
-    def _attend(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def _run_fused(self, operation: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         with _disable_current_modes():
-            return self.__torch_dispatch__(shapes.ATTENTION, (), args, kwargs)
+            return self.__torch_dispatch__(operation, (), args, kwargs)
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -172,7 +175,11 @@ class _Recorder(TorchDispatchMode):
             address = _address(tensor)
             if tensor.is_meta and address not in self._alive and address not in self._weights:
                 self.add(tensor, unit)
-        self.record.units[unit].flops += flops
+        counted = self.record.units[unit]
+        counted.flops += flops
+        counted.attention_flops += flops * (operation is ATTENTION)
+        if has_kernel(operation) and is_bound_by_memory(flops, result):
+            counted.moved_bytes += touched_bytes(tensors_in((args, kwargs, result)))
         if operation is aten.convolution.default:
             self.record.convolution_bytes.append(args[0].nbytes + result.nbytes)
         return result

@@ -1,14 +1,13 @@
 """Runs single operations on the meta device, as a GPU would and without the wait."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import flop_registry
 
-aten = torch.ops.aten
-ATTENTION = aten.scaled_dot_product_attention.default
+from app.worker.kernels import FUSED, aten, flops_of, fused_result
 
 # By operation and the layouts of its arguments: its result's layout, and its FLOPs.
 _seen: dict[Any, tuple[Any, int]] = {}
@@ -23,10 +22,11 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 @contextlib.contextmanager
-def fused_attention(handle: Callable[..., torch.Tensor]) -> Iterator[None]:
-    """Hands attention over whole. torch would take it apart, and make the score matrix."""
+def fused(handle: Callable[..., torch.Tensor]) -> Iterator[None]:
+    """Hands over whole the operations that a GPU fuses, which torch would take apart here."""
     library = torch.library.Library("aten", "IMPL")
-    library.impl(ATTENTION, handle, "AutogradMeta")
+    for operation in FUSED:
+        library.impl(operation, functools.partial(handle, operation), "AutogradMeta")
     try:
         yield
     finally:
@@ -38,9 +38,8 @@ def run(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
     if operation is aten._local_scalar_dense.default:
         # So a check such as "is nothing masked?" fails, and the longer path is the one traced.
         return torch.zeros((), dtype=args[0].dtype).item(), 0
-    if operation is ATTENTION:
-        query, key, value = args[:3]
-        return query.new_empty(*query.shape[:-1], value.shape[-1]), 4 * query.numel() * key.size(-2)
+    if operation in FUSED:
+        return fused_result(operation, args), flops_of(operation, args, kwargs, None)
     if operation._schema.is_mutable:
         return operation(*args, **kwargs), 0
     # Meta kernels are slow Python, and a model repeats the same few shapes in every block.
@@ -49,8 +48,7 @@ def run(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
         layout, flops = _seen[key]
         return _empty(layout), flops
     result = operation(*args, **kwargs)
-    count = flop_registry.get(operation.overloadpacket)
-    flops = count(*args, **kwargs, out_val=result) if count else 0
+    flops = flops_of(operation, args, kwargs, result)
     if all(isinstance(part, torch.Tensor) and part.is_meta for part in _parts(result)):
         _seen[key] = _layouts(result), flops
     return result, flops

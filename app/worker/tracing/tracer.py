@@ -1,6 +1,7 @@
 """Calls a network at three sizes, whole and divided, and fits its profile."""
 
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 from app.errors import ModelError, StudioError
 from app.planning.graph import Count
 from app.planning.profile import Port, Profile, Subject, TracedBuffer, TracedPiece, TracedUnit
+from app.worker.modulation import modulated_norms
 from app.worker.service import Channel, Service
 from app.worker.tracing.fitting import COLUMNS, ROWS, Fit
 from app.worker.tracing.network import Example, Modules
@@ -42,6 +44,7 @@ def trace(subject: Subject) -> Profile:
         ) from error
 
 
+_WORK = operator.attrgetter("flops", "attention_flops", "moved_bytes")
 _Place = tuple[tuple[int, ...], float, float, int | None]  # a TracedBuffer without its size
 
 
@@ -63,10 +66,12 @@ def _trace(subject: Subject) -> Profile:
     fit, first = Fit(whole_runs, divided_runs, ranks), whole_runs[0]
 
     def unit(index: int) -> TracedUnit:
-        (flops,) = fit.amounts(lambda run: [run.record.units[index].flops])
+        flops, attention_flops, moved_bytes = fit.amounts(
+            lambda run: _WORK(run.record.units[index])
+        )
         working_bytes = fit.moments(lambda run: _levels(run.record.units[index].changes))
         pieces = (_piece(modules, whole, divided) for modules in whole.units[index])
-        return TracedUnit(tuple(pieces), flops, working_bytes)
+        return TracedUnit(tuple(pieces), flops, attention_flops, moved_bytes, working_bytes)
 
     held_bytes = fit.amounts(lambda run: [run.held_bytes[place] for place in first.held_bytes])
     buffers = zip(held_bytes, first.held_bytes, strict=True)
@@ -136,12 +141,16 @@ def _piece(modules: Modules, whole: Specimen, divided: Specimen) -> TracedPiece:
             for path in paths
             for weight, share in zip(whole.weights[path], divided.weights[path], strict=True)
         }
+        modules = map(whole.model.get_submodule, paths)
+        layers = [norm.linear for module in modules for norm in modulated_norms(module)]
         narrow = whole.subject.dtype != "float32"
         return Count(
             total=sum(weight.numel() for weight in pairs),
             matrices=sum(weight.numel() for weight in pairs if weight.dim() > 1),
             divisible=sum(w.numel() for w, share in pairs.items() if share.shape != w.shape),
             float32=sum(w.numel() for w in pairs if narrow and w.dtype == torch.float32),
+            modulation=sum((layer.in_features + 1) * layer.out_features for layer in layers),
+            modulation_outputs=sum(layer.out_features for layer in layers),
         )
 
     calls = (count([path]) for path in modules.paths)

@@ -1,11 +1,13 @@
 """Virtual GPUs: ``vgpu:N`` devices that compute on the CPU and keep CUDA's rules.
 
-They refuse operations across devices, have a capacity and raise ``torch.OutOfMemoryError``.
+They refuse operations across devices, have a capacity and raise ``torch.OutOfMemoryError``. They
+have streams, and raise ``StreamRace`` where a wait is missing.
 Weightless ones keep only the shapes of large tensors, so they can run full-size models.
 """
 
 from app.worker.virtual.backend import install
 from app.worker.virtual.machine import Machine, machine
-from app.worker.virtual.tensor import Generator
+from app.worker.virtual.streams import StreamRace
+from app.worker.virtual.tensor import Generator, pinned
 
-__all__ = ["Generator", "Machine", "install", "machine"]
+__all__ = ["Generator", "Machine", "StreamRace", "install", "machine", "pinned"]

@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
+from app.planning import Host
+from app.worker.kernels import FUSED, aten
+from app.worker.virtual import streams
 from app.worker.virtual.machine import Machine, VirtualCard, machine
-from app.worker.virtual.tensor import DEVICE_TYPE, aten, copy, run
+from app.worker.virtual.tensor import DEVICE_TYPE, copy, run
 
 _libraries: list[torch.library.Library] = []  # a registration ends when its library is collected
 _ALLOCATOR_FUNCTIONS = (
@@ -27,6 +30,12 @@ _ALLOCATOR_FUNCTIONS = (
 
 class _DeviceModule(backend_registration._DummyBackendModule):
     """``torch.vgpu``: the part of ``torch.cuda`` that the app and accelerate call."""
+
+    Stream, Event = streams.Stream, streams.Event
+    stream = staticmethod(streams.using)
+
+    def current_stream(self, device: Any) -> streams.Stream:
+        return streams.current(streams.index_of(device))
 
     def device_count(self) -> int:
         return len(machine.cards)
@@ -61,7 +70,8 @@ class _DeviceModule(backend_registration._DummyBackendModule):
         return contextlib.nullcontext()
 
     def synchronize(self, device: Any = None) -> None:
-        """Work is finished by the time its call returns."""
+        for index in range(len(machine.cards)) if device is None else [streams.index_of(device)]:
+            streams.synchronize(index)
 
     def empty_cache(self) -> None:
         for card in machine.cards:
@@ -72,11 +82,18 @@ class _DeviceModule(backend_registration._DummyBackendModule):
 
 
 def _card(device: Any) -> VirtualCard:
-    return machine.card(device if isinstance(device, int) else torch.device(device).index or 0)
+    return machine.card(streams.index_of(device))
 
 
-def install(capacities_bytes: Sequence[int], *, weightless: bool = False) -> Machine:
-    """Give this process a virtual GPU per capacity. Calling it again swaps the cards."""
+def install(
+    capacities_bytes: Sequence[int], *, weightless: bool = False, speeds: Host | None = None
+) -> Machine:
+    """Give this process a virtual GPU per capacity. Calling it again swaps the cards.
+
+    With ``speeds``, the clock runs as on that host's cards and links.
+    """
+    streams.reset()
+    machine.speeds, machine.can_pin = speeds, True
     machine.cards = [VirtualCard(total) for total in capacities_bytes]
     machine.weightless = weightless
     machine.corrupt_links.clear()
@@ -110,7 +127,6 @@ def _register() -> None:
         aten._local_scalar_dense.default,
     ):
         kernels.impl(op, functools.partial(run, op), "PrivateUse1")
-    # One operation, like CUDA's fused kernels, so that no score matrix is charged.
-    attention = aten.scaled_dot_product_attention.default
-    kernels.impl(attention, functools.partial(run, attention), "AutogradPrivateUse1")
+    for op in FUSED:
+        kernels.impl(op, functools.partial(run, op), "AutogradPrivateUse1")
     _libraries.extend((fallback, kernels))

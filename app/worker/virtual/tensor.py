@@ -6,16 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import flop_registry
 
+from app.worker.kernels import FUSED, aten, flops_of, fused_result, has_kernel
+from app.worker.virtual import launches, streams
 from app.worker.virtual.machine import machine
+from app.worker.virtual.streams import Accesses
 
 DEVICE_TYPE = "vgpu"
 # In elements. Smaller tensors keep their values, which schedulers and tokenizers depend on.
 WEIGHTLESS_FROM = 2**20
 
-aten = torch.ops.aten
 _INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default}
+_WAITING = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select}  # for the card
 _layouts: dict[Any, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 # By address, as the dispatcher hands a generator on in a new Python object.
 _generators: weakref.WeakValueDictionary[int, "Generator"] = weakref.WeakValueDictionary()
@@ -34,12 +36,13 @@ class Generator(torch.Generator):
 
 class VirtualTensor(torch.Tensor):
     host: torch.Tensor  # the values, or a meta tensor when weightless
+    accesses: Accesses
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, host: torch.Tensor, index: int | None = None, **options: Any) -> Any:
         if index is None:  # accelerate rebuilds a parameter as type(old)(value)
             return torch.nn.Parameter(host, **options)
-        machine.charge(host.untyped_storage(), index)
+        accesses = machine.charge(host.untyped_storage(), index)
         self = torch.Tensor._make_wrapper_subclass(
             cls,
             host.shape,
@@ -48,7 +51,7 @@ class VirtualTensor(torch.Tensor):
             dtype=host.dtype,
             device=torch.device(DEVICE_TYPE, index),
         )
-        self.host = host
+        self.host, self.accesses = host, accesses
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -61,7 +64,10 @@ class VirtualTensor(torch.Tensor):
     @data.setter
     def data(self, value: Any) -> None:
         torch._C.TensorBase.data.__set__(self, value)  # type: ignore[attr-defined]
-        self.host = value.host
+        self.host, self.accesses = value.host, value.accesses
+
+    def record_stream(self, stream: Any) -> None:
+        self.accesses.recorded += (stream,)
 
     def data_ptr(self) -> int:
         return self.host.data_ptr() or self.host.untyped_storage()._cdata
@@ -88,6 +94,43 @@ class VirtualTensor(torch.Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         return run(func, *args, **(kwargs or {}))
+
+
+class PinnedTensor(torch.Tensor):
+    """Pinned host memory. It can be viewed, filled from the host, and sent to a card."""
+
+    host: torch.Tensor
+    accesses: Accesses
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, host: torch.Tensor, accesses: Accesses) -> Any:
+        self = torch.Tensor._make_wrapper_subclass(
+            cls,
+            host.shape,
+            host.stride(),
+            host.storage_offset(),
+            dtype=host.dtype,
+            device=host.device,
+        )
+        self.host, self.accesses = host, accesses
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not func.is_view:
+            return run(func, *args, **(kwargs or {}))
+        return cls(func(args[0].host, *args[1:], **(kwargs or {})), args[0].accesses)
+
+
+def pinned(buffer: torch.Tensor) -> torch.Tensor:
+    if not machine.can_pin:
+        raise RuntimeError("vgpu error: the host refuses to pin memory")
+    return PinnedTensor(buffer, Accesses(None))
 
 
 def run(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -121,16 +164,25 @@ def run(func: Any, *args: Any, **kwargs: Any) -> Any:
 
     index = device.index or 0
     out = _run_on_shapes(func, args, kwargs) if weightless else func(*args, **kwargs)
-    machine.card(index).flops += _flops(func, args, kwargs, out)
+    flops = flops_of(func, args, kwargs, out)
+    machine.card(index).flops += flops
     if func._schema.is_mutable and func._schema.arguments[0].is_write and torch.is_tensor(out):
+        launches.kernel(index, func, tensors, tensors[:1], flops)
         return tensors[0]
+    made = []
 
     def wrap(value: torch.Tensor) -> torch.Tensor:
         if not func.is_view and not value.is_meta and _storage_device(value.shape) == "meta":
             value = _meta(value)
-        return VirtualTensor(value, index)
+        made.append(VirtualTensor(value, index))
+        return made[-1]
 
-    return _map(wrap, out)
+    out = _map(wrap, out)
+    if has_kernel(func):
+        launches.kernel(index, func, tensors, made, flops)
+    if func.overloadpacket in _WAITING:
+        streams.current(index).synchronize()
+    return out
 
 
 def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
@@ -138,7 +190,10 @@ def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False)
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     if source.device != target.device:
         machine.copied_bytes[str(source.device), str(target.device)] += target.nbytes
-    if _host(target).is_meta:
+    launches.copy(target, source, non_blocking)
+    # What passes through pinned memory in large parts is on its way to being dropped.
+    is_passing = isinstance(target, PinnedTensor) and _storage_device(target.shape) == "meta"
+    if _host(target).is_meta or is_passing:
         return target
     if _host(source).is_meta or (source.device.index, target.device.index) in machine.corrupt_links:
         _host(target).zero_()
@@ -160,7 +215,8 @@ def _to_copy(
     )
     if device.type == "meta":
         return out
-    return copy(VirtualTensor(out, device.index or 0) if virtual else out, source)
+    target = VirtualTensor(out, device.index or 0) if virtual else out
+    return copy(target, source, bool(options.get("non_blocking")))
 
 
 def _common_device(func: Any, tensors: list[torch.Tensor]) -> torch.device | None:
@@ -192,10 +248,10 @@ def _run_on_shapes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return torch.zeros((), dtype=args[0].dtype).item()
     if func is aten.all.default:  # so that a check for finite values passes
         return torch.tensor(True)
-    if func is aten.scaled_dot_product_attention.default:
-        return args[0].new_empty((*args[0].shape[:-1], args[2].shape[-1]), device="meta")
     args = _map(_meta, args)
     kwargs = {name: _map(_meta, value) for name, value in kwargs.items()}
+    if func in FUSED:
+        return fused_result(func, args)
     if func.is_view or func._schema.is_mutable or func is aten._unsafe_view.default:
         return func(*args, **kwargs)
     # Meta kernels are slow Python, and a model repeats the same few shapes in every block.
@@ -209,13 +265,6 @@ def _run_on_shapes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return out
 
 
-def _flops(func: Any, args: Any, kwargs: dict[str, Any], out: Any) -> int:
-    if func is aten.scaled_dot_product_attention.default:
-        return 4 * args[0].numel() * args[1].shape[-2]
-    count = flop_registry.get(func.overloadpacket)
-    return count(*args, **kwargs, out_val=out) if count else 0
-
-
 def _map(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return function(value)
@@ -225,7 +274,7 @@ def _map(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 
 def _host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.host if isinstance(tensor, VirtualTensor) else tensor
+    return tensor.host if isinstance(tensor, (VirtualTensor, PinnedTensor)) else tensor
 
 
 def _layout(tensor: torch.Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype]:

@@ -1,0 +1,64 @@
+"""What a plan tells its user about what it gives up."""
+
+from collections.abc import Iterator, Sequence
+
+from app.planning import timing
+from app.planning.cards import Host
+from app.planning.footprint import Footprint
+from app.planning.plan import Arrangement, Group, HostForecast
+from app.units import memory_text, seconds_text
+
+_NOTICEABLE_SECONDS = 0.05
+
+
+def plan_notes(
+    footprints: Sequence[Footprint], group: Group, tiled: bool, host: Host, memory: HostForecast
+) -> tuple[str, ...]:
+    notes = [*_once_notes(footprints[0], group[0], host), *_block_notes(footprints, group, host)]
+    if tiled:
+        notes.insert(
+            0, "The VAE works in tiles, which is a little slower and changes the picture slightly."
+        )
+    if memory.fits and memory.available_bytes and memory.total_bytes > memory.available_bytes:
+        in_steps = memory.private_bytes + memory.step_cache_bytes > memory.available_bytes
+        cost = "again and again, which is much slower" if in_steps else "for each new prompt"
+        notes.append(
+            f"The plan wants {memory_text(memory.total_bytes)} of host memory and "
+            f"{memory_text(memory.available_bytes)} is available, so streamed weights will be "
+            f"read from the disk {cost}."
+        )
+    if footprints[0].storage.note:
+        notes.append(footprints[0].storage.note)
+    return tuple(notes)
+
+
+def _once_notes(footprint: Footprint, rank: Arrangement, host: Host) -> Iterator[str]:
+    text = (p for unit in footprint.text for p in unit.pieces if p.name in rank.streamed)
+    sizes = {
+        "text encoders": sum(map(footprint.streamed_bytes, text)),
+        "modulation layers": sum(map(footprint.modulation_file_bytes, footprint.pieces)),
+    }
+    if parts := [f"{name} ({memory_text(size)})" for name, size in sizes.items() if size]:
+        seconds = sum(timing.prompt_seconds(footprint, rank, host))
+        yield (
+            f"The {' and the '.join(parts)} stay in host memory and stream through a GPU, which "
+            f"takes an estimated {seconds_text(seconds)} for each new prompt."
+        )
+
+
+def _block_notes(footprints: Sequence[Footprint], group: Group, host: Host) -> Iterator[str]:
+    def size_bytes(footprint: Footprint, rank: Arrangement) -> int:
+        blocks = (p for p in footprint.pieces if p.is_block and p.name in rank.streamed)
+        return sum(map(footprint.streamed_bytes, blocks))
+
+    ranks = list(zip(footprints, group, strict=True))
+    if not (most_bytes := max(size_bytes(*rank) for rank in ranks)):
+        return
+    size = memory_text(most_bytes)
+    start = f"Some denoiser blocks ({size}) stay in host memory and stream through a GPU"
+    if (delay := max(timing.streaming_delay(*rank, host) for rank in ranks)) < _NOTICEABLE_SECONDS:
+        yield f"{start} while the others compute, which costs little time."
+        return
+    yield f"{start}, which adds an estimated {seconds_text(delay)} to each step."
+    if not footprints[0].storage.is_converted:
+        yield "fp8 storage (--fp8) would stream less, but changes the picture."

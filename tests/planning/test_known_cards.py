@@ -1,0 +1,63 @@
+"""Cards and links by name, and what `plan` says of them."""
+
+import json
+
+import pytest
+
+from app.errors import BadInput
+from app.planning import named_host
+from app.units import GIB
+from tests.planning.test_planner import FLUX, planner
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("2x3090", ["RTX 3090"] * 2),
+        (" 2 \u00d7 RTX 3090 ", ["RTX 3090"] * 2),
+        ("GeForce RTX 4060 Ti, T4,2x12GiB", ["RTX 4060 Ti 16 GB", "T4", *["Assumed GPU"] * 2]),
+        ("l4x4", ["L4"] * 4),
+    ],
+)
+def test_cards_are_read_as_people_write_them(text, names):
+    assert [(c.index, c.name) for c in named_host(text).cards] == list(enumerate(names))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("2x3095", "'3095' is not .* a known card.*3090"), ("17x3090", "1 to 16"), ("2x", "1 to 16")],
+)
+def test_other_text_is_refused_with_the_remedy(text, words):
+    with pytest.raises(BadInput, match=words):
+        named_host(text)
+
+
+def test_a_t4_is_planned_in_float16_with_its_own_memory():
+    found = planner(FLUX, named_host("2xt4"))
+    assert (found.dtypes["transformer"], found.budgets) == ("float16", {0: 14 * GIB, 1: 14 * GIB})
+
+
+@pytest.mark.parametrize("strategy", ["stages", "sequence"])
+def test_a_3060_gets_a_small_share_beside_a_4090(strategy):
+    fast, slow = planner(FLUX, named_host("4090,3060"), strategy=strategy).plan().gpus
+    assert 0.1 < slow.flops / (fast.flops + slow.flops) < 0.2
+
+
+def test_plan_starts_with_the_gain_over_one_card_and_compares_the_strategies(cli):
+    flags = "plan", "flux", "--assume-gpus", "2x3090", "--assume-link"
+    slow, quick = (json.loads(cli(*flags, link, "--json")[1]) for link in ("pcie3", "nvlink"))
+    tensor = [plan["strategies"]["tensor"]["estimated_step_seconds"] for plan in (slow, quick)]
+    assert tensor[0] > 1.5 * tensor[1]
+    assert slow["gain_over_one_gpu"] == slow["strategies"]["sequence"]["gain_over_one_gpu"] > 1.7
+    assert slow["strategies"]["guidance"]["fits"] is False
+    lines = cli(*flags, "pcie3")[1].splitlines()
+    assert lines[0].startswith("Fits. Strategy: sequence.")
+    assert f"{slow['gain_over_one_gpu']:.2f}x the speed of GPU 0 alone" in lines[1]
+    assert lines[3].startswith("strategy  gain over one GPU")
+    assert [line.split()[0] for line in lines[4:8]] == ["stages", "replicas", "tensor", "sequence"]
+
+
+@pytest.mark.parametrize("command", [("plan", "flux"), ("bench",)])
+def test_a_link_without_cards_is_refused(cli, command):
+    code, _, error = cli(*command, "--assume-link", "pcie4")
+    assert (code, "Add --assume-gpus" in error) == (2, True)

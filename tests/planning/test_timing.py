@@ -1,0 +1,80 @@
+"""The cost model, against the virtual GPUs' clock. Nothing here depends on real time."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from app.commands import simulated
+from app.planning import Workload, named_host
+from app.settings import Hardware, Settings
+from app.units import GIB
+from tests.planning import counting, rigs, traced
+from tests.planning.test_planner import FLUX, planner
+
+
+def with_memory(host, gib):
+    return replace(host, cards=tuple(replace(c, total_bytes=int(gib * GIB)) for c in host.cards))
+
+
+@pytest.fixture(scope="module")
+def simulator():
+    return simulated.Simulator(rigs.shortened(counting.flux()), Settings())
+
+
+@pytest.mark.parametrize(
+    ("host", "strategy"),
+    [
+        (named_host("2xa10", "pcie3"), "stages"),
+        (named_host("2xa10", "pcie4"), "tensor"),
+        (named_host("3090,3060,3060", "pcie4"), "sequence"),
+        (with_memory(named_host("2xt4", "pcie3"), 5.5), "sequence"),
+        (with_memory(named_host("3090"), 5), "stages"),
+    ],
+    ids=["control beside", "tensor", "unequal", "streaming ranks", "streaming"],
+)
+def test_a_steps_estimate_is_within_a_tenth_of_the_clock(simulator, host, strategy):
+    result = simulator.result(simulated.Run("", host, strategy))
+    assert result["estimated_step_seconds"] == pytest.approx(result["step_seconds"], rel=0.1)
+
+
+def test_bench_simulates_the_whole_model_on_two_named_cards(cli, tmp_path):
+    flags = "--assume-gpus", "2xa10", "--assume-link", "pcie3", "--strategy", "sequence"
+    code, out, _ = cli("bench", *flags, "--out", tmp_path / "bench.json")
+    saved = json.loads((tmp_path / "bench.json").read_text())
+    one, batch = saved["rows"]
+    assert (code, saved["figures"], "simulated" in out) == (0, "simulated", True)
+    assert one["stock_step_seconds"] == pytest.approx(1.58, rel=0.03)
+    assert one["stock_step_seconds"] / one["step_seconds"] > 1.65
+    assert batch["stock_picture_seconds"] / batch["picture_seconds"] > 1.65
+    assert f"{one['step_seconds']:.3f}" in out
+
+
+@pytest.mark.parametrize("run", simulated.PUBLISHED, ids=lambda run: run.title)
+def test_auto_is_within_5_percent_of_the_best_strategy(run):
+    prefer, time = ("throughput", "batch") if run.pictures > 1 else ("latency", "picture")
+    found = planner(FLUX, run.host, pictures=run.pictures, prefer=prefer)
+    plans = [found.plan(), *(p for p in found.compare().values() if not isinstance(p, str))]
+    chosen, *named = (getattr(plan, f"{time}_seconds") for plan in plans)
+    assert chosen <= 1.05 * min(named)
+    assert not plans[0].tile_vae
+    assert plans[0].host.total_bytes <= (run.host.memory_bytes or 32 * GIB)
+
+
+def test_where_a_short_picture_ties_auto_takes_the_quicker_step():
+    """With the host link that is measured through the pinned buffers."""
+    host = named_host("2xa10", "pcie4")
+    host = replace(host, cards=tuple(replace(c, host_bytes_per_second=10e9) for c in host.cards))
+    found = traced.planner(FLUX, Workload(1024, 1024, steps=4), host, Hardware())
+    assert found.named("tensor").picture_seconds < found.plan().picture_seconds
+    assert found.plan().strategy == "sequence"
+
+
+def test_block_caching_shortens_a_long_picture_and_not_a_step_or_a_short_picture():
+    def plan(steps, threshold):
+        work, hardware = Workload(1024, 1024, steps), Hardware(block_cache=threshold)
+        return traced.planner(FLUX, work, named_host("a6000"), hardware).plan()
+
+    assert plan(28, 0.1).step_seconds == plan(28, 0).step_seconds
+    assert 0.6 < plan(28, 0.1).picture_seconds / plan(28, 0).picture_seconds < 0.8
+    assert plan(3, 0.1).picture_seconds == plan(3, 0).picture_seconds
