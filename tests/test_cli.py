@@ -119,15 +119,25 @@ def test_bad_input_exits_2_with_one_message(cli, monkeypatch, arguments, words):
 
 def test_plan_works_offline_as_json_and_as_a_table(cli, hub):
     hub.down = True
-    arguments = ("plan", "flux", "--assume-gpus", "2x22731MiB")
+    arguments = (
+        "plan",
+        "flux",
+        "--assume-gpus",
+        "2x22731MiB",
+        "--count",
+        8,
+        "--strategy",
+        "stages",
+    )
     plan = json.loads(cli(*arguments, "--json")[1])
     assert (plan["fits"], plan["strategy"], set(plan["placement"].values())) == (
         True,
         "stages",
         {"cuda:0", "cuda:1"},
     )
+    controlnet = 2_140_876_800 - 349_271_552  # less its last block, which feeds nothing
     assert sum(gpu["weights_bytes"] for gpu in plan["gpus"]) == 2 * (
-        11_901_408_320 + 2_140_876_800 + 4_762_310_656 + 123_060_480 + 83_819_683
+        11_901_408_320 + controlnet + 4_762_310_656 + 123_060_480 + 83_819_683
     )
     assert [gpu["budget_bytes"] for gpu in plan["gpus"]] == [21707 * 2**20] * 2
     assert "33.0 MB a step" in cli(*arguments)[1]
@@ -143,6 +153,7 @@ def test_doctor_reports_without_the_token(cli, monkeypatch):
     for check in (
         "in bfloat16: differs",
         "in float16: differs",
+        "with sequence: differs",
         "with tensor: differs",
         "with guidance: differs",
     ):
@@ -164,7 +175,7 @@ def test_bench_saves_what_it_prints(cli, tmp_path, monkeypatch):
     )
     saved = json.loads((tmp_path / "bench.json").read_text())
     assert (code, saved["figures"]) == (0, "measured on the CPU, on virtual GPUs")
-    assert [f"{row['median_seconds']:.3f}" in out for row in saved["rows"]] == [True] * 9
+    assert [f"{row['median_seconds']:.3f}" in out for row in saved["rows"]] == [True] * 10
     for row in saved["rows"]:
         assert row["reserved_peak_bytes"]["0"] >= row["peak_bytes"]["0"] > 0
         assert row["allocator_retries"]["0"] == 0
@@ -184,7 +195,13 @@ def test_the_readme_table_is_what_plan_says(cli):
         arguments = ("plan", kind, "--assume-gpus", cards, "--count", count, "--json")
         plan = json.loads(cli(*arguments)[1])
         notes = " ".join(plan["notes"])
-        step = ", streamed" if "stream" in notes else ", tiled VAE" if "tiles" in notes else ""
+        step = (
+            ", streamed"
+            if "denoiser blocks" in notes
+            else ", tiled VAE"
+            if "tiles" in notes
+            else ""
+        )
         return f"`{plan['strategy']}`{step}"
 
     rows = re.findall(r"^\| `(\w+)` \| (.*) \|$", (ROOT / "README.md").read_text(), re.MULTILINE)
