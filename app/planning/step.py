@@ -15,7 +15,7 @@ _INPUT_COPIES = 2
 # The last prediction, the new latents, a preview's guess, and the scheduler's float32 copy.
 _PREDICTION_COPIES = 5
 _ROUNDING_TOKENS = 5  # two of the text, two of the picture, and a Union net's mode
-_GATHERS = 4  # in a block: the values, and the keys in three groups
+GATHERS = 4  # in a block: the values, and the keys in three groups
 
 
 @dataclass(frozen=True)
@@ -237,9 +237,11 @@ def _readers(denoiser: _Call, made: Sequence[Port], index: int) -> list[int]:
 def _add_gathers(step: Step, call: _Call) -> None:
     """Each block gets all keys and values. It copies its own into place, and joins the heads."""
     step.hold(2 * step.state_bytes, call.span, call.span.start, call.span[-1])
+    # On real cards the block before still has its own. The allocator holds them as a workspace.
+    step.convolution_bytes = max(step.convolution_bytes, 2 * step.state_bytes)
     calls = call.times * len(call.span)
     step.exchanged_bytes += calls * 2 * step.state_bytes
-    step.exchanges += calls * _GATHERS
+    step.exchanges += calls * GATHERS
     copied_bytes = call.times * 6 * call.token_share * step.state_bytes
     for index in call.span:
         unit = step.units[index]

@@ -127,7 +127,7 @@ class Prefetcher:
         while self._fetches:
             fetch = self._fetches.pop()
             self._vacant.append(fetch.slot)
-            if not fetch.filled.cancel():
+            if not (fetch.filled.cancel() or fetch.filled.exception()):
                 fetch.slot.vacated = fetch.filled.result()
             fetch.unsent.clear()
 
@@ -150,9 +150,13 @@ class Prefetcher:
         devices.make_current(self._device)
         self._wait_until_vacated(vacated)
         with self._runtime.stream(self._side):
-            while unsent:
-                weight, view = unsent.pop()
-                upload_into(_as_sent(weight, view), weight.slices)
+            try:
+                while unsent:
+                    weight, view = unsent.pop()
+                    upload_into(_as_sent(weight, view), weight.slices)
+            except Exception:
+                devices.finish(self._device)  # no event will tell when the slot may be reused
+                raise
             return devices.mark(self._device)
 
     def _wait_until_filled(self, fetch: _Fetch) -> None:

@@ -73,6 +73,18 @@ def test_a_union_net_with_two_controls_counts_each_mode_token_once(engines, mode
     assert difference(made, stock(pipe, control_mode=[1, 3], **options)) > 2
 
 
+def test_a_vae_in_float16_whose_variances_would_overflow(engines, tmp_path):
+    vae = tiny.vae(shift_factor=0.1, scaling_factor=0.4, force_upcast=False)
+    vae.decoder.up_blocks[1].resnets[0].conv1.weight.mul_(1500)
+    vae.save_pretrained(tmp_path / "vae")
+    request = jobs.flux(vae=str(tmp_path / "vae"))
+    one, two = (
+        pictures(engines(cards, strategy=strategy, dtype="float16").submit(request))[0]
+        for cards, strategy in ((1, "stages"), (2, "sequence"))
+    )
+    assert difference(one, two) <= 2 < one.std()
+
+
 def test_fill(engines):
     made = pictures(engines(strategy="sequence").submit(CASES["fill"].request))
     assert difference(made[0], CASES["fill"].stock()) <= 1

@@ -1,5 +1,6 @@
 """Streamed blocks arrive on a side stream, in order, through a bounded amount of pinned memory."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,6 +75,21 @@ def test_a_cancel_frees_the_slots_and_spoils_no_later_picture(models):
         flux.draw(channel=Channel(lambda _: None, stop))
     assert jobs.difference(flux.draw(), expected) == 0
     assert virtual.machine.cards[0].allocated_bytes == at_rest
+
+
+def test_a_failure_in_the_helper_thread_costs_only_its_picture(models, monkeypatch):
+    flux, calls = started(models, streams=True), itertools.count()
+    expected = flux.draw()
+
+    def failing(*arguments):
+        if next(calls) >= 30:
+            raise torch.OutOfMemoryError("planted")
+        upload.upload_into(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(prefetch, "upload_into", failing)
+        flux.draw()
+    assert jobs.difference(flux.draw(), expected) == 0
 
 
 def test_where_pinning_fails_it_says_so_and_draws_the_same_picture(models):

@@ -56,6 +56,7 @@ class Peers:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_DEBUG", "WARN")  # its reasons then reach the log
+            os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")  # or it queues behind the model
             if not peer_access:
                 os.environ["NCCL_P2P_DISABLE"] = "1"
             distributed.init_process_group(

@@ -97,6 +97,13 @@ class _Deferred(Future[Any]):
         self._job = job
 
     def result(self, timeout: float | None = None) -> Any:
-        if not self.done():
-            self.set_result(self._job())
+        self.exception()
         return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self.done():
+            try:
+                self.set_result(self._job())
+            except Exception as error:
+                self.set_exception(error)
+        return super().exception()

@@ -13,10 +13,11 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from diffusers.models.embeddings import apply_rotary_emb
 from torch import nn
 
+from app.planning.step import GATHERS
 from app.worker.strategies.peers import Exchange
 from app.worker.strategies.sequence.tokens import TokenSplit
 
-_HEAD_GROUPS = 3
+_HEAD_GROUPS = GATHERS - 1
 _TEXT_LAYERS = {
     "q": ("add_q_proj", "norm_added_q"),
     "k": ("add_k_proj", "norm_added_k"),

@@ -73,9 +73,10 @@ class Bands:
         if not self._rows:
             return forward(band)
         # Row by row, so that no wide copy of the band is made, and rounding errors average out.
-        by_row = torch.stack(torch.var_mean(self._without_margin(band), dim=3, correction=0))
-        variances, means = by_row.double().view(2, norm.num_groups, -1)
-        moments = torch.stack([means.mean(dim=1), (variances + means**2).mean(dim=1)])
+        # A variance could overflow float16, where its root cannot.
+        by_row = torch.stack(torch.std_mean(self._without_margin(band), dim=3, correction=0))
+        deviations, means = by_row.double().view(2, norm.num_groups, -1)
+        moments = torch.stack([means.mean(dim=1), (deviations**2 + means**2).mean(dim=1)])
         mean, square = self._peers.sum(moments * self._rows[self._peers.rank] / sum(self._rows))
         channels = norm.num_channels // norm.num_groups
         mean, variance = (

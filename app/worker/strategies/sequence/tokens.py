@@ -1,11 +1,14 @@
 """Gives a rank its share of the text's and the picture's tokens, as a model is called."""
 
+from collections import deque
 from typing import Any
 
 import torch
 from torch import nn
 
 from app.planning.shares import dealt, own_part
+from app.planning.step import GATHERS
+from app.worker import devices
 from app.worker.strategies.peers import Exchange, Peers
 
 
@@ -17,6 +20,7 @@ class TokenSplit:
         self._is_split = False  # not with fewer tokens than ranks; each then runs them all
         self._picture: list[int] = []  # tokens by rank
         self._keys: list[int] = []
+        self._reached: deque[Any] = deque()  # an event for each of the last gathers
 
     def install(self, model: Any, *, is_denoiser: bool) -> None:
         model.register_forward_pre_hook(self._split, with_kwargs=True)
@@ -30,9 +34,16 @@ class TokenSplit:
         """Of keys or values, as (batch, tokens, heads, width). Their order does not matter."""
         if not self._is_split:
             return Exchange(own)
+        self._keep_pace(own.device)
         # Every rank puts a Union net's mode token first, and it must count once.
         repeated = own.shape[1] - self._keys[self._peers.rank]
         return self._peers.start_gathering(own[:, repeated:], self._keys, dim=1)
+
+    def _keep_pace(self, device: torch.device) -> None:
+        """NCCL's buffers are reused only once it is done, so the host stays within one block."""
+        self._reached.append(devices.mark(device))
+        if len(self._reached) > GATHERS:
+            self._reached.popleft().synchronize()
 
     def _split(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         picture, text = (
