@@ -240,7 +240,8 @@ class Engine:
                     self._notify()
             if answers:
                 self._save(job, index, answers, plan)
-                if picture.alone and group is deployment.groups[0] and not job.hardware.block_cache:
+                is_plain = not (job.hardware.block_cache or job.hardware.compile)
+                if is_plain and picture.alone and group is deployment.groups[0]:
                     family = deployment.stack.family.name
                     self.fleet.measurements.note_steps(family, plan, answers[0].step_seconds)
         except Exception as error:

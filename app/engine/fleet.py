@@ -17,6 +17,14 @@ from app.protocol import Fetch
 from app.settings import Hardware, Settings
 
 _RETRY_SHARE = 0.9  # of what was planned for a card that ran out of memory
+# A new plan must gain both of these on a picture, to be worth loading the models again.
+_RELOAD_GAIN, _RELOAD_SECONDS = 1.15, 2.0
+
+
+def serves_as_well(loaded: Plan, fresh: Plan, prefer: str) -> bool:
+    """Both are forecasts for one job. Tiles that it could do without would change its picture."""
+    bearable = max(_RELOAD_GAIN * fresh.seconds(prefer), fresh.seconds(prefer) + _RELOAD_SECONDS)
+    return loaded.fits and loaded.tile_vae <= fresh.tile_vae and loaded.seconds(prefer) <= bearable
 
 
 class Fleet:
@@ -126,8 +134,7 @@ class Fleet:
                 continue
             planner = self.planner(loaded.stack, job.resolved.work, job.hardware)
             plan, fresh = planner.refit(loaded.plan), plans.outcome(planner)
-            # A placement that streams for a large picture should not slow down small ones.
-            if plan.fits and isinstance(fresh, Plan) and plan.saving <= fresh.saving:
+            if isinstance(fresh, Plan) and serves_as_well(plan, fresh, job.hardware.prefer):
                 self._make_room(job, stack, plan, never, keep=loaded)
                 loaded.selection = job.resolved.selection
                 loaded.expect(plan, planner.host)

@@ -128,7 +128,8 @@ class Measurements:
         if estimate and len(warm) >= _LEAST_WARM_STEPS and cards <= self._speeds.cards.keys():
             trial, ratio = (family, plan.strategy, cards), statistics.median(warm) / estimate
             # Halfway, so that one job beside a game does not spoil what is known.
-            ratio = math.sqrt(ratio * self._speeds.corrections.get(trial, ratio))
+            if any(known[0] == family for known in self._speeds.corrections):
+                ratio = math.sqrt(ratio * self.applied_to(self._host).correction(trial))
             self._remember(Speeds(corrections={trial: ratio}))
 
     def untimed_group(self, plan: Plan, hardware: Hardware) -> frozenset[int] | None:

@@ -13,13 +13,14 @@ HEADINGS = "gain over one GPU", "a step", "one picture", "each of a batch"
 class Comparison:
     def __init__(self, planner: Planner) -> None:
         self._host = planner.host
-        self._is_for_batches = planner.hardware.prefer == "throughput"
+        self._prefer = planner.hardware.prefer
         self._one_card = planner.on_one_card()
         self.outcomes = planner.compare()
 
     def gain(self, plan: Plan) -> float | None:
         """In the time that `auto` aims to cut. None if one card cannot run the job."""
-        return self._seconds(self._one_card) / self._seconds(plan) if self._one_card else None
+        alone = self._one_card
+        return alone.seconds(self._prefer) / plan.seconds(self._prefer) if alone else None
 
     def gain_text(self, plan: Plan) -> str:
         if len(self._host.cards) == 1:
@@ -29,20 +30,25 @@ class Comparison:
         (card,) = cards_of(self._one_card.groups[0])
         return (
             f"An estimated {self.gain(plan):.2f}x the speed of GPU {card} alone, which would take "
-            f"{seconds_text(self._seconds(self._one_card))} a picture."
+            f"{seconds_text(self._one_card.seconds(self._prefer))} a picture"
+            f"{', with the VAE in tiles' * self._one_card.tile_vae}."
         )
 
     def cells(self, plan: Plan) -> tuple[str, ...]:
         """One for each of HEADINGS."""
         gain = self.gain(plan)
         times = map(seconds_text, (plan.picture_seconds, plan.batch_seconds))
-        return f"{gain:.2f}x" if gain else "-", step_text(plan.step_seconds), *times
+        first = (f"{gain:.2f}x" if gain else "-") + ", tiled" * plan.tile_vae
+        return first, step_text(plan.step_seconds), *times
 
     @property
     def basis(self) -> str:
         source = "measured on these GPUs" if self._host.measured else "assumed"
         corrected = ", and corrected by earlier jobs" * bool(self._host.corrections)
-        return f"Times are estimates, from speeds that are {source}{corrected}."
+        text = f"Times are estimates, from speeds that are {source}{corrected}."
+        if any(isinstance(plan, Plan) and plan.tile_vae for plan in self.outcomes.values()):
+            text += " Tiles change the picture, so auto takes them only if nothing else fits."
+        return text
 
     def as_text(self, chosen: Plan) -> str:
         if len(self._host.cards) == 1:
@@ -64,6 +70,7 @@ class Comparison:
             return {"fits": False, "reason": outcome}
         return {
             "fits": True,
+            "tile_vae": outcome.tile_vae,
             "gain_over_one_gpu": self._rounded_gain(outcome),
             **estimates(outcome),
         }
@@ -71,6 +78,3 @@ class Comparison:
     def _rounded_gain(self, plan: Plan) -> float | None:
         gain = self.gain(plan)
         return gain and round(gain, 2)
-
-    def _seconds(self, plan: Plan) -> float:
-        return plan.batch_seconds if self._is_for_batches else plan.picture_seconds

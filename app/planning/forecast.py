@@ -163,7 +163,7 @@ def assemble(
         traffic_bytes=traffic[0][0],
         step_seconds=timings[0].step_seconds,
         picture_seconds=timings[0].picture_seconds,
-        batch_seconds=1 / sum(1 / each.batch_seconds for each in timings),
+        batch_seconds=timing.batch_seconds(timings, footprint.work.pictures),
         uncorrected_step_seconds=timings[0].uncorrected_step_seconds,
         notes=plan_notes(footprints[0], groups[0], tiled, host, memory),
     )

@@ -3,6 +3,7 @@
 The speeds are estimates, from data sheets and public reports.
 """
 
+import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -29,12 +30,19 @@ MODELS = {
     "3060": _Model("RTX 3060", 12288, (8, 6), 25, 24, 9, 360),
     "3070": _Model("RTX 3070", 8192, (8, 6), 39, 37, 14, 448),
     "3080": _Model("RTX 3080", 10240, (8, 6), 58, 53, 20, 760),
+    "3080ti": _Model("RTX 3080 Ti", 12288, (8, 6), 66, 60, 23, 912),
     "3090": _Model("RTX 3090", 24576, (8, 6), 69, 63, 24, 936),
+    "3090ti": _Model("RTX 3090 Ti", 24564, (8, 6), 78, 71, 27, 1008),
     "4060ti": _Model("RTX 4060 Ti 16 GB", 16380, (8, 9), 43, 40, 14, 288),
     "4070": _Model("RTX 4070", 12282, (8, 9), 57, 53, 19, 504),
+    "4070super": _Model("RTX 4070 Super", 12282, (8, 9), 69, 64, 23, 504),
+    "4070ti": _Model("RTX 4070 Ti", 12282, (8, 9), 78, 73, 26, 504),
+    "4070tisuper": _Model("RTX 4070 Ti Super", 16376, (8, 9), 86, 80, 29, 672),
     "4080": _Model("RTX 4080", 16376, (8, 9), 95, 89, 32, 717),
+    "4080super": _Model("RTX 4080 Super", 16376, (8, 9), 101, 95, 34, 736),
     "4090": _Model("RTX 4090", 24564, (8, 9), 160, 150, 55, 1008),
     "5060ti": _Model("RTX 5060 Ti 16 GB", 16311, (12, 0), 46, 43, 16, 448),
+    "5070": _Model("RTX 5070", 12227, (12, 0), 60, 56, 20, 672),
     "5070ti": _Model("RTX 5070 Ti", 16303, (12, 0), 86, 80, 29, 896),
     "5080": _Model("RTX 5080", 16303, (12, 0), 110, 102, 37, 960),
     "5090": _Model("RTX 5090", 32607, (12, 0), 205, 190, 69, 1792),
@@ -61,7 +69,7 @@ def named_host(text: str, link: str | None = None) -> Host:
 
 def _listed(text: str) -> Host:
     # Without its maker's prefixes, whose x would be read as "times".
-    bare = text.lower().replace("geforce", "").replace("rtx", "")
+    bare = re.sub("nvidia|geforce|tesla|[rg]tx", "", text.lower())
     cards = (
         replace(_card(item), index=index) for index, item in enumerate(counted_items(bare, text))
     )

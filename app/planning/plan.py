@@ -101,7 +101,7 @@ class Plan:
     traffic_bytes: int  # between cards, per step of one picture
     step_seconds: float  # estimated, for a step that runs in full
     picture_seconds: float  # estimated, for one picture alone
-    batch_seconds: float  # estimated, per picture of a long batch
+    batch_seconds: float  # estimated, for each picture of the batch, or of a long one
     # What a real step is held against. None if Python sets the pace, as with the demo models.
     uncorrected_step_seconds: float | None = None
     notes: tuple[str, ...] = ()
@@ -110,6 +110,10 @@ class Plan:
     @property
     def fits(self) -> bool:
         return self.host.fits and all(gpu.needed_bytes <= gpu.budget_bytes for gpu in self.gpus)
+
+    def seconds(self, prefer: str) -> float:
+        """The time that `auto` aims to cut."""
+        return self.picture_seconds if prefer == "latency" else self.batch_seconds
 
     @property
     def collective_groups(self) -> list[frozenset[int]]:

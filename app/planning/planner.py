@@ -12,7 +12,7 @@ from app.planning.cards import Card, Host
 from app.planning.footprint import Footprint
 from app.planning.forecast import assemble
 from app.planning.graph import Mode, TokenShare, Workload
-from app.planning.plan import Arrangement, Group, HostForecast, MemorySaving, Plan
+from app.planning.plan import Arrangement, Group, HostForecast, MemorySaving, Plan, cards_of
 from app.planning.profile import Profiles
 from app.planning.staging import Stager
 from app.planning.strategies import REPLICAS, STAGES, STRATEGIES, Strategy
@@ -195,10 +195,17 @@ class Planner:
                 groups.append(group)
         while len(groups) >= strategy.least_groups:
             if (plan := self._assemble(strategy, groups, mode)).host.fits:
-                return plan
+                return self._without_stragglers(strategy, plan)
             self._beyond_host.append(plan.host)
             groups.pop()  # each has processes of its own
         return None
+
+    def _without_stragglers(self, strategy: Strategy, plan: Plan) -> Plan:
+        """A slow group may still be on its picture when the others could have drawn it too."""
+        speeds = [sum(self._speed(self.host.card(i)) for i in cards_of(g)) for g in plan.groups]
+        counts = (n for n in range(strategy.least_groups, len(speeds)) if speeds[n] < speeds[n - 1])
+        fewer = (self._assemble(strategy, plan.groups[:n], plan.mode) for n in counts)
+        return min([plan, *fewer], key=lambda each: each.batch_seconds)
 
     def _least(
         self,
@@ -268,6 +275,8 @@ class Planner:
     def _auto_candidates(self, savings: Sequence[MemorySaving]) -> Iterator[Plan | None]:
         count, is_batch = len(self.host.cards), self.work.pictures > 1
         for by_room in (False, True) if self._ranked() != self._ranked(True) else (False,):
+            if not self.host.no_collectives:
+                yield from self._candidates_with_ranks(savings, by_room)
             if not (fewest := self._on_fewest_cards(savings, by_room)):
                 continue
             yield fewest
@@ -283,8 +292,6 @@ class Planner:
                 yield self._least(STAGES, count, savings)
             elif fewest.cards_per_picture == 1 and self.stack.controlnets:
                 yield self._least(STAGES, 2, savings, use_all=True)  # for the ControlNet
-        if not self.host.no_collectives:
-            yield from self._candidates_with_ranks(savings)
 
     def _on_fewest_cards(self, savings: Sequence[MemorySaving], by_room: bool) -> Plan | None:
         """In stages, with the first of the savings at which any number of cards is enough."""
@@ -296,30 +303,28 @@ class Planner:
         )
         return next(filter(None, plans), None)
 
-    def _candidates_with_ranks(self, savings: Sequence[MemorySaving]) -> Iterator[Plan | None]:
+    def _candidates_with_ranks(
+        self, savings: Sequence[MemorySaving], by_room: bool
+    ) -> Iterator[Plan | None]:
         for strategy in STRATEGIES.values():
             if not strategy.has_ranks or self._obstacle(strategy):
                 continue
             for size in strategy.group_sizes(self.stack, len(self.host.cards)):
-                if strategy.may_pay(self.work, self.host, self._ranked()[:size]):
-                    yield self._least(strategy, size, savings)
+                cards = self._ranked(by_room)[:size]
+                is_known = by_room and set(cards) == set(self._ranked()[:size])
+                if not is_known and strategy.may_pay(self.work, self.host, cards):
+                    yield self._least(strategy, size, savings, by_room=by_room)
 
     def _choose(self, candidates: list[Plan]) -> Plan:
-        latency = self.hardware.prefer == "latency"
-
-        def seconds(plan: Plan) -> float:
-            return plan.picture_seconds if latency else plan.batch_seconds
-
-        def merits(plan: Plan) -> tuple[float, ...]:
-            # A plan stays loaded, and a quick step also pays when a prompt is used again.
-            return plan.cards_per_picture, len(plan.groups[0]), -len(plan.groups), plan.step_seconds
-
-        best = min(map(seconds, candidates))
-        chosen = min((plan for plan in candidates if seconds(plan) <= best * _TIE), key=merits)
-        goal = "one picture soonest" if latency else "most pictures"
+        prefer = self.hardware.prefer
+        best = min(plan.seconds(prefer) for plan in candidates)
+        close = (plan for plan in candidates if plan.seconds(prefer) <= best * _TIE)
+        # A plan stays loaded, so what it gives for further pictures counts too.
+        chosen = min(close, key=lambda p: (p.cards_per_picture, len(p.groups[0]), p.batch_seconds))
+        goal = "one picture soonest" if prefer == "latency" else "most pictures"
         cards = chosen.cards_per_picture
         reason = (
-            f"Best for {goal}: an estimated {seconds_text(seconds(chosen))} a picture, "
+            f"Best for {goal}: an estimated {seconds_text(chosen.seconds(prefer))} a picture, "
             f"on {cards} GPU{'s' * (cards > 1)} each."
         )
         if cards * len(chosen.groups) < len(self.host.cards):
@@ -358,9 +363,10 @@ class Planner:
         if fitting:
             width = widths[fitting - 1]
             advice = f"The largest size of this shape that fits is {width}x{height_at(width)}."
+        where = " on each GPU" if len(cards) > 1 else f" on GPU {cards[0].index}" * (ranks > 1)
         return DoesNotFit(
             f"{work.width}x{work.height} does not fit, even with the weights streamed from host "
-            f"memory: {memory_text(missing)} is missing{' on each GPU' * (len(cards) > 1)}. "
+            f"memory: {memory_text(missing)} is missing{where}. "
             + " ".join([advice, *self._ceiling_notes()])
         )
 

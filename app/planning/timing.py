@@ -1,5 +1,6 @@
 """The time that one group will take, by estimate. docs/speed.md describes the model."""
 
+import heapq
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,7 +21,7 @@ _NEVER_SKIPPED = 3  # the first steps differ too much
 class Timing(NamedTuple):
     step_seconds: float  # of a step that runs in full
     picture_seconds: float  # for one picture alone, with a new prompt
-    batch_seconds: float  # for each picture of a long batch
+    further_seconds: float  # for each further picture of a batch, with the same prompt
     uncorrected_step_seconds: float | None  # None if Python sets the pace, and not the cards
 
 
@@ -56,11 +57,24 @@ def group_timing(
     drawing = steps * alone + max(vae.values())
     busiest = max(steps * seconds + vae.get(card, 0) for card, seconds in busy.items())
     in_a_batch = max(drawing / most_in_flight, busiest, steps * launching)
-    # A job's pictures often share their prompt.
-    in_a_batch += prompt / first.work.pictures
     return Timing(
         correction * alone, drawing + prompt, in_a_batch, alone if on_cards > launching else None
     )
+
+
+def batch_seconds(timings: Sequence[Timing], pictures: int) -> float:
+    """For each of so many pictures, or of a long batch if only one is asked for.
+
+    As in the engine, a picture goes to the group that is free first, however slow that is.
+    """
+    if pictures == 1:
+        return 1 / sum(1 / each.further_seconds for each in timings)
+    ends = [(each.picture_seconds, each.further_seconds) for each in timings[:pictures]]
+    heapq.heapify(ends)
+    for _ in range(pictures - len(ends)):
+        end, further = ends[0]
+        heapq.heapreplace(ends, (end + further, further))
+    return max(ends)[0] / pictures
 
 
 def _step_seconds(

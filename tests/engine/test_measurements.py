@@ -131,6 +131,10 @@ def test_measured_steps_correct_later_estimates_also_after_a_restart():
     assert (slowdown("stages"), slowdown("stages", SDXL)) == pytest.approx((2, 1))
     Measurements(host, 60).note_steps(FLUX.family.name, before, [before.step_seconds / 2] * 3)
     assert slowdown("sequence") == pytest.approx(1)
+    # A strategy's first picture, beside a game, must not rule it out for good.
+    stages = plan("stages")
+    Measurements(host, 60).note_steps(FLUX.family.name, stages, [4 * stages.step_seconds] * 3)
+    assert slowdown("stages") == pytest.approx(2)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +164,7 @@ def test_a_corrupt_link_between_ranks_switches_peer_access_off(monkeypatch, corr
 
 
 def test_auto_times_the_collective_and_plans_with_that(engines):
-    # By these copies and cards `tensor` wins, but gloo on loopback is far below 8 GB/s.
+    # By these copies and cards `tensor` wins, but gloo on loopback is below its 4 GB/s.
     links = {(a, b): Link(True, 1e12) for a in range(3) for b in range(3) if a != b}
     speed_cache.save(
         speed_cache.path_for(HOST), Speeds(dict.fromkeys(range(3), speeds(1e6)), links)

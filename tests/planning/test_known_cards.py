@@ -16,6 +16,7 @@ from tests.planning.test_planner import FLUX, planner
         ("2x3090", ["RTX 3090"] * 2),
         (" 2 \u00d7 RTX 3090 ", ["RTX 3090"] * 2),
         ("GeForce RTX 4060 Ti, T4,2x12GiB", ["RTX 4060 Ti 16 GB", "T4", *["Assumed GPU"] * 2]),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER, Tesla T4", ["RTX 4070 Ti Super", "T4"]),
         ("l4x4", ["L4"] * 4),
     ],
 )
@@ -25,7 +26,12 @@ def test_cards_are_read_as_people_write_them(text, names):
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("2x3095", "'3095' is not .* a known card.*3090"), ("17x3090", "1 to 16"), ("2x", "1 to 16")],
+    [
+        ("2x3095", "'3095' is not .* a known card.*3090"),
+        ("gtx1080", "known card"),
+        ("17x3090", "1 to 16"),
+        ("2x", "1 to 16"),
+    ],
 )
 def test_other_text_is_refused_with_the_remedy(text, words):
     with pytest.raises(BadInput, match=words):
@@ -55,6 +61,14 @@ def test_plan_starts_with_the_gain_over_one_card_and_compares_the_strategies(cli
     assert f"{slow['gain_over_one_gpu']:.2f}x the speed of GPU 0 alone" in lines[1]
     assert lines[3].startswith("strategy  gain over one GPU")
     assert [line.split()[0] for line in lines[4:8]] == ["stages", "replicas", "tensor", "sequence"]
+
+
+def test_a_strategy_that_is_quicker_only_with_tiles_says_so(cli):
+    flags = "--assume-gpus", "3080,t4", "--assume-link", "pcie4", "--size", "1536x1536"
+    text = cli("plan", "flux", *flags)[1]
+    (row,) = (line for line in text.splitlines() if line.startswith("sequence"))
+    assert "tiled" in row
+    assert "alone, which would take 2 min a picture, with the VAE in tiles." in text
 
 
 @pytest.mark.parametrize("command", [("plan", "flux"), ("bench",)])

@@ -183,7 +183,7 @@ def test_it_steps_down_no_further_than_it_must(cards, saving):
 
 
 def test_fp8_is_only_ever_a_choice_and_says_what_it_does():
-    host, cap = named_host("4090"), {0: 16 * GIB}
+    host, cap = named_host("4090"), {0: 14 * GIB}
     plain, fp8 = (planner(FLUX, host, cap=cap, fp8=on).plan() for on in (False, True))
     assert any("--fp8" in note for note in plain.notes)
     assert fp8.saving < plain.saving

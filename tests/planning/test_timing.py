@@ -6,7 +6,9 @@ from dataclasses import replace
 import pytest
 
 from app.commands import simulated
+from app.engine.fleet import serves_as_well
 from app.planning import Workload, named_host
+from app.planning.plan import cards_of
 from app.settings import Hardware, Settings
 from app.units import GIB
 from tests.planning import counting, rigs, traced
@@ -68,6 +70,43 @@ def test_where_a_short_picture_ties_auto_takes_the_quicker_step():
     found = traced.planner(FLUX, Workload(1024, 1024, steps=4), host, Hardware())
     assert found.named("tensor").picture_seconds < found.plan().picture_seconds
     assert found.plan().strategy == "sequence"
+
+
+@pytest.mark.parametrize(
+    ("cards", "pictures", "expected"),
+    [
+        ("4090,3060", 2, [[0]]),  # the 3060 would take five times as long over the second
+        ("4090,3060", 60, [[0], [1]]),
+        ("2x4090,3060", 4, [[0], [1]]),
+        ("2x3090", 3, [[0, 1]]),  # replicas would need two rounds
+        ("2x3090", 4, [[0], [1]]),
+    ],
+)
+def test_a_batch_is_planned_by_when_its_last_picture_ends(cards, pictures, expected):
+    plan = planner(FLUX, named_host(cards), pictures=pictures, prefer="throughput").plan()
+    assert [sorted(cards_of(group)) for group in plan.groups] == expected
+
+
+def test_a_fast_card_that_is_too_small_does_not_keep_the_others_from_sharing():
+    two, three = (
+        planner(FLUX, named_host(cards, "pcie4"), side=2048).plan()
+        for cards in ("3090,4070", "3090,4070,4GiB")
+    )
+    assert (three.strategy, three.picture_seconds) == ("sequence", two.picture_seconds)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "stays"),
+    [((512, 4), (1024, 28), False), ((1024, 28), (512, 4), True), ((2048, 28), (1024, 28), True)],
+)
+def test_a_loaded_plan_makes_way_only_for_a_clearly_faster_one(first, second, stays):
+    before, now = (
+        traced.planner(
+            FLUX, Workload(side, side, steps, pictures=4), named_host("2x3090"), Hardware()
+        )
+        for side, steps in (first, second)
+    )
+    assert serves_as_well(now.refit(before.plan()), now.plan(), "latency") is stays
 
 
 def test_block_caching_shortens_a_long_picture_and_not_a_step_or_a_short_picture():

@@ -8,7 +8,7 @@ from app.planning.cards import Card, Host
 from app.planning.graph import Workload
 from app.planning.strategies.strategy import Strategy
 
-_LINK_BYTES_PER_SECOND = 8e9  # it only breaks even at about half of this
+_LINK_BYTES_PER_SECOND = 4e9  # where it breaks even
 
 
 class Tensor(Strategy):
