@@ -222,7 +222,7 @@ def test_a_size_survives_being_written(size_bytes):
 def test_the_file_reaches_a_command_and_is_named_when_it_is_in_the_way(cli, file):
     file.write_text("gpus = [0, 2]")
     plan = json.loads(cli("--config", file, *PLAN[:-1], "3x24GiB", "--json")[1])
-    assert set(plan["placement"].values()) == {"cuda:0", "cuda:2"}
+    assert ([gpu["index"] for gpu in plan["gpus"]], plan["groups"]) == ([0, 2], [[0, 2]])
     code, _, errors = cli(*PLAN, "--config", file)
     assert (code, errors) == (2, f"error: gpus names GPU 2. The GPUs are 0, 1. {file} sets gpus.\n")
 

@@ -152,4 +152,6 @@ def assumed(sizes_bytes: Sequence[int], backend: Backend = "cuda") -> Host:
     name = {"cuda": "Assumed GPU", "vgpu": "Virtual GPU", "cpu": "CPU core"}[backend]
     flops = Card.flops if backend == "cuda" else 5e10
     cards = (Card(index, name, size, flops=flops) for index, size in enumerate(sizes_bytes))
-    return Host(tuple(cards), backend)
+    # Without GPUs, ranks exchange through gloo.
+    link = Host.link_bytes_per_second if backend == "cuda" else 2e9
+    return Host(tuple(cards), backend, link)

@@ -380,7 +380,7 @@ def test_the_hardware_tab_plans_and_applies_and_nothing_overflows_a_phone(page, 
     press(page, "Hardware", "tab")
     expect(page.locator("#hardware-plan")).to_contain_text("The guidance strategy is for SDXL only")
     choose(page, "Plan for", "a10g-largex2")
-    expect(page.locator("#hardware-plan")).to_contain_text("33.6 MB cross")
+    expect(page.locator("#hardware-plan")).to_contain_text("164.7 MB cross")
     choose(page, "Plan for", "2x3090")
     expect(page.locator("#hardware-plan")).to_contain_text("RTX 3090")
     tensor = page.locator("#hardware-plan tr", has_text="Every GPU works on every layer")

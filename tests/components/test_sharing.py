@@ -102,6 +102,7 @@ def test_released_arguments_keep_their_names_places_and_defaults(visitors):
     released, now = json.loads(RELEASED.read_text()), arguments(visitors()[0])
     released["/flux_controlnet"] |= dict.fromkeys(["image", "init_image", "strength", "base"])
     released["/sdxl_inpaint"] |= {"base": None}
+    released["/plan"] |= {"assume_link": None}
     assert set(now) == {*released, "/edit", "/restyle"}
     for name, expected in released.items():
         assert list(now[name].items()) == list(expected.items())
