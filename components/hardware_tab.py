@@ -225,7 +225,8 @@ def _strategies_html(comparison: Comparison) -> str:
     def cells(outcome: Plan | str) -> str:
         if isinstance(outcome, str):
             return f'<td colspan="{len(HEADINGS)}" class="hint">{escape(outcome)}</td>'
-        return "".join(f"<td>{cell}</td>" for cell in comparison.cells(outcome))
+        unbroken = (cell.replace(" s", "&nbsp;s") for cell in comparison.cells(outcome))
+        return "".join(f"<td>{cell}</td>" for cell in unbroken)
 
     rows = "".join(
         f'<tr><td>{name}<p class="hint">{escape(STRATEGIES[name].summary)}</p></td>'
