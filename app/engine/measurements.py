@@ -124,7 +124,7 @@ class Measurements:
         Only measured cards count, or the correction would be wrong once they are measured.
         """
         cards, estimate = cards_of(plan.groups[0]), plan.uncorrected_step_seconds
-        warm = step_seconds[1:]  # the first also compiles, or runs the modulation layers
+        warm = step_seconds[1:]  # the first also warms up, and may run the modulation layers
         if estimate and len(warm) >= _LEAST_WARM_STEPS and cards <= self._speeds.cards.keys():
             trial, ratio = (family, plan.strategy, cards), statistics.median(warm) / estimate
             # Halfway, so that one job beside a game does not spoil what is known.

@@ -39,7 +39,7 @@ def _once_notes(footprint: Footprint, rank: Arrangement, host: Host) -> Iterator
         "modulation layers": sum(map(footprint.modulation_file_bytes, footprint.pieces)),
     }
     if parts := [f"{name} ({memory_text(size)})" for name, size in sizes.items() if size]:
-        seconds = sum(timing.prompt_seconds(footprint, rank, host))
+        seconds = timing.prompt_seconds(footprint, rank, host)
         yield (
             f"The {' and the '.join(parts)} stay in host memory and stream through a GPU, which "
             f"takes an estimated {seconds_text(seconds)} for each new prompt."

@@ -114,7 +114,7 @@ def host_text(memory: HostForecast) -> str:
     return f"{text}."
 
 
-def as_text(plan: Plan, host: Host, comparison: str = "") -> str:
+def as_text(plan: Plan, host: Host, comparison: str) -> str:
     total_flops = sum(gpu.flops for gpu in plan.gpus) / len(plan.groups)
     names = {card.index: card.name for card in host.cards}
     gpus: list[tuple[str, ...]] = [

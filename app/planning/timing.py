@@ -47,7 +47,7 @@ def group_timing(
     alone += max(0, missing_bytes - once_bytes) / _DISK_BYTES_PER_SECOND
     correction = host.correction((first.stack.family.name, strategy, cards_of(group)))
 
-    prompt = max(sum(prompt_seconds(*rank, host)) for rank in ranks)
+    prompt = max(prompt_seconds(*rank, host) for rank in ranks)
     prompt += min(missing_bytes, once_bytes) / _DISK_BYTES_PER_SECOND
     vae = {}  # by card
     for footprint, rank in ranks:
@@ -177,7 +177,7 @@ def _control_overlap(
     return min(sum(seconds(u) / u.calls for u in control), sum(map(seconds, at_home))) + residuals
 
 
-def prompt_seconds(footprint: Footprint, rank: Arrangement, host: Host) -> tuple[float, float]:
+def prompt_seconds(footprint: Footprint, rank: Arrangement, host: Host) -> float:
     """For the text encoders, and for the modulation layers."""
     text = modulation = 0.0
     for unit in footprint.text:
@@ -190,7 +190,7 @@ def prompt_seconds(footprint: Footprint, rank: Arrangement, host: Host) -> tuple
         read_bytes = footprint.work.steps * footprint.modulation_bytes(unit)
         seconds = file_bytes / card.host_bytes_per_second, read_bytes / card.memory_bytes_per_second
         modulation += max(seconds) / footprint.ranks if unit.calls else 0
-    return text, modulation
+    return text + modulation
 
 
 def streaming_delay(footprint: Footprint, rank: Arrangement, host: Host) -> float:

@@ -29,13 +29,11 @@ class Engine:
     """A card's arithmetic, or one direction of its link. It does one thing at a time."""
 
     def __init__(self) -> None:
-        self.busy_seconds = 0.0
         self._starts: list[float] = []
         self._ends: list[float] = []
 
     def book(self, ready: float, seconds: float) -> float:
         """Takes the first gap that is long enough, and returns when the work ends."""
-        self.busy_seconds += seconds
         index = bisect.bisect_right(self._ends, ready)
         while index < len(self._starts) and self._starts[index] < ready + seconds:
             ready = max(ready, self._ends[index])
