@@ -40,6 +40,7 @@ def test_a_steps_estimate_is_within_a_tenth_of_the_clock(simulator, host, strate
     assert result["estimated_step_seconds"] == pytest.approx(result["step_seconds"], rel=0.1)
 
 
+@pytest.mark.timeout(900)  # Its full-size runs come near five minutes on a slow machine.
 def test_bench_simulates_the_whole_model_on_two_named_cards(cli, tmp_path):
     flags = "--assume-gpus", "2xa10", "--assume-link", "pcie3", "--strategy", "sequence"
     code, out, _ = cli("bench", *flags, "--out", tmp_path / "bench.json")
