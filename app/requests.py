@@ -13,6 +13,7 @@ from pydantic.dataclasses import dataclass
 
 from app.errors import BadInput
 from app.options import CONFIG, Model, Number, Options, PictureSource, Shown, Switch, Text, Whole
+from app.samplers import SamplerName
 from app.units import parse_size
 
 SIDES = ("left", "top", "right", "bottom")
@@ -29,7 +30,7 @@ _Margin = Annotated[Whole, Field(ge=0, le=8192)]
 @dataclass(frozen=True, config=CONFIG)
 class Lora(Options):
     label: ClassVar[str] = "LoRA "
-    source: Annotated[str, Model("lora"), Field(description="its file")]
+    source: Annotated[str, Model("lora"), Field(description="its file or Hub id")]
     weight: Annotated[Number, Field(ge=-4, le=4, description="how strongly it acts")] = 1.0
 
     def __post_init__(self) -> None:
@@ -114,6 +115,16 @@ class Request(Options):
         Field(ge=0, le=MAX_SEED, description="of the first picture; random if left out"),
     ] = None
     count: Annotated[Whole, Field(ge=1, le=10_000, description="pictures for each prompt")] = 1
+    text_encoder: Annotated[
+        str | None,
+        Model("text_encoder"),
+        Field(description="CLIP-L, or klein's Qwen3, in place of the model's own"),
+    ] = None
+    text_encoder_2: Annotated[
+        str | None,
+        Model("text_encoder_2"),
+        Field(description="Flux's T5, or SDXL's CLIP-G, in place of the model's own"),
+    ] = None
 
     @property
     def pictures(self) -> int:
@@ -131,11 +142,17 @@ class Request(Options):
 
     def with_models(self, lookup: Lookup) -> Self:
         """With each name replaced by the model that it stands for."""
+
+        def given(name: str | None, kind: str | None) -> str | None:
+            return lookup(name, kind) if name else None
+
         return replace(
             self,
             model=lookup(self.model, None),
-            base=lookup(self.base, None) if self.base else None,
-            vae=lookup(self.vae, "vae") if self.vae else None,
+            base=given(self.base, None),
+            vae=given(self.vae, "vae"),
+            text_encoder=given(self.text_encoder, "text_encoder"),
+            text_encoder_2=given(self.text_encoder_2, "text_encoder_2"),
             loras=tuple(replace(lora, source=lookup(lora.source, "lora")) for lora in self.loras),
         )
 
@@ -272,10 +289,7 @@ class InpaintRequest(Request):
     strength: Annotated[
         Number | None, Field(ge=0.01, le=1, description="how much of what is there to redraw")
     ] = None
-    sampler: Annotated[
-        Literal["default", "euler", "euler-a", "dpm++-2m", "dpm++-2m-karras", "ddim", "unipc"],
-        Field(description="the sampler; SDXL only"),
-    ] = "default"
+    sampler: Annotated[SamplerName, Field(description="the sampler; SDXL only")] = "default"
     invert: Annotated[Switch, Field(description="repaint all but the mask")] = False
     grow: Annotated[
         Whole,
@@ -299,6 +313,9 @@ class InpaintRequest(Request):
         Shown(None, "PX", "four numbers of pixels: left, top, right and bottom", parts=SIDES),
         Field(description="extend the picture by so many pixels"),
     ] = (0, 0, 0, 0)
+    emphasis: Annotated[
+        Switch, Field(description="read (word:1.3), (word), [word] and BREAK; SDXL only")
+    ] = False
 
     def __post_init__(self) -> None:
         if self.mask is None and not any(self.outpaint):

@@ -33,7 +33,7 @@ _RELEASED_ORDER = {
     ),
     "sdxl_inpaint": (
         *("image", "mask", "prompt", "negative_prompt", "strength", "sampler", "invert", "grow"),
-        *("feather", "whole", "context", "outpaint", *_SHARED_ORDER),
+        *("feather", "whole", "context", "outpaint", *_SHARED_ORDER, "base"),
     ),
 }
 

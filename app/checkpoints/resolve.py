@@ -7,8 +7,9 @@ from pathlib import Path
 from app import catalog
 from app.checkpoints.headers import read_shapes
 from app.checkpoints.kinds import accepted_kind, class_names, kinds_of
-from app.checkpoints.sources import Source, incomplete, open_source
+from app.checkpoints.sources import Source, open_source
 from app.checkpoints.stack import Part, Stack
+from app.checkpoints.variants import weight_files
 from app.errors import ModelError
 from app.families import FAMILIES, Family, family_of
 
@@ -91,7 +92,7 @@ class _StackReader:
         index = source.read_json("model_index.json")
         classes, networks = class_names(index), {}
         for name in family.networks:
-            files = () if name in replaced else self._weight_files(source, f"{name}/")
+            files = () if name in replaced else weight_files(source, f"{name}/", self.prefer_half)
             config = source.read_json(f"{name}/config.json")
             networks[name] = Part(classes[name], config, source, files)
         helpers = {
@@ -131,38 +132,9 @@ class _StackReader:
         if isinstance(source, dict):
             return source[kind]
         config = source.read_json("config.json")
-        return Part(config["_class_name"], config, source, self._weight_files(source, ""))
-
-    def _weight_files(self, source: Source, folder: str) -> tuple[str, ...]:
-        variants = (".fp16", "", ".bf16") if self.prefer_half else ("", ".bf16", ".fp16")
-        for variant in variants:
-            for stem in (f"{folder}diffusion_pytorch_model", f"{folder}model"):
-                if files := _variant_files(source, stem, variant):
-                    for file in files if source.folder else ():
-                        read_shapes(source.path(file), source.name)
-                    return files
-        if any(f.startswith(folder) and f.endswith((".bin", ".ckpt", ".pt")) for f in source.sizes):
-            raise ModelError(
-                f"{source.name} has no safetensors weights in /{folder}. Other formats can run "
-                "code when opened, so they are not loaded; convert it, or get another release."
-            )
-        raise incomplete(source.name, f"/{folder} has no weights")
-
-
-def _variant_files(source: Source, stem: str, variant: str) -> tuple[str, ...]:
-    for index in (
-        f"{stem}.safetensors.index{variant}.json",
-        f"{stem}.safetensors{variant}.index.json",
-    ):
-        if index in source.sizes:
-            folder = stem[: stem.rfind("/") + 1]
-            shards = sorted(set(source.read_json(index).get("weight_map", {}).values()))
-            files = tuple(folder + shard for shard in shards)
-            if missing := [file for file in files if file not in source.sizes]:
-                raise incomplete(source.name, f"{missing[0]} is missing")
-            return files
-    file = f"{stem}{variant}.safetensors"
-    return (file,) if file in source.sizes else ()
+        return Part(
+            config["_class_name"], config, source, weight_files(source, "", self.prefer_half)
+        )
 
 
 def _catalog_networks(entry: catalog.Entry) -> dict[str, Part]:

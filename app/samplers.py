@@ -1,0 +1,58 @@
+"""SDXL's samplers: diffusers' class for each, and the names that other tools give it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+SamplerName = Literal[
+    "default",
+    "euler",
+    "euler-a",
+    "euler-trailing",
+    "dpm++-2m",
+    "dpm++-2m-karras",
+    "dpm++-2m-sde",
+    "dpm++-2m-sde-karras",
+    "dpm++-sde",
+    "dpm++-sde-karras",
+    "ddim",
+    "unipc",
+]
+Schedule = Literal["normal", "karras", "sgm_uniform"]  # as ComfyUI names them
+
+
+@dataclass(frozen=True)
+class Sampler:
+    class_name: str
+    webui_name: str  # in Automatic1111 and Forge
+    comfy_name: str
+    schedule: Schedule = "normal"
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def _dpm(class_name: str, webui_name: str, comfy_name: str) -> dict[str, Sampler]:
+    name = webui_name.lower().replace(" ", "-")
+    algorithm = "sde-dpmsolver++" if "SDE" in webui_name else "dpmsolver++"
+
+    def with_schedule(schedule: Schedule) -> Sampler:
+        options = {"algorithm_type": algorithm, "use_karras_sigmas": schedule == "karras"}
+        return Sampler(class_name, webui_name, comfy_name, schedule, options)
+
+    return {name: with_schedule("normal"), f"{name}-karras": with_schedule("karras")}
+
+
+# "default" is the model's own scheduler, so it has no entry.
+SAMPLERS = {
+    "euler": Sampler("EulerDiscreteScheduler", "Euler", "euler"),
+    "euler-a": Sampler("EulerAncestralDiscreteScheduler", "Euler a", "euler_ancestral"),
+    "euler-trailing": Sampler(
+        "EulerDiscreteScheduler", "Euler", "euler", "sgm_uniform", {"timestep_spacing": "trailing"}
+    ),
+    **_dpm("DPMSolverMultistepScheduler", "DPM++ 2M", "dpmpp_2m"),
+    **_dpm("DPMSolverMultistepScheduler", "DPM++ 2M SDE", "dpmpp_2m_sde"),
+    **_dpm("DPMSolverSinglestepScheduler", "DPM++ SDE", "dpmpp_sde"),
+    "ddim": Sampler(
+        "DDIMScheduler", "DDIM", "ddim", options={"clip_sample": False, "set_alpha_to_one": False}
+    ),
+    "unipc": Sampler("UniPCMultistepScheduler", "UniPC", "uni_pc"),
+}
