@@ -85,10 +85,12 @@ def models(tmp_path_factory):
 @pytest.fixture
 def hub():
     """The mock Hub, empty, with an empty cache and no token."""
-    from app.checkpoints import sources
+    from app.checkpoints import hub_loras
+    from app.checkpoints.hub import forget_listings
 
     _hub.reset()
-    sources._hub_source.cache_clear()
+    forget_listings()
+    hub_loras.forget()
     shutil.rmtree(_home, ignore_errors=True)
     yield _hub
     _hub.reset()

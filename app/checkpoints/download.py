@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, try_to_load_from_cache
+from huggingface_hub import constants
 from huggingface_hub.utils import tqdm
 
 from app import catalog
-from app.checkpoints.sources import Source
+from app.checkpoints import hub_cache
+from app.checkpoints.sources import Source, cached_source
 from app.checkpoints.stack import Part, Stack
 from app.errors import StudioError
 from app.units import transfer_text
@@ -42,11 +43,14 @@ def download_bytes(stack: Stack, parameters: Mapping[str, int]) -> int:
 def _not_cached_bytes(entry: catalog.Entry, component: str, parameters: int) -> int:
     expected = parameters * entry.parameter_bytes
     folder = f"{component}/" if len(entry.architecture) > 1 else ""
-    config = try_to_load_from_cache(entry.repo, f"{folder}config.json")
-    if not isinstance(config, str):
+    source = cached_source(entry.repo)
+    if not source or f"{folder}config.json" not in source.sizes:
         return expected
-    files = Path(config).parent.glob("*.safetensors")
-    cached = sum(file.stat().st_size for file in files if file.is_file())
+    cached = sum(
+        size
+        for file, size in source.sizes.items()
+        if file.endswith(".safetensors") and file[: file.rfind("/") + 1] == folder
+    )
     # A whole file in 16 bits is enough, whatever the catalog expects.
     return 0 if cached >= 2 * parameters else expected - cached
 
@@ -64,27 +68,39 @@ def download(parts: Iterable[Part], report: Callable[[int, int], None]) -> None:
     total, done = sum(source.sizes[file] for source, file in files), 0
     _make_room(total, {source.name for source, _ in files})
 
+    report(0, total)
+    for source, file in files:
+        size = source.sizes[file]
+        source.path(file, _progress_class(done, done + size, lambda now: report(now, total)))
+        done += size
+        report(done, total)
+
+
+def _progress_class(start: int, end: int, report: Callable[[int], None]) -> type[tqdm]:
+    """Bars for one file. They report how far the furthest of them has ever come.
+
+    Xet drives two, for the bytes received and the bytes written, and a retry may wind one back.
+    """
+    furthest = start
+
     class Bar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs | {"disable": True})
             self.received = 0
 
         def update(self, n: float | None = 1) -> None:
+            nonlocal furthest
             self.received += int(n or 0)
-            report(min(total, done + self.received), total)
+            furthest = max(furthest, min(end, start + self.received))
+            report(furthest)
 
-    report(0, total)
-    for source, file in files:
-        source.path(file, Bar)
-        done += source.sizes[file]
-        report(done, total)
+    return Bar
 
 
 def _make_room(needed_bytes: int, repos: set[str]) -> None:
-    cache = Path(constants.HF_HUB_CACHE)
     # A worker that is ended mid-download leaves a part file, which the Hub client never reuses.
     for repo in repos:
-        for part in (cache / f"models--{repo.replace('/', '--')}" / "blobs").glob("*.incomplete"):
+        for part in (hub_cache.repo_folder(repo) / "blobs").glob("*.incomplete"):
             with contextlib.suppress(OSError):
                 if time.time() - part.stat().st_mtime > _ABANDONED_SECONDS:
                     part.unlink()

@@ -1,31 +1,35 @@
 """A folder or a Hub repository: what it holds, and its files as local paths."""
 
 import contextlib
-import errno
-import functools
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors as hub_errors
 
-from app.errors import ModelError, StudioError
+from app.checkpoints import hub, hub_cache
+from app.errors import ModelError
 
 _MARKERS = ("model_index.json", "config.json")
-_TIMEOUT_SECONDS = 20
+_FILE_SUFFIXES = (".safetensors", ".sft", ".gguf")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
     name: str  # a Hub id or a folder's name; never a path, as visitors see it in messages
     sizes: Mapping[str, int] = field(repr=False)
     folder: Path | None = None
     commit: str | None = None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Source) or (self.name, self.commit) != (other.name, other.commit):
+            return False
+        # A commit is the same whether the Hub or the cache lists it, so a loaded model stays.
+        return bool(self.commit) or (self.folder, self.sizes) == (other.folder, other.sizes)
 
     @property
     def is_single_file(self) -> bool:
@@ -37,12 +41,15 @@ class Source:
             raise incomplete(self.name, f"{file} is missing")
         if self.folder:
             return self.folder / file
-        with hub_errors_explained(self.name):
-            return Path(
-                huggingface_hub.hf_hub_download(
-                    self.name, file, revision=self.commit, tqdm_class=progress_class
-                )
+        was_cached = self.has_locally(file)
+        with hub.errors_explained(self.name):
+            # By commit: asked for a branch, the client moves refs/main before it has the files.
+            path = huggingface_hub.hf_hub_download(
+                self.name, file, revision=self.commit, tqdm_class=progress_class
             )
+        if not was_cached:
+            hub_cache.settle_main(self.name)
+        return Path(path)
 
     def has_locally(self, file: str) -> bool:
         if self.folder:
@@ -79,18 +86,12 @@ def open_source(reference: str) -> Source:
             return folder_source(path.resolve().name, path)
         if path.is_file():
             return Source(path.name, {path.name: path.stat().st_size}, path.absolute().parent)
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", reference) or path.suffix == ".safetensors":
+    if not re.fullmatch(hub.REPO_PATTERN, reference) or path.suffix.lower() in _FILE_SUFFIXES:
         raise ModelError(
             f"Model '{path.name or reference}' was not found. Give a catalog name, a Hub id "
-            "such as owner/name, or the path of a folder or a .safetensors file."
+            "such as owner/name, or the path of a folder or a .safetensors or .gguf file."
         )
-    try:
-        return _hub_source(reference)
-    except _Unreachable:
-        for marker in _MARKERS:
-            if isinstance(cached := huggingface_hub.try_to_load_from_cache(reference, marker), str):
-                return folder_source(reference, Path(cached).parent)
-        raise
+    return hub_source(reference, lambda files: files if set(_MARKERS) & set(files) else ())
 
 
 def folder_source(name: str, folder: Path) -> Source:
@@ -99,44 +100,69 @@ def folder_source(name: str, folder: Path) -> Source:
     return Source(name, sizes, folder.absolute())
 
 
-@functools.lru_cache(maxsize=64)
-def _hub_source(repo: str) -> Source:
-    with hub_errors_explained(repo):
-        info = huggingface_hub.model_info(repo, files_metadata=True, timeout=_TIMEOUT_SECONDS)
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-        # Fetching one file by branch records the commit, which lets the model open offline.
-        if marker := next((name for name in _MARKERS if name in sizes), None):
-            huggingface_hub.hf_hub_download(repo, marker)
-    return Source(repo, sizes, commit=info.sha)
+def cached_source(repo: str) -> Source | None:
+    """What the Hub cache holds of a repository. It asks nothing of the network."""
+    held = hub_cache.snapshots(repo)
+    return _snapshot_source(repo, held[0]) if held else None
 
 
-class _Unreachable(StudioError):
-    pass
+def hub_file(repo: str, file: str) -> Source:
+    return hub_files(repo, [file])
 
 
-@contextlib.contextmanager
-def hub_errors_explained(repo: str) -> Iterator[None]:
+def hub_files(repo: str, files: Sequence[str]) -> Source:
+    """Just these files, not yet downloaded. Once they are cached, it needs no network."""
+
+    def wanted(present: Collection[str]) -> Collection[str]:
+        return files if set(files) <= set(present) else ()
+
+    cached = next((held for held in hub_cache.snapshots(repo) if wanted(held.sizes)), None)
+    source = _snapshot_source(repo, cached) if cached else hub_source(repo, wanted)
+    if missing := [file for file in files if file not in source.sizes]:
+        raise ModelError(
+            f"{repo} has no file {missing[0]}. Check its name at https://huggingface.co/{repo}."
+        )
+    return Source(repo, {file: source.sizes[file] for file in files}, commit=source.commit)
+
+
+def hub_source(repo: str, wanted: Callable[[Collection[str]], Collection[str]]) -> Source:
+    """A repository at the commit whose weights are cached, or else at its latest.
+
+    ``wanted`` picks what the caller needs from a commit's files, or nothing if they will not do.
+    """
+    hub_cache.settle_main(repo)
+    held = hub_cache.snapshots(repo)
+    usable = next((snapshot for snapshot in held if wanted(snapshot.sizes)), None)
+    pinned = next((snapshot for snapshot in (usable, *held) if snapshot and snapshot.weights), None)
     try:
-        yield
-    except hub_errors.GatedRepoError:
-        raise ModelError(
-            f"{repo} is gated. Accept its licence at https://huggingface.co/{repo}, then set "
-            "HF_TOKEN to a token of that account (or run `hf auth login`) and start again."
-        ) from None
-    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
-        raise ModelError(
-            f"{repo} was not found, on the Hub or as a folder. Check the spelling; a private "
-            "model needs HF_TOKEN."
-        ) from None
-    except Exception as error:  # the HTTP and Xet clients each have errors of their own
-        if getattr(error, "errno", None) == errno.ENOSPC:
-            raise StudioError(
-                f"The disk filled up while downloading {repo}. Free some space, or point HF_HOME "
-                "at a larger disk."
-            ) from None
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        cause = f"HTTP {status}" if status else type(error).__name__
-        raise _Unreachable(
-            f"{repo} could not be downloaded ({cause}). Check the connection and HF_TOKEN, "
-            "then try again; finished files are kept."
-        ) from error
+        listing = _listing(repo, pinned, wanted)
+    except (hub.Unreachable, ModelError) as error:
+        # Cached weights outlive a repository that is withdrawn and a token that expires.
+        if usable and (usable.weights or isinstance(error, hub.Unreachable)):
+            return _snapshot_source(repo, usable)
+        raise
+    blobs = {file: listing.blobs[file] for file in wanted(listing.sizes)}
+    hub_cache.link_blobs(repo, listing.commit, blobs)
+    return Source(repo, listing.sizes, commit=listing.commit)
+
+
+def _listing(
+    repo: str,
+    pinned: hub_cache.Snapshot | None,
+    wanted: Callable[[Collection[str]], Collection[str]],
+) -> hub.Listing:
+    if not pinned:
+        return hub.listing(repo)
+    try:
+        listing = hub.listing(repo, pinned.commit)
+    except hub.CommitGone:
+        latest = hub.listing(repo)
+        unchanged = all(hub_cache.has_blob(repo, latest.blobs.get(f)) for f in pinned.weights)
+        if wanted(pinned.sizes) and not unchanged:
+            raise
+        return latest
+    return listing if wanted(listing.sizes) else hub.listing(repo)
+
+
+def _snapshot_source(repo: str, snapshot: hub_cache.Snapshot) -> Source:
+    return Source(repo, snapshot.sizes, snapshot.folder, snapshot.commit)

@@ -6,7 +6,8 @@ import pytest
 from huggingface_hub import constants
 
 from app.catalog import CATALOG
-from app.checkpoints import Selection, resolve, sources
+from app.checkpoints import Selection, resolve
+from app.checkpoints.hub import forget_listings
 from app.errors import ModelError, StudioError
 from tests import jobs, tiny
 from tests.mock_hub import TOKEN
@@ -69,7 +70,7 @@ def test_only_needed_files_come_once_and_then_work_offline(generate, hub):
     )
     assert len(hub.downloads) == len(set(hub.downloads))
     hub.down = True
-    sources._hub_source.cache_clear()
+    forget_listings()
     assert_right(generate())
 
 
@@ -94,7 +95,7 @@ def test_a_failed_download_keeps_what_arrived(generate, hub):
     code, _, errors = generate()
     assert (code, "could not be downloaded (HTTP 400)" in errors) == (1, True)
     hub.down = True
-    sources._hub_source.cache_clear()
+    forget_listings()
     assert "is incomplete" in generate()[2]
     hub.down, hub.refused = False, set()
     assert_right(generate())

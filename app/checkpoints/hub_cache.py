@@ -1,0 +1,112 @@
+"""The Hub cache's snapshots of a repository. Other programs share them. It uses no network."""
+
+import contextlib
+import os
+import re
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from huggingface_hub import constants
+
+_WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
+_LOADED_SUFFIXES = (*_WEIGHT_SUFFIXES, ".bin", ".json", ".txt", ".model", ".jinja", ".py")
+_HASH = re.compile(r"[0-9a-f]{40,64}")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: Path
+    sizes: Mapping[str, int]
+
+    @property
+    def commit(self) -> str:
+        return self.folder.name
+
+    @property
+    def weights(self) -> list[str]:
+        return [file for file in self.sizes if file.lower().endswith(_WEIGHT_SUFFIXES)]
+
+    @property
+    def loaded_files(self) -> set[str]:
+        """Those that a program may load: no model card, and no sample pictures."""
+        return {file for file in self.sizes if file.lower().endswith(_LOADED_SUFFIXES)}
+
+    @property
+    def network_count(self) -> int:
+        return len({PurePosixPath(file).parent for file in self.weights})
+
+    def is_fuller_than(self, other: "Snapshot") -> bool:
+        return self.network_count > other.network_count or self.loaded_files > other.loaded_files
+
+
+def repo_folder(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo.replace('/', '--')}"
+
+
+def snapshots(repo: str) -> list[Snapshot]:
+    """The one to use comes first: that of refs/main, unless another is fuller."""
+    try:
+        refs = _refs(repo)
+        main = refs.get("main")
+        folders = [
+            folder
+            for folder in (repo_folder(repo) / "snapshots").iterdir()
+            # Another branch, or a pull request, may hold another model.
+            if _HASH.fullmatch(folder.name)
+            and (folder.name == main or folder.name not in refs.values())
+        ]
+        folders.sort(key=lambda folder: (folder.name != main, -folder.stat().st_mtime))
+        found = [Snapshot(folder, sizes) for folder in folders if (sizes := _sizes(folder))]
+    except (OSError, ValueError):
+        return []
+    for index in range(1, len(found)):
+        if found[index].is_fuller_than(found[0]):
+            found.insert(0, found.pop(index))
+    return found
+
+
+def settle_main(repo: str) -> None:
+    """Points refs/main, which programs follow offline, at the fullest snapshot if none loses."""
+    if not (found := snapshots(repo)):
+        return
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        fullest, main = found[0], _refs(repo).get("main")
+        before = next((held.loaded_files for held in found if held.commit == main), set())
+        if fullest.commit != main and before <= fullest.loaded_files:
+            ref = repo_folder(repo) / "refs" / "main"
+            ref.parent.mkdir(exist_ok=True)
+            written = ref.with_name(f"main.{uuid.uuid4().hex[:8]}.tmp")
+            written.write_text(fullest.commit)
+            written.replace(ref)
+
+
+def has_blob(repo: str, blob: str | None) -> bool:
+    return bool(blob and _HASH.fullmatch(blob) and (repo_folder(repo) / "blobs" / blob).is_file())
+
+
+def link_blobs(repo: str, commit: str, blobs: Mapping[str, str]) -> None:
+    """Gives a commit's snapshot those of its files whose content came with another commit."""
+    root = repo_folder(repo)
+    snapshot = root / "snapshots" / commit
+    for file, blob in blobs.items():
+        link = Path(os.path.normpath(snapshot / file))
+        if _HASH.fullmatch(commit) and link.is_relative_to(snapshot) and has_blob(repo, blob):
+            with contextlib.suppress(OSError):  # it is there, or the Hub client will make it
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(os.path.relpath(root / "blobs" / blob, link.parent))
+
+
+def _refs(repo: str) -> dict[str, str]:
+    folder = repo_folder(repo) / "refs"
+    return {
+        ref.relative_to(folder).as_posix(): ref.read_text(errors="replace").strip()
+        for ref in folder.rglob("*")
+        if ref.is_file() and ref.suffix != ".tmp"
+    }
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    files = sorted(file for file in folder.rglob("*") if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
