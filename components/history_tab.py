@@ -8,7 +8,8 @@ import gradio as gr
 
 from app.engine import history
 from app.errors import BadInput
-from app.imaging.metadata import parameters_text, read_record
+from app.imaging.metadata import read_record
+from app.imaging.parameters import parameters_text
 from components.results import choose, send_buttons
 from components.studio import PRIVATE, Studio, visitor_of
 

@@ -9,10 +9,14 @@ from typing import Any
 from PIL import Image, PngImagePlugin
 
 from app.errors import BadInput
+from app.imaging.parameters import parameters_text
+from app.imaging.png_text import read_texts
 
 KEY = "shardstudio"
 VERSION = 1
 Record = dict[str, Any]
+# Automatic1111 and its relatives, ComfyUI's two, and InvokeAI's two.
+_OF_OTHER_TOOLS = ("parameters", "prompt", "workflow", "invokeai_metadata", "sd-metadata")
 
 
 def write_png(image: Image.Image, path: Path, record: Record | None) -> Path:
@@ -43,53 +47,34 @@ def write_png(image: Image.Image, path: Path, record: Record | None) -> Path:
 
 
 def read_record(path: Path) -> Record:
+    texts = read_settings(path)
+    if KEY not in texts:
+        raise BadInput(
+            f"'{path.name}' holds another tool's settings, not Shard Studio's. Drop it on the page "
+            "to restore what can be restored."
+        )
     try:
-        with Image.open(path, formats=["PNG"]) as image:
-            record = json.loads(image.info[KEY])
+        record = json.loads(texts[KEY])
         version, known = record["version"], isinstance(record["pipeline"], str)
         newer = version > VERSION
-    except (OSError, ValueError, KeyError, TypeError, SyntaxError, Image.DecompressionBombError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         known = newer = False
     if newer:
         raise BadInput(f"'{path.name}' was made by a newer Shard Studio. Upgrade to read it.")
     if not known:
-        raise BadInput(
-            f"'{path.name}' holds no Shard Studio settings. Use the PNG as it was saved: editors "
-            "and chat programs remove them."
-        )
+        raise _no_settings(path)
     return record
 
 
-def parameters_text(record: Record) -> str:
-    """The layout that Automatic1111 began, and that many tools read."""
-    fields = {
-        "Steps": record["steps"],
-        "Sampler": record.get("sampler", "euler"),
-        "CFG scale": record["guidance"],
-        "Seed": record["seed"],
-        "Size": "{}x{}".format(*record["size"]),
-        "Model": record["model"],
-        "Denoising strength": record.get("strength"),
-    }
-    for index, control in enumerate(record.get("controls", ())):
-        fields[f"ControlNet {index}"] = (
-            "Module: {preprocess}, Model: {controlnet}, Weight: {scale}, "
-            "Guidance Start: {start}, Guidance End: {end}".format(**control)
-        )
-    tags = "".join(
-        f" <lora:{Path(lora['name']).stem}:{lora['weight']}>" for lora in record["loras"]
-    )
-    lines = [record["prompt"] + tags]
-    if record.get("negative_prompt"):
-        lines.append(f"Negative prompt: {record['negative_prompt']}")
-    lines.append(
-        ", ".join(
-            f"{name}: {_quoted(value)}" for name, value in fields.items() if value is not None
-        )
-    )
-    return "\n".join(lines).replace("\0", "")
+def read_settings(path: Path) -> dict[str, str]:
+    """The texts in which we or another tool keep settings. There is at least one."""
+    if not (texts := read_texts(path, (KEY, *_OF_OTHER_TOOLS))):
+        raise _no_settings(path)
+    return texts
 
 
-def _quoted(value: object) -> str:
-    text = str(value)
-    return json.dumps(text, ensure_ascii=False) if any(c in text for c in ',:\n"') else text
+def _no_settings(path: Path) -> BadInput:
+    return BadInput(
+        f"'{path.name}' holds no Shard Studio settings. Use the PNG as it was saved: editors "
+        "and chat programs remove them."
+    )

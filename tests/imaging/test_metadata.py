@@ -37,6 +37,7 @@ def test_a_png_holds_its_settings_and_no_local_path(engines, models):
     assert record["loras"] == [{"name": "flux-lora-1.safetensors", "weight": 0.5}]
     with Image.open(path) as image:
         assert image.info["parameters"].startswith(f"{PROMPT} <lora:flux-lora-1:0.5>\nSteps: 2, ")
+        assert ", CFG scale: 1, Distilled CFG Scale: " in image.info["parameters"]
         assert models.name not in json.dumps(image.info)
 
 

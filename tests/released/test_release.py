@@ -21,6 +21,16 @@ COMMANDS = {
     "inpaint": "inpaint --seed 5 --negative-prompt red --sampler ddim --grow 2 --feather 3 "
     "--strength 0.8 --image scene.png --mask scene-mask.png --outpaint-right 8",
 }
+# That release wrote these fields of `parameters` in a way that other tools misread.
+_FLUX_FIELDS = (
+    "Sampler: euler, CFG scale: 3.5,",
+    "Sampler: Euler, Schedule type: Simple, CFG scale: 1, Distilled CFG Scale: 3.5,",
+)
+CORRECTED = {
+    "flux": _FLUX_FIELDS,
+    "two-controls": _FLUX_FIELDS,
+    "inpaint": ("Sampler: ddim,", "Sampler: DDIM, Schedule type: Uniform,"),
+}
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -34,7 +44,7 @@ def test_a_seed_gives_the_same_picture_and_record(cli, tmp_path, monkeypatch, na
     assert jobs.difference(jobs.pixels(made), jobs.pixels(HERE / f"{name}.png")) <= 1
     assert {key: read_record(made)[key] for key in stored} == stored
     with Image.open(made) as new, Image.open(HERE / f"{name}.png") as old:
-        assert new.info["parameters"] == old.info["parameters"]
+        assert new.info["parameters"] == old.info["parameters"].replace(*CORRECTED[name])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,235 @@
+"""A request from any PNG: whole from one of ours, and as far as it goes from another tool's."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from app import catalog
+from app.errors import BadInput
+from app.imaging import comfy, metadata, webui
+from app.imaging.foreign import Foreign, listed, number, shown
+from app.pipelines import kinds_of
+from app.pipelines.records import request_of
+from app.prompt_tags import split_tags
+from app.requests import Request
+from app.samplers import SAMPLERS
+
+# From another tool's name for a model and the kinds wanted, to the name here and its kind.
+Find = Callable[[str, tuple[str, ...]], tuple[str, str] | None]
+
+_TASKS = {
+    "flux": "flux",
+    "flux-fill": "inpaint",
+    "flux-kontext": "edit",
+    "flux2": "flux",
+    "sdxl": "inpaint",
+}
+_FLUX_SCHEDULES = ("", "simple", "normal", "flux2")
+_MOST_LOOKUPS, _LONGEST_NAME, _MOST_NOTES = 64, 500, 30
+
+
+@dataclass(frozen=True)
+class Restored:
+    request: Request  # its pictures are blank
+    tool: str | None = None  # None for Shard Studio
+    notes: tuple[str, ...] = ()  # plain text, which may quote the file
+
+
+def restore(path: Path, find: Find, most_loras: int | None = None) -> Restored:
+    """``most_loras`` limits those that are taken from another tool's PNG."""
+    texts = metadata.read_settings(path)
+    if metadata.KEY in texts:
+        return Restored(request_of(metadata.read_record(path)))
+    graph = comfy.read_graph(texts.get("prompt", ""), path.name)
+    # Some of ComfyUI's savers add `parameters`, which has a prompt that a node worked out.
+    found = graph if graph and graph.prompt else webui.read_parameters(texts.get("parameters", ""))
+    if (found := found or graph) is None:
+        raise BadInput(
+            f"'{path.name}' holds another tool's settings, but they are damaged, or are neither "
+            "Automatic1111's text nor a ComfyUI graph with a sampler. Open it in the tool that "
+            "made it, and copy them by hand."
+        )
+    return replace(_Translation(found, find).restored(most_loras), tool=(graph or found).tool)
+
+
+class _Translation:
+    """Builds a record value by value, so that a wrong one costs only itself."""
+
+    def __init__(self, found: Foreign, find: Find) -> None:
+        self._found, self._find = found, find
+        self._notes: list[str] = []
+        model = self._look_up(found.model, tuple(_TASKS))
+        self._kind = model[1] if model else _likely_kind(found)
+        model = model or self._stand_in()
+        self._record = {"pipeline": _TASKS[self._kind], "model": model and model[0]}
+
+    def restored(self, most_loras: int | None) -> Restored:
+        found = self._found
+        prompt, loras = self._without_tags(found.prompt or "")
+        self._take_prompts(prompt)
+        self._take_parts()
+        self._take_loras(found.loras + loras, most_loras)
+        for name in ("steps", "seed", "size"):
+            self._take(name, getattr(found, name))
+        self._take("guidance", self._guidance())
+        self._take_sampler()
+        self._take_strength()
+        notes = list(dict.fromkeys(self._notes + found.notes))
+        if len(notes) > _MOST_NOTES:
+            notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more notes are not shown."]
+        if "seed" in self._record:
+            notes.append("The same seed draws other noise here, so the picture will differ.")
+        return Restored(request_of(self._record), found.tool, tuple(notes))
+
+    def _take(self, name: str, value: Any) -> None:
+        if value is not None and self._accepts(name, value, f"The {name.replace('_', ' ')} value"):
+            self._record[name] = value
+
+    def _accepts(self, name: str, value: Any, subject: str) -> bool:
+        try:
+            request_of({"pipeline": self._record["pipeline"], name: value})
+        except BadInput as error:
+            self._notes.append(f"{subject} is left out: {error}")
+            return False
+        return True
+
+    def _look_up(self, name: str, kinds: tuple[str, ...]) -> tuple[str, str] | None:
+        is_name = 0 < len(name) <= _LONGEST_NAME and name.isprintable()
+        return self._find(name, kinds) if is_name else None
+
+    def _stand_in(self) -> tuple[str, str] | None:
+        """A task's default model would be of another kind than Fill, Kontext or klein."""
+        name, model = self._found.model, None
+        if self._kind != kinds_of(_TASKS[self._kind])[0]:
+            model = self._find(catalog.default(self._kind).name, (self._kind,))
+        cause = f"The model '{shown(name)}' is not here" if name else "The PNG names no model"
+        self._notes.append(f"{cause}, so {model[0] if model else 'the default'} is chosen.")
+        return model
+
+    def _without_tags(self, prompt: str) -> tuple[str, list[tuple[str, object]]]:
+        prompt, tags = split_tags(prompt)
+        if names := listed(tag.name for tag in tags if tag.has_more):
+            self._notes.append(f"A LoRA has one weight here, so only the first is kept: {names}.")
+        return prompt, [(tag.name, number(tag.weight or 1)) for tag in tags]
+
+    def _take_prompts(self, prompt: str) -> None:
+        found = self._found
+        if found.prompt is None:
+            self._notes.append("The prompt could not be read from the workflow. Type it again.")
+        negative, tags = split_tags(found.negative_prompt)
+        if tags:
+            self._notes.append("LoRA tags in the negative prompt have no effect, and are left out.")
+        if self._kind == "sdxl":
+            self._take("emphasis", True)
+            self._take("negative_prompt", negative.strip())
+        else:
+            if negative.strip():
+                self._notes.append("Flux takes no negative prompt, so it is left out.")
+            if re.search(r":\s*+[\d.]++\s*+\)|\bBREAK\b", prompt):
+                self._notes.append("Flux reads weights such as (word:1.3), and BREAK, as words.")
+            prompt = re.sub(r"\\([\\()\[\]])", r"\1", prompt)
+        self._take("prompt", prompt.strip())
+
+    def _take_parts(self) -> None:
+        for name, kinds in self._found.parts[:_MOST_LOOKUPS]:
+            if (part := self._look_up(name, kinds)) is None:
+                what = "VAE" if kinds == ("vae",) else "file" if "vae" in kinds else "text encoder"
+                self._notes.append(
+                    f"The {what} '{shown(name)}' is not here, so the model's own is used."
+                )
+            elif self._record.setdefault(part[1], part[0]) != part[0]:
+                self._notes.append(f"'{shown(name)}' is left out, as another file has its place.")
+
+    def _take_loras(self, wanted: list[tuple[str, object]], most: int | None) -> None:
+        loras: dict[str, dict[str, object]] = {}
+        surplus = [name for name, _ in wanted[_MOST_LOOKUPS:]]
+        for name, weight in wanted[:_MOST_LOOKUPS]:
+            subject = f"The LoRA '{shown(name)}'"
+            if (file := self._look_up(name, ("lora",))) is None:
+                self._notes.append(f"{subject} is not here, so it is left out.")
+                continue
+            lora = {"name": file[0], "weight": 1 if weight is None else weight}
+            if file[0] in loras:
+                self._notes.append(f"{subject} is named again. Only its first weight is kept.")
+            elif len(loras) == most:
+                surplus.append(name)
+            elif self._accepts("loras", [lora], subject):
+                loras[file[0]] = lora
+        if surplus:
+            self._notes.append(f"There is no room for more LoRAs. Left out: {listed(surplus)}.")
+        self._take("loras", list(loras.values()))
+
+    def _guidance(self) -> object:
+        found = self._found
+        if self._kind in ("sdxl", "flux2"):
+            return found.cfg
+        if found.cfg not in (None, 1):
+            # Sites that have one field for guidance put Flux's distilled value in it.
+            if found.distilled_guidance is None and found.tool != comfy.TOOL:
+                return found.cfg
+            self._notes.append("The CFG scale is left out, as Flux has only distilled guidance.")
+        return found.distilled_guidance
+
+    def _take_sampler(self) -> None:
+        name, schedule = self._found.sampler, self._found.schedule
+        if not name:
+            return
+        by_schedule: dict[str, str] = {
+            sampler.schedule: ours
+            for ours, sampler in SAMPLERS.items()
+            if _letters(name) in (_letters(sampler.webui_name), _letters(sampler.comfy_name))
+        }
+        if self._kind != "sdxl":
+            if _letters(name) != "euler" or schedule not in _FLUX_SCHEDULES:
+                theirs = shown(f"{name} {schedule}".strip())
+                self._notes.append(f"Flux uses its own Euler sampler here, not {theirs}.")
+        elif not by_schedule:
+            self._notes.append(
+                f"The sampler {shown(name)} is not here, so the model's own is used."
+            )
+        elif (schedule or "normal") in by_schedule:
+            self._take("sampler", by_schedule[schedule or "normal"])
+        else:
+            like = {"exponential": "karras", "simple": "sgm_uniform"}.get(schedule, "normal")
+            self._take("sampler", nearest := by_schedule.get(like) or by_schedule["normal"])
+            self._notes.append(
+                f"{shown(name)} has no {shown(schedule)} schedule here, so {nearest} is chosen."
+            )
+
+    def _take_strength(self) -> None:
+        strength, task = self._found.strength, self._record["pipeline"]
+        if task == "inpaint":
+            self._take("strength", 1.0 if strength is None else strength)
+            if self._kind == "sdxl" and not self._found.has_mask:
+                source = "text alone" if strength is None else "a picture, with no mask"
+                self._notes.append(
+                    f"It was drawn from {source}, and SDXL only inpaints here. Add a picture, and "
+                    "mask all of it."
+                )
+        elif self._kind == "flux":
+            if self._found.has_mask:
+                self._notes.append("It was inpainted. For a mask, choose this model under Inpaint.")
+            if strength != 1:  # at which nothing is left of the picture
+                self._take("strength", strength)
+        elif strength not in (None, 1):
+            self._notes.append("The strength is left out, as klein and Kontext take none.")
+
+
+def _likely_kind(found: Foreign) -> str:
+    name = re.split(r"[/\\]", found.model.lower())[-1]
+    if found.kind not in (None, "flux"):
+        return found.kind
+    if re.search(r"klein|flux[._-]?2(?![a-z\d])", name):
+        return "flux2"
+    if "kontext" in name:
+        return "flux-kontext"
+    if found.kind or "flux" in found.model.lower():
+        return "flux-fill" if "fill" in name else "flux"
+    return "sdxl"
+
+
+def _letters(sampler: str) -> str:
+    """ComfyUI's ``_gpu`` samplers differ only in where they draw their noise."""
+    return re.sub(r"[ _]", "", sampler.lower().removesuffix("_gpu"))
