@@ -28,7 +28,7 @@ lint: .venv/.dev
 wheel-check: .venv/.dev
 	$(BIN)/python .ci/check_wheel.py
 
-# After a change to the catalog, the tracer, or the pins of torch, diffusers, transformers or peft.
+# After a change to the catalog, the tracer, or the pins of torch, diffusers or transformers.
 profiles: .venv/.run
 	$(BIN)/python -m app.worker.tracing
 

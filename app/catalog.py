@@ -4,13 +4,32 @@ import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from app.settings import ASSETS
 
 _FLUX_LICENCE = "FLUX.1 [dev] Non-Commercial License"
 _FLUX_PARTS = {"text_encoder": "clip-l", "text_encoder_2": "t5-xxl", "vae": "flux-vae"}
 _SDXL_PARTS = {"unet": "sdxl-inpaint", "text_encoder": "clip-l", "text_encoder_2": "clip-g"}
+
+
+class HubFile(NamedTuple):
+    repo: str
+    file: str
+    size_bytes: int
+    form: str | None = None  # of a GGUF file's matrices
+
+
+# Repositories that need no token.
+_FLUX_FILES = {
+    "text_encoder": HubFile("comfyanonymous/flux_text_encoders", "clip_l.safetensors", 246_000_000),
+    "text_encoder_2": HubFile(
+        "city96/t5-v1_1-xxl-encoder-gguf", "t5-v1_1-xxl-encoder-Q8_0.gguf", 5_062_000_000, "Q8_0"
+    ),
+    "vae": HubFile(
+        "Comfy-Org/Lumina_Image_2.0_Repackaged", "split_files/vae/ae.safetensors", 335_000_000
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +41,8 @@ class Entry:
     licence: str
     # Component -> key in architectures.json, for planning without the Hub.
     architecture: Mapping[str, str] = field(default_factory=dict)
+    # By component, for a model that is made of single files.
+    files: Mapping[str, HubFile] = field(default_factory=dict)
     gated: bool = False
     parameter_bytes: int = 2  # in its files
     # By component: those in its files that are never loaded, but are downloaded.
@@ -55,6 +76,22 @@ def _klein(size: str, licence: str, **more: Any) -> Entry:
     return Entry(name, "flux2", title, repo, licence, architecture, steps=4, guidance=1.0, **more)
 
 
+def _gguf_flux(bits: int, release: str, form: str, size_bytes: int) -> Entry:
+    own = HubFile("city96/FLUX.1-dev-gguf", f"flux1-dev-{release}.gguf", size_bytes, form)
+    return Entry(
+        f"flux-dev-q{bits}",
+        "flux",
+        f"FLUX.1-dev, GGUF {release}",
+        own.repo,
+        _FLUX_LICENCE,
+        {"transformer": "flux-dev", **_FLUX_PARTS},
+        {"transformer": own, **_FLUX_FILES},
+        steps=28,
+        guidance=3.5,
+        strength=0.85,
+    )
+
+
 def _demo(name: str, kind: str, title: str, **more: Any) -> Entry:
     folder = str(ASSETS / "demo" / name)
     return Entry(f"demo-{name}", kind, title, folder, "Apache-2.0", demo=True, **more)
@@ -85,6 +122,8 @@ _ENTRIES = (
         guidance=0.0,
         strength=0.85,
     ),
+    _gguf_flux(8, "Q8_0", "Q8_0", 12_708_000_000),
+    _gguf_flux(4, "Q4_K_S", "Q4_K", 6_806_000_000),
     Entry(
         "flux-fill",
         "flux-fill",

@@ -44,6 +44,9 @@ def _settings_flags(parser: argparse.ArgumentParser, serving: bool) -> None:
         kind: dict[str, Any] = {"metavar": option.form.metavar}
         if option.form.metavar is None:
             kind = {"action": "store_const", "const": "1"}
+        if option.form.repeats:
+            # A command's parser would replace the list of the parser before it.
+            kind |= {"action": "append", "dest": f"{option.name} {parser.prog}"}
         # Suppressed, so that a flag may stand before the command as well as after it.
         group.add_argument(option.flag, help=option.help, default=argparse.SUPPRESS, **kind)
 
@@ -130,7 +133,7 @@ def _run(arguments: Sequence[str] | None) -> int:
     from app import settings
 
     options = parser().parse_args(arguments)
-    chosen = settings.load(vars(options))
+    chosen = settings.load(_joined(vars(options)))
     try:
         if options.command in (None, "serve"):
             from components.server import serve
@@ -139,6 +142,15 @@ def _run(arguments: Sequence[str] | None) -> int:
         return importlib.import_module(f"app.commands.{options.command}").run(options, chosen)
     except BadInput as error:
         raise BadInput(settings.naming_the_file(str(error), chosen)) from None
+
+
+def _joined(flags: dict[str, Any]) -> dict[str, Any]:
+    """With one list for a flag that was repeated, before the command and after it."""
+    joined = dict(flags)
+    for key in [key for key in flags if " " in key]:
+        name = key.partition(" ")[0]
+        joined[name] = [*joined.get(name, ()), *joined.pop(key)]
+    return joined
 
 
 def _report(error: StudioError) -> None:

@@ -18,6 +18,7 @@ class Prepared:
     guidance: float
     loras: tuple[Lora, ...] = ()
     negative_prompt: str = ""
+    emphasis: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class InpaintInputs(Prepared):
     mask: Image.Image
     strength: float
     sampler: str = "default"
+    prompt_parts: int = 1  # at most
 
 
 @dataclass(frozen=True, kw_only=True)

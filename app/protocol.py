@@ -11,7 +11,7 @@ from app.builds import Build
 from app.checkpoints import Part, Stack
 from app.events import Notice, Progress
 from app.planning import Host, Plan
-from app.planning.profile import Subject
+from app.planning.profile import Design, Subject
 from app.prepared import Prepared
 from app.settings import Hardware
 
@@ -58,6 +58,13 @@ class Fetch:
 
 
 @dataclass(frozen=True)
+class Outline:
+    """Build these networks without weights, answer with their layouts, and exit."""
+
+    designs: tuple[Design, ...]
+
+
+@dataclass(frozen=True)
 class Trace:
     """Run these networks on shapes alone, answer with their profiles, and exit."""
 
@@ -98,7 +105,7 @@ class Load:
         return sorted(set(self.plan.groups[self.group][self.rank].cards.values()))
 
 
-Setup = Probe | Measure | TimeCollectives | Fetch | Trace | Depth | Baseline | Load
+Setup = Probe | Measure | TimeCollectives | Fetch | Outline | Trace | Depth | Baseline | Load
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from app.units import parse_size
 SIDES = ("left", "top", "right", "bottom")
 MAX_SEED = 2**53 - 1  # the largest that survives a browser
 NO_CONTROLNET = "none"
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
 
 Values = Mapping[str, Any]  # of a request's fields, before they are checked
 Example = Callable[[str], PictureSource]  # from the name of a file in assets/examples
@@ -41,7 +42,7 @@ class Lora(Options):
     def parse(cls, text: str) -> Self:
         """FILE or FILE:WEIGHT. A file's own name may have colons."""
         source, colon, weight = text.rpartition(":")
-        if not colon or Path(text).suffix == ".safetensors":
+        if not colon or Path(text).suffix.lower() in WEIGHT_SUFFIXES:
             return cls(text)
         try:
             return cls(source, float(weight))

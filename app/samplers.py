@@ -46,7 +46,11 @@ SAMPLERS = {
     "euler": Sampler("EulerDiscreteScheduler", "Euler", "euler"),
     "euler-a": Sampler("EulerAncestralDiscreteScheduler", "Euler a", "euler_ancestral"),
     "euler-trailing": Sampler(
-        "EulerDiscreteScheduler", "Euler", "euler", "sgm_uniform", {"timestep_spacing": "trailing"}
+        "EulerDiscreteScheduler",
+        "Euler",
+        "euler",
+        "sgm_uniform",
+        {"timestep_spacing": "trailing", "use_karras_sigmas": False},
     ),
     **_dpm("DPMSolverMultistepScheduler", "DPM++ 2M", "dpmpp_2m"),
     **_dpm("DPMSolverMultistepScheduler", "DPM++ 2M SDE", "dpmpp_2m_sde"),

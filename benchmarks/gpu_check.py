@@ -28,7 +28,7 @@ LEAST_HIDDEN = 0.5
 TESTS = ("-q", "-m", "cuda", "tests/cuda", "tests/routing/test_placements.py")
 _PACKAGES = {
     **{name: name for name in ("accelerate", "diffusers", "hypothesis", "peft", "platformdirs")},
-    **{name: name for name in ("psutil", "pytest", "torch", "transformers")},
+    **{name: name for name in ("gguf", "psutil", "pytest", "torch", "transformers")},
     "cv2": "opencv-python-headless",
     "pillow_heif": "pillow-heif",
     "pynvml": "nvidia-ml-py",

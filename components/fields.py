@@ -10,6 +10,8 @@ from app.options import Option, Options
 from components.preprocessing import converted_by
 from components.studio import PRIVATE, Form, Studio, is_owner
 
+_BUILT_IN_CHOICES = 40
+
 
 class Fields:
     """Each method that makes a widget adds it to the layout that is open, and to ``form``."""
@@ -58,10 +60,10 @@ class Fields:
             widget = gr.Number(value, label=label.format(part.title()), **look)
             self._form[self.key(f"{name}_{part}")] = _unchecked(widget)
 
-    def checkbox(self, name: str, label: str | None = None) -> Any:
+    def checkbox(self, name: str, label: str | None = None, **look: Any) -> Any:
         option = self.options[name]
         label = label or _sentence(option).rstrip(".")
-        return self.add(name, gr.Checkbox(option.default, label=label))
+        return self.add(name, gr.Checkbox(label=label, **{"value": option.default} | look))
 
     def text(self, name: str, label: str) -> Any:
         return self.add(name, gr.Textbox(self.options[name].default, label=label))
@@ -75,18 +77,27 @@ class Fields:
         choices = [(titles.get(value, value), value) for value in values]
         return self.add(name, widget(choices, label=label, **{"value": option.default} | look))
 
-    def model(self, name: str, studio: Studio, kind: str, label: str, **look: Any) -> Any:
-        """``blank`` names the empty choice. The owner may also type a Hub id or a path."""
+    def model(
+        self, name: str, studio: Studio, kind: str, label: str, family: Any = None, **look: Any
+    ) -> Any:
+        """``blank`` names the empty choice. The owner may also type a Hub id or a path.
+
+        ``family`` is the state that holds the family of the tab's model, which a part must suit.
+        """
         empty = [(look.pop("blank"), "")] if "blank" in look else []
-        choices = empty + studio.choices(kind)
+        choices = empty + studio.choices(kind, family=family and family.value)[:_BUILT_IN_CHOICES]
         value = choices[0][1] if choices else None
         dropdown = gr.Dropdown(choices, value=value, label=label, allow_custom_value=True, **look)
+        listed = gr.State(hash(tuple(choices)))
 
-        def offer(request: gr.Request) -> Any:
-            return gr.update(choices=empty + studio.choices(kind, is_owner(request)))
+        def offer(request: gr.Request, before: int, family_name: str | None = None) -> Any:
+            now = empty + studio.choices(kind, is_owner(request), family_name)
+            if hash(tuple(now)) == before:
+                return gr.skip()
+            return gr.update(choices=now), hash(tuple(now))
 
-        if studio.settings.shared and studio.settings.offer:
-            gr.context.Context.root_block.load(offer, None, dropdown, **PRIVATE)
+        # When it is opened, since a folder may hold thousands of LoRAs, and may have changed.
+        dropdown.focus(offer, [listed, family] if family else listed, [dropdown, listed], **PRIVATE)
         return self.add(name, dropdown)
 
     def picked(self, name: str) -> Any:

@@ -86,6 +86,9 @@ class InpaintTab(TaskTab):
             self._sampling()
             with self._while_used("negative_prompt"):
                 fields.text("negative_prompt", "Negative prompt")
+            with self._while_used("emphasis"):
+                info = "Reads (word:1.3), (word), [word] and BREAK, as Forge and ComfyUI do."
+                fields.checkbox("emphasis", "Emphasis", value=True, info=info)
             with self._while_used("sampler"):
                 fields.choice("sampler", gr.Dropdown, "Sampler", {})
 

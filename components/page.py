@@ -9,8 +9,7 @@ import gradio as gr
 
 from app import catalog
 from app.errors import without_secrets
-from app.imaging.metadata import read_record
-from app.pipelines.records import request_of
+from app.pipelines import restoring
 from components import api
 from components.edit_tab import EditTab
 from components.flux_tab import FluxTab
@@ -18,10 +17,11 @@ from components.forecasts import Forecasts
 from components.hardware_tab import HardwareTab
 from components.history_tab import HistoryTab
 from components.inpaint_tab import InpaintTab
+from components.models_tab import ModelsTab
 from components.panel import panel_html
 from components.preprocessing import intercept, keep_conversions
 from components.studio import PRIVATE, Studio, error, explained, is_owner, visitor_of
-from components.task_tab import TaskTab, Updates
+from components.task_tab import LORA_SLOTS, TaskTab, Updates
 
 _TASK_TABS: tuple[type[TaskTab], ...] = (FluxTab, InpaintTab, EditTab)
 
@@ -46,6 +46,7 @@ def build(studio: Studio) -> Any:
             )
         if banner := _banner(studio):
             gr.HTML(banner, elem_id="banner")
+        restored = gr.HTML(elem_id="restored", visible=False)
         forecasts = Forecasts(studio, _TASK_TABS[0].task.kind)
         tabs: dict[str, TaskTab] = {}
         with gr.Row(elem_id="body"):
@@ -57,19 +58,22 @@ def build(studio: Studio) -> Any:
                     tabs[tab.kind] = tab
                 with gr.Tab("History", id="history") as frame:
                     history = HistoryTab(studio, frame)
+                with gr.Tab("Models", id="models") as frame:
+                    models = ModelsTab(studio, frame)
                 with gr.Tab("Hardware", id="hardware") as frame:
                     hardware = HardwareTab(studio, frame, forecasts.question)
             with gr.Column(scale=2, min_width=320, elem_id="side"):
                 unloaded = _panel(studio, blocks, forecasts.answer)
         gr.HTML(_licences(studio), elem_id="licences")
         forecasts.renew_on(hardware.applied.success)
+        forecasts.renew_on(models.refreshed.success)
         forecasts.renew_on(unloaded.success)
         switching = _Switch(switch, forecasts.task)
         for tab in tabs.values():
             _sending(tabs, switching, tab.results.sends, tab.results.chosen)
         _sending(tabs, switching, history.sends, history.chosen)
-        _restoring(tabs, switching, restore.upload, restore)
-        _restoring(tabs, switching, history.restore.click, history.chosen)
+        _restoring(studio, tabs, switching, restore.upload, restore, restored)
+        _restoring(studio, tabs, switching, history.restore.click, history.chosen, restored)
         api.add_endpoints(studio, blocks)
     intercept(blocks, keep_conversions)
     return blocks
@@ -131,18 +135,33 @@ def _sending(
         button.click(sender(target), chosen, [*switch, *target.inputs, target.filled], **PRIVATE)
 
 
-def _restoring(tabs: dict[str, TaskTab], switch: _Switch, trigger: Any, source: Any) -> None:
-    def restore(path: str | Path) -> Updates:
+def _restoring(
+    studio: Studio,
+    tabs: dict[str, TaskTab],
+    switch: _Switch,
+    trigger: Any,
+    source: Any,
+    notice: Any,
+) -> None:
+    def restore(path: str | Path, caller: gr.Request) -> Updates:
+        def find(name: str, kinds: tuple[str, ...]) -> tuple[str, str] | None:
+            choice = studio.engine.resolver.library.named(name, kinds, is_owner(caller))
+            return choice and (choice.name, next(kind for kind in choice.kinds if kind in kinds))
+
         with explained():
-            request = request_of(read_record(Path(path)))
+            request, tool, notes = restoring.restore(Path(path), find, LORA_SLOTS)
             if (tab := tabs.get(request.kind)) is None:
                 raise error(f"The page has no tab for {request.kind}. Use the command line for it.")
             updates = tab.restore(request)
         gr.Info("Settings restored. A PNG does not hold its input pictures or mask.")
-        return updates | switch.to(tab)
+        items = "".join(f"<li>{escape(note)}</li>" for note in notes)
+        text = (
+            f'<div class="notice"><b>Restored from a picture of {tool}.</b><ul>{items}</ul></div>'
+        )
+        return updates | switch.to(tab) | {notice: gr.update(value=text, visible=bool(tool))}
 
     outputs = [widget for tab in tabs.values() for widget in (*tab.form.values(), tab.filled)]
-    trigger(restore, source, [*switch, *outputs], **PRIVATE)
+    trigger(restore, source, [*switch, *outputs, notice], **PRIVATE)
 
 
 def _banner(studio: Studio) -> str:

@@ -113,6 +113,7 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
         stack.callback(engine.close)  # first, as Gradio takes seconds to stop
         for line in (f"Shard Studio is at {link or address}", *secrets):
             print(line, file=sys.stdout, flush=True)
+        threading.Thread(target=engine.resolver.library.read_all, daemon=True).start()
         if host.backend == "vgpu":
             processes.warm_up()
         yield address, engine

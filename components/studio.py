@@ -30,10 +30,13 @@ class Studio:
     watcher: Watcher
     files: Files
 
-    def choices(self, kind: str, owner: bool = False) -> list[tuple[str, str]]:
-        """The page is built with a visitor's, and the owner's arrive when it loads."""
-        owner = owner or not self.settings.shared
-        return [(c.title, c.name) for c in self.engine.choices(kind, owner)]
+    def choices(
+        self, kind: str, owner: bool = False, family: str | None = None
+    ) -> list[tuple[str, str]]:
+        """The page is built with a visitor's, and the owner's arrive when a list is opened."""
+        listed = self.engine.choices(kind, owner or not self.settings.shared)
+        suited = (c for c in listed if not (family and c.families) or family in c.families)
+        return [(choice.title, choice.name) for choice in suited]
 
 
 def visitor_of(request: gr.Request) -> str:

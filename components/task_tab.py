@@ -22,6 +22,11 @@ from components.studio import PRIVATE, Form, Studio, explained, is_owner, on, vi
 LORA_SLOTS = 4
 _SIZES = ("1024x1024", "1216x832", "832x1216", "1344x768", "768x1344", "768x768", "512x512")
 _DEMO_SIZES = ("64x64", "128x128")
+_PARTS = {
+    "vae": "VAE",
+    "text_encoder": "Text encoder (CLIP-L, Qwen3)",
+    "text_encoder_2": "Second text encoder (T5, CLIP-G)",
+}
 Updates = dict[Any, Any]  # by component
 
 
@@ -37,6 +42,7 @@ class TaskTab(ABC):
         self._studio, self.kind = studio, self.task.kind
         self._start = self._first_model()
         self.form: Form = {"unused": gr.State(self._start.pipeline.unused_options)}
+        self._family = gr.State(self._start.stack.family.name)
         self.fields = Fields(self.task, self.form)
         self._loras = [Fields(Lora, self.form, f"lora_{slot}_") for slot in range(LORA_SLOTS)]
         # A widget in a closed fold reports no change, so whoever fills the tab changes this.
@@ -103,7 +109,7 @@ class TaskTab(ABC):
 
     def _sizing_keys(self) -> list[str]:
         loras = [slot.key("source") for slot in self._loras]
-        return ["unused", "model", "vae", "base", "size", *self.advised, *loras]
+        return ["unused", "model", *_PARTS, "base", "size", *self.advised, *loras]
 
     def _prompt(self, label: str, placeholder: str) -> None:
         self.form["prompt"] = gr.Textbox(label=label, lines=2, placeholder=placeholder)
@@ -146,14 +152,14 @@ class TaskTab(ABC):
         fields, studio = self.fields, self._studio
         with gr.Accordion("Model and LoRAs", open=False):
             fields.model("model", studio, self.kind, "Model")
-            fields.model("vae", studio, "vae", "VAE", blank="The model's own")
+            for name, label in _PARTS.items():
+                fields.model(name, studio, name, label, self._family, blank="The model's own")
             info = "Supplies what a single-file model lacks."
             fields.model("base", studio, self.kind, "Base", blank="Automatic", info=info)
+            look = {"blank": "None", "min_width": 130}
             for number, slot in enumerate(self._loras, 1):
                 with gr.Row():
-                    slot.model(
-                        "source", studio, "lora", f"LoRA {number}", blank="None", min_width=130
-                    )
+                    slot.model("source", studio, "lora", f"LoRA {number}", self._family, **look)
                     slot.slider("weight", f"Weight {number}", info=None, min_width=130)
 
     def _batch_fold(self) -> None:
@@ -211,20 +217,20 @@ class TaskTab(ABC):
     def _follow_the_model(self) -> None:
         def adapt(values: Form, request: gr.Request) -> Any:
             try:
-                unused = self._chosen(values, request).pipeline.unused_options
+                chosen = self._chosen(values, request)
+                unused, family = chosen.pipeline.unused_options, chosen.stack.family.name
             except StudioError:  # the forecast says what is wrong with the model
-                unused = ()
-            return {self.form["unused"]: unused} | {
+                unused, family = (), None
+            return {self.form["unused"]: unused, self._family: family} | {
                 column: gr.update(visible=(name not in unused) == is_used)
                 for column, name, is_used in self._dependent
             }
 
         inputs = {name: self.form[name] for name in ("model", "base")}
         self._advise_on(self.fields.picked("model"))
-        if self._dependent:
-            triggers = [self.form["model"].change, self.form["base"].change, self.filled.change]
-            outputs = [self.form["unused"], *(column for column, _, _ in self._dependent)]
-            on(triggers, adapt, inputs, outputs, trigger_mode="always_last")
+        triggers = [self.form["model"].change, self.form["base"].change, self.filled.change]
+        outputs = [self.form["unused"], self._family, *(column for column, _, _ in self._dependent)]
+        on(triggers, adapt, inputs, outputs, trigger_mode="always_last")
 
 
 def _opened(path: str) -> tuple[str, bool, str]:

@@ -32,7 +32,7 @@ WRITTEN = {
     "via_host": ("no", "false", False),
     "virtual_gpus": ("2,1GiB", "[2, '1GiB']", (256 * MIB, 256 * MIB, GIB)),
     "demo": ("True", "1", True),
-    "models_dir": ("~", "'~'", Path.home()),
+    "models_dir": ("~", "'~'", (Path.home(),)),
     "depth_model": ("a/b", "'a/b'", "a/b"),
     "no_metadata": ("1", "true", True),
     "hang_seconds": ("30", "30", 30.0),
@@ -117,7 +117,7 @@ def test_the_file_is_the_flags_or_the_variables_or_the_default_one(tmp_path):
 def test_a_path_in_the_file_starts_from_the_files_folder(file):
     (file.parent / "models").mkdir()
     chosen = from_file(file, "models_dir = 'models'\ndata_dir = 'a'", {"data_dir": "b"})
-    assert (chosen.models_dir, chosen.data_dir) == (file.parent / "models", Path("b"))
+    assert (chosen.models_dir, chosen.data_dir) == ((file.parent / "models",), Path("b"))
 
 
 def test_a_file_as_notepad_saves_it(file):

@@ -33,7 +33,9 @@ def download_bytes(stack: Stack, parameters: Mapping[str, int]) -> int:
     """What a first job would fetch. For catalog models it is an estimate, made offline."""
     size = sum(source.sizes[file] for source, file in missing_files(stack.parts))
     for name, part in stack.networks.items():
-        if part.catalog_entry:
+        if part.catalog_entry and part.single_file:
+            size += part.file_bytes or 0
+        elif part.catalog_entry:
             entry = catalog.CATALOG[part.catalog_entry]
             in_files = parameters[name] + entry.unloaded_parameters.get(name, 0)
             size += _not_cached_bytes(entry, name, in_files)

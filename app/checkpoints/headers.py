@@ -1,4 +1,4 @@
-"""What a safetensors file holds, without its weights. The library checks that it is whole."""
+"""What a safetensors or GGUF file holds, without its weights, and whether it is whole."""
 
 import json
 import math
@@ -6,17 +6,19 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+import gguf
 from safetensors import SafetensorError, safe_open
 
 from app.checkpoints.sources import incomplete
 from app.errors import ModelError
+from app.requests import WEIGHT_SUFFIXES
 
 _UNREADABLE = "has no readable safetensors header"
 Shapes = dict[str, tuple[int, ...]]
 
 
 class Entry(NamedTuple):
-    dtype: str  # as safetensors names it
+    dtype: str  # as safetensors or GGUF names it
     shape: tuple[int, ...]
     start: int  # in the file
     end: int
@@ -27,11 +29,13 @@ def read_shapes(path: Path, owner: str | None = None) -> Shapes:
 
 
 def read_entries(path: Path, owner: str | None = None) -> dict[str, Entry]:
-    if path.suffix != ".safetensors":
+    if path.suffix.lower() not in WEIGHT_SUFFIXES:
         raise ModelError(
-            f"{path.name} is not a .safetensors file. Other formats can run code when opened, "
-            "so they are not loaded; convert it, or get its safetensors release."
+            f"{path.name} is not a .safetensors or .gguf file. Other formats can run code when "
+            "opened, so they are not loaded; convert it, or get its safetensors release."
         )
+    if path.suffix.lower() == ".gguf":
+        return _gguf_entries(path, owner or path.name)
     try:
         # "numpy" imports no torch, and names every dtype as long as no tensor is read.
         with safe_open(path, framework="numpy", backend="pread") as file:
@@ -49,6 +53,38 @@ def read_entries(path: Path, owner: str | None = None) -> dict[str, Entry]:
         entries[key] = Entry(dtype, shape, start, start + _size_bytes(dtype, shape))
         start = entries[key].end
     return entries
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """The notes that a trainer or a converter has left in a whole safetensors file."""
+    if path.suffix.lower() == ".gguf":
+        return {}
+    with safe_open(path, framework="numpy", backend="pread") as file:
+        return file.metadata() or {}
+
+
+def _gguf_entries(path: Path, owner: str) -> dict[str, Entry]:
+    try:
+        tensors = gguf.GGUFReader(path).tensors
+    except (OSError, ValueError, IndexError, KeyError, OverflowError) as error:
+        if "GGMLQuantizationType" in str(error):
+            raise ModelError(
+                f"{path.name} is a GGUF file with a type of quantisation that is not supported. "
+                "Use its Q8_0 or Q4_K release."
+            ) from None
+        fault = "is cut short" if "reshape" in str(error) else "has no readable GGUF header"
+        raise incomplete(owner, f"{path.name} {fault}") from None
+    if not tensors:
+        raise incomplete(owner, f"{path.name} is a GGUF file with no tensors")
+    return {
+        tensor.name: Entry(
+            tensor.tensor_type.name,
+            tuple(tensor.shape[::-1].tolist()),
+            tensor.data_offset,
+            tensor.data_offset + tensor.n_bytes,
+        )
+        for tensor in tensors
+    }
 
 
 def _size_bytes(dtype: str, shape: tuple[int, ...]) -> int:

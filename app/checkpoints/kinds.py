@@ -2,43 +2,105 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from app import catalog
-from app.checkpoints.headers import Shapes, read_shapes
+from app.checkpoints.contents import Held, networks_in
+from app.checkpoints.loras.keys import is_lora
+from app.checkpoints.loras.kinds import lora_families
 from app.checkpoints.sources import Source
+from app.checkpoints.stored import FP8, read_stored
+from app.checkpoints.unsupported import refuse_known
 from app.errors import ModelError
 from app.families import FAMILIES, family_of
+from app.families.family import DENOISER_PREFIX, Shapes
 
+# By component, the classes that may be given for it alone.
 _PART_CLASSES = {
-    "controlnet": ("FluxControlNetModel",),
-    "vae": tuple(name for family in FAMILIES for name in family.networks["vae"]),
+    "controlnet": {"FluxControlNetModel"},
+    **{
+        name: {own for family in FAMILIES for own in family.networks.get(name, ())}
+        for name in ("vae", "text_encoder", "text_encoder_2")
+    },
 }
 _TITLES = {
     **{kind: title for family in FAMILIES for kind, title in family.kinds.items()},
     "controlnet": "a Flux ControlNet",
     "vae": "a VAE",
+    "text_encoder": "a first text encoder (CLIP-L or Qwen3)",
+    "text_encoder_2": "a second text encoder (T5 or CLIP-G)",
     "depth": "a depth model",
     "lora": "a LoRA",
 }
 
 
-def kinds_of(source: Source) -> tuple[str, ...]:
-    """What it may be, the likeliest first. Empty if it is nothing that can be loaded."""
+class Identity(NamedTuple):
+    kinds: tuple[str, ...] = ()  # that it may be, the likeliest first; none if it cannot be loaded
+    families: tuple[str, ...] = ()  # that a part or a LoRA may serve; none if that is not known
+
+
+def identify(source: Source) -> Identity:
+    """Raises ModelError for what is known, but cannot be loaded."""
     if source.is_single_file:
-        return kinds_of_file(read_shapes(source.path(source.name)))
+        return identify_file(source.path(source.name))
     if "model_index.json" in source.sizes:
-        return _kinds_of_pipeline(source)
+        return Identity(_kinds_of_pipeline(source))
     if "config.json" in source.sizes:
-        found = source.read_json("config.json").get("_class_name")
-        return tuple(kind for kind, classes in _PART_CLASSES.items() if found in classes)
-    return ()
+        found = class_of(source.read_json("config.json"))
+        return _as_parts([(kind, found) for kind, own in _PART_CLASSES.items() if found in own])
+    return Identity()
 
 
-def kinds_of_file(shapes: Shapes) -> tuple[str, ...]:
-    if any(mark in key for key in shapes for mark in ("lora_", "lora.", ".lokr_")):
-        return ("lora",)
-    return tuple(kind for family in FAMILIES for kind in family.kinds_of_file(shapes))
+def identify_file(path: Path) -> Identity:
+    stored = read_stored(path)
+    shapes = {key: weight.shape for key, weight in stored.items()}
+    if is_lora(shapes):
+        return Identity(("lora",), lora_families(path.name, shapes))
+    held = held_in(path.name, shapes)
+    if any(network.component == "controlnet" for network in held):
+        return Identity(("controlnet",))
+    if kinds := tuple(kind for family in FAMILIES for kind in family.kinds_of_file(shapes)):
+        forms = {weight.form for weight in stored.values()} - {None, FP8}
+        if forms and any(network.component == "unet" for network in held):
+            raise ModelError(
+                f"{path.name} is SDXL quantised as {min(map(str, forms))}, which is supported only "
+                "for Flux. Use its fp16 release; --fp8 halves its memory."
+            )
+        return Identity(kinds)
+    is_lone = len({network.prefix for network in held}) == 1
+    if not is_lone or any(key.startswith(DENOISER_PREFIX) for key in shapes):
+        return Identity()
+    return _as_parts([(network.component, network.class_name) for network in held])
+
+
+def held_in(name: str, shapes: Shapes) -> list[Held]:
+    refuse_known(name, shapes)
+    try:
+        return networks_in(shapes)
+    except ModelError as error:
+        raise ModelError(str(error).replace("The model", name, 1)) from None
+    except (KeyError, ValueError, IndexError, ZeroDivisionError) as error:
+        fault = f"it lacks {error}" if isinstance(error, KeyError) else "a tensor has an odd shape"
+        raise ModelError(
+            f"{name} is incomplete, or a model of an unknown design: {fault}. Use another release."
+        ) from None
+
+
+def _as_parts(roles: Sequence[tuple[str, Any]]) -> Identity:
+    families = (
+        family.name
+        for family in FAMILIES
+        if any(class_name in family.networks.get(kind, ()) for kind, class_name in roles)
+    )
+    return Identity(tuple(kind for kind, _ in roles), tuple(families))
+
+
+def class_of(config: Mapping[str, Any]) -> Any:
+    """From the config.json of diffusers or of transformers."""
+    listed = config.get("architectures")
+    return str(
+        config.get("_class_name") or (listed[0] if isinstance(listed, list) and listed else "")
+    )
 
 
 def _kinds_of_pipeline(source: Source) -> tuple[str, ...]:
@@ -48,7 +110,15 @@ def _kinds_of_pipeline(source: Source) -> tuple[str, ...]:
         if all(found.get(name) in classes for name, classes in family.networks.items()):
             denoiser = source.read_json(f"{family.denoiser}/config.json")
             return (family.kind_of_folder(index.get("_class_name"), denoiser),)
-    return ()
+    if index.get("requires_aesthetics_score"):
+        raise ModelError(
+            f"{source.name} is the SDXL refiner, which is not supported. Use an SDXL base or "
+            "inpainting model."
+        )
+    raise ModelError(
+        f"{source.name} is not in a format that can be loaded: it is a {index.get('_class_name')} "
+        "with other networks than those of SDXL, FLUX.1 and FLUX.2 klein. Use one of those."
+    )
 
 
 def class_names(index: Mapping[str, Any]) -> dict[str, str]:
@@ -68,14 +138,6 @@ def accepted_kind(name: str, found: Sequence[str], wanted: Sequence[str]) -> str
             return kind
     what = f"is {_TITLES[found[0]]}, not" if found else "is not in a format that can be loaded as"
     titles = " or ".join(_TITLES[kind] for kind in wanted)
-    example = catalog.default(*wanted).name
-    raise ModelError(f"{name} {what} {titles}. Choose one in diffusers format, such as {example}.")
-
-
-def lora_shapes(path: Path) -> Shapes:
-    if not path.is_file():
-        raise ModelError(f"LoRA {path.name} was not found. Give the path of a .safetensors file.")
-    shapes = read_shapes(path)
-    if kinds_of_file(shapes) != ("lora",):
-        raise ModelError(f"{path.name} is not a LoRA. If it is a checkpoint, give it as the model.")
-    return shapes
+    examples = [entry.name for entry in catalog.CATALOG.values() if entry.kind in wanted]
+    remedy = f"Choose another, such as {examples[0]}." if examples else "Choose another."
+    raise ModelError(f"{name} {what} {titles}. {remedy}")

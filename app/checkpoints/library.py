@@ -1,17 +1,24 @@
 """The models that can be chosen by name: the catalog's, and those under ``--models-dir``."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import functools
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
 
 from app import catalog
-from app.checkpoints.headers import read_shapes
-from app.checkpoints.kinds import kinds_of, kinds_of_file
-from app.checkpoints.sources import folder_source, local_path, open_source
+from app.checkpoints import hub_loras, scanning
+from app.checkpoints.kinds import Identity, identify
+from app.checkpoints.loras.kinds import lora_families
+from app.checkpoints.scanning import Found, Verdict
+from app.checkpoints.sources import local_path, open_source
 from app.errors import StudioError
+from app.requests import WEIGHT_SUFFIXES
 from app.settings import Settings
 
-_MAX_DEPTH = 4
+# Of the files that are new, the largest. So the models are listed at once, and the LoRAs follow.
+_READ_AT_ONCE = 200
+_BATCH = 250
 
 
 @dataclass(frozen=True)
@@ -20,35 +27,87 @@ class Choice:
     kinds: tuple[str, ...]  # that it may be
     title: str
     reference: str
+    families: tuple[str, ...] = ()  # that a part or a LoRA may serve; none if that is not known
 
 
 class Library:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._settings, self._verdicts = settings, scanning.Verdicts()
+        self._lock = threading.RLock()
+        self._found: dict[str, Found] = {}  # by name, as are the next
+        self._read: dict[str, Verdict] = {}
+        self._offered: list[Choice] = []
         self.choices: list[Choice] = []
         self.scan()
+        listed = {choice.name for choice in self.choices}
+        self._offered = [_offered(name) for name in settings.offer if name not in listed]
+        self._list()
 
     def scan(self) -> None:
-        settings = self._settings
-        entries = [e for e in catalog.CATALOG.values() if e.demo == settings.demo]
-        choices = [Choice(e.name, (e.kind,), e.title, e.name) for e in entries]
-        if folder := settings.models_dir:
-            for path, kinds in _local_models(folder, _MAX_DEPTH):
-                name = path.relative_to(folder).as_posix()
+        """Looks at the folders anew. Many new files are left for ``read_all``."""
+        found: dict[str, Found] = {}
+        for number, folder in enumerate(self._settings.models_dir, 1):
+            for own in scanning.walk(folder):
+                # A name that is taken gets its folder's before it.
+                names = (f"{start}{own.name}" for start in ("", f"{folder.name}/", f"{number}/"))
+                name = next((name for name in names if name not in found), own.name)
                 name = f"./{name}" if catalog.find(name) else name
-                choices.append(Choice(name, kinds, name, str(path.absolute())))
-        for reference in settings.offer:
-            if reference not in (choice.name for choice in choices):
-                choices.append(_offered(reference))
-        self.choices = choices
+                found.setdefault(name, replace(own, name=name))
+        with self._lock:
+            self._verdicts.forget_others(self._settings.models_dir, found.values())
+            known = {name: self._verdicts.known(own) for name, own in found.items()}
+            self._found, self._read = found, {n: v for n, v in known.items() if v}
+            files = sorted((f for f in self._unread() if f.version), key=lambda f: f.version or ())
+            offer = self._settings.offer
+            first = [f for f in self._unread() if not f.version or f.name in offer]
+            self._take([*first, *files[-_READ_AT_ONCE:]])
+
+    def read_all(self) -> None:
+        while unread := self._unread():
+            self._take(unread[:_BATCH])
+
+    @property
+    def unread_count(self) -> int:
+        return len(self._unread())
+
+    @property
+    def unusable(self) -> dict[str, str]:
+        """By name, the files under ``--models-dir`` that cannot be used, with the reason."""
+        with self._lock:
+            return {name: v.refusal for name, v in sorted(self._read.items()) if not v.kinds}
+
+    @property
+    def own(self) -> list[Choice]:
+        """Those under ``--models-dir``."""
+        return [choice for choice in self.choices if choice.name in self._found]
 
     def of_kind(self, *kinds: str, owner: bool = True) -> list[Choice]:
         """In the order of ``kinds``. Visitors get what ``--offer`` names, or else all of them."""
         offer = set(() if owner else self._settings.offer)
         offered = [c for c in self.choices if not offer or {c.name, c.reference} & offer]
-        return list(dict.fromkeys(c for kind in kinds for c in offered if kind in c.kinds))
+        return list({c.name: c for kind in kinds for c in offered if kind in c.kinds}.values())
+
+    def named(self, name: str, kinds: Sequence[str], owner: bool) -> Choice | None:
+        """By what another tool calls it: with fewer folders or more, and perhaps no extension."""
+        wanted = _words(name)
+        if unread := [found for found in self._unread() if _words(found.name)[-1:] == wanted[-1:]]:
+            self._take(unread)
+
+        def agreement(choice: Choice) -> tuple[bool, int]:
+            pairs = zip(_words(choice.name)[::-1], wanted[::-1], strict=False)
+            return choice.name.endswith(name), sum(ours == theirs for ours, theirs in pairs)
+
+        alike = (c for c in self.of_kind(*kinds, owner=owner) if _words(c.name)[-1:] == wanted[-1:])
+        return max(alike, key=agreement, default=None)
+
+    def lone_files(self, component: str) -> list[Path]:
+        self.read_all()
+        return [Path(choice.reference) for choice in self.own if component in choice.kinds]
 
     def reference(self, name: str) -> str:
+        """A file that cannot be used has one too, so that choosing it gives the true reason."""
+        if found := self._found.get(name):
+            return found.path
         return next((choice.reference for choice in self.choices if choice.name == name), name)
 
     def public_name(self, reference: str) -> str:
@@ -56,33 +115,47 @@ class Library:
         for choice in self.choices:
             if reference in (choice.reference, choice.name):
                 return choice.name
+        if name := next((f.name for f in self._found.values() if f.path == reference), None):
+            return name
         path = local_path(reference)
         return path.resolve().name if path.is_absolute() or path.exists() else reference
 
+    def _unread(self) -> list[Found]:
+        with self._lock:
+            return [found for name, found in self._found.items() if name not in self._read]
 
-def _local_models(folder: Path, depth: int) -> Iterator[tuple[Path, tuple[str, ...]]]:
-    try:
-        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    except OSError:
-        return
-    for path in paths:
-        try:
-            if path.suffix == ".safetensors" and path.is_file():
-                kinds = kinds_of_file(read_shapes(path))
-            else:
-                kinds = kinds_of(folder_source(path.name, path)) if path.is_dir() else ()
-        except (StudioError, OSError):
-            continue  # one damaged file must not hide the rest
-        if kinds:
-            yield path, kinds
-        elif depth > 1 and path.is_dir() and not (path / "model_index.json").exists():
-            yield from _local_models(path, depth - 1)
+    def _take(self, unread: Iterable[Found]) -> None:
+        verdicts = [(found, self._verdicts.read(found)) for found in unread]
+        with self._lock:
+            self._read |= {f.name: v for f, v in verdicts if self._found.get(f.name) == f}
+            self._verdicts.save()
+            self._list()
+
+    def _list(self) -> None:
+        entries = (e for e in catalog.CATALOG.values() if e.demo == self._settings.demo)
+        choices = [Choice(e.name, (e.kind,), e.title, e.name) for e in entries]
+        for name, found in self._found.items():
+            if (verdict := self._read.get(name)) and verdict.kinds:
+                choices.append(Choice(name, verdict.kinds, name, found.path, verdict.families))
+        self.choices = [*choices, *self._offered]
+
+
+@functools.lru_cache(maxsize=2**15)
+def _words(name: str) -> tuple[str, ...]:
+    path = PurePosixPath(name.replace("\\", "/").lower())
+    return (*path.parts[:-1], path.stem) if path.suffix in WEIGHT_SUFFIXES else path.parts
 
 
 def _offered(reference: str) -> Choice:
     if entry := catalog.find(reference):
         return Choice(entry.name, (entry.kind,), entry.title, reference)
-    source = open_source(reference)
-    if not (kinds := kinds_of(source)):
-        raise StudioError(f"--offer: {source.name} is not a model that Shard Studio can load.")
-    return Choice(source.name, kinds, source.name, reference)
+    is_hub_id = hub_loras.is_hub_id(reference)
+    name, identity = reference, Identity()
+    if not (is_hub_id and reference.count("/") > 1):  # which names one file of a repository
+        source = open_source(reference)
+        name, identity = source.name, identify(source)
+    if is_hub_id and not identity.kinds:
+        identity = Identity(("lora",), lora_families(name, hub_loras.lora_shapes(reference)))
+    if not identity.kinds:
+        raise StudioError(f"--offer: {name} is not a model that Shard Studio can load.")
+    return Choice(name, identity.kinds, name, reference, identity.families)

@@ -1,12 +1,13 @@
 """From the names that a user gives to a Stack. Only configuration files are downloaded."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import Any, Self
 
 from app import catalog
-from app.checkpoints.headers import read_shapes
-from app.checkpoints.kinds import accepted_kind, class_names, kinds_of
+from app.checkpoints import single_files
+from app.checkpoints.headers import read_metadata
+from app.checkpoints.kinds import accepted_kind, class_names, class_of, identify
 from app.checkpoints.sources import Source, open_source
 from app.checkpoints.stack import Part, Stack
 from app.checkpoints.variants import weight_files
@@ -15,7 +16,8 @@ from app.families import FAMILIES, Family, family_of
 
 _MODEL_KINDS = tuple(kind for family in FAMILIES for kind in family.kinds)
 _HELPER_SUFFIXES = (".json", ".txt", ".model", ".jinja")
-_QUANTISED_SUFFIXES = (".scale_weight", ".weight_scale", ".absmax")
+# The components that may be given alone, with the words for each.
+PARTS = {"text_encoder": "text encoder", "text_encoder_2": "second text encoder", "vae": "VAE"}
 
 
 @dataclass(frozen=True)
@@ -27,16 +29,36 @@ class Selection:
     vae: str | None = None
     base: str | None = None
     kinds: tuple[str, ...] = _MODEL_KINDS  # that the model may be
+    text_encoder: str | None = None
+    text_encoder_2: str | None = None
+
+    @property
+    def parts(self) -> dict[str, str]:
+        """By component, those that replace the model's own."""
+        return {name: getattr(self, name) for name in PARTS if getattr(self, name)}
+
+    def with_parts(self, parts: Mapping[str, Any]) -> Self:
+        return replace(self, **parts)
 
 
 def describe(selection: Selection) -> Stack:
     """Enough to plan with. Catalog models need no connection and no token."""
+    return _checked(unchecked(selection))
+
+
+def unchecked(selection: Selection) -> Stack:
+    """As ``describe`` gives it, whether or not its parts suit each other."""
     return _StackReader(offline=True, prefer_half=True).stack(selection)
 
 
 def resolve(selection: Selection, *, prefer_half: bool = True) -> Stack:
     """Enough to load: every part has its files, though they may not be downloaded yet."""
-    return _StackReader(offline=False, prefer_half=prefer_half).stack(selection)
+    return _checked(_StackReader(offline=False, prefer_half=prefer_half).stack(selection))
+
+
+def _checked(stack: Stack) -> Stack:
+    stack.family.check(stack.configs)
+    return stack
 
 
 @dataclass(frozen=True)
@@ -46,37 +68,41 @@ class _StackReader:
 
     def stack(self, selection: Selection) -> Stack:
         entry = catalog.find(selection.model)
-        vae = selection.vae or (entry.vae if entry else None)
-        stack = self._model(selection.model, selection.kinds, selection.base, ["vae"] * bool(vae))
+        parts = ({"vae": entry.vae} if entry and entry.vae else {}) | selection.parts
+        stack = self._model(selection.model, selection.kinds, selection.base, parts)
         family, networks = stack.family, dict(stack.networks)
-        if vae:
-            networks["vae"] = self._lone_network("vae", vae)
-            if networks["vae"].class_name not in family.networks["vae"]:
-                raise ModelError(f"That VAE is not one for {family.title}. Use the model's own.")
+        for name, reference in parts.items():
+            if name not in networks:
+                raise ModelError(f"{family.title} has no {PARTS[name]}. Leave it out.")
+            networks[name] = self._lone_network(name, reference, _template(stack, name))
+            if networks[name].class_name not in family.networks[name]:
+                raise ModelError(
+                    f"That {PARTS[name]} is not one for {family.title}. Use the model's own."
+                )
         if selection.controlnets and not family.takes_controlnets:
             raise ModelError(
                 f"{family.title} takes no ControlNet. Leave the control out, or choose a FLUX.1 "
                 "model."
             )
+        rope = networks[family.denoiser].config.get("axes_dims_rope")
+        template = Part("FluxControlNetModel", {"axes_dims_rope": rope} if rope else {})
         for index, reference in enumerate(selection.controlnets):
             name = "controlnet_2" if index else "controlnet"
-            networks[name] = self._lone_network("controlnet", reference)
+            networks[name] = self._lone_network("controlnet", reference, template)
         for name, part in networks.items():
             class_name, config = family.as_loaded(name, part.class_name, part.config)
             networks[name] = replace(part, class_name=class_name, config=config)
-        stack = replace(stack, networks=networks)
-        family.check(stack.configs)
-        return stack
+        return replace(stack, networks=networks)
 
-    def _open(self, reference: str, wanted: Sequence[str]) -> tuple[str, Source | dict[str, Part]]:
-        """The kind that it serves as, and its files, or else the catalog's networks."""
+    def _open(self, reference: str, wanted: Sequence[str]) -> tuple[str, Source | catalog.Entry]:
+        """The kind that it serves as, and its files, unless the catalog's entry is enough."""
         entry = catalog.find(reference)
         if entry:
             kind = accepted_kind(entry.name, [entry.kind], wanted)
-            if entry.architecture and self.offline:
-                return kind, _catalog_networks(entry)
+            if entry.files or (entry.architecture and self.offline):
+                return kind, entry
         source = open_source(entry.repo if entry else reference)
-        return accepted_kind(source.name, kinds_of(source), wanted), source
+        return accepted_kind(source.name, identify(source).kinds, wanted), source
 
     def _model(
         self, reference: str, wanted: Sequence[str], base: str | None, replaced: Collection[str]
@@ -84,9 +110,8 @@ class _StackReader:
         kind, source = self._open(reference, wanted)
         family = family_of(kind)
         assert family is not None
-        if isinstance(source, dict):
-            helpers = {name: Part("") for name in (*family.tokenizers, "scheduler")}
-            return Stack(family, kind, source, helpers, 1024, dict(family.catalog_options))
+        if isinstance(source, catalog.Entry):
+            return replace(self._of_entry(family, source, replaced), kind=kind)
         if source.is_single_file:
             return replace(self._single_file(family, source, base, replaced), kind=kind)
         index = source.read_json("model_index.json")
@@ -102,39 +127,84 @@ class _StackReader:
         options = {name: index[name] for name in family.pipeline_options if name in index}
         return Stack(family, kind, networks, helpers, size, options)
 
+    def _of_entry(self, family: Family, entry: catalog.Entry, replaced: Collection[str]) -> Stack:
+        stack = _catalog_stack(family, entry)
+        if not entry.files:
+            return stack
+        networks = dict(stack.networks)
+        for name in entry.files.keys() - set(replaced):
+            file = entry.files[name]
+            networks[name] = single_files.catalog_file(name, file, networks[name], self.offline)
+        base = catalog.default(entry.kind).name
+        helpers = single_files.open_helpers(family, stack.configs, base, self.offline)
+        return replace(stack, networks=networks, helpers=helpers)
+
     def _single_file(
         self, family: Family, source: Source, base: str | None, replaced: Collection[str]
     ) -> Stack:
-        """The base model, with the networks that the file holds in place of its own."""
-        shapes = read_shapes(source.path(source.name))
-        if any(key.endswith(_QUANTISED_SUFFIXES) for key in shapes):
-            raise ModelError(
-                f"{source.name} is quantised with scales, which is not supported. Use its bf16 or "
-                "plain fp8 release; --fp8 saves the same memory."
-            )
-        base = base or family.default_base(shapes)
-        if Path(base).suffix == ".safetensors":
-            raise ModelError("base must be a diffusers folder or Hub id, not another single file.")
-        stack = self._model(base, tuple(family.kinds), None, {family.denoiser, *replaced})
+        """The networks that the file holds. A base gives the others, and their settings."""
+        shapes, usual = single_files.file_shapes(source), None
+        held = {
+            name: network
+            for name, network in single_files.networks_of(source).items()
+            if network.class_name in family.networks.get(name, ())
+        }
+        lacking = [name for name in family.networks if name not in {*held, *replaced}]
+        if base or lacking or not family.open_tokenizers:
+            stack = self._base(family, base or family.default_base(shapes), source, lacking)
+        else:
+            usual = family.default_base(shapes)
+            stack = _catalog_stack(family, catalog.CATALOG[usual])
         networks = dict(stack.networks)
-        for name, changes in family.networks_in_file(shapes).items():
-            networks[name] = replace(
-                networks[name],
-                config={**networks[name].config, **changes},
-                source=source,
-                files=tuple(source.sizes),
-                single_file=True,
-            )
-        return replace(stack, networks=networks)
+        for name, network in held.items():
+            networks[name] = single_files.part_in_file(source, network, _template(stack, name))
+        stack = replace(stack, networks=networks)
+        helpers = dict(stack.helpers)
+        if usual:
+            helpers |= single_files.open_helpers(family, stack.configs, usual, self.offline)
+        asked = family.scheduler_in_file(shapes, read_metadata(source.path(source.name)))
+        scheduler = helpers["scheduler"]
+        helpers["scheduler"] = replace(scheduler, config={**scheduler.config, **asked})
+        return replace(stack, helpers=helpers)
 
-    def _lone_network(self, kind: str, reference: str) -> Part:
+    def _base(self, family: Family, base: str, file: Source, lacking: Sequence[str]) -> Stack:
+        if not catalog.find(base) and open_source(base).is_single_file:
+            raise ModelError("base must be a diffusers folder or Hub id, not another single file.")
+        replaced = family.networks.keys() - set(lacking)
+        try:
+            return self._model(base, tuple(family.kinds), None, replaced)
+        except ModelError as error:
+            if not (lacking and catalog.find(base)):
+                raise
+            words = " or ".join(PARTS[name] for name in lacking)
+            raise ModelError(
+                f"{file.name} holds no {words}. Put what it lacks under --models-dir, or else its "
+                f"base must supply that: {error}"
+            ) from None
+
+    def _lone_network(self, kind: str, reference: str, template: Part) -> Part:
         _, source = self._open(reference, [kind])
-        if isinstance(source, dict):
-            return source[kind]
+        if isinstance(source, catalog.Entry):
+            return _catalog_networks(source)[kind]
+        if source.is_single_file:
+            held = single_files.networks_of(source)[kind]
+            return single_files.part_in_file(source, held, template)
         config = source.read_json("config.json")
-        return Part(
-            config["_class_name"], config, source, weight_files(source, "", self.prefer_half)
-        )
+        return Part(class_of(config), config, source, weight_files(source, "", self.prefer_half))
+
+
+def _template(stack: Stack, component: str) -> Part:
+    """The model's own part, unless that is a tiny VAE, whose settings suit no other."""
+    own = stack.networks[component]
+    if own.class_name != "AutoencoderTiny":
+        return own
+    return _catalog_networks(catalog.default(stack.kind))[component]
+
+
+def _catalog_stack(family: Family, entry: catalog.Entry) -> Stack:
+    helpers = {name: Part("") for name in (*family.tokenizers, "scheduler")}
+    options = dict(family.catalog_options)
+    return Stack(family, entry.kind, _catalog_networks(entry), helpers, 1024, options)
 
 
 def _catalog_networks(entry: catalog.Entry) -> dict[str, Part]:

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from app.checkpoints.packing import Packing
 from app.checkpoints.sources import Source
+from app.checkpoints.stored import Stored, read_stored
 from app.families import Family
 from app.families.family import Configs, controlnets, vae_scale
 
@@ -17,8 +19,27 @@ class Part:
     config: Mapping[str, Any] = field(default_factory=dict)
     source: Source | None = None  # None for an architecture alone, which loads as random weights
     files: tuple[str, ...] = ()
-    single_file: bool = False  # the tensors have their original names, not diffusers'
+    single_file: bool = False  # it has no configuration of its own, and may hold other networks
     catalog_entry: str | None = None  # where an architecture alone would get its files
+    prefix: str = ""  # of its tensors' names in a single file
+    packing: Packing | None = None
+    file_bytes: int | None = None  # of its own tensors in a single file
+
+    @property
+    def name(self) -> str:
+        """For a message."""
+        assert self.source is not None
+        return self.files[0].rpartition("/")[2] if self.single_file else self.source.name
+
+    def stored(self) -> dict[str, Stored]:
+        """Its weights, without the prefix. The files are downloaded if need be."""
+        assert self.source is not None
+        return {
+            key.removeprefix(self.prefix): weight
+            for file in self.files
+            for key, weight in read_stored(self.source.path(file), self.name).items()
+            if key.startswith(self.prefix)
+        }
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import huggingface_hub
 
 from app import __version__, monitor, ram
 from app.builds import Build
+from app.checkpoints.library import Library
 from app.commands.demo_checks import Line, demo_checks
 from app.engine import hosts
 from app.engine.measurements import Measurements
@@ -22,7 +23,7 @@ from app.protocol import Update
 from app.settings import Hardware, Settings, log_file
 from app.units import memory_text
 
-_PACKAGES = ("diffusers", "transformers", "accelerate", "peft", "gradio")
+_PACKAGES = ("diffusers", "transformers", "accelerate", "gguf", "gradio")
 
 
 def run(options: Namespace, settings: Settings) -> int:
@@ -63,6 +64,8 @@ def _report(settings: Settings, host: Host, build: Build) -> Iterator[Line]:
         "",
     ):
         yield text, True
+    if settings.models_dir:
+        yield from ((text, True) for text in _models(Library(settings)))
     if host.fault:
         yield host.fault, False
         return
@@ -81,6 +84,15 @@ def _report(settings: Settings, host: Host, build: Build) -> Iterator[Line]:
         yield from _collectives(measurements, host, hardware)
     yield "", True
     yield from demo_checks(replace(settings, hardware=hardware), measurements.applied_to(host))
+
+
+def _models(library: Library) -> Iterator[str]:
+    library.read_all()
+    yield f"Models folders: {len(library.own)} usable, {len(library.unusable)} not"
+    for name, reason in library.unusable.items():
+        # A file's name may hold a terminal's control characters.
+        yield "".join(c if c.isprintable() else "?" for c in f"  {name}: {reason}")
+    yield ""
 
 
 def _faults(updates: list[Update]) -> Iterator[Line]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from app.checkpoints import hub_loras
 from app.checkpoints.library import Choice
 from app.engine import history, plans
 from app.engine.control_maps import ControlMaps
@@ -16,6 +17,7 @@ from app.engine.fair_queue import FairQueue
 from app.engine.fleet import Fleet
 from app.engine.job import OWNER, Job
 from app.engine.lora_copies import LoraCopies
+from app.engine.loras import RequestLoras
 from app.engine.processes import Abandoned, WorkerFailed, Workers, ignore
 from app.engine.resolve import Chosen, Resolved, Resolver
 from app.errors import BadInput, DoesNotFit, StudioError, without_secrets
@@ -33,11 +35,11 @@ class Engine:
         """``pictures`` is how many will ever be wanted, if known; it spares idle replicas."""
         host.selected(settings.hardware)
         self.settings, self.hardware = settings, settings.hardware
-        self.resolver = Resolver(settings)
+        self.resolver = Resolver(settings, virtual=host.backend == "vgpu")
         self.control_maps = ControlMaps(settings)
         self.last_done: Done | None = None
         self._changed = threading.Condition()
-        self.fleet = Fleet(settings, host, self._changed, pictures)
+        self.fleet = Fleet(settings, host, self._changed, pictures, self.resolver.check_files)
         self._lora_copies = LoraCopies()
         self._queue = FairQueue[Job]()
         self._upcoming: list[Job] | None = None
@@ -62,20 +64,16 @@ class Engine:
         resolved = self.resolver.resolve(request, visitor == OWNER, make_map)
         resolved.pipeline.check_job(resolved.inputs)
         folder = folder or history.folder_of(self.settings.data_dir, visitor)
-        loras = self._lora_copies.take(resolved.inputs.loras)
-        inputs, work = (
-            replace(resolved.inputs, loras=loras),
-            replace(resolved.work, previews=previews),
-        )
-        resolved = replace(resolved, inputs=inputs, work=work)
-        job = Job(resolved, self.hardware, visitor, folder, previews)
+        copies = self._lora_copies.take(self._lora_files(resolved.loras, update))
+        resolved = replace(resolved, work=replace(resolved.work, previews=previews))
+        job = Job(resolved, self.hardware, visitor, folder, previews, copies)
         for text in resolved.notices:
             job.emit(Notice(text))
         with self._changed:
             try:
                 self._check_room(visitor)
             except BadInput:
-                self._lora_copies.release(loras)
+                self._lora_copies.release(copies.values())
                 raise
             self._queue.add(job)
             self._notify()
@@ -156,6 +154,12 @@ class Engine:
         self._scheduler.join(timeout=10)
         self._lora_copies.close()
 
+    def _lora_files(self, loras: RequestLoras, update: Callable[[Update], None]) -> dict[str, Path]:
+        """By source. Those on the Hub are downloaded first."""
+        self.fleet.download([hub_loras.lora_part(source) for source in loras.on_the_hub], update)
+        files = {source: Path(source) for source in loras.sources}
+        return files | {source: hub_loras.fetched(source) for source in loras.on_the_hub}
+
     def _check_room(self, visitor: str) -> None:
         limits = self.settings.limits
         if len(self.jobs()) >= limits.max_queue:
@@ -202,7 +206,8 @@ class Engine:
                 if not (job.placed and job.placed[0].usable):
                     return job
                 deployment, plan = job.placed
-                picture = InFlight(plan.most_in_flight, (job.resolved.inputs.loras, plan.tile_vae))
+                loras = job.inputs(job.pending[0]).loras
+                picture = InFlight(plan.most_in_flight, (loras, plan.tile_vae))
                 if (group := deployment.free_group(picture)) is None:
                     self._changed.wait()
                     continue
@@ -227,7 +232,7 @@ class Engine:
             job.emit(replace(update, picture=index) if isinstance(update, Progress) else update)
 
         prompt, seed = job.picture(index)
-        task = Draw(job.resolved.inputs, prompt, seed, plan.tile_vae, job.previews)
+        task = Draw(job.inputs(index), prompt, seed, plan.tile_vae, job.previews)
         try:
             try:
                 answers = group.run(task, relay, lambda: job.outcome is not None)
@@ -323,7 +328,7 @@ class Engine:
                 )
                 self.last_done = job.outcome
             self._queue.remove(job)
-            self._lora_copies.release(job.resolved.inputs.loras)
+            self._lora_copies.release(job.lora_copies.values())
             job.emit(job.outcome)
         self._notify()
 

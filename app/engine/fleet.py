@@ -4,16 +4,16 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from app.checkpoints import Stack, resolve
+from app.checkpoints import Part, Stack, resolve
 from app.checkpoints.download import missing_files
 from app.engine import card_sharing, hosts, plans, profiles
 from app.engine.deployment import Deployment
 from app.engine.job import Job
 from app.engine.measurements import Measurements
 from app.engine.processes import Abandoned, ask_once, never
-from app.events import Progress
+from app.events import Notice, Progress
 from app.planning import Host, Plan, Planner, Workload
-from app.protocol import Fetch
+from app.protocol import Fetch, Update
 from app.settings import Hardware, Settings
 
 _RETRY_SHARE = 0.9  # of what was planned for a card that ran out of memory
@@ -31,14 +31,15 @@ class Fleet:
     """One thread places jobs. ``changed`` is the engine's lock, and guards ``deployments``."""
 
     def __init__(
-        self, settings: Settings, host: Host, changed: threading.Condition, pictures: int | None
+        self,
+        settings: Settings,
+        host: Host,
+        changed: threading.Condition,
+        pictures: int | None,
+        check_files: Callable[[Stack], list[str]],
     ) -> None:
-        self._settings, self._host, self._changed, self._pictures = (
-            settings,
-            host,
-            changed,
-            pictures,
-        )
+        self._settings, self._host, self._changed = settings, host, changed
+        self._pictures, self._check_files = pictures, check_files
         self.deployments: list[Deployment] = []
         self.measurements = Measurements(host, settings.hang_seconds)
         self._ceiling_bytes: dict[int, int] = {}  # by card, since it ran out of memory
@@ -71,7 +72,7 @@ class Fleet:
         """A deployment that can run the job, loading one if need be, and the job's plan on it."""
         hardware, measurements = job.hardware, self.measurements
         job.emit(Progress("Planning"))
-        stack = resolve(job.resolved.selection, prefer_half=hardware.dtype != "float32")
+        stack = self._stack(job)
         if measurements.are_missing(hardware) and measurements.decide_the_plan(hardware):
             job.emit(Progress("Measuring the GPUs"))
             self._drain(list(self.deployments), unwanted)  # they have other hardware settings
@@ -83,7 +84,10 @@ class Fleet:
                 return reused
             planner = self.planner(stack, job.resolved.work, hardware, unwanted=unwanted)
             plan = job.attempt = planner.plan()
-            self._download(job, stack, unwanted)  # first, so that its failure unloads nothing
+            # First, so that its failure unloads nothing. The new files are planned as they are.
+            if self.download(stack.parts, job.emit, unwanted):
+                stack = self._stack(job)
+                continue
             if self._make_room(job, stack, plan, unwanted):
                 continue
             with measurements.self_test(plan.collective_groups, hardware, job.emit):
@@ -121,10 +125,24 @@ class Fleet:
                 others = [other for other in self.deployments if other is not loaded]
                 loaded.share(card_sharing.share_of(loaded, others))
 
-    def _download(self, job: Job, stack: Stack, unwanted: Callable[[], bool]) -> None:
-        if missing_files(parts := stack.parts):
-            virtual = self._host.backend == "vgpu"
-            ask_once(Fetch(parts), self._settings.hang_seconds, job.emit, unwanted, virtual=virtual)
+    def download(
+        self,
+        parts: Sequence[Part],
+        update: Callable[[Update], None],
+        unwanted: Callable[[], bool] = never,
+    ) -> bool:
+        """Whether anything was missing."""
+        if not missing_files(parts):
+            return False
+        seconds, virtual = self._settings.hang_seconds, self._host.backend == "vgpu"
+        ask_once(Fetch(tuple(parts)), seconds, update, unwanted, virtual=virtual)
+        return True
+
+    def _stack(self, job: Job) -> Stack:
+        stack = resolve(job.resolved.selection, prefer_half=job.hardware.dtype != "float32")
+        for text in self._check_files(stack):
+            job.emit(Notice(text))
+        return stack
 
     def _reuse(self, job: Job, stack: Stack) -> tuple[Deployment, Plan] | None:
         for loaded in list(self.deployments):

@@ -4,6 +4,7 @@ import errno
 import itertools
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
@@ -23,15 +24,15 @@ def folder_of(data_dir: Path, visitor: str) -> Path:
 
 def record_of(job: Job, index: int, plan: Plan, public_name: Callable[[str], str]) -> Record:
     resolved = job.resolved
-    record = records.record_of(
-        resolved.request, *job.picture(index), resolved.inputs.size, public_name
-    )
+    request = replace(resolved.request, loras=job.loras(index))
+    record = records.record_of(request, *job.picture(index), resolved.inputs.size, public_name)
     record["run"] = {
         "strategy": plan.strategy,
         "dtypes": plan.dtypes,
         "tile_vae": plan.tile_vae,
         "fp8": job.hardware.fp8,
         "block_cache": job.hardware.block_cache,
+        "parts": dict(resolved.found),
     }
     return record
 

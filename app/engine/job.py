@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +12,8 @@ from PIL import Image
 
 from app.engine.resolve import Resolved
 from app.events import Ending, Event, Notice, Progress
+from app.prepared import Prepared
+from app.requests import Lora
 from app.settings import Hardware
 
 if TYPE_CHECKING:
@@ -25,8 +27,15 @@ class Job:
     """Callers use ``events`` and ``poll``. The rest is the engine's, under the engine's lock."""
 
     def __init__(
-        self, resolved: Resolved, hardware: Hardware, visitor: str, folder: Path, previews: bool
+        self,
+        resolved: Resolved,
+        hardware: Hardware,
+        visitor: str,
+        folder: Path,
+        previews: bool,
+        lora_copies: Mapping[str, Path],
     ) -> None:
+        self.lora_copies = lora_copies  # by source
         self.resolved, self.hardware, self.visitor = resolved, hardware, visitor
         self.folder, self.previews = folder, previews
         self.pending = deque(range(resolved.request.pictures))
@@ -55,6 +64,14 @@ class Job:
         request = self.resolved.request
         prompt, offset = divmod(index, request.count)
         return request.prompts[prompt], (request.seed or 0) + offset
+
+    def loras(self, index: int) -> tuple[Lora, ...]:
+        """A picture's: the request's own, and those that its prompt named."""
+        return self.resolved.loras.by_prompt[index // self.resolved.request.count]
+
+    def inputs(self, index: int) -> Prepared:
+        copies = (replace(o, source=str(self.lora_copies[o.source])) for o in self.loras(index))
+        return replace(self.resolved.inputs, loras=tuple(copies))
 
     def finish(self, drawn: Image.Image) -> Image.Image:
         resolved = self.resolved

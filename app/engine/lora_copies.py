@@ -5,13 +5,12 @@ import shutil
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from app.checkpoints.headers import read_shapes
+from app.checkpoints.loras.keys import peft_config
 from app.errors import BadInput, StudioError
-from app.requests import Lora
 
 
 class LoraCopies:
@@ -22,25 +21,26 @@ class LoraCopies:
         self._users: Counter[Path] = Counter()
         self._copying, self._counting = threading.Lock(), threading.Lock()
 
-    def take(self, loras: Sequence[Lora]) -> tuple[Lora, ...]:
-        taken: list[Lora] = []
+    def take(self, files: Mapping[str, Path]) -> dict[str, Path]:
+        """Each file's copy, by the same key."""
+        taken: dict[str, Path] = {}
         try:
-            for lora in loras:
-                taken.append(replace(lora, source=str(self._take(Path(lora.source)))))
+            for key, file in files.items():
+                taken[key] = self._take(file)
         except OSError as error:
-            self.release(taken)
+            self.release(taken.values())
             raise StudioError(
-                f"LoRA {Path(lora.source).name} could not be copied to the temporary folder: "
+                f"LoRA {file.name} could not be copied to the temporary folder: "
                 f"{error.strerror}. Free some space there, or point TMPDIR elsewhere."
             ) from None
         except BaseException:
-            self.release(taken)
+            self.release(taken.values())
             raise
-        return tuple(taken)
+        return taken
 
-    def release(self, copies: Iterable[Lora]) -> None:
+    def release(self, copies: Iterable[Path]) -> None:
         with self._counting:
-            for path in (Path(lora.source) for lora in copies):
+            for path in copies:
                 self._users[path] -= 1
                 if not self._users[path]:
                     del self._users[path]
@@ -61,11 +61,13 @@ class LoraCopies:
                 if not copy.exists():
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(source, copy)
+                    if config := peft_config(source):
+                        shutil.copyfile(config, copy.with_name(config.name))
                     if _version(source) != version:
                         raise BadInput(f"LoRA {source.name} is being written. Try again shortly.")
                     read_shapes(copy)
             except BaseException:
-                self.release([Lora(str(copy))])
+                self.release([copy])
                 raise
         return copy
 

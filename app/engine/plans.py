@@ -67,7 +67,7 @@ def outcome(planner: Planner) -> Plan | str:
 
 
 def download_size(planner: Planner) -> int:
-    return download_bytes(planner.stack, planner.parameters)
+    return download_bytes(planner.stack, planner.parameters) + planner.work.lora_download_bytes
 
 
 def as_json(planner: Planner, plan: Plan | str) -> dict[str, Any]:

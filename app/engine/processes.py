@@ -26,7 +26,7 @@ _LAST_WORDS_SECONDS = 1.0
 _PRELOADED = [
     "diffusers.pipelines.flux.pipeline_flux_controlnet",
     "diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl_inpaint",
-    "peft",
+    "gguf",
     "pydantic_settings",
     "tomlkit",
 ]

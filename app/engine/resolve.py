@@ -1,27 +1,29 @@
 """Completes a request: who may use which model, the limits, and then its pipeline's own steps."""
 
+import functools
+import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from app import catalog, pipelines
-from app.checkpoints import Selection, Stack, describe
-from app.checkpoints.headers import Shapes
-from app.checkpoints.kinds import lora_shapes
+from app import catalog, emphasis, pipelines
+from app.checkpoints import Selection, Stack, describe, hub_loras
+from app.checkpoints.discovery import found_parts
 from app.checkpoints.library import Choice, Library
-from app.checkpoints.lora_sizes import lora_sizes
+from app.checkpoints.resolve import PARTS
 from app.checkpoints.sources import local_path
+from app.engine.layouts import Layouts
+from app.engine.loras import MOST_LORAS, RequestLoras, loras_of
 from app.errors import BadInput
 from app.imaging.control import Size
 from app.pipelines.pipeline import MakeMap, Pipeline
 from app.planning import Workload
 from app.prepared import Prepared
-from app.requests import MAX_SEED, Lora, Request
+from app.requests import MAX_SEED, WEIGHT_SUFFIXES, Request
 from app.settings import Settings
 
-_MOST_LORAS = 8
+_MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Chosen:
     selection: Selection
     stack: Stack
     pipeline: Pipeline[Any, Any]
+    found: Mapping[str, str]  # by component, the names of the files that complete its model
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,15 @@ class Resolved(Chosen):
 
     inputs: Prepared
     work: Workload
+    loras: RequestLoras
     notices: tuple[str, ...]
 
 
 class Resolver:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, virtual: bool = False) -> None:
+        """On ``virtual`` GPUs, its helper processes start as their workers do."""
         self.settings = settings
+        self._layouts = Layouts(virtual or bool(settings.virtual_gpus))
         self.library = Library(settings)
 
     def choices(self, task_or_kind: str, owner: bool) -> list[Choice]:
@@ -58,16 +64,24 @@ class Resolver:
     def reference(self, name: str | None, task_or_kind: str, owner: bool) -> str:
         """A visitor's text is only looked up in a list; it never reaches the disk or the Hub."""
         listed = self.choices(task_or_kind, owner)
+        kinds = pipelines.kinds_of(task_or_kind) or (task_or_kind,)
         if not name:
-            kinds = pipelines.kinds_of(task_or_kind) or (task_or_kind,)
             default = catalog.default(*kinds, demo=self.settings.demo).name
             names = [choice.name for choice in listed]
             name = default if owner or default in names or not names else names[0]
-        if owner:
-            return self.library.reference(name)
         if choice := next((choice for choice in listed if choice.name == name), None):
             return choice.reference
-        offered = ", ".join(choice.name for choice in listed) or "none"
+        if owner and (reference := self.library.reference(name)) != name:
+            return reference
+        # As other tools name a file: without the folder of its kind.
+        is_file_name = name.lower().endswith(WEIGHT_SUFFIXES) and not (owner and _is_path(name))
+        choice = self.library.named(name, kinds, owner) if is_file_name else None
+        if choice and f"/{choice.name}".endswith(f"/{name}"):
+            return choice.reference
+        if owner:
+            return name
+        offered = ", ".join(choice.name for choice in listed[:_MOST_LISTED]) or "none"
+        offered += " and more" * (len(listed) > _MOST_LISTED)
         raise BadInput(f"That {task_or_kind} model is not offered here. On offer: {offered}.")
 
     def choose(self, request: Request, owner: bool) -> Chosen:
@@ -76,10 +90,17 @@ class Resolver:
         request = request.with_models(lambda name, kind: self.reference(name, kind or task, owner))
         assert request.model is not None
         selection = Selection(
-            request.model, request.controlnets, request.vae, request.base, pipelines.kinds_of(task)
+            request.model,
+            request.controlnets,
+            base=request.base,
+            kinds=pipelines.kinds_of(task),
+            **{name: getattr(request, name) for name in PARTS},
         )
+        files = found_parts(selection, self.library.lone_files) if self.settings.models_dir else {}
+        selection = selection.with_parts({name: str(file) for name, file in files.items()})
+        found = {name: self.library.public_name(str(file)) for name, file in files.items()}
         stack = describe(selection)
-        return Chosen(request, selection, stack, pipelines.pipeline_for(task, stack))
+        return Chosen(request, selection, stack, pipelines.pipeline_for(task, stack), found)
 
     def resolve(self, request: Request, owner: bool, make_map: MakeMap) -> Resolved:
         chosen = self.choose(request, owner)
@@ -87,19 +108,40 @@ class Resolver:
         seed = secrets.randbelow(2**32) if request.seed is None else request.seed
         if seed + request.count - 1 > MAX_SEED:
             raise BadInput(f"seed plus count goes past {MAX_SEED}. Use a smaller seed.")
-        loras = tuple(
-            replace(lora, source=str(local_path(lora.source).absolute()))
-            for lora in chosen.request.loras
-        )
-        request = pipeline.complete(replace(chosen.request, seed=seed, loras=loras), stack)
+        named = functools.partial(self.library.named, kinds=["lora"], owner=owner)
+        loras = loras_of(chosen.request, stack, self._layouts, named)
+        # The inputs are those of the first prompt. A job changes the LoRAs for the others.
+        typed = replace(chosen.request, prompts=loras.prompts, loras=loras.by_prompt[0])
+        request = pipeline.complete(replace(typed, seed=seed), stack)
         if request.size:  # before any picture is brought to it
             self._check_size(request.size, stack)
         inputs = pipeline.prepare(request, stack, make_map)
         self._check_size(inputs.size, stack)
-        shapes = [lora_shapes(Path(lora.source)) for lora in loras]
-        work = replace(pipeline.workload(inputs, stack), loras=lora_sizes(shapes))
-        notices = (*pipeline.notices(chosen.request, stack), *_lora_notices(loras, shapes, stack))
-        return Resolved(request, chosen.selection, stack, pipeline, inputs, work, notices)
+        work = replace(
+            pipeline.workload(inputs, stack),
+            loras=loras.sizes,
+            lora_download_bytes=sum(map(hub_loras.missing_bytes, loras.on_the_hub)),
+        )
+        has_emphasis = "emphasis" in request.options().keys() - set(pipeline.unused_options)
+        notices = (
+            *self._found_notices(chosen),
+            *self.check_files(stack),
+            *pipeline.notices(typed, stack),
+            *loras.notices,
+            *emphasis.notices(request.texts, inputs.emphasis, has_emphasis),
+        )
+        return Resolved(
+            request, chosen.selection, stack, pipeline, chosen.found, inputs, work, loras, notices
+        )
+
+    def check_files(self, stack: Stack) -> list[str]:
+        """Raises ModelError if a file that is here would not load. Returns notices."""
+        return list(self._layouts.check(stack))
+
+    def _found_notices(self, chosen: Chosen) -> Iterator[str]:
+        listed = (f"{name} as its {PARTS[part]}" for part, name in chosen.found.items())
+        if chosen.found:
+            yield f"From the models folder, the model gets {', '.join(listed)}."
 
     def check_limits(self, request: Request) -> None:
         """For a job. A plan may look past them."""
@@ -108,7 +150,7 @@ class Resolver:
             ("steps", request.steps or 0, limits.max_steps, "steps"),
             ("count (times the prompts)", request.pictures, limits.max_count, "count"),
             ("prompt length", max(map(len, request.texts)), limits.max_prompt, "prompt"),
-            ("the number of LoRAs", len(request.loras), _MOST_LORAS, ""),
+            ("the number of LoRAs", len(request.loras), MOST_LORAS, ""),
         ):
             if value > most:
                 remedy = f", or raise --max-{flag}" if flag else ""
@@ -128,10 +170,5 @@ class Resolver:
             )
 
 
-def _lora_notices(loras: Sequence[Lora], shapes: Sequence[Shapes], stack: Stack) -> Iterator[str]:
-    for lora, own in zip(loras, shapes, strict=True):
-        for encoder in lora_sizes([own]).keys() & set(stack.family.text_encoders_without_loras):
-            yield (
-                f"LoRA {Path(lora.source).name} has a part for {encoder}, which is left out. "
-                f"In {stack.family.title}, that encoder takes no LoRA."
-            )
+def _is_path(name: str) -> bool:
+    return os.path.lexists(local_path(name))

@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
+
+from app.errors import ModelError
 
 Config = Mapping[str, Any]
 Configs = Mapping[str, Config]  # by component
@@ -11,6 +13,20 @@ Shapes = Mapping[str, tuple[int, ...]]  # of a file's tensors, by name
 
 VAES = ("AutoencoderKL", "AutoencoderTiny")
 DENOISER_PREFIX = "model.diffusion_model."  # in a single file; some leave it out
+
+
+class OpenTokenizer(NamedTuple):
+    """One that needs no token."""
+
+    class_name: str
+    source: str  # a folder of the assets, or a Hub id
+    files: tuple[str, ...]
+    options: Config
+
+
+def clip_tokenizer(pad_token: str = "<|endoftext|>") -> OpenTokenizer:
+    options = {"model_max_length": 77, "pad_token": pad_token}
+    return OpenTokenizer("CLIPTokenizer", "tokenizers/clip", ("vocab.json", "merges.txt"), options)
 
 
 class Family(ABC):
@@ -38,8 +54,10 @@ class Family(ABC):
     # keys and values runs under. Empty if its tokens cannot be split.
     exchange_overlap: Mapping[str, float] = MappingProxyType({})
     takes_controlnets = False
-    loads_part_of_a_wrong_lora = False  # diffusers does, so the worker checks each layer first
-    text_encoders_without_loras: tuple[str, ...] = ()  # diffusers drops that part of a file
+    # For a single file that has all of its networks. Without these, its base is asked.
+    open_tokenizers: Mapping[str, OpenTokenizer] = MappingProxyType({})
+    # By component: the names of files that have its shapes, but belong to another family.
+    lookalikes: Mapping[str, str] = MappingProxyType({})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -62,12 +80,33 @@ class Family(ABC):
         """The catalog model that supplies what a single file lacks."""
 
     @abstractmethod
-    def networks_in_file(self, shapes: Shapes) -> Configs:
-        """The networks that a single file holds, each with how it differs from the base's."""
+    def denoiser_in_file(self, shapes: Shapes) -> Config:
+        """What a single file's shapes tell of its denoiser's configuration."""
 
     @abstractmethod
+    def lora_fits(self, updates: Shapes) -> bool:
+        """Whether a LoRA may be for this family, from the shapes that it updates in a denoiser.
+
+        Their names have underscores for dots. It only sorts the lists, as a job checks each layer.
+        """
+
+    @abstractmethod
+    def part_fault(self, component: str, configs: Configs) -> str | None:
+        """Why a text encoder or a VAE does not suit the denoiser, if it does not."""
+
     def check(self, configs: Configs) -> None:
         """Raise ModelError for parts that load well but cannot work together."""
+        for component in ("vae", *self.text_encoders):
+            if fault := self.part_fault(component, configs):
+                raise ModelError(fault)
+
+    def scheduler(self, configs: Configs) -> tuple[str, Config]:
+        """The class and configuration for a single file that needs no base."""
+        raise NotImplementedError(f"{self.title} has no open tokenizers, so its base is asked")
+
+    def scheduler_in_file(self, shapes: Shapes, metadata: Mapping[str, str]) -> Config:
+        """The settings that a single file asks of its scheduler."""
+        return {}
 
     @abstractmethod
     def size_multiple(self, configs: Configs) -> int: ...
@@ -110,5 +149,15 @@ def denoiser_shapes(shapes: Shapes) -> Shapes:
     return {key.removeprefix(DENOISER_PREFIX): shape for key, shape in shapes.items()}
 
 
+def under(prefix: str, shapes: Shapes) -> Shapes:
+    return {key[len(prefix) :]: shape for key, shape in shapes.items() if key.startswith(prefix)}
+
+
+def shape_of(shapes: Shapes, *layers: str) -> tuple[int, ...]:
+    """Of the weight of a layer that has several names. Raises KeyError if there is none."""
+    keys = [f"{layer}.{end}" for layer in layers for end in ("weight", "scale")]
+    return shapes[next((key for key in keys if key in shapes), keys[0])]
+
+
 def block_count(shapes: Shapes, blocks: str) -> int:
-    return len({key.split(".")[1] for key in shapes if key.startswith(f"{blocks}.")})
+    return len({key.partition(".")[0] for key in under(f"{blocks}.", shapes)})

@@ -1,6 +1,7 @@
 """FLUX.1: dev and schnell, Fill, and Kontext."""
 
 import math
+import re
 from types import MappingProxyType
 
 from app.errors import ModelError
@@ -9,15 +10,26 @@ from app.families.family import (
     Config,
     Configs,
     Family,
+    OpenTokenizer,
     Shapes,
     block_count,
+    clip_tokenizer,
     controlnets,
     denoiser_shapes,
+    shape_of,
     vae_scale,
 )
 
-_GUIDANCE = "guidance_in.in_layer.weight"
+_GUIDANCE = {"guidance_in.in_layer.weight", "time_text_embed.guidance_embedder.linear_1.weight"}
+_POOLED = ("vector_in.in_layer", "time_text_embed.text_embedder.linear_1")  # FLUX.2 has none
+_T5_TOKENIZER = OpenTokenizer(  # every T5 has the same vocabulary
+    "T5Tokenizer",
+    "google-t5/t5-small",
+    ("tokenizer.json", "tokenizer_config.json"),
+    {"model_max_length": 512},
+)
 _DEPTHS = {"num_layers": 19, "num_single_layers": 38}  # by default
+_FLUX2_RATIOS = {"linear1": 9, "linear2": 4, "mlp_0": 6, "mlp_2": 3}
 _BLOCKS_DIFFER = "they have different numbers of blocks, so residuals would be dropped"
 _MUST_AGREE = {
     "conditioning_embedding_channels": "an XLabs net takes pixels and the others latents",
@@ -55,53 +67,72 @@ class Flux(Family):
     exchange_overlap = MappingProxyType(
         {"transformer_blocks": 0.36, "single_transformer_blocks": 0.58}
     )
-    loads_part_of_a_wrong_lora = True
-    text_encoders_without_loras = ("text_encoder_2",)
+    open_tokenizers = MappingProxyType(
+        {"tokenizer": clip_tokenizer(), "tokenizer_2": _T5_TOKENIZER}
+    )
+    lookalikes = MappingProxyType({"vae": r"sd.?3|stable.?diffusion.?3"})
     takes_controlnets = True
 
     def kind_of_folder(self, pipeline_class: str | None, denoiser: Config) -> str:
+        _refuse_control_editions(denoiser)
         if takes_mask(denoiser):
             return "flux-fill"
         return "flux-kontext" if "Kontext" in str(pipeline_class) else "flux"
 
     def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:
         names = denoiser_shapes(shapes)
-        if not {"img_in.weight", "single_blocks.0.modulation.lin.weight"} <= names.keys():
+        if not any(f"{layer}.weight" in names for layer in _POOLED) or not any(
+            key.startswith(("single_blocks.", "single_transformer_blocks.")) for key in names
+        ):
             return ()
-        if takes_mask(self.networks_in_file(shapes)["transformer"]):
+        config = transformer_config(names)
+        _refuse_control_editions(config)
+        if takes_mask(config):
             return ("flux-fill",)
         # Kontext has the shapes of dev, so only its owner knows which of the two a file is.
-        return ("flux", "flux-kontext") if _GUIDANCE in names else ("flux",)
+        return ("flux", "flux-kontext") if config["guidance_embeds"] else ("flux",)
 
     def default_base(self, shapes: Shapes) -> str:
-        return "flux-dev" if _GUIDANCE in denoiser_shapes(shapes) else "flux-schnell"
+        return "flux-dev" if _GUIDANCE & denoiser_shapes(shapes).keys() else "flux-schnell"
 
-    def networks_in_file(self, shapes: Shapes) -> Configs:
-        names = denoiser_shapes(shapes)
-        inputs = names["img_in.weight"][-1]
-        outputs = names.get("final_layer.linear.weight", (inputs,))[0]
-        return {
-            "transformer": {
-                "in_channels": inputs,
-                "out_channels": None if outputs == inputs else outputs,
-                "num_layers": block_count(names, "double_blocks"),
-                "num_single_layers": block_count(names, "single_blocks"),
-                "guidance_embeds": _GUIDANCE in names,
-            }
-        }
+    def denoiser_in_file(self, shapes: Shapes) -> Config:
+        return transformer_config(denoiser_shapes(shapes))
+
+    def lora_fits(self, updates: Shapes) -> bool:
+        return has_flux_blocks(updates, _DEPTHS["num_layers"]) and not any(
+            _is_flux2_layer(name, shape) for name, shape in updates.items()
+        )
+
+    def part_fault(self, component: str, configs: Configs) -> str | None:
+        transformer, part = configs["transformer"], configs[component]
+        if component == "vae":
+            taken, given = transformer.get("in_channels", 64), 4 * part.get("latent_channels", 4)
+            if takes_mask(transformer):  # also the masked picture, and each pixel of the mask
+                given = 2 * given + 4 * vae_scale(part) ** 2
+            what = f"{taken} channels and the VAE gives {given}. Use a Flux VAE, such as ae."
+        elif component == "text_encoder":
+            taken, given = transformer.get("pooled_projection_dim", 768), part["hidden_size"]
+            what = f"a CLIP that is {taken} wide, and this one is {given}. Use clip_l."
+        else:
+            taken, given = transformer.get("joint_attention_dim", 4096), part["d_model"]
+            what = f"a T5 that is {taken} wide, and this one is {given}. Use t5xxl."
+        return None if taken == given else f"The transformer takes {what}"
 
     def check(self, configs: Configs) -> None:
-        transformer, vae = configs["transformer"], configs["vae"]
-        channels, packed = transformer.get("in_channels", 64), 4 * vae.get("latent_channels", 4)
-        # Fill also takes the masked picture's latents, and a value for each pixel of the mask.
-        given = 2 * packed + 4 * vae_scale(vae) ** 2 if takes_mask(transformer) else packed
-        if channels != given:
+        super().check(configs)
+        transformer = configs["transformer"]
+        rotated = sum(transformer.get("axes_dims_rope", (128,)))
+        if (head := transformer.get("attention_head_dim", 128)) != rotated:
             raise ModelError(
-                f"The transformer takes {channels} channels and the VAE gives {given}. Use a Flux "
-                "VAE. The Canny and Depth editions of Flux are not supported: use a plain Flux "
-                "model with a ControlNet."
+                f"The transformer's heads are {head} wide, and its base's are {rotated}. Give a "
+                "base with the same design."
             )
         _check_controlnets([configs[name] for name in controlnets(configs)], transformer)
+
+    def scheduler(self, configs: Configs) -> tuple[str, Config]:
+        is_dev = configs["transformer"]["guidance_embeds"]
+        config = {"shift": 3.0, "use_dynamic_shifting": True} if is_dev else {"shift": 1.0}
+        return "FlowMatchEulerDiscreteScheduler", config
 
     def size_multiple(self, configs: Configs) -> int:
         return 2 * vae_scale(configs["vae"])
@@ -138,6 +169,56 @@ def takes_mask(transformer: Config) -> bool:
     """Fill does. The Canny and Depth editions take exactly twice what they give."""
     inputs = transformer.get("in_channels", 64)
     return inputs > 2 * (transformer.get("out_channels") or inputs)
+
+
+def transformer_config(names: Shapes) -> Config:
+    """From the shapes of a transformer or a ControlNet, with the original names or diffusers'."""
+    width, inputs = shape_of(names, "img_in", "x_embedder")
+    (head,) = shape_of(
+        names, "double_blocks.0.img_attn.norm.query_norm", "transformer_blocks.0.attn.norm_q"
+    )
+    last = names.get("final_layer.linear.weight") or names.get("proj_out.weight", (inputs,))
+    return {
+        "in_channels": inputs,
+        "out_channels": None if last[0] == inputs else last[0],
+        "attention_head_dim": head,
+        "num_attention_heads": width // head,
+        "joint_attention_dim": shape_of(names, "txt_in", "context_embedder")[1],
+        "pooled_projection_dim": shape_of(names, *_POOLED)[1],
+        "num_layers": block_count(names, "double_blocks")
+        or block_count(names, "transformer_blocks"),
+        "num_single_layers": block_count(names, "single_blocks")
+        or block_count(names, "single_transformer_blocks"),
+        "guidance_embeds": bool(_GUIDANCE & names.keys()),
+    }
+
+
+def has_flux_blocks(updates: Shapes, most_double: int) -> bool:
+    """Qwen-Image, SD3 and HunyuanVideo have like names, but more blocks or other layers."""
+    text = "\n".join(updates)
+    doubles = re.findall(r"(?<!single_)(?:double|transformer)_blocks_(\d+)", text)
+    is_other = re.search(
+        r"attn[12]|transformer_blocks_\d+_(img|txt)_|_fc[12]|(put|up|down)_blocks", text
+    )
+    has_blocks = re.search(r"(double|single|transformer)_blocks_", text)
+    return bool(has_blocks) and not is_other and max(map(int, doubles), default=0) < most_double
+
+
+def _is_flux2_layer(name: str, shape: tuple[int, ...]) -> bool:
+    """Its MLPs are gated, so they are six times as wide going in and three times coming out."""
+    if re.search(r"qkv_mlp_proj|linear_(in|out)$|stream_modulation", name):
+        return True
+    ratio = max(shape) / max(1, min(shape))
+    return any(name.endswith(end) and ratio == own for end, own in _FLUX2_RATIOS.items())
+
+
+def _refuse_control_editions(transformer: Config) -> None:
+    inputs = transformer.get("in_channels", 64)
+    if inputs == 2 * (transformer.get("out_channels") or inputs):
+        raise ModelError(
+            "The model is the Canny or Depth edition of Flux, which is not supported. Use a plain "
+            "Flux model with a ControlNet."
+        )
 
 
 def _shape(config: Config) -> tuple[int, ...]:

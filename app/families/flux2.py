@@ -1,5 +1,6 @@
 """FLUX.2 klein, 4B and 9B."""
 
+import re
 from types import MappingProxyType
 
 from app.errors import ModelError
@@ -10,13 +11,16 @@ from app.families.family import (
     Shapes,
     block_count,
     denoiser_shapes,
+    shape_of,
     vae_scale,
 )
+from app.families.flux import has_flux_blocks
 
 TEXT_LAYERS = (9, 18, 27)  # whose outputs, side by side, are the prompt's embedding
 # One more than it reads, since a model's last hidden state has been through the final norm.
 _LOADED_LAYERS = max(TEXT_LAYERS) + 1
 _TEXT_WIDTH_4B = 7680
+_MOST_BLOCKS = 8, 24  # double and single
 _PIPELINE_CLASSES = ("Flux2KleinPipeline", "Flux2KleinInpaintPipeline")
 
 
@@ -41,8 +45,6 @@ class Flux2(Family):
         {"transformer_blocks": 0.34, "single_transformer_blocks": 0.28}
     )
     half_precision = "bfloat16"
-    loads_part_of_a_wrong_lora = True
-    text_encoders_without_loras = text_encoders
 
     def kind_of_folder(self, pipeline_class: str | None, denoiser: Config) -> str:
         # The KV variant has the same networks, but was trained to attend in another way.
@@ -54,38 +56,56 @@ class Flux2(Family):
         return "flux2"
 
     def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:
-        marks = {"txt_in.weight", "double_stream_modulation_img.lin.weight"}
-        return ("flux2",) if marks <= denoiser_shapes(shapes).keys() else ()
+        marks = {f"double_stream_modulation_img.{name}.weight" for name in ("lin", "linear")}
+        return ("flux2",) if marks & denoiser_shapes(shapes).keys() else ()
 
     def default_base(self, shapes: Shapes) -> str:
-        is_4b = denoiser_shapes(shapes)["txt_in.weight"][-1] == _TEXT_WIDTH_4B
+        is_4b = self.denoiser_in_file(shapes)["joint_attention_dim"] == _TEXT_WIDTH_4B
         return "klein-4b" if is_4b else "klein-9b"
 
-    def networks_in_file(self, shapes: Shapes) -> Configs:
+    def denoiser_in_file(self, shapes: Shapes) -> Config:
         names = denoiser_shapes(shapes)
         return {
-            "transformer": {
-                "joint_attention_dim": names["txt_in.weight"][-1],
-                "num_layers": block_count(names, "double_blocks"),
-                "num_single_layers": block_count(names, "single_blocks"),
-            }
+            "joint_attention_dim": shape_of(names, "txt_in", "context_embedder")[1],
+            "num_layers": block_count(names, "double_blocks")
+            or block_count(names, "transformer_blocks"),
+            "num_single_layers": block_count(names, "single_blocks")
+            or block_count(names, "single_transformer_blocks"),
         }
 
-    def check(self, configs: Configs) -> None:
-        transformer, encoder = configs["transformer"], configs["text_encoder"]
-        channels = transformer.get("in_channels", 128)
-        if channels != (packed := 4 * configs["vae"].get("latent_channels", 32)):
-            raise ModelError(
+    def lora_fits(self, updates: Shapes) -> bool:
+        text = "\n".join(updates)
+        singles = map(int, re.findall(r"single_(?:transformer_)?blocks_(\d+)", text))
+        of_flux1 = (
+            r"single\w+_to_[qkv]$|proj_mlp|_net_|norm\w*_linear$|_\d+_\w*mod\w*_lin|processor"
+        )
+        return (
+            has_flux_blocks(updates, _MOST_BLOCKS[0])
+            and max(singles, default=0) < _MOST_BLOCKS[1]
+            and not re.search(of_flux1, text, re.MULTILINE)
+        )
+
+    def part_fault(self, component: str, configs: Configs) -> str | None:
+        transformer, part = configs["transformer"], configs[component]
+        if component == "vae":
+            channels, packed = (
+                transformer.get("in_channels", 128),
+                4 * part.get("latent_channels", 32),
+            )
+            if channels == packed:
+                return None
+            return (
                 f"The transformer takes {channels} channels and the VAE gives {packed}. Use the "
                 "model's own VAE."
             )
-        width = len(TEXT_LAYERS) * encoder["hidden_size"]
-        too_shallow = encoder["num_hidden_layers"] < max(TEXT_LAYERS)
-        if too_shallow or transformer.get("joint_attention_dim") != width:
-            raise ModelError(
-                "The transformer was made for another text encoder. klein 4B needs Qwen3 4B, and "
-                "klein 9B needs Qwen3 8B; FLUX.2 dev is not supported."
-            )
+        width = len(TEXT_LAYERS) * part["hidden_size"]
+        is_deep_enough = part["num_hidden_layers"] >= max(TEXT_LAYERS)
+        if is_deep_enough and transformer.get("joint_attention_dim") == width:
+            return None
+        return (
+            "The transformer was made for another text encoder. klein 4B needs Qwen3 4B, and "
+            "klein 9B needs Qwen3 8B; FLUX.2 dev is not supported."
+        )
 
     def size_multiple(self, configs: Configs) -> int:
         return 2 * vae_scale(configs["vae"])

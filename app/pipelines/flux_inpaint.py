@@ -15,7 +15,7 @@ from app.requests import InpaintRequest
 class FluxInpaint(Inpainting):
     kinds = ("flux-fill", "flux")
     worker = "app.worker.pipelines.flux_inpaint"
-    unused_options = ("negative_prompt", "sampler")
+    unused_options = ("negative_prompt", "sampler", "emphasis")
 
     def notices(self, request: InpaintRequest, stack: Stack) -> Iterator[str]:
         if request.negative_prompt:
@@ -27,7 +27,8 @@ class FluxInpaint(Inpainting):
         return advice_for(request.model, stack)
 
     def complete(self, request: InpaintRequest, stack: Stack) -> InpaintRequest:
-        return replace(super().complete(request, stack), negative_prompt="", sampler="default")
+        unused = {"negative_prompt": "", "sampler": "default", "emphasis": False}
+        return replace(super().complete(request, stack), **unused)  # type: ignore[arg-type]
 
     def workload(self, inputs: InpaintInputs, stack: Stack) -> Workload:
         steps = steps_run(inputs.steps, inputs.strength)

@@ -22,6 +22,7 @@ class Inpainting(Pipeline[InpaintRequest, InpaintInputs]):
         return InpaintInputs(
             **self.basics(request, canvas.size),
             negative_prompt=request.negative_prompt,
+            emphasis=request.emphasis,
             image=image,
             mask=mask,
             strength=given_or(request.strength, 1.0),

@@ -1,17 +1,14 @@
 """What one process needs for a request: weights by piece, and working memory by segment."""
 
 import functools
-import math
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from app.checkpoints import Stack
-from app.checkpoints.lora_sizes import LoraSize
 from app.planning.cards import Card
-from app.planning.graph import BETWEEN, Count, Mode, Piece, TokenShare, Unit, Workload
+from app.planning.graph import BETWEEN, Mode, Piece, TokenShare, Unit, Workload
 from app.planning.precision import SIZES
 from app.planning.profile import Amount, largest
 from app.planning.segments import MARGIN, Segments, segments_of
@@ -20,12 +17,10 @@ from app.planning.storage import PLAIN, Storage
 from app.planning.strategies import STAGES, Strategy
 from app.planning.subjects import StackProfiles
 from app.planning.vae import Vae
+from app.planning.weights import Weights
 from app.planning.workspace import workspace_bytes
-from app.units import MIB
 
 Bytes = TypeVar("Bytes", int, np.ndarray)
-SLOTS = 2  # on a card, for streamed modules: one computes while the next arrives
-STAGING_BUFFERS, STAGING_BYTES = 4, 8 * MIB  # pinned, for each card
 
 
 class Footprint:
@@ -70,12 +65,22 @@ class Footprint:
         ]
         self._vae = Vae(stack, profiles, work, share)
         self.vae = self._vae.unit
-        self._loras = self._loras_by_piece()
+        ranks_of = {name: self._ranks_of(name) for name in stack.networks}
+        self.weights = Weights(
+            stack,
+            self._pieces(),
+            dtypes,
+            work.loras,
+            storage,
+            mode,
+            ranks_of,
+            strategy.splits_tokens,
+        )
         self.text_working_bytes = self._add_text_encoding(profiles)
         self._add_pictures()
-        for index, unit in enumerate(self.step.units if storage.is_converted else ()):
-            widened = max(self._call_bytes(piece) for piece in unit.pieces if piece.is_block)
-            self.step.hold(widened, [index], index, index)
+        for index, unit in enumerate(self.step.units):
+            if call_bytes := max(map(self.weights.call_bytes, unit.pieces)):
+                self.step.hold(call_bytes, [index], index, index)
         if mode.modulation_once:
             self._add_modulation_outputs()
         self.step.put_home_first()
@@ -84,7 +89,7 @@ class Footprint:
         """A network's cards each hold all of them for a step."""
         for name in (*self.stack.controlnets, self.stack.denoiser):
             own = [index for index, unit in enumerate(self.step.units) if unit.component == name]
-            outputs = sum(p.count.modulation_outputs for p in self.pieces if p.component == name)
+            outputs = sum(p.count.modulation_outputs for p in self._pieces() if p.component == name)
             self.step.hold(outputs * SIZES[self.dtypes[name]], own, own[0], own[-1])
 
     def seconds(self, unit: Unit, card: Card) -> float:
@@ -124,14 +129,11 @@ class Footprint:
             peak = largest(profile.peak_bytes, ranks=self._ranks_of(name))
             output_bytes, beside_outputs = output_bytes + own, max(beside_outputs, peak - own)
         # The embeddings are joined from those outputs, and are what a step takes at any size.
-        prompt_bytes = sum(port.size_bytes.fixed for port in profiles.plain_denoiser.inputs)
+        prompt_bytes = sum(port.size_bytes.fixed for port in profiles.denoiser.inputs)
         on_home = output_bytes + (1 + self.work.passes) * prompt_bytes
         self.step.hold(on_home, [self.step.home], -BETWEEN, -BETWEEN)
-        # A rank loads its LoRAs whole, and slices them before it encodes the text.
-        divisible = sum(lora.divisible for lora in self._loras.values())
-        sliced_off = divisible - divisible // self._ranks_of(self.stack.denoiser)
-        loading_bytes = sliced_off * SIZES[self.dtypes[self.stack.denoiser]]
-        return max(int(MARGIN * (on_home + beside_outputs)), loading_bytes)
+        call_bytes = (self.weights.call_bytes(p) for unit in self.text for p in unit.pieces)
+        return int(MARGIN * (on_home + beside_outputs)) + max(call_bytes, default=0)
 
     def _add_pictures(self) -> None:
         """Those that home holds as pixels."""
@@ -149,100 +151,10 @@ class Footprint:
 
     @functools.cached_property
     def pieces(self) -> list[Piece]:
+        return self._pieces()
+
+    def _pieces(self) -> list[Piece]:
         return [piece for unit in (*self.step.units, *self.text, self.vae) for piece in unit.pieces]
-
-    @functools.cached_property
-    def parameters(self) -> Counter[str]:
-        """By component."""
-        counts: Counter[str] = Counter()
-        for piece in self.pieces:
-            counts[piece.component] += piece.count.total
-        return counts
-
-    def is_converted(self, piece: Piece) -> bool:
-        return self.storage.of(piece).is_converted
-
-    def stored_bytes(self, piece: Piece) -> int:
-        return self._stored[piece.name]
-
-    @functools.cached_property
-    def _stored(self) -> dict[str, int]:
-        return {piece.name: self._stored_bytes(piece) for piece in self.pieces}
-
-    def _stored_bytes(self, piece: Piece, count: Count | None = None) -> int:
-        count, size = count or piece.count, SIZES[self.dtypes[piece.component]]
-        if not self.is_converted(piece):
-            return self._bytes(piece, count)
-        matrices = count.matrices // self._ranks_of(piece.component)
-        if self.mode.modulation_once:
-            matrices -= count.modulation - count.modulation_outputs  # less their biases
-        return self._bytes(piece, count) - self.storage.saved_bytes(matrices, size)
-
-    def running_bytes(self, piece: Piece) -> int:
-        """In the precision that it computes in, with its share of the LoRAs."""
-        return self._bytes(piece, piece.count)
-
-    def _call_bytes(self, piece: Piece) -> int:
-        """The most of it that is widened from fp8 at one time."""
-        return self._bytes(piece, piece.largest_call or piece.count)
-
-    def _bytes(self, piece: Piece, count: Count) -> int:
-        dtype, lora = self.dtypes[piece.component], self._loras.get(piece.name, LoraSize())
-        ranks = self._ranks_of(piece.component)
-        divisible = count.divisible + lora.divisible
-        parameters = count.total + lora.total - divisible + divisible // ranks
-        if self.mode.modulation_once and count.modulation:
-            parameters -= count.modulation + lora.modulation
-        return parameters * SIZES[dtype] + (2 * count.float32 // ranks if dtype == "float16" else 0)
-
-    def _loras_by_piece(self) -> dict[str, LoraSize]:
-        """What lies in no known block counts at both ends of the denoiser."""
-        left, placed = dict(self.work.loras), {}
-        denoiser = [piece for piece in self.pieces if piece.component == self.stack.denoiser]
-        for piece in denoiser:
-            if piece.paths[0] in left:
-                placed[piece.name] = left.pop(piece.paths[0])
-        for unit in self.text:
-            if unit.component in left:
-                placed[unit.pieces[0].name] = left.pop(unit.component)
-        rest = LoraSize(sum(lora.total for lora in left.values()))
-        return placed | {denoiser[0].name: rest, denoiser[-1].name: rest}
-
-    def file_bytes(self, piece: Piece) -> int:
-        """Without the modulation layers, if those are set apart."""
-        whole = piece.count.total * self._file_widths[piece.component]
-        return whole - self.modulation_file_bytes(piece)
-
-    def modulation_file_bytes(self, piece: Piece) -> int:
-        return (
-            piece.count.modulation * self._file_widths[piece.component] * self.mode.modulation_once
-        )
-
-    @functools.cached_property
-    def _file_widths(self) -> dict[str, int]:
-        """Bytes a parameter, rounded down: a file may hold layers or networks that are not used."""
-        widths = {}
-        for name, parameters in self.parameters.items():
-            part = self.stack.networks[name]
-            size = sum(part.source.sizes[file] for file in part.files) if part.source else 0
-            most = 2 if part.single_file else 4
-            widths[name] = 2 ** int(math.log2(max(1, min(size / parameters or 2, most))))
-        return widths
-
-    def is_narrowed_on_host(self, piece: Piece) -> bool:
-        """Half as much then travels, but ranks with the same weights would each have a copy."""
-        return self.is_converted(piece) and not self.strategy.splits_tokens
-
-    def is_narrowed_on_arrival(self, piece: Piece) -> bool:
-        """Its file's dtype is wider than the one that it is kept in."""
-        narrow = self._file_widths[piece.component] > SIZES[self.dtypes[piece.component]]
-        return (narrow or self.is_converted(piece)) and not self.is_narrowed_on_host(piece)
-
-    def streamed_bytes(self, piece: Piece) -> int:
-        """What travels to a card for each call."""
-        if self.is_narrowed_on_host(piece):
-            return self.stored_bytes(piece)
-        return self.file_bytes(piece) // self._ranks_of(piece.component)
 
     def pool_bytes(
         self, tensor_bytes: Bytes, convolution_bytes: float = 0, *, first: bool = True
@@ -254,35 +166,12 @@ class Footprint:
 
     def slots_bytes(self, pieces: Sequence[Piece], streamed: Collection[str]) -> int:
         """What a card needs to stream its share of these pieces, beside their working memory."""
-        slots = max((self._slots[p.name] for p in pieces if p.name in streamed), default=0)
-        return max(slots, self._modulation_slots_bytes * any(p.count.modulation for p in pieces))
-
-    @functools.cached_property
-    def _slots(self) -> dict[str, int]:
-        return {
-            p.name: self._slots_for(p.component, self._stored_bytes(p, p.largest_call))
-            for p in self.pieces
-        }
-
-    def _slots_for(self, component: str, module_bytes: int) -> int:
-        """With a part that is being cast. Only a file in float32 shows its dtype by its size."""
-        is_float32 = self._file_widths[component] == SIZES[self.dtypes[component]] == 4
-        is_cast = self.storage.is_converted or not is_float32
-        return int(MARGIN * SLOTS * module_bytes) + is_cast * min(STAGING_BYTES, 4 * module_bytes)
-
-    @functools.cached_property
-    def _modulation_slots_bytes(self) -> int:
-        """They are filled before the first block, and so have its working memory too."""
-        if not self.mode.modulation_once:
-            return 0
-        # A double block has two such layers, and a single block has one of half the size.
-        lora = max(lora.modulation for lora in self._loras.values())
-        parameters = (max(piece.count.modulation for piece in self.pieces) + lora) // 2
-        wide_bytes = parameters * SIZES[self.dtypes[self.stack.denoiser]]
-        beside_bytes = 2 * self.step.state_bytes + wide_bytes * self.storage.is_converted
-        kept_bytes = wide_bytes - self.storage.saved_bytes(parameters, wide_bytes // parameters)
-        slots_bytes = self._slots_for(self.stack.denoiser, kept_bytes)
-        return max(0, int(slots_bytes + beside_bytes - self.step.least_working_bytes))
+        slots_bytes = self.weights.slots_bytes(pieces, streamed)
+        if not (self.mode.modulation_once and any(piece.count.modulation for piece in pieces)):
+            return slots_bytes
+        # These are filled before the first block, and so have its working memory too.
+        beside_bytes = 2 * self.step.state_bytes - self.step.least_working_bytes
+        return max(slots_bytes, int(self.weights.modulation_slots_bytes + beside_bytes))
 
     def _picture_bytes(self, component: str, pixels: int) -> int:
         return 3 * pixels * SIZES[self.dtypes[component]]

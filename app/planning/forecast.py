@@ -46,7 +46,7 @@ def card_needs(
     weights: Counter[str] = Counter()
     for piece in here:
         if piece.name not in streamed:
-            weights[piece.component] += footprint.stored_bytes(piece)
+            weights[piece.component] += footprint.weights.stored_bytes(piece)
     mine = [index for index, unit in enumerate(units) if cards[unit.pieces[0].name] == card]
     segment = (mine[0], mine[-1] + 1) if mine else (0, 0)
     denoising = int(footprint.segments.denoising_bytes[segment])

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from app.checkpoints.lora_sizes import LoraSizes
+from app.checkpoints.loras.sizes import LoraSizes
 
 BETWEEN = 0.5
 
@@ -160,3 +160,5 @@ class Workload:
     references: tuple[Size, ...] = ()  # sizes of the pictures whose tokens join a step
     encodes: int = 0  # pictures of the full size that the VAE encodes, beside controls and those
     passes: int = 1  # calls of the denoiser in a step
+    prompt_parts: int = 1  # the most times over that SDXL's text encoders may be filled
+    lora_download_bytes: int = 0

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from app.planning.cards import Host
-from app.planning.footprint import STAGING_BUFFERS, STAGING_BYTES, Footprint
+from app.planning.footprint import Footprint
 from app.planning.plan import Arrangement, GpuForecast, HostForecast
 from app.planning.precision import SIZES
+from app.planning.weights import STAGING_BUFFERS, STAGING_BYTES
 from app.units import GIB, MIB
 
 HOST_COPY_BYTES_PER_SECOND = 12e9  # an estimate, from the file cache into pinned memory
@@ -17,7 +18,6 @@ _WORKER_BYTES = 512 * MIB
 _CUDA_LIBRARY_BYTES = 3 * GIB // 4
 _CONTEXT_BYTES = 224 * MIB
 _PIXEL_BYTES = 64  # a pipeline prepares its inputs in float32, in several copies
-_LORA_COPIES = 2  # as read, and as converted
 
 
 def forecast(
@@ -29,7 +29,8 @@ def forecast(
 ) -> HostForecast:
     work = footprint.work
     each = _WORKER_BYTES + in_flight * _PIXEL_BYTES * work.width * work.height
-    each += _LORA_COPIES * 4 * sum(size.total for size in work.loras.values())
+    each += 4 * sum(size.total for size in work.loras.values())  # those of streamed blocks stay
+    each += 2 * sum(p.packing.private_weights for p in footprint.stack.parts if p.packing)
     if footprint.mode.modulation_once:
         outputs = sum(piece.count.modulation_outputs for piece in footprint.pieces)
         table_bytes = work.steps * outputs * SIZES[footprint.dtypes[footprint.stack.denoiser]]
@@ -42,12 +43,12 @@ def forecast(
         private += cards * _CONTEXT_BYTES + pinned
     else:
         private += sum(gpu.peak_bytes for gpu in gpus)
-    cached, each_step = sum(map(footprint.modulation_file_bytes, footprint.pieces)), 0
+    cached, each_step = sum(map(footprint.weights.modulation_file_bytes, footprint.pieces)), 0
     streams = Counter(name for rank in ranks for name in rank.streamed)
     for piece in (piece for piece in footprint.pieces if piece.name in streams):
-        if footprint.is_narrowed_on_host(piece):
-            private += streams[piece.name] * footprint.stored_bytes(piece)
+        if footprint.weights.is_narrowed_on_host(piece):
+            private += streams[piece.name] * footprint.weights.stored_bytes(piece)
         else:
-            cached += footprint.file_bytes(piece)  # once, as the processes share the file
-            each_step += footprint.file_bytes(piece) * piece.is_block
+            cached += footprint.weights.file_bytes(piece)  # once, as the processes share the file
+            each_step += footprint.weights.file_bytes(piece) * piece.is_block
     return HostForecast(private, cached, host.memory_bytes, each_step, pinned)

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
+from app import catalog
 from app.planning import timing
 from app.planning.cards import Host
 from app.planning.footprint import Footprint
 from app.planning.plan import Arrangement, Group, HostForecast
-from app.units import memory_text, seconds_text
+from app.units import memory_text, seconds_text, transfer_text
 
 _NOTICEABLE_SECONDS = 0.05
+_MUCH_SMALLER = 0.75
 
 
 def plan_notes(
@@ -27,16 +29,26 @@ def plan_notes(
             f"{memory_text(memory.available_bytes)} is available, so streamed weights will be "
             f"read from the disk {cost}."
         )
-    if footprints[0].storage.note:
-        notes.append(footprints[0].storage.note)
-    return tuple(notes)
+    return (*notes, *_storage_notes(footprints[0]))
+
+
+def _storage_notes(footprint: Footprint) -> Iterator[str]:
+    stack, storage = footprint.stack, footprint.storage
+    packed = {name: part.packing.title for name, part in stack.networks.items() if part.packing}
+    if packed:
+        listed = ", ".join(f"{name} ({title})" for name, title in packed.items())
+        yield f"Kept quantised, and unpacked layer by layer: {listed}."
+    if storage.note and stack.denoiser in packed:
+        yield "fp8 storage (--fp8) leaves a file that is quantised already as it is."
+    elif storage.note:
+        yield storage.note
 
 
 def _once_notes(footprint: Footprint, rank: Arrangement, host: Host) -> Iterator[str]:
     text = (p for unit in footprint.text for p in unit.pieces if p.name in rank.streamed)
     sizes = {
-        "text encoders": sum(map(footprint.streamed_bytes, text)),
-        "modulation layers": sum(map(footprint.modulation_file_bytes, footprint.pieces)),
+        "text encoders": sum(map(footprint.weights.streamed_bytes, text)),
+        "modulation layers": sum(map(footprint.weights.modulation_file_bytes, footprint.pieces)),
     }
     if parts := [f"{name} ({memory_text(size)})" for name, size in sizes.items() if size]:
         seconds = timing.prompt_seconds(footprint, rank, host)
@@ -49,7 +61,7 @@ def _once_notes(footprint: Footprint, rank: Arrangement, host: Host) -> Iterator
 def _block_notes(footprints: Sequence[Footprint], group: Group, host: Host) -> Iterator[str]:
     def size_bytes(footprint: Footprint, rank: Arrangement) -> int:
         blocks = (p for p in footprint.pieces if p.is_block and p.name in rank.streamed)
-        return sum(map(footprint.streamed_bytes, blocks))
+        return sum(map(footprint.weights.streamed_bytes, blocks))
 
     ranks = list(zip(footprints, group, strict=True))
     if not (most_bytes := max(size_bytes(*rank) for rank in ranks)):
@@ -60,5 +72,20 @@ def _block_notes(footprints: Sequence[Footprint], group: Group, host: Host) -> I
         yield f"{start} while the others compute, which costs little time."
         return
     yield f"{start}, which adds an estimated {seconds_text(delay)} to each step."
-    if not footprints[0].storage.is_converted:
+    stack = footprints[0].stack
+    packing = stack.networks[stack.denoiser].packing
+    if not (footprints[0].storage.is_converted or packing):
         yield "fp8 storage (--fp8) would stream less, but changes the picture."
+    own_bytes = sum(
+        footprints[0].weights.file_bytes(p) + footprints[0].weights.modulation_file_bytes(p)
+        for p in footprints[0].pieces
+        if p.component == stack.denoiser
+    )
+    smaller = [
+        f"{entry.name} ({transfer_text(file.size_bytes)})"
+        for entry in catalog.CATALOG.values()
+        if entry.kind == stack.kind and (file := entry.files.get(stack.denoiser))
+        if file.size_bytes < _MUCH_SMALLER * own_bytes
+    ]
+    if smaller:
+        yield f"A quantised Flux would stream less: try {' or '.join(smaller)}."

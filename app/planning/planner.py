@@ -47,7 +47,7 @@ class Planner:
         self.budgets |= self._ceilings
         self.dtypes = precision.choose(stack, self.host, hardware.dtype)
         self._source = profiles
-        self._profiles = stack_profiles(stack, self.dtypes, work.loras, profiles)
+        self._profiles = stack_profiles(stack, self.dtypes, profiles)
         self._pins = {name: card for name, card in hardware.pin.items() if name in stack.networks}
         self._caching = bool(hardware.block_cache) and stack.family.has_block_cache
         self._stagers = functools.cache(self._new_stager)
@@ -104,7 +104,7 @@ class Planner:
     @property
     def parameters(self) -> Mapping[str, int]:
         """By component."""
-        return self._stager(STAGES, 1).footprint.parameters
+        return self._stager(STAGES, 1).footprint.weights.parameters
 
     def _stager(
         self, strategy: Strategy, ranks: int, mode: Mode = _PLAIN, share: TokenShare = _WHOLE
@@ -151,7 +151,7 @@ class Planner:
         return self._stager(STAGES, 1).footprint.speed(card)
 
     def _mode(self, strategy: Strategy, size: int, saving: MemorySaving) -> Mode:
-        units = self._profiles.plain_denoiser.units
+        units = self._profiles.denoiser.units
         has_modulation = any(piece.count.modulation for unit in units for piece in unit.pieces)
         is_divided = bool(strategy.divided(self.stack, size))
         # In a batch the cards are busy anyway, and the residuals would only add traffic.

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import Any, NamedTuple
 
 from app.planning.graph import Count
@@ -18,12 +17,12 @@ _SHAPELESS = re.compile(
 )
 
 
-class LoraOn(StrEnum):
-    """A LoRA triples a layer's output for a moment, and an MLP's outputs are the largest."""
+@dataclass(frozen=True, order=True)
+class Design:
+    """It decides a layout: the names and shapes of a network's weights."""
 
-    NOTHING = "nothing"
-    ALL_BUT_MLPS = "all but MLPs"
-    EVERYTHING = "everything"
+    class_name: str
+    config_json: str
 
 
 @dataclass(frozen=True, order=True)
@@ -35,7 +34,6 @@ class Subject:
     dtype: str
     text_tokens: int = 0
     method: str = "__call__"
-    lora: LoraOn = LoraOn.NOTHING
     residuals: tuple[str, ...] = ()  # the arguments that ControlNets fill
 
 

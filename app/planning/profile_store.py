@@ -1,4 +1,4 @@
-"""Profiles on disk: those that ship with the app, and those that were traced on this machine."""
+"""Profiles and layouts on disk: those that ship with the app, and those made on this machine."""
 
 import contextlib
 import functools
@@ -16,12 +16,14 @@ from typing import Any
 import cachetools
 from pydantic import TypeAdapter, ValidationError
 
-from app.planning.profile import Profile, Subject
+from app.families.family import Shapes
+from app.planning.profile import Design, Profile, Subject
 from app.settings import ASSETS, cache_dir
 
 SHIPPED = ASSETS / "profiles.zip"
-_LIBRARIES = ("diffusers", "peft", "torch", "transformers")
+_LIBRARIES = ("diffusers", "torch", "transformers")
 _INDEX = "index.json"
+_Key = Subject | Design
 
 
 @dataclass(frozen=True)
@@ -47,48 +49,62 @@ class _Index:
     configs: list[ShippedConfig]
 
 
-_PROFILE_JSON, _INDEX_JSON = TypeAdapter(Profile), TypeAdapter(_Index)
-_recent: cachetools.LRUCache[Subject, Profile] = cachetools.LRUCache(maxsize=256)
+_JSON: dict[type, TypeAdapter[Any]] = {
+    Subject: TypeAdapter(Profile),
+    Design: TypeAdapter(dict[str, tuple[int, ...]]),
+}
+_INDEX_JSON = TypeAdapter(_Index)
+_recent: cachetools.LRUCache[_Key, Any] = cachetools.LRUCache(maxsize=256)
 _recent_lock = threading.Lock()
 
 
 def find(subject: Subject) -> Profile | None:
-    with _recent_lock:
-        if profile := _recent.get(subject) or shipped(subject) or _cached(subject):
-            _recent[subject] = profile
-        return profile
+    return _find(subject)
 
 
-def keep(subject: Subject, profile: Profile) -> None:
+def find_layout(design: Design) -> Shapes | None:
+    return _find(design)
+
+
+def _find(key: _Key) -> Any:
     with _recent_lock:
-        _recent[subject] = profile
-    path = _cache_path(subject)
+        if found := _recent.get(key) or shipped(key) or _cached(key):
+            _recent[key] = found
+        return found
+
+
+def keep(key: _Key, found: Profile | Shapes) -> None:
+    with _recent_lock:
+        _recent[key] = found
+    path = _cache_path(key)
     with contextlib.suppress(OSError):  # it is traced again at the next start
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(f".{os.getpid()}.tmp")
-        draft.write_bytes(_PROFILE_JSON.dump_json(profile))
+        draft.write_bytes(_JSON[type(key)].dump_json(found))
         draft.replace(path)
 
 
-def shipped(subject: Subject) -> Profile | None:
+def shipped(key: _Key) -> Any:
     """Also None if other versions of the libraries are installed, whose code may differ."""
     archive, index = _shipped()
     if index.versions != library_versions():
         return None
-    config = json.loads(subject.config_json)
+    config = json.loads(key.config_json)
     for known in index.configs:
-        if known.class_name == subject.class_name and known.is_spelt(config):
-            name = _file_name(replace(subject, config_json=known.config_json))
+        if known.class_name == key.class_name and known.is_spelt(config):
+            name = _file_name(replace(key, config_json=known.config_json))
             with contextlib.suppress(KeyError):
-                return _PROFILE_JSON.validate_json(archive.read(name))
+                return _JSON[type(key)].validate_json(archive.read(name))
     return None
 
 
-def ship(profiles: Mapping[Subject, Profile], configs: Sequence[ShippedConfig]) -> None:
-    files = {
-        _file_name(subject): _PROFILE_JSON.dump_json(profile)
-        for subject, profile in profiles.items()
-    }
+def ship(
+    profiles: Mapping[Subject, Profile],
+    layouts: Mapping[Design, Shapes],
+    configs: Sequence[ShippedConfig],
+) -> None:
+    found: list[tuple[_Key, object]] = [*profiles.items(), *layouts.items()]
+    files = {_file_name(key): _JSON[type(key)].dump_json(value) for key, value in found}
     files[_INDEX] = _INDEX_JSON.dump_json(_Index(library_versions(), list(configs)))
     with zipfile.ZipFile(SHIPPED, "w") as archive:
         for name, content in sorted(files.items()):
@@ -96,9 +112,9 @@ def ship(profiles: Mapping[Subject, Profile], configs: Sequence[ShippedConfig]) 
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
 
 
-def _cached(subject: Subject) -> Profile | None:
+def _cached(key: _Key) -> Any:
     try:
-        return _PROFILE_JSON.validate_json(_cache_path(subject).read_bytes())
+        return _JSON[type(key)].validate_json(_cache_path(key).read_bytes())
     except (OSError, ValidationError):
         return None
 
@@ -115,14 +131,14 @@ def _shipped() -> tuple[zipfile.ZipFile, _Index]:
     return archive, _INDEX_JSON.validate_json(archive.read(_INDEX))
 
 
-def _cache_path(subject: Subject) -> Path:
+def _cache_path(key: _Key) -> Path:
     # A change to the tracer changes the shipped profiles, so they stand for its version.
     checksums = [member.CRC for member in _shipped()[0].infolist()]
-    return cache_dir() / "profiles" / _digest([library_versions(), checksums]) / _file_name(subject)
+    return cache_dir() / "profiles" / _digest([library_versions(), checksums]) / _file_name(key)
 
 
-def _file_name(subject: Subject) -> str:
-    return f"{subject.class_name}-{_digest(vars(subject))}.json"
+def _file_name(key: _Key) -> str:
+    return f"{key.class_name}-{_digest(vars(key))}.json"
 
 
 def _digest(value: object) -> str:

@@ -39,7 +39,7 @@ def _by_segment(by_unit: Iterable[float]) -> np.ndarray:
 
 
 def _resident_bytes(footprint: Footprint, unit: Unit, streamed: frozenset[str]) -> int:
-    return sum(footprint.stored_bytes(p) for p in unit.pieces if p.name not in streamed)
+    return sum(footprint.weights.stored_bytes(p) for p in unit.pieces if p.name not in streamed)
 
 
 @functools.lru_cache(maxsize=4)  # it is the same for every order of the cards, and every budget
@@ -76,7 +76,9 @@ class Stager:
         self.footprint, self.budgets, self.pins = footprint, budgets, pins
         self._flops = _by_segment(unit.flops for unit in footprint.step.units)
         self._unit_counts = _by_segment(1 for _ in footprint.step.units)
-        self._stored = {piece.name: footprint.stored_bytes(piece) for piece in footprint.pieces}
+        self._stored = {
+            piece.name: footprint.weights.stored_bytes(piece) for piece in footprint.pieces
+        }
         blocks = [piece.name for piece in footprint.pieces if piece.is_block]
         # Any start of this order is spread evenly along the model, so it relieves every card.
         self._stream_order = [

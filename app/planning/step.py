@@ -1,19 +1,22 @@
 """Joins the traced calls of the ControlNets and the denoiser into one denoising step."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from app.checkpoints import Stack
+from app.checkpoints.loras.sizes import LoraSize, LoraSizes
 from app.planning.graph import BETWEEN, Mode, Piece, Size, Step, Unit, Workload
 from app.planning.profile import Amount, Moments, Port, Profile, TracedUnit, largest
-from app.planning.subjects import StackProfiles, lora_on
+from app.planning.subjects import StackProfiles
 
 _SUMMING = 0.75  # just after a ControlNet has returned, when its residuals join the first's
 # A pipeline holds the latents and prompts that the denoiser takes, and what it made them from.
 _INPUT_COPIES = 2
 # The last prediction, the new latents, a preview's guess, and the scheduler's float32 copy.
 _PREDICTION_COPIES = 5
+_LONG_PROMPT_COPIES = 4  # the embeddings, the batch made of them, and their keys and values
 _ROUNDING_TOKENS = 5  # two of the text, two of the picture, and a Union net's mode
 GATHERS = 4  # in a block: the values, and the keys in three groups
 
@@ -54,6 +57,11 @@ def unit_of(component: str, traced: TracedUnit, amount: Callable[[Amount], float
     return Unit(tuple(pieces), *map(amount, work))  # type: ignore[arg-type]
 
 
+def lora_on(piece: Piece, loras: LoraSizes) -> LoraSize:
+    own = (loras.get(f"{piece.component}.{path}") for path in piece.paths if loras)
+    return functools.reduce(LoraSize.plus, filter(None, own), LoraSize())
+
+
 def token_count(sizes: Iterable[Size], side: int) -> int:
     """Of pictures of these sizes together, where a token is so many pixels wide."""
     return sum(math.ceil(width / side) * math.ceil(height / side) for width, height in sizes)
@@ -77,7 +85,7 @@ def denoising_step(
     step = Step()
     calls: list[_Call] = []
     sizes = [(work.width, work.height), *work.references]
-    for name, profile in {**profiles.controlnets, stack.denoiser: profiles.plain_denoiser}.items():
+    for name, profile in {**profiles.controlnets, stack.denoiser: profiles.denoiser}.items():
         start = calls[-1].span.stop if calls else 0
         span = range(start, start + len(profile.units))
         tokens = token_count(sizes, profile.patch * stack.vae_scale)
@@ -92,11 +100,16 @@ def denoising_step(
     step.state_bytes = _state_bytes(denoiser) / denoiser.token_share
 
     for net in controlnets:
-        _add_call(step, net, net.profile.units, net.profile.inputs)
+        _add_call(step, net, net.profile.inputs, work.loras)
     residuals = {port.name for net in controlnets for port in net.profile.outputs}
     arguments = [port for port in denoiser.profile.inputs if port.name not in residuals]
-    _add_call(step, denoiser, _units_with_loras(profiles, work), arguments)
+    _add_call(step, denoiser, arguments, work.loras)
     _add_pipeline_tensors(step, denoiser, arguments, running)
+    if work.prompt_parts > 1:
+        prompt_bytes = sum(port.size_bytes.fixed for port in arguments)
+        further_bytes = _LONG_PROMPT_COPIES * (work.prompt_parts - 1) * prompt_bytes
+        step.hold(further_bytes, denoiser.span, -BETWEEN, len(step.units))
+        step.input_bytes += further_bytes
     if batch_parts > 1:  # the ranks gather their predictions
         step.exchanged_bytes += denoiser.port_bytes(denoiser.profile.outputs)
         step.exchanges += 1
@@ -125,23 +138,14 @@ def _times_run(stack: Stack, work: Workload) -> int:
     return work.controls if len(stack.controlnets) == 1 else min(work.controls, 1)
 
 
-def _units_with_loras(profiles: StackProfiles, work: Workload) -> list[TracedUnit]:
-    """Each unit as it was traced with the kind of LoRA that lies on its block."""
-    units = []
-    for index, unit in enumerate(profiles.plain_denoiser.units):
-        block = next(piece.paths[0] for piece in unit.pieces if piece.is_block)
-        units.append(profiles.denoiser[lora_on(work.loras.get(block))].units[index])
-    return units
-
-
-def _add_call(step: Step, call: _Call, units: Sequence[TracedUnit], inputs: Iterable[Port]) -> None:
-    for traced, plain in zip(units, call.profile.units, strict=True):
-        # A LoRA's arithmetic is too little to move a cut, and so to reload the models.
-        counted = traced if traced is plain else replace(traced, flops=plain.flops)
-        unit = unit_of(call.component, counted, lambda amount: call.times * call.amount(amount))
+def _add_call(step: Step, call: _Call, inputs: Iterable[Port], loras: LoraSizes) -> None:
+    for traced in call.profile.units:
+        unit = unit_of(call.component, traced, lambda amount: call.times * call.amount(amount))
         working_bytes = call.largest(traced.working_bytes) if call.times else 0
         if call.profile.takes_pixels and len(step.units) == call.span.start:
             working_bytes /= call.token_share  # every rank reads the whole control
+        # A LoRA adds its narrow tensor. Its arithmetic is too little to move a cut.
+        working_bytes *= 1 + max(lora_on(piece, loras).rank_share for piece in unit.pieces)
         step.add(replace(unit, calls=call.times), working_bytes)
     if not call.times:
         return

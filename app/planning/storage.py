@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from app.checkpoints import Stack
 from app.planning.graph import Piece
 from app.settings import Hardware
 
@@ -22,9 +23,9 @@ class Storage:
     def saved_bytes(self, matrix_parameters: int, computing_bytes: int) -> int:
         return matrix_parameters * (computing_bytes - (self.parameter_bytes or computing_bytes))
 
-    def of(self, piece: Piece) -> "Storage":
-        """Only the blocks are worth converting."""
-        return self if piece.is_block else PLAIN
+    def of(self, piece: Piece, stack: Stack) -> "Storage":
+        """Only the blocks are worth converting, and a quantised file's are small already."""
+        return self if piece.is_block and not stack.networks[piece.component].packing else PLAIN
 
 
 PLAIN = Storage("plain")

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from app.planning.cards import Card, Host
-from app.planning.footprint import SLOTS, Footprint
-from app.planning.graph import Piece, Unit
+from app.planning.footprint import Footprint
+from app.planning.graph import Unit
 from app.planning.plan import Arrangement, Group, HostForecast, cards_of
+from app.planning.weights import SLOTS
 
 _HOST_SECONDS_PER_STEP = 0.055  # a step cannot be faster than Python can issue it
 _EXCHANGE_SECONDS = 30e-6  # the latency of one collective
@@ -122,10 +123,11 @@ def _card_seconds(
             overlap = footprint.stack.family.exchange_overlap[block.paths[0].partition(".")[0]]
             seconds += max(0, exchange_seconds * unit.calls / calls - overlap * seconds)
         streamed = block.name in rank.streamed
-        seconds += unit.calls * _casting_seconds(footprint, block, card, streamed)
-        sending = unit.calls * footprint.streamed_bytes(block) / card.host_bytes_per_second
-        if streamed and footprint.is_narrowed_on_arrival(block):  # its casts hold up the transfer
-            seconds += sending
+        casting_bytes = unit.calls * footprint.weights.call_traffic_bytes(block, streamed)
+        seconds += casting_bytes / card.memory_bytes_per_second
+        sending = unit.calls * footprint.weights.streamed_bytes(block) / card.host_bytes_per_second
+        if streamed and footprint.weights.is_narrowed_on_arrival(block):
+            seconds += sending  # its casts hold up the transfer
         costs.append((seconds, sending * streamed))
     # Streamed weights and the exchange share the card's inbound link.
     on_link = exchange_seconds + sum(sending for _, sending in costs)
@@ -145,16 +147,6 @@ def _with_prefetching(costs: Sequence[tuple[float, float]], idle: float) -> floa
                 vacated.append(now + computing)
             now += computing
     return now - start
-
-
-def _casting_seconds(footprint: Footprint, block: Piece, card: Card, streamed: bool) -> float:
-    """A cast reads the weights and writes them again."""
-    stored, moved = footprint.stored_bytes(block), 0
-    if footprint.is_converted(block):
-        moved += stored + footprint.running_bytes(block)
-    elif streamed and footprint.dtypes[block.component] != footprint.stack.family.half_precision:
-        moved += 3 * footprint.streamed_bytes(block) + stored  # by way of a copy
-    return moved / card.memory_bytes_per_second
 
 
 def _control_overlap(
@@ -182,11 +174,13 @@ def prompt_seconds(footprint: Footprint, rank: Arrangement, host: Host) -> float
     text = modulation = 0.0
     for unit in footprint.text:
         card = host.card(rank.cards[unit.pieces[0].name])
-        streamed = sum(footprint.streamed_bytes(p) for p in unit.pieces if p.name in rank.streamed)
+        streamed = sum(
+            footprint.weights.streamed_bytes(p) for p in unit.pieces if p.name in rank.streamed
+        )
         text += max(footprint.seconds(unit, card), streamed / card.host_bytes_per_second)
     for unit in footprint.step.units if footprint.mode.modulation_once else ():
         card = host.card(rank.cards[unit.pieces[0].name])
-        file_bytes = sum(map(footprint.modulation_file_bytes, unit.pieces))
+        file_bytes = sum(map(footprint.weights.modulation_file_bytes, unit.pieces))
         read_bytes = footprint.work.steps * footprint.modulation_bytes(unit)
         seconds = file_bytes / card.host_bytes_per_second, read_bytes / card.memory_bytes_per_second
         modulation += max(seconds) / footprint.ranks if unit.calls else 0

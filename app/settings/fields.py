@@ -6,7 +6,14 @@ from dataclasses import field
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic.dataclasses import dataclass
 
 from app.errors import BadInput
@@ -150,10 +157,11 @@ class Settings(_Checked):
     ] = ()
     demo: Annotated[_Switch, Field(description="use the small demo models")] = False
     models_dir: Annotated[
-        Path | None,
-        forms.path("DIR"),
-        Field(description="the folder of your checkpoints and LoRAs"),
-    ] = None
+        tuple[Path, ...],
+        BeforeValidator(forms.FOLDERS.read),
+        forms.FOLDERS,
+        Field(description="a folder of your checkpoints and LoRAs; give it again for another"),
+    ] = ()
     depth_model: Annotated[
         str, forms.text("X"), Field(description="the model that makes depth maps")
     ] = "depth-anything-small"

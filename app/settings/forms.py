@@ -3,6 +3,7 @@
 A reader passes on what it does not recognise, and the field's type then refuses it.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ class Form:
     expected: str  # finishes the sentence "Use ..."
     read: Reader = lambda value: value
     choices: tuple[str, ...] = ()
+    repeats: bool = False  # its flag may be given again
 
 
 def _from_text(parse: Callable[[str], Any]) -> Reader:
@@ -65,6 +67,15 @@ def _path(text: str) -> Path:
     except RuntimeError:
         home = Path(text).parts[0]
         raise BadInput(f"the home folder '{home}' was not found. Write the whole path.") from None
+
+
+def _folders(value: Any) -> Any:
+    """A variable separates them as PATH does, unless a folder's own name has that character."""
+    if isinstance(value, str):
+        is_one = os.path.isdir(os.path.expanduser(value))  # noqa: PTH111, PTH112
+        value = [value] if is_one else list(filter(None, value.split(os.pathsep)))
+    folders = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return tuple(dict.fromkeys(map(_from_text(_path), folders)))
 
 
 def text(metavar: str) -> Form:
@@ -114,4 +125,5 @@ GPUS = Form("0,2", "GPU numbers such as 0,2, or all", _gpus)
 CAPS = Form("GPU=SIZE,...", "GPU numbers with sizes, such as 0=20GiB", _pairs(int, _size))
 PINS = Form("COMPONENT=GPU,...", "components with GPU numbers, such as vae=1", _pairs(str, _whole))
 LOGIN = Form("USER:PASSWORD", "the form USER:PASSWORD", _from_text(_login))
+FOLDERS = Form("DIR", "a path, in quotes, or a list of them", _folders, repeats=True)
 NAMES = Form("X,...", "a list of names", _items)

@@ -1,5 +1,6 @@
 """Makes Settings from flags, then ``SHARD_`` variables, then the TOML file."""
 
+import itertools
 import os
 import re
 from collections.abc import Mapping
@@ -97,7 +98,9 @@ def load(flags: Mapping[str, Any], environment: Mapping[str, str] = os.environ) 
     for name in from_file:
         if isinstance(values[name], Path):  # the file must mean the same from any folder
             values[name] = path.parent / values[name]
-    if (folder := values.get("models_dir")) and not os.path.isdir(folder):  # noqa: PTH112
+    if "models_dir" in from_file:
+        values["models_dir"] = tuple(path.parent / folder for folder in values["models_dir"])
+    for folder in itertools.filterfalse(os.path.isdir, values.get("models_dir", ())):
         source = f"{path}, key models_dir" if "models_dir" in from_file else "--models-dir"
         raise BadInput(f"{source}: {folder} is not a folder. Give the folder of your models.")
 

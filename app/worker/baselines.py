@@ -60,7 +60,7 @@ class StockPipeline(Service):
         def spot_of(key: str) -> loading.Spot:
             return loading.Spot(places[loading.owner_path(key, places)], dtype)
 
-        collections.deque(loading.fill(name, part, model, spot_of), maxlen=0)
+        collections.deque(loading.fill(part, model, spot_of), maxlen=0)
         if len(set(places.values())) > 1:
             dispatch_model(
                 model, {path: str(d) for path, d in places.items()}, str(self._devices[0])

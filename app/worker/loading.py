@@ -1,7 +1,7 @@
 """Builds each network empty, then sends each weight from its file to its device."""
 
 import functools
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,12 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from app.checkpoints import Part
+from app.checkpoints.packing import stays_packed
+from app.checkpoints.stored import NF4
 from app.errors import ModelError
 from app.planning.storage import PLAIN, Storage
-from app.worker import offload, virtual, weights
+from app.worker import offload, schedulers, virtual, weights
+from app.worker.packed import Packed, PackedLinear, as_packed
 from app.worker.storage import kept_dtype
 from app.worker.upload import Slices, joined_shape, upload
 
@@ -31,7 +34,7 @@ class Spot:
     published: torch.dtype | None = None  # in which random weights stream, as a file's would
 
 
-Shard = Callable[[str, torch.Tensor], Slices]
+Shard = Callable[[str, Any], Sequence[Any]]  # of a tensor or a Packed, to its like
 
 
 def owner_path(key: str, paths: Container[str]) -> str:
@@ -46,8 +49,8 @@ def build(part: Part) -> Any:
     config = {key: value for key, value in part.config.items() if not key.startswith("_")}
     if config.get("quantization_config"):
         raise ModelError(
-            f"The {part.class_name} is quantised, which is not supported. Use its bf16 release; "
-            "--fp8 halves the denoiser's memory."
+            f"The {part.class_name} is quantised in a diffusers folder, which is not supported. "
+            "Use its bf16 release, or a single fp8, GGUF or NF4 file."
         )
     with init_empty_weights(include_buffers=False):
         if hasattr(diffusers, part.class_name):
@@ -61,46 +64,68 @@ def build(part: Part) -> Any:
 
 
 def fill(
-    name: str, part: Part, model: Any, spot_of: Callable[[str], Spot], shard: Shard | None = None
-) -> Iterator[int]:
-    """Load the weights, yielding each one's bytes. A part without a source gets random ones."""
-    tensors = weights.read(name, part, model) if part.source else None
+    part: Part, model: Any, spot_of: Callable[[str], Spot], shard: Shard | None = None
+) -> Iterator[None]:
+    """Load the weights, yielding after each. A part without a source gets random ones."""
+    layout = weights.layout_of(model)
+    source = weights.Weights(part, layout) if part.source else None
     names: dict[nn.Parameter, list[str]] = {}
     for key, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(key)
     kept_wide = getattr(model, "_keep_in_fp32_modules", None) or ()
     for empty, keys in names.items():
-        spot = spot_of(keys[0])
+        key, spot = keys[0], spot_of(keys[0])
         dtype = kept_dtype(spot.storage, empty, spot.dtype)
-        if dtype == torch.float16 and any(step in kept_wide for step in keys[0].split(".")):
+        if dtype == torch.float16 and any(step in kept_wide for step in key.split(".")):
             dtype = torch.float32
-        values = empty if tensors is None else _find(tensors, keys, empty, part)
-        slices = shard(keys[0], values) if shard else [values]
-        # Vectors are small, and diffusers writes a LoRA's norm weights into them.
-        stands_in = spot.streamed and empty.dim() > 1
-        if stands_in:
-            slices = _for_streaming(slices, spot, dtype)
-            values = offload.stand_in(slices, dtype)
-        elif tensors is None:
-            values = _random(joined_shape(slices), spot.device, spot.dtype).to(dtype)
+        values = source[key] if source else empty
+        if source and part.packing and stays_packed(key, empty.shape):
+            packed = as_packed(values)
+            _fill_packed(model, key, shard(key, packed) if shard else [packed], spot, dtype)
         else:
-            values = upload(slices, spot.device, dtype)
-        parameter = nn.Parameter(values, requires_grad=False)
-        for key in keys:
-            path, _, attribute = key.rpartition(".")
-            layer = model.get_submodule(path)
-            layer._parameters[attribute] = parameter
-            if stands_in:
-                offload.keep_on_host(layer, attribute, slices)
-        yield parameter.nbytes
-    saved = model.state_dict().keys()
+            if isinstance(values, Packed):
+                values = values.unpacked(torch.float32 if dtype == torch.float32 else spot.dtype)
+            _fill_plain(model, keys, shard(key, values) if shard else [values], spot, dtype)
+        yield
     for key, buffer in model.named_buffers():
         spot = spot_of(key)
-        if tensors is not None and key in saved and buffer.is_floating_point():
-            # Statistics, such as those of klein's VAE. Left as built, they give a wrong picture.
-            buffer = _find(tensors, [key], buffer, part).to(spot.dtype, copy=True)
+        if source and key in layout:  # left as built, they would give a wrong picture
+            buffer = as_packed(source[key]).unpacked(spot.dtype).clone()
         path, _, attribute = key.rpartition(".")
         model.get_submodule(path)._buffers[attribute] = buffer.to(spot.device)
+
+
+def _fill_packed(
+    model: nn.Module, key: str, slices: Sequence[Packed], spot: Spot, dtype: torch.dtype
+) -> None:
+    path = key.removesuffix(".weight")
+    layer: Any = model.get_submodule(path)
+    model.set_submodule(path, PackedLinear(layer, slices[0].form, dtype))
+    for name, first in slices[0].tensors.items():
+        is_cut = first.dim() > 1 and (name == "data" or slices[0].form == NF4)
+        own = [part.tensors[name] for part in slices] if is_cut else [first]
+        _fill_plain(model, [f"{path}.{name}"], own, spot, first.dtype)
+
+
+def _fill_plain(
+    model: nn.Module, keys: Sequence[str], slices: Slices, spot: Spot, dtype: torch.dtype
+) -> None:
+    # Vectors are small, and a LoRA may change them.
+    stands_in = spot.streamed and slices[0].dim() > 1
+    if stands_in:
+        slices = _for_streaming(slices, spot, dtype)
+        values = offload.stand_in(slices, dtype)
+    elif slices[0].is_meta:
+        values = _random(joined_shape(slices), spot.device, spot.dtype).to(dtype)
+    else:
+        values = upload(slices, spot.device, dtype)
+    parameter = nn.Parameter(values, requires_grad=False)
+    for key in keys:
+        path, _, attribute = key.rpartition(".")
+        layer = model.get_submodule(path)
+        layer._parameters[attribute] = parameter
+        if stands_in:
+            offload.keep_on_host(layer, attribute, slices)
 
 
 def _for_streaming(slices: Slices, spot: Spot, dtype: torch.dtype) -> Slices:
@@ -111,24 +136,6 @@ def _for_streaming(slices: Slices, spot: Spot, dtype: torch.dtype) -> Slices:
     if spot.narrowed_on_host and slices[0].dtype != dtype:
         return [upload(slices, spot.device, dtype)]  # half as much then travels in each step
     return slices
-
-
-def _find(
-    tensors: weights.Tensors, keys: list[str], empty: torch.Tensor, part: Part
-) -> torch.Tensor:
-    assert part.source is not None
-    values = next((tensors[key] for key in keys if key in tensors), None)
-    if values is None or values.shape != empty.shape:
-        found = (
-            "is missing"
-            if values is None
-            else f"is {tuple(values.shape)}, not {tuple(empty.shape)}"
-        )
-        raise ModelError(
-            f"{part.source.name} does not match the configuration of its {part.class_name}: "
-            f"{keys[0]} {found}. Download it again, or for a single file give a matching base."
-        )
-    return values
 
 
 def _random(shape: torch.Size, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
@@ -149,16 +156,16 @@ def _shared_random(shape: torch.Size, drawn_in: torch.dtype, dtype: torch.dtype)
 def helper(part: Part) -> Any:
     """A tokenizer or a scheduler."""
     if part.class_name.endswith("Scheduler") and hasattr(diffusers, part.class_name):
-        return getattr(diffusers, part.class_name).from_config(dict(part.config))
+        return schedulers.own(part.class_name, part.config)
     assert part.source is not None
     folder = part.source.path(part.files[0]).parent
     try:
         cls = getattr(transformers, part.class_name)
         if not issubclass(cls, transformers.PreTrainedTokenizerBase):
             raise TypeError(part.class_name)
-        tokenizer = cls.from_pretrained(
-            folder, local_files_only=True, model_max_length=part.config.get("model_max_length", 512)
-        )
+        options = {"model_max_length": part.config.get("model_max_length", 512)}
+        options |= part.config if part.single_file else {}  # it has no folder of a model's own
+        tokenizer = cls.from_pretrained(folder, local_files_only=True, **options)
         tokenizer.chat_template = tokenizer.chat_template or part.config.get("chat_template")
         return tokenizer
     except Exception as error:

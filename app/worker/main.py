@@ -112,6 +112,10 @@ def _service(setup: protocol.Setup) -> Service:
         from app.worker.fetching import Fetcher
 
         return Fetcher(setup)
+    if isinstance(setup, protocol.Outline):
+        from app.worker.tracing.layouts import Builder
+
+        return Builder(setup.designs)
     if isinstance(setup, protocol.Trace):
         from app.worker.tracing import Tracer
 

@@ -28,10 +28,11 @@ def keep_on_host(layer: nn.Module, name: str, slices: Slices) -> None:
 def stand_in(slices: Slices, dtype: torch.dtype) -> torch.Tensor:
     """Takes a streamed weight's place between calls, in no memory.
 
-    The values keep their file's dtype, but pipelines and peft read the dtype of the computation
+    The values keep their file's dtype, but pipelines and LoRAs read the dtype of the computation
     off the parameters. It is NaN, so that computing with it cannot go unnoticed.
     """
-    return torch.tensor(float("nan")).to(dtype).expand(joined_shape(slices))
+    value = float("nan") if dtype.is_floating_point else 255  # packed bytes; NaN in most scales
+    return torch.tensor(value).to(dtype).expand(joined_shape(slices))
 
 
 def skip_when(module: nn.Module, is_skipped: Callable[[], bool]) -> None:

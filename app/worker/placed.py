@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from app.families.family import Shapes
 from app.planning import storage
 from app.planning.graph import Piece
 from app.planning.strategies import STRATEGIES
 from app.protocol import Cell, Load
-from app.worker import loading
+from app.worker import loading, weights
 from app.worker.device_locks import DeviceLocks
 from app.worker.modulation import Modulation, modulated_norms
 from app.worker.offload import Visits
@@ -28,6 +29,7 @@ class PlacedNetworks:
         self.arrangement = setup.plan.groups[setup.group][setup.rank]
         self.cards = setup.cards
         self.models: dict[str, Any] = {}
+        self.layouts: dict[str, Shapes] = {}  # as they are before any weight is divided or packed
         self.divisions: dict[str, Divides] = {}
         self.cells: tuple[Cell, ...] = ()
         self.modulations: list[Modulation] = []
@@ -45,6 +47,7 @@ class PlacedNetworks:
     ) -> None:
         setup, networks = self._setup, self._setup.stack.trimmed().networks
         self.models = {name: loading.build(part) for name, part in networks.items()}
+        self.layouts = {name: weights.layout_of(model) for name, model in self.models.items()}
         if hooks:
             self.divisions = {name: hooks.divide(self.models[name]) for name in setup.plan.divided}
         done, total = 0, sum(1 for model in self.models.values() for _ in model.parameters())
@@ -52,7 +55,7 @@ class PlacedNetworks:
         for name, model in self.models.items():
             division = self.divisions.get(name)
             for _ in loading.fill(
-                name, networks[name], model, self._spots(name), division.shard if division else None
+                networks[name], model, self._spots(name), division.shard if division else None
             ):
                 done += 1
                 report(done, total)
@@ -117,7 +120,7 @@ class PlacedNetworks:
     def _spot(self, piece: Piece) -> loading.Spot:
         streamed = piece.name in self.arrangement.streamed
         device = _HOST if streamed else self.device(self.arrangement.cards[piece.name])
-        kept_as = storage.chosen(self._setup.hardware).of(piece)
+        kept_as = storage.chosen(self._setup.hardware).of(piece, self._setup.stack)
         narrowed = kept_as.is_converted and not self._strategy.splits_tokens
         dtype, published = self.dtype(piece.component), self._setup.stack.family.half_precision
         return loading.Spot(device, dtype, kept_as, streamed, narrowed, getattr(torch, published))

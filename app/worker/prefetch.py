@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from app.planning.footprint import SLOTS, STAGING_BYTES
+from app.planning.weights import SLOTS, STAGING_BYTES
 from app.worker import devices
 from app.worker.upload import Slices, upload_into
 

@@ -31,7 +31,8 @@ class Prompts:
         key, limit = (tuple(texts.items()), loras), self._stack.text_tokens
         with self._lock:
             for name, text in texts.items():
-                if (tokens := self._family.token_count(self._pipe, text or "")) > limit:
+                tokens = self._family.token_count(self._pipe, text or "")
+                if tokens and tokens > limit:
                     channel.send(
                         Notice(
                             f"The {name.replace('_', ' ')} is cut short: it has {tokens} tokens "

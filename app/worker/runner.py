@@ -1,7 +1,6 @@
 """Loads one rank of a plan, and draws pictures with diffusers' own pipeline."""
 
 import functools
-import gc
 import threading
 import warnings
 from typing import Any
@@ -99,8 +98,7 @@ class Runner(Service):
         if setup.plan.mode.control_beside:
             self._residuals.install([models[name] for name in stack.controlnets], denoiser)
         self.pipe = self._pipes.basic  # routed last, so that routing wraps all of the above
-        division = self.networks.divisions.get(stack.denoiser)
-        self._loras = Loras(self.pipe, stack, self.networks.dtype(stack.denoiser), division)
+        self._loras = Loras(self.networks, stack, self._home)
         self._prompts = Prompts(self.pipe, stack, self._checks, self._token_peers)
         self._finish_all()
         devices.release_cache(setup.host)  # of the default streams, which no picture uses
@@ -157,7 +155,6 @@ class Runner(Service):
                 self._loras.apply(task.inputs.loras)
             finally:
                 if self._loras.state != before:
-                    gc.collect()  # removed adapters are in reference cycles
                     self._finish_all()
                     self.networks.read_cells()
                     for modulation in self.networks.modulations:

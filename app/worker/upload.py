@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from app.planning.footprint import STAGING_BUFFERS, STAGING_BYTES
+from app.planning.weights import STAGING_BUFFERS, STAGING_BYTES
 from app.worker import devices
 
 Slices = Sequence[torch.Tensor]  # one weight, or parts of it that join along the second dimension

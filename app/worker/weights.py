@@ -1,20 +1,18 @@
-"""A part's tensors under the names that its class uses. They are views of mapped files."""
+"""A part's weights under the names that its class uses. They are views of mapped files."""
 
 import math
 import mmap
 import warnings
-from collections import ChainMap
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from app.checkpoints import Part
-from app.checkpoints.headers import read_entries
-from app.checkpoints.sources import incomplete
-from app.errors import ModelError
-from app.families import FAMILIES
-from app.worker.families import Tensors, half_of
+from app.checkpoints.headers import Entry
+from app.checkpoints.locate import Location, locate
+from app.checkpoints.stored import FP8, NF4, SCALED_FP8, Stored, read_stored
+from app.families.family import Shapes
+from app.worker.packed import Packed, Values, joined_rows
 
 _DTYPES = {
     "F64": torch.float64,
@@ -32,47 +30,88 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-# Published files hold these models inside a larger one.
-_OUTER_PREFIXES = {"CLIPTextModel": "text_model.", "Qwen3Model": "model."}
 
 
-def read(name: str, part: Part, model: Any) -> Tensors:
-    assert part.source is not None
-    tensors: Tensors = {}
-    for file in part.files:
-        tensors |= _mapped(part.source.path(file), part.source.name)
-    if part.single_file:
-        try:
-            tensors = _converted(part.class_name, tensors, model)
-        except KeyError as error:
-            raise ModelError(
-                f"{part.source.name} lacks the tensor {error} that its base model's {name} has. "
-                "Give a base of the same architecture."
-            ) from None
-    if hasattr(model, "_fix_state_dict_keys_on_load"):
-        model._fix_state_dict_keys_on_load(tensors)
-    if prefix := _OUTER_PREFIXES.get(part.class_name):
-        return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
-    return tensors
-
-
-def _mapped(path: Path, owner: str) -> Tensors:
+class MappedFile:
     """Read-only. safetensors maps copy-on-write, which a host smaller than the file refuses."""
-    entries, tensors = read_entries(path, owner), {}
-    with path.open("rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    for key, entry in entries.items():
-        dtype, count = _DTYPES.get(entry.dtype), math.prod(entry.shape)
-        if dtype is None or count == 0:
-            continue  # no weight is like this; one that is needed is reported as missing
-        if entry.end - entry.start != count * dtype.itemsize:
-            raise incomplete(owner, f"the size of {key} in {path.name} does not match its shape")
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def tensor(self, entry: Entry) -> torch.Tensor:
+        return self._flat(entry, _DTYPES[entry.dtype]).view(entry.shape)
+
+    def values(self, weight: Stored) -> Values:
+        if weight.form in (None, FP8):
+            return self.tensor(weight.data)
+        shape, rows = torch.Size(weight.shape), weight.shape[0]
+        data = self._flat(weight.data, torch.uint8)
+        if weight.form == NF4:
+            return self._nf4(weight, data)
+        if weight.form == SCALED_FP8:
+            scales = self.tensor(weight.extras["scales"]).float().reshape(-1, 1).expand(rows, 1)
+            tensors = {"data": data.view(rows, -1), "scales": scales}
+            return Packed(_DTYPES[weight.data.dtype], shape, tensors)
+        if len(shape) > 1:
+            return Packed(str(weight.form), shape, {"data": data.view(rows, -1)})
+        vector = Packed(str(weight.form), torch.Size((1, rows)), {"data": data[None]})
+        return vector.unpacked(torch.float32)[0]
+
+    def _nf4(self, weight: Stored, data: torch.Tensor) -> Values:
+        extras = {name: self.tensor(entry) for name, entry in weight.extras.items()}
+        scales, code = extras["absmax"], extras["quant_map"].float()
+        if "nested_absmax" in extras:  # the scales are quantised in their turn
+            outer = extras["nested_absmax"].repeat_interleave(weight.state["nested_blocksize"])
+            scales = extras["nested_quant_map"][scales.int()] * outer[: len(scales)]
+            scales += weight.state["nested_offset"]
+        table = torch.cartesian_prod(code, code).flatten()  # by byte, the high half first
+        rows, columns = weight.shape
+        if columns % weight.block:  # its blocks run on from row to row, so it cannot be cut
+            each = scales.float().repeat_interleave(weight.block)[: rows * columns]
+            return (table.view(256, 2)[data.int()].flatten() * each).view(rows, columns)
+        tensors = {"data": data.view(rows, -1), "scales": scales.float().view(rows, -1)}
+        return Packed(NF4, torch.Size(weight.shape), tensors | {"table": table})
+
+    def _flat(self, entry: Entry, dtype: torch.dtype) -> torch.Tensor:
+        count = (entry.end - entry.start) // dtype.itemsize
         with warnings.catch_warnings(action="ignore"):  # that the buffer is not writable
-            flat = torch.frombuffer(mapping, dtype=dtype, count=count, offset=entry.start)
-        tensors[key] = flat.view(entry.shape)
-    return tensors
+            return torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=entry.start)
 
 
-def _converted(class_name: str, tensors: Tensors, model: Any) -> Tensors:
-    converters = ChainMap(*(dict(half_of(family).CONVERTERS) for family in FAMILIES))
-    return converters[class_name](tensors, model)
+class Weights:
+    """Raises ModelError at once if the files lack a weight of the layout."""
+
+    def __init__(self, part: Part, layout: Shapes) -> None:
+        assert part.source is not None
+        self._layout, self._stored = layout, {}
+        for path in map(part.source.path, part.files):
+            own, file = read_stored(path, part.name), MappedFile(path)
+            for key in (key for key in own if key.startswith(part.prefix)):
+                self._stored[key.removeprefix(part.prefix)] = file, own[key]
+        shapes = {key: weight.shape for key, (_, weight) in self._stored.items()}
+        self._locations = locate(part, layout, shapes)
+
+    def __getitem__(self, key: str) -> Values:
+        location = self._locations[key]
+        file, weight = self._stored[location.key]
+        values = _rows(file.values(weight), location)
+        if isinstance(values, Packed):
+            return Packed(values.form, torch.Size(self._layout[key]), values.tensors)
+        return values.reshape(self._layout[key])
+
+
+def _rows(values: Values, location: Location) -> Values:
+    if location.transposed:
+        values = (values.unpacked(torch.float32) if isinstance(values, Packed) else values).T
+    return joined_rows([values.narrow(0, rows.start, len(rows)) for rows in location.rows])
+
+
+def layout_of(model: torch.nn.Module) -> Shapes:
+    """Its weights, and the statistics that a file must hold too, such as those of klein's VAE."""
+    tensors = model.state_dict().items()
+    return {
+        key: tuple(tensor.shape)
+        for key, tensor in tensors
+        if tensor.is_floating_point() and tensor.dim() and math.prod(tensor.shape)
+    }

@@ -60,7 +60,7 @@ def test_a_klein_for_another_pipeline_is_refused_and_not_listed(models, tmp_path
         ("sdxl", "plain", None, "plain is a Flux ControlNet, not an SDXL model"),
         ("flux", "flux", "vae", "vae is a VAE, not a Flux ControlNet"),
         ("flux", "flux-lora-1.safetensors", "plain", "is a LoRA, not a Flux model"),
-        ("flux", "picture.png", "plain", "not a .safetensors file"),
+        ("flux", "picture.png", "plain", "not a .safetensors or .gguf file"),
         ("flux", "nowhere", "plain", "'nowhere' was not found"),
     ],
 )

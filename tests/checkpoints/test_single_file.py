@@ -1,50 +1,51 @@
-"""Single files are written here by inverting diffusers' own converters."""
+"""Small single files with real values give the picture that their weights give in diffusers."""
 
-import itertools
 from dataclasses import replace
+from pathlib import Path
 
+import diffusers
 import pytest
 import torch
 from diffusers.loaders import single_file_utils as converters
 from safetensors.torch import save_file
 
-from app.families.sdxl import PREFIXES
-from app.worker.families import flux_names
+from app.catalog import CATALOG
+from app.checkpoints import Selection, resolve
+from app.checkpoints.download import missing_files
+from app.engine import plans
+from app.engine.resolve import Resolver
+from app.errors import ModelError
+from app.imaging.metadata import read_record
+from app.settings import ASSETS, Settings
+from app.worker import loading
 from tests import jobs, tiny
+from tests.checkpoints import hollow, originals
+from tests.checkpoints.originals import DENOISER, original_flux, original_klein, save, under
 from tests.pipelines.cases import CASES
 
 
-def original_flux(state):
-    """Black Forest Labs' layout of a diffusers state dict."""
-    names = {old: [new] for old, new in flux_names._FLUX_ROOT.items()}
-    for old_list, new_list in flux_names._FLUX_LISTS.items():
-        for old, new in flux_names._FLUX_BLOCK.items():
-            if old.startswith(("img", "txt")) == (old_list == "double_blocks"):
-                for i in range(4):
-                    names[f"{old_list}.{i}.{old}"] = [f"{new_list}.{i}.{n}" for n in new.split()]
-    original = {}
-    for kind in ("weight", "bias"):
-        original[f"final_layer.adaLN_modulation.1.{kind}"] = torch.cat(
-            state[f"norm_out.linear.{kind}"].chunk(2)[::-1]
-        )
-        for old, new in names.items():
-            if f"{new[0]}.{kind}" in state:
-                suffix = "scale" if old.endswith("_norm") else kind
-                original[f"{old}.{suffix}"] = torch.cat([state[f"{n}.{kind}"] for n in new])
-    return original
+def changed(pipe):
+    """So that the base's own weights would show."""
+    for model in pipe.components.values():
+        if isinstance(model, torch.nn.Module) and model is not getattr(pipe, "controlnet", None):
+            next(model.parameters()).mul_(-1)
+    return pipe
 
 
-def test_flux_names_agree_with_diffusers_converter():
+def assert_draws(engine, request, pipe):
+    assert jobs.difference(jobs.pictures(engine.submit(request))[0], jobs.stock(pipe)) <= 1
+
+
+def test_the_tests_flux_names_agree_with_diffusers_converter():
     """It takes only the real width, which single columns of weights can have cheaply."""
-    state = tiny.flux_parts()["transformer"].state_dict()
-    original = original_flux({key: torch.randn(len(value) * 96, 1) for key, value in state.items()})
-    ours = dict(flux_names.flux_from_original(original))
-    theirs = converters.convert_flux_transformer_checkpoint_to_diffusers(dict(original))
-    assert ours.keys() == theirs.keys() == state.keys()
-    assert all(torch.equal(ours[key], theirs[key]) for key in state)
+    shapes = tiny.flux_parts()["transformer"].state_dict()
+    state = {key: torch.randn(len(value) * 96, 1) for key, value in shapes.items()}
+    theirs = converters.convert_flux_transformer_checkpoint_to_diffusers(original_flux(state))
+    assert theirs.keys() == state.keys()
+    assert all(torch.equal(theirs[key], state[key]) for key in state)
 
 
-@pytest.mark.parametrize(("prefix", "strategy"), [("", "stages"), (PREFIXES["unet"], "tensor")])
+@pytest.mark.parametrize(("prefix", "strategy"), [("", "stages"), (DENOISER, "tensor")])
 def test_a_single_file_flux_transformer(engines, tmp_path, prefix, strategy):
     pipe = tiny.flux()
     pipe.transformer.proj_out.weight.mul_(-1)  # so that the base's own weights would show
@@ -61,38 +62,6 @@ def test_a_single_file_flux_transformer(engines, tmp_path, prefix, strategy):
     )
 
 
-def original_klein(state):
-    names = {
-        "img_in": ["x_embedder"],
-        "txt_in": ["context_embedder"],
-        "time_in.in_layer": ["time_guidance_embed.timestep_embedder.linear_1"],
-        "time_in.out_layer": ["time_guidance_embed.timestep_embedder.linear_2"],
-        "final_layer.linear": ["proj_out"],
-    }
-    for name in (
-        "double_stream_modulation_img",
-        "double_stream_modulation_txt",
-        "single_stream_modulation",
-    ):
-        names[f"{name}.lin"] = [f"{name}.linear"]
-    double = {old: new for old, new in flux_names._FLUX_BLOCK.items() if "_attn." in old}
-    for side, layer in (("img", "ff"), ("txt", "ff_context")):
-        double |= {f"{side}_mlp.0": f"{layer}.linear_in", f"{side}_mlp.2": f"{layer}.linear_out"}
-    single = {old: new for old, new in flux_names._FLUX_BLOCK.items() if old.startswith("norm.")}
-    single |= {"linear1": "attn.to_qkv_mlp_proj", "linear2": "attn.to_out"}
-    for old_list, layers, count in (("double_blocks", double, 2), ("single_blocks", single, 3)):
-        new_list = flux_names._FLUX_LISTS[old_list]
-        for i, (old, new) in itertools.product(range(count), layers.items()):
-            names[f"{old_list}.{i}.{old}"] = [f"{new_list}.{i}.{n}" for n in new.split()]
-    last = torch.cat(state["norm_out.linear.weight"].chunk(2)[::-1])
-    return {"final_layer.adaLN_modulation.1.weight": last} | {
-        f"{old}.{'scale' if old.endswith('_norm') else 'weight'}": torch.cat(
-            [state[f"{n}.weight"] for n in new]
-        )
-        for old, new in names.items()
-    }
-
-
 @pytest.mark.parametrize(
     ("name", "original", "base"),
     [
@@ -106,99 +75,175 @@ def test_single_files_of_fill_kontext_and_klein(engines, tmp_path, name, origina
     pipe = case.make_pipe()
     pipe.transformer.proj_out.weight.mul_(-1)
     tensors = original(pipe.transformer.state_dict())
-    save_file({PREFIXES["unet"] + key: tensor for key, tensor in tensors.items()}, file)
+    save_file({DENOISER + key: tensor for key, tensor in tensors.items()}, file)
     made = jobs.pictures(engines().submit(replace(case.request, model=str(file), base=base)))
     assert jobs.difference(made[0], case.stock(pipe)) <= 1
 
 
-def renamed(key, pairs):
-    for new, old in pairs:
-        key = key.replace(new, old)
-    return key
+@pytest.mark.parametrize(("channels", "projection"), [(4, ""), (9, ""), (9, ".weight")])
+def test_a_single_file_sdxl_checkpoint(engines, tmp_path, channels, projection):
+    pipe = changed(tiny.inpaint(channels))
+    tensors, key = originals.sdxl_file(pipe), "conditioner.embedders.1.model.text_projection"
+    if projection:  # as a linear layer has it, which is the other way round
+        tensors[key + projection] = tensors.pop(key).T
+    file = save(tensors, tmp_path / "sdxl.safetensors")
+    assert_draws(engines(3), jobs.inpaint(model=str(file), base="inpaint"), pipe)
 
 
-def original_unet(unet):
-    pairs = list(converters.DIFFUSERS_TO_LDM_MAPPING["unet"]["layers"].items())
-    pairs += converters.DIFFUSERS_TO_LDM_MAPPING["unet"]["addition_embed_type"].items()
-    for level in range(3):
-        pairs.append(
-            (f"down_blocks.{level}.downsamplers.0.conv", f"input_blocks.{2 * level + 2}.0.op")
-        )
-        pairs.append((f"up_blocks.{level}.upsamplers.0", f"output_blocks.{2 * level + 1}.2"))
-        for slot, kind in enumerate(("resnets", "attentions")):
-            pairs.append((f"down_blocks.{level}.{kind}.0", f"input_blocks.{2 * level + 1}.{slot}"))
-            pairs += [
-                (f"up_blocks.{level}.{kind}.{i}", f"output_blocks.{2 * level + i}.{slot}")
-                for i in (0, 1)
-            ]
-    pairs += [
-        (f"mid_block.{n}", f"middle_block.{i}")
-        for i, n in enumerate(("resnets.0", "attentions.0", "resnets.1"))
-    ]
-    resnet = [
-        ("norm1", "in_layers.0"),
-        ("conv1", "in_layers.2"),
-        ("norm2", "out_layers.0"),
-        ("conv2", "out_layers.3"),
-    ]
-    resnet += [("time_emb_proj", "emb_layers.1"), ("conv_shortcut", "skip_connection")]
-    return {renamed(k, pairs + resnet * ("resnets" in k)): v for k, v in unet.state_dict().items()}
+@pytest.mark.parametrize(
+    ("marks", "metadata", "zero_snr"),
+    [(["v_pred", "ztsnr"], None, True), ([], {"modelspec.prediction_type": "v"}, False)],
+)
+def test_v_prediction_is_told_from_the_file(engines, tmp_path, marks, metadata, zero_snr):
+    pipe = tiny.inpaint(4)
+    as_epsilon = jobs.stock(pipe, strength=1)
+    tensors = originals.sdxl_file(pipe) | dict.fromkeys(marks, torch.zeros(0))
+    file = save(tensors, tmp_path / "v.safetensors", metadata)
+    pipe.scheduler = diffusers.EulerDiscreteScheduler.from_config(
+        pipe.scheduler.config,
+        prediction_type="v_prediction",
+        rescale_betas_zero_snr=zero_snr,
+        **{"timestep_spacing": "trailing"} if zero_snr else {},
+    )
+    request = jobs.inpaint(model=str(file), base="inpaint", strength=1)
+    (made,) = jobs.pictures(engines().submit(request))
+    assert (
+        jobs.difference(made, jobs.stock(pipe, strength=1)) <= 1 < jobs.difference(made, as_epsilon)
+    )
 
 
-def original_vae(vae):
-    pairs = [
-        ("conv_norm_out", "norm_out"),
-        ("mid_block.attentions.0", "mid.attn_1"),
-        ("group_norm", "norm"),
-    ]
-    pairs += [("to_out.0", "proj_out"), *((f"to_{n}", n) for n in "qkv"), ("resnets", "block")]
-    pairs += [(f"mid_block.block.{i}", f"mid.block_{i + 1}") for i in (0, 1)]
-    pairs += [
-        ("down_blocks", "down"),
-        ("downsamplers.0", "downsample"),
-        ("upsamplers.0", "upsample"),
-    ]
-    pairs += [(f"up_blocks.{i}", f"up.{3 - i}") for i in range(4)]
-    state = {renamed(key, pairs): value for key, value in vae.state_dict().items()}
-    return {
-        k: v[..., None, None] if "attn_1" in k and v.dim() == 2 else v for k, v in state.items()
+def test_an_all_in_one_flux_uses_its_own_parts(engines, tmp_path):
+    pipe = changed(tiny.flux())
+    tensors = under(DENOISER, original_flux(pipe.transformer.state_dict()))
+    file = save(tensors | originals.flux_parts_of_a_file(pipe), tmp_path / "all.sft")
+    assert_draws(engines(), jobs.flux(model=str(file), base="flux"), pipe)
+
+
+@pytest.mark.parametrize("kind", ["xlabs", "union"])
+def test_lone_parts_replace_a_folders_own(engines, tmp_path, kind):
+    pipe = tiny.flux(kind)
+    for model in (pipe.vae, pipe.text_encoder, pipe.text_encoder_2):
+        next(model.parameters()).mul_(-1)
+    net = pipe.controlnet
+    files = {
+        "vae": originals.original_vae(pipe.vae),
+        "text_encoder": originals.original_clip(pipe.text_encoder),
+        "text_encoder_2": originals.original_t5(pipe.text_encoder_2),
+        "net": originals.original_xlabs(net) if kind == "xlabs" else net.state_dict(),
     }
+    paths = {name: str(save(own, tmp_path / f"{name}.safetensors")) for name, own in files.items()}
+    control = jobs.control(controlnet=paths.pop("net"), mode=0)
+    assert_draws(engines(), jobs.flux(controls=(control,), **paths), pipe)
 
 
-def original_open_clip(encoder):
-    mapping, state = converters.DIFFUSERS_TO_LDM_MAPPING["openclip"], encoder.state_dict()
-    original = {old: state[new] for new, old in mapping["layers"].items()}
-    original["text_projection"] = original["text_projection"].T
-    pairs = [
-        ("text_model.encoder.layers", "transformer.resblocks"),
-        ("layer_norm", "ln_"),
-        (".fc1", ".c_fc"),
-        (".fc2", ".c_proj"),
-        ("self_attn", "attn"),
-    ]
-    for key, value in state.items():
-        if ".q_proj." in key:
-            joined = torch.cat([state[key.replace("q_proj", f"{n}_proj")] for n in "qkv"])
-            original[renamed(key, [*pairs, ("q_proj.", "in_proj_")])] = joined
-        elif ".layers." in key and "k_proj" not in key and "v_proj" not in key:
-            original[renamed(key, pairs)] = value
-    return original
+def test_lone_parts_of_sdxl_and_klein(engines, tmp_path):
+    pipe, case, engine = tiny.inpaint(), CASES["klein-edit"], engines()
+    klein = case.make_pipe()
+    for model in (pipe.vae, pipe.text_encoder_2, klein.vae, klein.text_encoder):
+        next(model.parameters()).mul_(-1)
 
+    def file(name, tensors):
+        return str(save(tensors, tmp_path / f"{name}.safetensors"))
 
-@pytest.mark.parametrize("channels", [4, 9])
-def test_a_single_file_sdxl_checkpoint(engines, tmp_path, channels):
-    pipe = tiny.inpaint(channels)
-    for model in (pipe.unet, pipe.vae, pipe.text_encoder, pipe.text_encoder_2):
-        next(model.parameters()).mul_(-1)  # so that the base's own weights would show
     parts = {
-        "unet": original_unet(pipe.unet),
-        "vae": original_vae(pipe.vae),
-        "text_encoder": {f"text_model.{k}": v for k, v in pipe.text_encoder.state_dict().items()},
-        "text_encoder_2": original_open_clip(pipe.text_encoder_2),
+        "vae": file("sdxl_vae", originals.original_vae(pipe.vae)),
+        "text_encoder_2": file("clip_g", pipe.text_encoder_2.state_dict()),
     }
-    tensors = {
-        PREFIXES[name] + k: v.contiguous() for name, part in parts.items() for k, v in part.items()
+    assert_draws(engine, jobs.inpaint(**parts), pipe)
+    parts = {
+        "vae": file("flux2-vae", klein.vae.state_dict()),
+        "text_encoder": file("qwen", klein.text_encoder.state_dict()),
     }
-    save_file(tensors, tmp_path / "sdxl.safetensors")
-    request = jobs.inpaint(model=str(tmp_path / "sdxl.safetensors"), base="inpaint")
-    assert jobs.difference(jobs.pictures(engines(3).submit(request))[0], jobs.stock(pipe)) <= 1
+    (made,) = jobs.pictures(engine.submit(replace(case.request, **parts)))
+    assert jobs.difference(made, case.stock(klein)) <= 1
+
+
+def test_a_file_that_would_not_load_is_refused_before_it_is_planned(models, tmp_path):
+    resolver = Resolver(Settings(models_dir=models), virtual=True)
+    whole, key = original_flux(tiny.flux().transformer.state_dict()), "double_blocks.2.img_mlp.0"
+
+    def subject(name, tensors):
+        file = save(tensors, tmp_path / f"{name}.safetensors")
+        return plans.subject(resolver, "flux", {"model": str(file), "base": "flux"})
+
+    with pytest.raises(ModelError, match=f"a.safetensors holds .* {key}.bias is missing"):
+        subject("a", {k: v for k, v in whole.items() if k != f"{key}.bias"})
+    with pytest.raises(ModelError, match=rf"{key}.weight is \(3, 32\), not \(128, 32\)"):
+        subject("b", whole | {f"{key}.weight": torch.ones(3, 32)})
+    (notice,) = subject("c", whole | {"extra.weight": torch.ones(2, 2)}).notices
+    assert "1 weights that no layer takes, such as extra.weight" in notice
+
+
+@pytest.fixture
+def comfy(hub, models, tmp_path):
+    """A folder of lone files with the settings that no shape tells as in the real Flux.
+
+    The Hub has nothing but the T5 tokenizer.
+    """
+    transformer = {
+        "attention_head_dim": 128,
+        "num_attention_heads": 1,
+        "axes_dims_rope": (16, 56, 56),
+    }
+    parts = tiny.flux_parts(**transformer)
+    config = parts["text_encoder"].config.to_dict()
+    real = {"vocab_size": 49408, "max_position_embeddings": 77, "num_attention_heads": 1}
+    clip = type(parts["text_encoder"])
+    parts["text_encoder"] = tiny.built(1, lambda: clip(clip.config_class(**config | real)))
+    config = parts["vae"].config
+    real = {"block_out_channels": (32,) * 4, "norm_num_groups": 32}
+    real |= {"scaling_factor": 0.3611, "shift_factor": 0.1159}
+    parts["vae"] = tiny.built(3, lambda: diffusers.AutoencoderKL.from_config({**config, **real}))
+    parts["tokenizer"] = type(parts["tokenizer"]).from_pretrained(
+        ASSETS / "tokenizers/clip", model_max_length=77
+    )
+    parts["tokenizer_2"].model_max_length = 512
+    parts["scheduler"] = type(parts["scheduler"])(shift=3.0, use_dynamic_shifting=True)
+    pipe, folder = tiny.quiet(diffusers.FluxPipeline(**parts)), tmp_path / "comfy"
+    save(original_flux(pipe.transformer.state_dict()), folder / "unet/dev.sft")
+    save(originals.original_clip(pipe.text_encoder), folder / "clip/one.safetensors")
+    save(originals.original_t5(pipe.text_encoder_2), folder / "clip/two.safetensors")
+    vae = originals.original_vae(pipe.vae)
+    save(vae, folder / "vae/three.safetensors")
+    save({key: -2 * value.double() for key, value in vae.items()}, folder / "vae/sd3.safetensors")
+    hub.add("google-t5/t5-small", models / "flux/tokenizer_2")
+    return folder, pipe
+
+
+def test_flux_runs_from_a_folder_with_no_token(cli, comfy, hub, tmp_path):
+    folder, pipe = comfy
+    flags = "--virtual-gpus 2 --model dev.sft --prompt cat --size 32x32 --steps 2 --seed 0"
+    code, out, errors = cli(
+        "generate", "flux", *flags.split(), "--models-dir", folder, "--out", tmp_path / "out"
+    )
+    assert code == 0, errors
+    generator = torch.Generator().manual_seed(0)
+    expected = pipe("cat", width=32, height=32, num_inference_steps=2, generator=generator).images[
+        0
+    ]
+    assert jobs.difference(jobs.pixels(out.strip()), jobs.pixels(expected)) <= 1
+    assert {file.rpartition("/")[0] for file in hub.downloads} == {"google-t5/t5-small"}
+    assert "vae/three.safetensors as its VAE" in errors
+    assert read_record(Path(out.strip()))["run"]["parts"]["text_encoder"] == "clip/one.safetensors"
+
+
+def test_a_missing_part_is_named_where_the_base_is_gated(comfy, hub, models):
+    folder, _ = comfy
+    hub.add(repo := CATALOG["flux-dev"].repo, models / "flux")
+    hub.gated.add(repo)
+    parts = {"text_encoder": "clip/one.safetensors", "text_encoder_2": "clip/two.safetensors"}
+    selection = Selection(
+        str(folder / "unet/dev.sft"), **{k: str(folder / v) for k, v in parts.items()}
+    )
+    with pytest.raises(ModelError, match=r"dev.sft holds no VAE.*--models-dir.*is gated"):
+        resolve(selection)
+
+
+def test_a_whole_sdxl_file_needs_no_connection(hub, tmp_path):
+    hub.down = True
+    stack = resolve(Selection(str(hollow.write(tmp_path / "xl.safetensors", hollow.sdxl()))))
+    first, second = (loading.helper(stack.helpers[name]) for name in stack.family.tokenizers)
+    ids = [49406, 320, 1125, 539, 320, 2368, 49407]
+    assert first("a photo of a cat", padding="max_length").input_ids == ids + [49407] * 70
+    assert second("a photo of a cat", padding="max_length").input_ids == ids + [0] * 70
+    assert not (hub.requests or missing_files(stack.parts))

@@ -17,9 +17,9 @@ from app.engine.deployment import Deployment
 from app.engine.measurements import Measurements
 from app.engine.processes import WorkerFailed
 from app.planning import Workload
-from app.planning.footprint import STAGING_BYTES
 from app.planning.graph import Mode
 from app.planning.storage import PLAIN
+from app.planning.weights import STAGING_BYTES
 from app.protocol import Share
 from app.settings import Hardware, Settings
 from app.worker.offload import Visits

@@ -14,6 +14,8 @@ from safetensors.torch import save_file
 
 from app import pipelines
 from app.checkpoints import Selection
+from app.checkpoints.loras import sizes
+from app.checkpoints.loras.matching import Layers
 from app.checkpoints.synthetic import full_size
 from app.engine.deployment import Deployment
 from app.pipelines.pipeline import no_map
@@ -22,7 +24,7 @@ from app.protocol import Load
 from app.requests import Control, EditRequest, FluxRequest, InpaintRequest, Lora
 from app.settings import Hardware
 from app.units import GIB, parse_cards
-from app.worker import loading, virtual
+from app.worker import loading, virtual, weights
 from app.worker.runner import Runner
 from app.worker.service import Channel
 from tests import jobs
@@ -71,6 +73,13 @@ def workload(stack, request, **options):
     """As the request's own pipeline states it."""
     pipeline = pipelines.pipeline_for(request.kind, stack)
     return replace(pipeline.workload(pipeline.prepare(request, stack, no_map), stack), **options)
+
+
+def lora_sizes(stack, shapes):
+    if not shapes:
+        return {}
+    layouts = {name: weights.layout_of(loading.build(p)) for name, p in stack.networks.items()}
+    return sizes.lora_sizes([Layers(stack, layouts).match("lora", shapes)])
 
 
 def lora_shapes(stack, rank, mark):

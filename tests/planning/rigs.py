@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from app.checkpoints import Selection, synthetic
-from app.checkpoints.lora_sizes import lora_sizes
 from app.errors import DoesNotFit
 from app.planning import MemorySaving, Workload, assumed
 from app.settings import Hardware
@@ -151,7 +150,7 @@ def _rig(choose, demo, stack, make_request, strategy=None):
     work = counting.workload(
         stack,
         request,
-        loras=lora_sizes([lora]),
+        loras=counting.lora_sizes(stack, lora),
         previews=choose.random() < 0.5,
         pictures=choose.choice([1, 1, 3]) if strategy == "stages" else 1,
     )

@@ -8,7 +8,7 @@ import pytest
 from app.catalog import CATALOG
 from app.checkpoints import Selection, describe, resolve
 from app.checkpoints.download import download
-from app.checkpoints.lora_sizes import ELSEWHERE, LoraSize, lora_sizes
+from app.checkpoints.loras.sizes import LoraSize
 from app.engine import plans
 from app.errors import DoesNotFit
 from app.planning import PRESETS, Card, Host, Link, MemorySaving, Workload, assumed
@@ -144,46 +144,6 @@ def test_a_timed_collective_overrules_the_copies():
     ]
 
 
-@pytest.mark.parametrize(
-    ("key", "block", "copies"),
-    [
-        ("transformer.transformer_blocks.3.attn.to_q.lora_A.weight", "transformer_blocks.3", 1),
-        ("lora_unet_double_blocks_12_img_attn_qkv.lora_down.weight", "transformer_blocks.12", 3),
-        ("lora_unet_double_blocks_12_img_attn_qkv.lora_up.weight", "transformer_blocks.12", 1),
-        ("double_blocks.2.processor.qkv_lora1.down.weight", "transformer_blocks.2", 3),
-        ("diffusion_model.single_blocks.7.linear1.lora_A.weight", "single_transformer_blocks.7", 4),
-        (
-            "lora_transformer_single_transformer_blocks_7_proj_out.alpha",
-            "single_transformer_blocks.7",
-            1,
-        ),
-        (
-            "lora_unet_input_blocks_8_1_transformer_blocks_9_ff_net_2.alpha",
-            "down_blocks.2.resnets.1",
-            1,
-        ),
-        ("lora_unet_output_blocks_3_1_proj_in.lora_up.weight", "up_blocks.1.resnets.0", 1),
-        (
-            "lora_unet_middle_block_1_transformer_blocks_0_attn1_to_q.alpha",
-            "mid_block.resnets.0",
-            1,
-        ),
-        (
-            "unet.up_blocks.0.attentions.2.transformer_blocks.1.ff.lora.up.weight",
-            "up_blocks.0.resnets.2",
-            1,
-        ),
-        ("lora_te1_text_model_encoder_layers_0_mlp_fc1.lora_up.weight", "text_encoder", 1),
-        ("lora_te2_text_model_encoder_layers_0_mlp_fc1.lora_up.weight", "text_encoder_2", 1),
-        ("transformer.x_embedder.lora_A.weight", ELSEWHERE, 1),
-    ],
-)
-def test_a_loras_tensors_are_counted_in_their_own_blocks(key, block, copies):
-    assert {name: size.total for name, size in lora_sizes([{key: (2, 5)}]).items()} == {
-        block: 10 * copies
-    }
-
-
 def test_a_lora_on_one_block_weighs_on_that_blocks_card_alone():
     def weights(loras):
         work, hardware = Workload(1024, 1024, loras=loras), Hardware(strategy="stages")
@@ -191,4 +151,5 @@ def test_a_lora_on_one_block_weighs_on_that_blocks_card_alone():
         return [gpu.component_bytes["transformer"] for gpu in plan.gpus]
 
     plain = weights({})
-    assert weights({"transformer_blocks.0": LoraSize(10**8)}) == [plain[0] + 2 * 10**8, plain[1]]
+    one_block = {"transformer.transformer_blocks.0": LoraSize(10**8)}
+    assert weights(one_block) == [plain[0] + 2 * 10**8, plain[1]]

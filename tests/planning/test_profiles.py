@@ -42,7 +42,7 @@ def test_every_catalog_model_has_its_profiles_shipped(shipped):
 def test_the_shipped_profiles_are_what_the_tracer_gives_today(shipped):
     """For the smallest model of each class, called in each way."""
     largest_first = sorted(shipped, key=lambda s: (-parameters(shipped[s]), s.dtype == "float16"))
-    sample = {(s.class_name, s.method, s.lora, s.residuals[:1]): s for s in largest_first}
+    sample = {(s.class_name, s.method, s.residuals[:1]): s for s in largest_first}
     for subject in sample.values():
         assert trace(subject) == shipped[subject], subject
 

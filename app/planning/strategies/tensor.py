@@ -25,8 +25,7 @@ class Tensor(Strategy):
     has_ranks = True
 
     def group_sizes(self, stack: Stack, cards: int) -> list[int]:
-        heads = stack.family.head_counts(stack.configs)
-        return [size for size in range(cards, 1, -1) if all(n % size == 0 for n in heads)]
+        return [size for size in _by_heads(stack, cards) if not self._uncut(stack, size)]
 
     def divided(self, stack: Stack, ranks: int) -> frozenset[str]:
         return stack.family.divided(stack.configs, ranks)
@@ -37,6 +36,23 @@ class Tensor(Strategy):
     def unsuited(self, stack: Stack, cards: int) -> str | None:
         if not stack.family.head_counts(stack.configs):
             return "The tensor strategy is for FLUX.1 only. Use auto or stages."
-        if not self.group_sizes(stack, cards):
+        if not (sizes := _by_heads(stack, cards)):
             return "The tensor strategy needs a number of GPUs that divides the attention heads."
+        if not self.group_sizes(stack, cards):
+            return (
+                f"The tensor strategy cannot divide {self._uncut(stack, sizes[-1])} between "
+                f"{sizes[-1]} GPUs: that would cut its blocks of values. Use auto or sequence."
+            )
         return None
+
+    def _uncut(self, stack: Stack, ranks: int) -> str | None:
+        """A quantised network whose rows these ranks cannot share."""
+        for name in sorted(self.divided(stack, ranks)):
+            if (packing := stack.networks[name].packing) and packing.column_blocks % ranks:
+                return f"the {name} ({packing.title})"
+        return None
+
+
+def _by_heads(stack: Stack, cards: int) -> list[int]:
+    heads = stack.family.head_counts(stack.configs)
+    return [size for size in range(cards, 1, -1) if all(n % size == 0 for n in heads)]

@@ -1,7 +1,6 @@
 """The worker's half of each family in ``app.families``, in a module of the same name."""
 
 import importlib
-from collections.abc import Callable, Mapping
 from typing import Any, Protocol, cast
 
 import torch
@@ -11,13 +10,11 @@ from app.families import Family
 from app.prepared import Prepared
 
 Tensors = dict[str, torch.Tensor]
-Converter = Callable[[Tensors, Any], Tensors]  # from a single file's names to the model's
 
 
 class WorkerFamily(Protocol):
-    PIPELINE: str  # the diffusers class that encodes its prompts and loads its LoRAs
+    PIPELINE: str  # the diffusers class that encodes its prompts
     BLOCKS: tuple[str, ...]  # the classes that --compile compiles
-    CONVERTERS: Mapping[str, Converter]  # by the class of the model
 
     def adapt(
         self, stack: Stack, parts: dict[str, Any], home: torch.device | None
@@ -30,7 +27,8 @@ class WorkerFamily(Protocol):
     def texts(self, stack: Stack, inputs: Prepared, prompt: str) -> dict[str, str | None]:
         """What must be encoded for a picture, by name."""
 
-    def token_count(self, pipe: Any, text: str) -> int: ...
+    def token_count(self, pipe: Any, text: str) -> int | None:
+        """None if it reads a prompt of any length."""
 
     def encode(self, pipe: Any, stack: Stack, texts: dict[str, str | None]) -> Tensors:
         """The embedding arguments of its pipelines."""

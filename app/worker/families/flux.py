@@ -10,11 +10,9 @@ from app.checkpoints import Stack
 from app.prepared import Prepared
 from app.worker.controlnets import skip_idle_controls
 from app.worker.families import Tensors
-from app.worker.families.flux_names import flux_from_original
 
 PIPELINE = "FluxPipeline"
 BLOCKS = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
-CONVERTERS = {"FluxTransformer2DModel": lambda tensors, _: dict(flux_from_original(tensors))}
 
 
 def adapt(stack: Stack, parts: dict[str, Any], home: torch.device | None) -> dict[str, Any]:

@@ -3,24 +3,14 @@
 from typing import Any
 
 import torch
-from diffusers.loaders.single_file_utils import convert_flux2_transformer_checkpoint_to_diffusers
 
 from app.checkpoints import Stack
-from app.families.family import DENOISER_PREFIX
 from app.families.flux2 import TEXT_LAYERS
 from app.prepared import Prepared
 from app.worker.families import Tensors
 
 PIPELINE = "Flux2KleinPipeline"
 BLOCKS = ("Flux2TransformerBlock", "Flux2SingleTransformerBlock")
-
-
-def _from_original(tensors: Tensors, model: Any) -> Tensors:
-    bare = {key.removeprefix(DENOISER_PREFIX): tensor for key, tensor in tensors.items()}
-    return convert_flux2_transformer_checkpoint_to_diffusers(bare)
-
-
-CONVERTERS = {"Flux2Transformer2DModel": _from_original}
 
 
 def adapt(stack: Stack, parts: dict[str, Any], home: torch.device | None) -> dict[str, Any]:

@@ -3,23 +3,15 @@
 from typing import Any
 
 import torch
-from diffusers.loaders import single_file_utils as stock
 
+from app import emphasis
 from app.checkpoints import Stack
-from app.families.sdxl import PREFIXES
 from app.prepared import Prepared
-from app.worker.families import Converter, Tensors
+from app.worker import clip_prompts
+from app.worker.families import Tensors
 
 PIPELINE = "StableDiffusionXLInpaintPipeline"
 BLOCKS = ("BasicTransformerBlock",)
-CONVERTERS: dict[str, Converter] = {
-    "UNet2DConditionModel": lambda t, model: stock.convert_ldm_unet_checkpoint(t, model.config),
-    "AutoencoderKL": lambda t, model: stock.convert_ldm_vae_checkpoint(t, model.config),
-    "CLIPTextModel": lambda t, _: stock.convert_ldm_clip_checkpoint(t),
-    "CLIPTextModelWithProjection": lambda t, model: stock.convert_open_clip_checkpoint(
-        model, t, prefix=PREFIXES["text_encoder_2"]
-    ),
-}
 _EMBEDDINGS = (
     "prompt_embeds",
     "negative_prompt_embeds",
@@ -36,15 +28,35 @@ def adapt(stack: Stack, parts: dict[str, Any], home: torch.device | None) -> dic
 
 
 def texts(stack: Stack, inputs: Prepared, prompt: str) -> dict[str, str | None]:
-    return {"prompt": prompt, "negative_prompt": inputs.negative_prompt or None}
+    """In the syntax of emphasis, whether or not they were typed in it."""
+    written = str if inputs.emphasis else emphasis.literal
+    return {"prompt": written(prompt), "negative_prompt": written(inputs.negative_prompt) or None}
 
 
-def token_count(pipe: Any, text: str) -> int:
-    return len(pipe.tokenizer_2(text).input_ids)
+def token_count(pipe: Any, text: str) -> None:
+    return None
 
 
 def encode(pipe: Any, stack: Stack, texts: dict[str, str | None]) -> Tensors:
-    return dict(zip(_EMBEDDINGS, pipe.encode_prompt(**texts), strict=True))
+    parsed = {name: emphasis.parse(text or "") for name, text in texts.items()}
+    tokenizers = pipe.tokenizer, pipe.tokenizer_2
+    windows = {n: [clip_prompts.windows(t, own) for t in tokenizers] for n, own in parsed.items()}
+    count = max(len(own) for both in windows.values() for own in both)
+    if count == 1 and all(run.weight == 1 for (runs,) in parsed.values() for run in runs):
+        plain = {name: texts[name] and runs[0].text for name, (runs,) in parsed.items()}
+        return dict(zip(_EMBEDDINGS, pipe.encode_prompt(**plain), strict=True))
+    embeddings, encoders = {}, (pipe.text_encoder, pipe.text_encoder_2)
+    for name, both in windows.items():
+        (first, _), (second, pooled) = (
+            clip_prompts.encode(*arguments, count, pipe._execution_device)
+            for arguments in zip(encoders, tokenizers, both, strict=True)
+        )
+        states = torch.cat([first, second], dim=-1)
+        if texts[name] is None and pipe.config.force_zeros_for_empty_prompt:
+            states, pooled = torch.zeros_like(states), torch.zeros_like(pooled)
+        embeddings[f"{name}_embeds"] = states
+        embeddings[name.replace("prompt", "pooled_prompt_embeds")] = pooled
+    return embeddings
 
 
 def vae_latents(pipe: Any, latents: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:

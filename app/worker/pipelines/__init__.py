@@ -44,7 +44,7 @@ class Pipes:
 
     @property
     def basic(self) -> Any:
-        """For prompts and LoRAs, which are the same for all."""
+        """For prompts, which are the same for all."""
         return self._of_class(getattr(diffusers, self._family.PIPELINE))
 
     def drawing(self, inputs: Prepared) -> Any:

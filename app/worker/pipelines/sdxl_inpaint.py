@@ -6,15 +6,7 @@ import diffusers
 
 from app.checkpoints import Stack
 from app.prepared import InpaintInputs
-
-_SAMPLERS: dict[str, tuple[str, dict[str, Any]]] = {
-    "euler": ("EulerDiscreteScheduler", {}),
-    "euler-a": ("EulerAncestralDiscreteScheduler", {}),
-    "dpm++-2m": ("DPMSolverMultistepScheduler", {"use_karras_sigmas": False}),
-    "dpm++-2m-karras": ("DPMSolverMultistepScheduler", {"use_karras_sigmas": True}),
-    "ddim": ("DDIMScheduler", {"clip_sample": False, "set_alpha_to_one": False}),
-    "unipc": ("UniPCMultistepScheduler", {}),
-}
+from app.worker import schedulers
 
 
 def pipeline_class(stack: Stack, inputs: InpaintInputs) -> type:
@@ -23,8 +15,5 @@ def pipeline_class(stack: Stack, inputs: InpaintInputs) -> type:
 
 def arguments(pipe: Any, inputs: InpaintInputs) -> dict[str, Any]:
     if inputs.sampler != "default":
-        class_name, options = _SAMPLERS[inputs.sampler]
-        pipe.scheduler = getattr(diffusers, class_name).from_config(
-            pipe.scheduler.config, **options
-        )
+        pipe.scheduler = schedulers.replacement(inputs.sampler, pipe.scheduler)
     return {"image": inputs.image, "mask_image": inputs.mask, "strength": inputs.strength}

@@ -1,22 +1,22 @@
 """What a strategy may do to one rank's models."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-import torch
 from torch import nn
 
 from app.checkpoints import Stack
 from app.worker.strategies.peers import Peers
-from app.worker.upload import Slices
+
+Ranges = Sequence[range]
 
 
 class Divides(Protocol):
     """One rank's share of a model."""
 
-    def shard(self, key: str, tensor: torch.Tensor) -> Slices: ...
+    def shard(self, key: str, values: Any) -> list[Any]: ...
 
-    def shard_loras(self) -> None: ...
+    def share(self, path: str, rows: Ranges, columns: Ranges) -> tuple[Ranges, Ranges]: ...
 
     def connect(self) -> None: ...
 

@@ -2,7 +2,7 @@
 
 from app.planning import profile_store
 from app.planning.profile import Profile, Subject
-from app.worker.tracing import shipping, trace
+from app.worker.tracing import layouts, shipping, trace
 
 
 def trace_aloud(subject: Subject) -> Profile:
@@ -11,5 +11,6 @@ def trace_aloud(subject: Subject) -> Profile:
 
 
 profiles = shipping.catalog_profiles(trace_aloud)
-profile_store.ship(profiles, shipping.configs_of(profiles))
+shapes = {design: layouts.layout(design) for design in shipping.catalog_designs()}
+profile_store.ship(profiles, shapes, shipping.configs_of(profiles))
 print(f"{profile_store.SHIPPED}: {len(profiles)} profiles")

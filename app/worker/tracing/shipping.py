@@ -10,16 +10,13 @@ from typing import Any
 
 from app import catalog
 from app.checkpoints import Part, Selection, Stack, describe
-from app.checkpoints.lora_sizes import LoraSize
 from app.errors import StudioError
 from app.families import family_of
 from app.planning.precision import SIZES
-from app.planning.profile import Profile, Subject, config_json
+from app.planning.profile import Design, Profile, Subject, config_json
 from app.planning.profile_store import ShippedConfig
 from app.planning.subjects import stack_profiles
 from app.worker import loading
-
-_EACH_KIND_OF_LORA = {"one block": LoraSize(on_mlp=False), "another": LoraSize(on_mlp=True)}
 
 
 def catalog_profiles(profile_of: Callable[[Subject], Profile]) -> dict[Subject, Profile]:
@@ -30,7 +27,7 @@ def catalog_profiles(profile_of: Callable[[Subject], Profile]) -> dict[Subject, 
         return [found[subject] for subject in subjects]
 
     for stack, dtype in itertools.product(_catalog_stacks(), SIZES):
-        stack_profiles(stack, dict.fromkeys(stack.networks, dtype), _EACH_KIND_OF_LORA, profiles)
+        stack_profiles(stack, dict.fromkeys(stack.networks, dtype), profiles)
     return found
 
 
@@ -46,9 +43,16 @@ def _catalog_stacks() -> Iterator[Stack]:
                 yield describe(selection)
 
 
+def catalog_designs() -> list[Design]:
+    """Whole, as their files have them."""
+    parts = (part for stack in _catalog_stacks() for part in stack.networks.values())
+    return sorted({Design(part.class_name, config_json(part.config)) for part in parts})
+
+
 def configs_of(subjects: Iterable[Subject]) -> list[ShippedConfig]:
-    distinct = {(subject.class_name, subject.config_json) for subject in subjects}
-    return [_shipped_config(*pair) for pair in sorted(distinct)]
+    traced = {Design(subject.class_name, subject.config_json) for subject in subjects}
+    designs = sorted(traced.union(catalog_designs()))
+    return [_shipped_config(design.class_name, design.config_json) for design in designs]
 
 
 def _shipped_config(class_name: str, stated_json: str) -> ShippedConfig:

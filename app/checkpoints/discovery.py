@@ -1,0 +1,42 @@
+"""Finds the text encoders and the VAE that a single file lacks, among the user's own files."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from app.checkpoints.resolve import PARTS, Selection, unchecked
+from app.errors import ModelError
+
+# What the published files are called. A fine-tune has the same shapes, but gives other pictures.
+_USUAL = re.compile(r"ae\b|flux.*vae|sdxl.?vae|clip.[lg]\b|t5.?xxl|t5.v1.1.xxl|qwen", re.IGNORECASE)
+
+
+def found_parts(selection: Selection, files_of: Callable[[str], Sequence[Path]]) -> dict[str, Path]:
+    """By component. ``files_of`` lists the lone files that hold one."""
+    stack, found = unchecked(selection), {}
+    if selection.base or not stack.networks[stack.denoiser].single_file:
+        return {}
+    for name in (name for name in PARTS if name in stack.networks):
+        if name in selection.parts or not stack.networks[name].catalog_entry:
+            continue
+        lookalike = stack.family.lookalikes.get(name)
+        for file in sorted(filter(Path.is_file, files_of(name)), key=_preference):
+            if lookalike and re.search(lookalike, file.name, re.IGNORECASE):
+                continue
+            if _suits(selection.with_parts({name: str(file)}), name):
+                found[name] = file
+                break
+    return found
+
+
+def _preference(file: Path) -> tuple[bool, int, str]:
+    """Then the largest, which is the least quantised."""
+    return not _USUAL.match(file.name), -file.stat().st_size, file.name
+
+
+def _suits(selection: Selection, component: str) -> bool:
+    try:
+        stack = unchecked(selection)
+    except ModelError:
+        return False
+    return not stack.family.part_fault(component, stack.configs)

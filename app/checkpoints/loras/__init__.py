@@ -1,0 +1,1 @@
+"""LoRAs in any trainer's layout, read without torch. app/worker/loras/ applies them."""

@@ -1,0 +1,123 @@
+"""A file's weights as a model sees them: a quantised one with its true shape and its scales."""
+
+import functools
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from app.checkpoints.headers import Entry, read_entries
+from app.checkpoints.sources import incomplete
+from app.errors import ModelError
+
+FP8, SCALED_FP8, NF4 = "fp8", "scaled fp8", "NF4"
+# Those for which diffusers has a dequantiser.
+GGUF_FORMS = (
+    *("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K"),
+    *("IQ4_NL", "IQ4_XS"),
+)
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_SCALES = (".scale_weight", ".weight_scale")
+_BNB_STATES = (".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
+_BNB_TENSORS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
+# Scales of activations serve fp8 arithmetic, and the layers compute in 16 bits.
+_UNUSED = (".scale_input", ".input_scale", ".comfy_quant")
+_OTHER_SCHEMES = {
+    ".weight_scale_2": "NVFP4",
+    ".qweight": "SVDQuant (Nunchaku), AWQ or GPTQ",
+    ".SCB": "bitsandbytes int8",
+    "._data": "quanto",
+}
+_REMEDY = "Use its bf16, fp8, GGUF or NF4 release."
+
+
+@dataclass(frozen=True)
+class Stored:
+    shape: tuple[int, ...]
+    data: Entry
+    form: str | None = None  # None for a plain tensor
+    block: int = 1  # columns that are quantised together
+    extras: Mapping[str, Entry] = field(default_factory=dict)  # its scales, by role
+    state: Mapping[str, Any] = field(default_factory=dict)  # bitsandbytes' own
+
+    @property
+    def size_bytes(self) -> int:
+        """On a card, where its scales are float32."""
+        scales = {SCALED_FP8: self.shape[:1], NF4: (math.prod(self.shape) // self.block,)}
+        return self.data.end - self.data.start + 4 * sum(scales.get(self.form or "", ()))
+
+
+def read_stored(path: Path, owner: str | None = None) -> Mapping[str, Stored]:
+    try:
+        found = path.stat()
+    except OSError as error:
+        raise ModelError(f"{path.name} cannot be read: {error.strerror}.") from None
+    return _read(path, owner, (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=32)
+def _read(path: Path, owner: str | None, version: object) -> Mapping[str, Stored]:
+    entries = read_entries(path, owner)
+    for suffix, scheme in _OTHER_SCHEMES.items():
+        if any(key.endswith(suffix) for key in entries):
+            raise _unsupported(path, scheme)
+    companions = (*_SCALES, *_BNB_STATES, *_UNUSED, *(f".{name}" for name in _BNB_TENSORS))
+    weights = (key for key in entries if not key.endswith(companions))
+    return {key: _stored(path, key, entries) for key in weights}
+
+
+def _stored(path: Path, key: str, entries: Mapping[str, Entry]) -> Stored:
+    entry = entries[key]
+    if entry.dtype in GGUF_FORMS:
+        block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[entry.dtype]]
+        return Stored(entry.shape, entry, entry.dtype, block)
+    if path.suffix.lower() == ".gguf" and entry.dtype not in (*_FLOATS, "I32", "I64"):
+        raise _unsupported(path, f"GGUF's {entry.dtype}")
+    for suffix in _BNB_STATES:
+        if key + suffix in entries:
+            return _bitsandbytes(path, key, entries[key + suffix], entries)
+    layer = key.removesuffix(".weight")
+    scales = [entries[layer + end] for end in _SCALES if layer != key and layer + end in entries]
+    if not scales:
+        if layer != key and entry.dtype[0] in "IU":
+            raise _unsupported(path, "integers of an unknown scheme")
+        return Stored(entry.shape, entry, FP8 if entry.dtype.startswith("F8") else None)
+    if entry.dtype[0] in "IU":
+        raise _unsupported(path, "scaled integers")
+    if scales[0].shape[1:] not in ((), (1,)) or math.prod(scales[0].shape) not in (
+        1,
+        *entry.shape[:1],
+    ):
+        raise _unsupported(path, "fp8 with a scale for each block (MXFP8)")
+    return Stored(entry.shape, entry, SCALED_FP8, extras={"scales": scales[0]})
+
+
+def _bitsandbytes(path: Path, key: str, state_entry: Entry, entries: Mapping[str, Entry]) -> Stored:
+    """Its shape is not in the header, but in a small tensor that holds JSON."""
+    entry = entries[key]
+    extras = {name: entries[f"{key}.{name}"] for name in _BNB_TENSORS if f"{key}.{name}" in entries}
+    with path.open("rb") as file:
+        file.seek(state_entry.start)
+        text = file.read(min(state_entry.end - state_entry.start, 4096))
+    try:
+        state = json.loads(text)
+        (rows, columns), block = map(int, state["shape"]), int(state["blocksize"])
+        is_whole = (
+            rows * columns == 2 * (entry.end - entry.start)
+            and extras["absmax"].shape == (math.ceil(rows * columns / block),)
+            and extras["quant_map"].shape == (16,)
+            and (extras["absmax"].dtype == "U8") == (len(extras) == len(_BNB_TENSORS))
+        )
+    except (ValueError, KeyError, TypeError, ZeroDivisionError):
+        is_whole = False
+    if not is_whole:
+        raise incomplete(path.name, f"it is an NF4 file, but {key} has no valid NF4 scales")
+    return Stored((rows, columns), entry, NF4, block, extras, state)
+
+
+def _unsupported(path: Path, scheme: str) -> ModelError:
+    return ModelError(f"{path.name} is quantised as {scheme}, which is not supported. {_REMEDY}")

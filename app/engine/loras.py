@@ -1,0 +1,122 @@
+"""The LoRAs of each prompt of a request, and how they fit its model."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath
+
+from app.checkpoints import Stack, hub_loras
+from app.checkpoints.headers import read_shapes
+from app.checkpoints.kinds import accepted_kind, identify_file
+from app.checkpoints.library import Choice
+from app.checkpoints.loras.keys import is_lora
+from app.checkpoints.loras.matching import Layers, Match
+from app.checkpoints.loras.sizes import LoraSizes, largest_of, lora_sizes
+from app.checkpoints.sources import local_path
+from app.engine.layouts import Layouts
+from app.errors import BadInput, ModelError
+from app.families.family import Shapes
+from app.prompt_tags import LoraTag, split_tags
+from app.requests import Lora, Request
+
+MOST_LORAS = 8
+
+
+@dataclass(frozen=True)
+class RequestLoras:
+    prompts: tuple[str, ...]  # without their tags
+    by_prompt: tuple[tuple[Lora, ...], ...]  # each source is an absolute path or a Hub id
+    sizes: LoraSizes = field(default_factory=dict)
+    notices: tuple[str, ...] = ()
+
+    @property
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys(lora.source for own in self.by_prompt for lora in own))
+
+    @property
+    def on_the_hub(self) -> list[str]:
+        return [source for source in self.sources if not PurePath(source).is_absolute()]
+
+
+def loras_of(
+    request: Request, stack: Stack, layouts: Layouts, named: Callable[[str], Choice | None]
+) -> RequestLoras:
+    """``named`` looks a tag up among the LoRAs that this user may have."""
+    given = [replace(lora, source=_located(lora.source)) for lora in request.loras]
+    prompts, by_prompt, notices = [], [], list[str]()
+    named = functools.cache(named)
+    for prompt in request.prompts:
+        words, tags = split_tags(prompt)
+        _check_count(len(tags))
+        tagged = {lora.source: lora for tag in tags if (lora := _of_tag(tag, named, notices))}
+        loras = (*(lora for lora in given if lora.source not in tagged), *tagged.values())
+        _check_count(len(loras))
+        prompts.append(words)
+        by_prompt.append(loras)
+    if any(split_tags(text)[1] for text in request.texts[len(prompts) :]):
+        notices.append("A LoRA tag in the negative prompt is plain text. Move it to the prompt.")
+    found = RequestLoras(tuple(prompts), tuple(by_prompt))
+    matches = _matches(found.sources, stack, layouts)
+    notices += (_left_out(source, match) for source, match in matches.items() if match.left_out)
+    stacks = {tuple(lora.source for lora in own) for own in by_prompt}
+    sizes = largest_of(lora_sizes(matches[source] for source in own) for own in stacks)
+    return replace(found, sizes=sizes, notices=tuple(dict.fromkeys(notices)))
+
+
+def _check_count(count: int) -> None:
+    if count > MOST_LORAS:
+        raise BadInput(f"the number of LoRAs is {count}, over the limit of {MOST_LORAS}. Use less.")
+
+
+def _of_tag(tag: LoraTag, named: Callable[[str], Choice | None], notices: list[str]) -> Lora | None:
+    if (choice := named(tag.name)) is None:
+        notices.append(f"The tag for LoRA {tag.name} is left out: none of that name is on offer.")
+        return None
+    if tag.has_more:
+        notices.append(f"The tag for LoRA {tag.name} has several weights. Its first holds for all.")
+    try:
+        weight = float(tag.weight or 1)
+    except ValueError:
+        raise BadInput(
+            f"LoRA weight '{tag.weight}' is not a number. Write <lora:{tag.name}:0.8>."
+        ) from None
+    return Lora(_located(choice.reference), weight)
+
+
+def _located(source: str) -> str:
+    return source if hub_loras.is_hub_id(source) else str(local_path(source).absolute())
+
+
+def _matches(sources: list[str], stack: Stack, layouts: Layouts) -> dict[str, Match]:
+    if not sources:
+        return {}
+    shapes = {source: _shapes(source) for source in sources}
+    layers = Layers(stack, layouts.of(stack, (stack.denoiser, *stack.text_encoders)))
+    return {source: layers.match(_name(source), shapes[source]) for source in sources}
+
+
+def _shapes(source: str) -> Shapes:
+    path = Path(source)
+    if not path.is_absolute():
+        shapes = hub_loras.lora_shapes(source)
+    elif path.is_file():
+        if not is_lora(shapes := read_shapes(path)):
+            accepted_kind(path.name, identify_file(path).kinds, ["lora"])
+    else:
+        raise ModelError(
+            f"LoRA {path.name} was not found. Give the path of a .safetensors file, or a Hub id."
+        )
+    if not is_lora(shapes):
+        raise ModelError(f"{source} is not a LoRA. If it is a checkpoint, give it as the model.")
+    return shapes
+
+
+def _name(source: str) -> str:
+    return PurePath(source).name if PurePath(source).is_absolute() else source
+
+
+def _left_out(source: str, match: Match) -> str:
+    return (
+        f"LoRA {_name(source)} has {len(match.left_out)} tensors that no layer of this model "
+        f"takes, such as {match.left_out[0]}. They are left out."
+    )

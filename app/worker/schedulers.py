@@ -1,0 +1,46 @@
+"""Makes a model's own scheduler, and another sampler with the same noise schedule."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import diffusers
+import torch
+
+from app.errors import ModelError
+from app.samplers import SAMPLERS
+
+
+def own(class_name: str, config: Mapping[str, Any]) -> Any:
+    if class_name == "DPMSolverSDEScheduler":
+        # It draws its noise on the card and not from the seed, so no picture could be repeated.
+        return _sampler("dpm++-sde" + "-karras" * bool(config.get("use_karras_sigmas")), config)
+    try:
+        return _built(getattr(diffusers, class_name), config)
+    except (ImportError, NotImplementedError, ValueError) as error:
+        raise ModelError(
+            f"The model's scheduler, {class_name}, cannot be used ({type(error).__name__}). Give "
+            "it the scheduler folder of another model of its family."
+        ) from error
+
+
+def replacement(name: str, scheduler: Any) -> Any:
+    return _sampler(name, scheduler.config)
+
+
+def _sampler(name: str, config: Mapping[str, Any]) -> Any:
+    sampler = SAMPLERS[name]
+    options = dict(sampler.options)
+    if "use_karras_sigmas" in options:  # it names its spacing, and the model's would conflict
+        options |= {"use_exponential_sigmas": False, "use_beta_sigmas": False}
+    return _built(getattr(diffusers, sampler.class_name), config, **options)
+
+
+def _built(cls: Any, config: Mapping[str, Any], **options: Any) -> Any:
+    taken = inspect.signature(cls).parameters
+    if config.get("rescale_betas_zero_snr") and "rescale_betas_zero_snr" not in taken:
+        # It would ignore the setting, so it gets the schedule that Euler makes of it.
+        kept = diffusers.EulerDiscreteScheduler.from_config(dict(config)).alphas_cumprod.double()
+        before = torch.cat([torch.ones(1), kept[:-1]])
+        options["trained_betas"] = (1 - kept / before).tolist()
+    return cls.from_config(dict(config), **{k: v for k, v in options.items() if k in taken})

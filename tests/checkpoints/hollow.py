@@ -1,0 +1,60 @@
+"""Full-size single files that hold no data: their names and shapes come from the real classes."""
+
+import functools
+import json
+import math
+
+import torch
+
+from app import catalog
+from app.checkpoints import Part
+from app.checkpoints.names import origins
+from app.worker import loading, weights
+
+_BYTES = {"F32": 4, "F16": 2, "F8_E4M3": 1, "U8": 1, "I8": 1}
+
+
+def write(path, shapes, dtype=lambda key: "F16"):
+    header, end = {}, 0
+    for key, shape in shapes.items():
+        start, end = end, end + _BYTES[dtype(key)] * math.prod(shape)
+        header[key] = {"dtype": dtype(key), "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
+    return path
+
+
+@functools.cache
+def built(architecture, **changes):
+    config = catalog.architectures()[architecture] | changes
+    return loading.build(Part(config["_class_name"], config))
+
+
+def original(architecture, prefix="", naming=1, **changes):
+    """By the app's own names, which a test holds against diffusers' converters."""
+    model = built(architecture, **changes)
+    layout, shapes = weights.layout_of(model), {}
+    names = origins(type(model).__name__, layout)
+    for key, shape in layout.items():
+        path, _, attribute = key.rpartition(".")
+        origin = names[path][min(naming, len(names[path]) - 1)]
+        is_bare = origin.name in ("positional_embedding", "text_projection")
+        joint = "_" if origin.name.endswith("in_proj") else "."
+        name = origin.name if is_bare else origin.name + joint + attribute
+        shapes[prefix + name] = (origin.total_rows, *shape[1:])
+    return shapes
+
+
+def sdxl():
+    return (
+        original("sdxl-inpaint", "model.diffusion_model.")
+        | original("sdxl-vae-fp16-fix", "first_stage_model.")
+        | original("clip-l", "conditioner.embedders.0.transformer.")
+        | original("clip-g", "conditioner.embedders.1.model.")
+    )
+
+
+def on_meta(shapes):
+    return {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
