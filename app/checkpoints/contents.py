@@ -73,7 +73,7 @@ def _clips(prefix: str, config: Config, projection: int | None) -> Iterator[Held
 
 
 def _clip(prefix: str, names: Shapes) -> Iterator[Held]:
-    projection = names.get("text_projection.weight", (None,))[0]
+    projection = _projection_width(names)
     names = under("text_model.", names) or names
     vocabulary, width = names["embeddings.token_embedding.weight"]
     config = {
@@ -95,8 +95,12 @@ def _open_clip(prefix: str, names: Shapes) -> Iterator[Held]:
         "num_hidden_layers": block_count(names, "transformer.resblocks"),
         "max_position_embeddings": names["positional_embedding"][0],
     }
-    projection = names.get("text_projection.weight") or names.get("text_projection", (width,))[::-1]
-    return _clips(prefix, config, projection[0])
+    return _clips(prefix, config, _projection_width(names) or width)
+
+
+def _projection_width(names: Shapes) -> int | None:
+    shape = names.get("text_projection.weight") or names.get("text_projection", ())[::-1]
+    return shape[0] if shape else None
 
 
 def _t5(prefix: str, names: Shapes) -> Iterator[Held]:

@@ -37,8 +37,15 @@ class Cost(NamedTuple):
     traffic: int
 
 
-_COSTS = {FP8: Cost(0, 3), SCALED_FP8: Cost(0, 7), NF4: Cost(6, 23), "Q8_0": Cost(4, 11)}
-_OTHER_GGUF, _LOOKUP_GGUF = Cost(8, 19), Cost(16, 40)
+_COSTS = {
+    FP8: Cost(0, 3),
+    SCALED_FP8: Cost(0, 7),
+    NF4: Cost(6, 23),
+    "Q8_0": Cost(3, 7),
+    **dict.fromkeys(("Q4_0", "Q4_1", "Q4_K", "Q2_K"), Cost(6, 15)),
+    **dict.fromkeys(("Q6_K", "Q5_K", "Q3_K"), Cost(8, 24)),
+    **dict.fromkeys(("Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS"), Cost(13, 39)),
+}
 
 
 class Rates(NamedTuple):
@@ -103,7 +110,10 @@ def packing_of(weights: Mapping[str, Stored]) -> Packing | None:
         max(blocks.values()),
         max(math.prod(weight.shape) for weight in kept.values()),
         math.gcd(*(weight.shape[1] // weight.block for weight in kept.values())),
-        max(map(_cost, forms)),
+        Cost(
+            max(_COSTS[form].scratch for form in forms),
+            round(sum(_COSTS[form].traffic * n for form, n in forms.items()) / forms.total()),
+        ),
         blocks,
         sum(math.prod(w.shape) for w in others) + sum(2 * entry.shape[0] for entry in nested),
     )
@@ -114,12 +124,8 @@ def assumed_packing(form: str, config: Config) -> Packing:
     block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[form]]
     width = config.get("d_model") or config["num_attention_heads"] * config["attention_head_dim"]
     rate, largest = block_bytes / block, width * config.get("d_ff", 6 * width)
-    return Packing(_title(form), Rates(rate, rate), largest, width // block, _cost(form))
+    return Packing(_title(form), Rates(rate, rate), largest, width // block, _COSTS[form])
 
 
 def _title(form: str) -> str:
     return f"GGUF {form}" if form in GGUF_FORMS else form
-
-
-def _cost(form: str) -> Cost:
-    return _COSTS.get(form, _LOOKUP_GGUF if form.startswith("IQ") else _OTHER_GGUF)

@@ -13,9 +13,9 @@ import huggingface_hub
 
 from app.checkpoints import hub, hub_cache
 from app.errors import ModelError
+from app.requests import WEIGHT_SUFFIXES
 
 _MARKERS = ("model_index.json", "config.json")
-_FILE_SUFFIXES = (".safetensors", ".sft", ".gguf")
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +86,9 @@ def open_source(reference: str) -> Source:
             return folder_source(path.resolve().name, path)
         if path.is_file():
             return Source(path.name, {path.name: path.stat().st_size}, path.absolute().parent)
-    if not re.fullmatch(hub.REPO_PATTERN, reference) or path.suffix.lower() in _FILE_SUFFIXES:
+        if path.is_symlink():
+            raise ModelError(f"{path.name} is a link to a file that is not there. Mend the link.")
+    if not re.fullmatch(hub.REPO_PATTERN, reference) or path.suffix.lower() in WEIGHT_SUFFIXES:
         raise ModelError(
             f"Model '{path.name or reference}' was not found. Give a catalog name, a Hub id "
             "such as owner/name, or the path of a folder or a .safetensors or .gguf file."

@@ -20,6 +20,7 @@ GGUF_FORMS = (
     *("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K"),
     *("IQ4_NL", "IQ4_XS"),
 )
+_NF4_TABLE = 512  # the two values of each byte
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _SCALES = (".scale_weight", ".weight_scale")
 _BNB_STATES = (".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
@@ -47,8 +48,10 @@ class Stored:
     @property
     def size_bytes(self) -> int:
         """On a card, where its scales are float32."""
-        scales = {SCALED_FP8: self.shape[:1], NF4: (math.prod(self.shape) // self.block,)}
-        return self.data.end - self.data.start + 4 * sum(scales.get(self.form or "", ()))
+        size_bytes = self.data.end - self.data.start
+        if self.form == NF4:
+            return size_bytes + 4 * (math.prod(self.shape) // self.block + _NF4_TABLE)
+        return size_bytes + 4 * self.shape[0] if self.form == SCALED_FP8 else size_bytes
 
 
 def read_stored(path: Path, owner: str | None = None) -> Mapping[str, Stored]:

@@ -76,9 +76,7 @@ class Flux2(Family):
     def lora_fits(self, updates: Shapes) -> bool:
         text = "\n".join(updates)
         singles = map(int, re.findall(r"single_(?:transformer_)?blocks_(\d+)", text))
-        of_flux1 = (
-            r"single\w+_to_[qkv]$|proj_mlp|_net_|norm\w*_linear$|_\d+_\w*mod\w*_lin|processor"
-        )
+        of_flux1 = r"single\w+_to_[qkv]$|proj_mlp|_net_|_\d+_(norm|\w*mod)\w*_lin|processor"
         return (
             has_flux_blocks(updates, _MOST_BLOCKS[0])
             and max(singles, default=0) < _MOST_BLOCKS[1]

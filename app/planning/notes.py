@@ -7,9 +7,10 @@ from app.planning import timing
 from app.planning.cards import Host
 from app.planning.footprint import Footprint
 from app.planning.plan import Arrangement, Group, HostForecast
-from app.units import memory_text, seconds_text, transfer_text
+from app.units import GIB, memory_text, seconds_text, transfer_text
 
 _NOTICEABLE_SECONDS = 0.05
+_HEAVY_BYTES = 4 * GIB  # in each step, which the host must also find room for
 _MUCH_SMALLER = 0.75
 
 
@@ -68,24 +69,26 @@ def _block_notes(footprints: Sequence[Footprint], group: Group, host: Host) -> I
         return
     size = memory_text(most_bytes)
     start = f"Some denoiser blocks ({size}) stay in host memory and stream through a GPU"
-    if (delay := max(timing.streaming_delay(*rank, host) for rank in ranks)) < _NOTICEABLE_SECONDS:
-        yield f"{start} while the others compute, which costs little time."
-        return
-    yield f"{start}, which adds an estimated {seconds_text(delay)} to each step."
+    delay = max(timing.streaming_delay(*rank, host) for rank in ranks)
     stack = footprints[0].stack
-    packing = stack.networks[stack.denoiser].packing
-    if not (footprints[0].storage.is_converted or packing):
-        yield "fp8 storage (--fp8) would stream less, but changes the picture."
-    own_bytes = sum(
-        footprints[0].weights.file_bytes(p) + footprints[0].weights.modulation_file_bytes(p)
-        for p in footprints[0].pieces
-        if p.component == stack.denoiser
-    )
-    smaller = [
+    if delay < _NOTICEABLE_SECONDS:
+        yield f"{start} while the others compute, which costs little time."
+    else:
+        yield f"{start}, which adds an estimated {seconds_text(delay)} to each step."
+        if not (footprints[0].storage.is_converted or stack.networks[stack.denoiser].packing):
+            yield "fp8 storage (--fp8) would stream less, but changes the picture."
+    is_heavy = delay >= _NOTICEABLE_SECONDS or most_bytes > _HEAVY_BYTES
+    if is_heavy and (smaller := _smaller_models(footprints[0])):
+        yield f"A quantised Flux would stream less: try {' or '.join(smaller)}."
+
+
+def _smaller_models(footprint: Footprint) -> list[str]:
+    stack, weights = footprint.stack, footprint.weights
+    pieces = (piece for piece in footprint.pieces if piece.component == stack.denoiser)
+    own_bytes = sum(weights.file_bytes(p) + weights.modulation_file_bytes(p) for p in pieces)
+    return [
         f"{entry.name} ({transfer_text(file.size_bytes)})"
         for entry in catalog.CATALOG.values()
         if entry.kind == stack.kind and (file := entry.files.get(stack.denoiser))
         if file.size_bytes < _MUCH_SMALLER * own_bytes
     ]
-    if smaller:
-        yield f"A quantised Flux would stream less: try {' or '.join(smaller)}."

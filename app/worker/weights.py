@@ -1,6 +1,5 @@
 """A part's weights under the names that its class uses. They are views of mapped files."""
 
-import math
 import mmap
 import warnings
 from pathlib import Path
@@ -109,9 +108,8 @@ def _rows(values: Values, location: Location) -> Values:
 
 def layout_of(model: torch.nn.Module) -> Shapes:
     """Its weights, and the statistics that a file must hold too, such as those of klein's VAE."""
-    tensors = model.state_dict().items()
-    return {
-        key: tuple(tensor.shape)
-        for key, tensor in tensors
-        if tensor.is_floating_point() and tensor.dim() and math.prod(tensor.shape)
-    }
+    keys: dict[torch.Tensor, str] = {}
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and tensor.dim():
+            keys.setdefault(tensor, key)  # a tied weight has its first name
+    return {key: tuple(tensor.shape) for tensor, key in keys.items()}

@@ -109,9 +109,11 @@ def test_what_cannot_load_is_refused_by_its_true_name(tmp_path, shapes, words):
 
 def test_a_klein_file_is_not_taken_for_flux(tmp_path):
     file = str(hollow.write(tmp_path / "k.safetensors", hollow.original("klein-4b")))
-    with pytest.raises(ModelError, match="k.safetensors is a FLUX.2 klein model, not a Flux model"):
+    with pytest.raises(
+        ModelError, match=r"k.safetensors is a FLUX.2 klein model, not a Flux model"
+    ):
         describe(Selection(file, kinds=("flux",)))
-    with pytest.raises(ModelError, match="flux-dev is a Flux model, not a FLUX.2 klein model"):
+    with pytest.raises(ModelError, match=r"flux-dev is a Flux model, not a FLUX.2 klein model"):
         describe(Selection(file, base="flux-dev"))
 
 

@@ -11,10 +11,10 @@ from app.checkpoints import Selection, describe, resolve
 from app.checkpoints.loras.kinds import lora_families
 from app.checkpoints.loras.matching import Layers
 from app.checkpoints.loras.sizes import lora_sizes
-from app.engine import plans
 from app.engine.layouts import Layouts
 from app.engine.resolve import Resolver
 from app.errors import BadInput
+from app.pipelines.pipeline import no_map
 from app.planning import Workload, assumed
 from app.protocol import Load
 from app.requests import Lora
@@ -31,6 +31,7 @@ from tests.checkpoints.originals import (
     save,
 )
 from tests.checkpoints.trainers import MIXED, trained
+from tests.engine.test_pictures import with_loras
 from tests.pipelines.cases import CASES
 from tests.planning import traced
 from tests.planning.counting import SILENT
@@ -112,7 +113,7 @@ class Loaded:
     def __init__(self, models, request, **hardware):
         self.request = replace(request, size=(32, 32))
         self._resolver = Resolver(Settings(models_dir=models), virtual=True)
-        resolved = plans.subject(self._resolver, request.kind, vars(self.request))
+        resolved = self._resolver.resolve(self.request, True, no_map)
         self.stack, self._host = resolve(resolved.selection), assumed([2**28] * 2, "vgpu")
         self._hardware = Hardware(strategy="stages", **hardware)
         self.plan = traced.planner(self.stack, resolved.work, self._host, self._hardware).plan()
@@ -122,11 +123,12 @@ class Loaded:
     def draw(self, *loras):
         """Also holds the forecast against what the cards took."""
         request = replace(self.request, loras=loras)
-        resolved = plans.subject(self._resolver, request.kind, vars(request))
+        resolved = self._resolver.resolve(request, True, no_map)
         assert not [notice for notice in resolved.notices if "LoRA" in notice]
         self.runner._loras.apply(())
         virtual.machine.reset_counters()
-        made = jobs.pixels(self.runner.run(jobs.draw(request, self.stack), SILENT).image)
+        drawn = self.runner.run(jobs.draw(resolved.request, self.stack), SILENT).image
+        made = jobs.pixels(resolved.pipeline.finisher(resolved.request, self.stack)(drawn))
         planner = traced.planner(self.stack, resolved.work, self._host, self._hardware)
         for gpu in planner.refit(self.plan).gpus:
             assert virtual.machine.cards[gpu.index].peak_bytes <= gpu.peak_bytes
@@ -308,3 +310,19 @@ def test_a_loras_tensors_are_counted_in_their_own_modules(model, layer, module, 
     work, host = Workload(1024, 1024, loras=sizes), assumed([80 * 2**30])
     plan = traced.planner(describe(Selection(model)), work, host, Hardware()).plan()
     assert any(module in (f"{p.component}.{path}" for path in p.paths) for p in plan.pieces)
+
+
+def test_an_owner_may_name_a_lora_on_the_hub(engines, hub, models, cli):
+    for repo, name in (("someone/style", "flux"), ("someone/wrong", "inpaint")):
+        hub.repos[repo] = {"x.safetensors": (models / f"{name}-lora-1.safetensors").read_bytes()}
+    flags = "--assume-gpus", "3090", "--model", models / "flux", "--controlnet", "none", "--json"
+    _, out, _ = cli("plan", "flux", *flags, "--lora", "someone/style:0.5")
+    assert json.loads(out)["download_bytes"] == len(hub.repos["someone/style"]["x.safetensors"])
+    engine, request = engines(), jobs.flux(loras=(Lora("someone/style"),))
+    with pytest.raises(BadInput, match="it is for SDXL"):
+        engine.submit(jobs.flux(loras=(Lora("someone/wrong"),)))
+    with pytest.raises(BadInput, match="not offered"):
+        engine.submit(request, "a visitor")
+    assert not hub.downloads
+    (made,) = jobs.pictures(engine.submit(request))
+    assert jobs.difference(made, jobs.stock(with_loras("flux", (1.0,))[0])) <= 1

@@ -179,7 +179,7 @@ def test_unpacking_takes_no_more_than_is_planned(machine, form, dtype):
     before = machine.cards[0].allocated_bytes
     weight.unpacked(dtype)
     rates = packing.Rates(1, 1)
-    planned = packing.Packing("", rates, 64 * 512, 1, packing._cost(form))
+    planned = packing.Packing("", rates, 64 * 512, 1, packing._COSTS[form])
     taken = machine.cards[0].peak_bytes - before
     assert taken <= planned.unpacking_bytes(dtype.itemsize) <= 2.5 * taken
 

@@ -9,9 +9,11 @@ import torch
 from diffusers.loaders import single_file_utils as converters
 from safetensors.torch import save_file
 
+from app import catalog
 from app.catalog import CATALOG
 from app.checkpoints import Selection, resolve
 from app.checkpoints.download import missing_files
+from app.checkpoints.hub import forget_listings
 from app.engine import plans
 from app.engine.resolve import Resolver
 from app.errors import ModelError
@@ -132,7 +134,7 @@ def test_lone_parts_replace_a_folders_own(engines, tmp_path, kind):
         "net": originals.original_xlabs(net) if kind == "xlabs" else net.state_dict(),
     }
     paths = {name: str(save(own, tmp_path / f"{name}.safetensors")) for name, own in files.items()}
-    control = jobs.control(controlnet=paths.pop("net"), mode=0)
+    control = jobs.control(controlnet=paths.pop("net"), mode=1)
     assert_draws(engines(), jobs.flux(controls=(control,), **paths), pipe)
 
 
@@ -247,3 +249,28 @@ def test_a_whole_sdxl_file_needs_no_connection(hub, tmp_path):
     assert first("a photo of a cat", padding="max_length").input_ids == ids + [49407] * 70
     assert second("a photo of a cat", padding="max_length").input_ids == ids + [0] * 70
     assert not (hub.requests or missing_files(stack.parts))
+
+
+def test_the_catalogs_gguf_flux_needs_no_token_and_then_no_connection(
+    cli, comfy, hub, tmp_path, monkeypatch
+):
+    folder, pipe = comfy
+    files, quantised = CATALOG["flux-dev-q8"].files, tmp_path / "dev.gguf"
+    meant = originals.write_gguf(original_flux(pipe.transformer.state_dict()), quantised, ["F16"])
+    originals.load_original(pipe.transformer, original_flux, meant)
+    hub.repos[files["transformer"].repo] = {files["transformer"].file: quantised.read_bytes()}
+    sizes = {name: len(data) for repo in hub.repos.values() for name, data in repo.items()}
+    # Until its file is here, a catalog model is planned as the real one.
+    small = {**pipe.transformer.config, "_class_name": "FluxTransformer2DModel"}
+    monkeypatch.setitem(catalog.architectures(), "flux-dev", small)
+    flags = "--virtual-gpus 2 --model flux-dev-q8 --prompt cat --size 32x32 --steps 2 --seed 0"
+    generator = torch.Generator().manual_seed(0)
+    expected = pipe("cat", width=32, height=32, num_inference_steps=2, generator=generator).images
+    for hub.down in (False, True):
+        forget_listings()
+        code, out, errors = cli(
+            "generate", "flux", *flags.split(), "--models-dir", folder, "--out", tmp_path / "out"
+        )
+        assert code == 0, errors
+        assert jobs.difference(jobs.pixels(out.strip()), jobs.pixels(expected[0])) <= 1
+    assert len(hub.downloads) == len(set(hub.downloads)) <= len(sizes)

@@ -15,7 +15,6 @@ _OPEN_CLIP = {
     "mlp.fc1": "mlp.c_fc",
     "mlp.fc2": "mlp.c_proj",
 }
-_TIED = {"shared": "encoder.embed_tokens", "encoder.embed_tokens": "shared"}
 _T5_GGUF = {
     "shared": "token_embd",
     "encoder.final_layer_norm": "enc.output_norm",
@@ -45,7 +44,7 @@ def open_clip(path: str, layout: Shapes) -> str | None:
 
 
 def tied_embedding(path: str, layout: Shapes) -> str | None:
-    return _TIED.get(path)
+    return "encoder.embed_tokens" if path == "shared" else None
 
 
 def t5_gguf(path: str, layout: Shapes) -> str | None:

@@ -1,0 +1,112 @@
+"""The folders of ``--models-dir``."""
+
+import os
+import shutil
+
+import pytest
+
+from app.checkpoints import library as library_module
+from app.checkpoints import scanning
+from app.checkpoints.library import Library
+from app.cli import _joined, parser
+from app.engine.resolve import Resolver
+from app.errors import BadInput
+from app.settings import Settings, cache_dir, load
+from tests.checkpoints import hollow
+
+LORA = {"lora_unet_single_blocks_30_linear2.lora_down.weight": (1, 20)}
+LORA |= {"lora_unet_single_blocks_30_linear2.lora_up.weight": (4, 1)}
+
+
+def names(library, kind="lora"):
+    return [choice.name for choice in library.own if kind in choice.kinds]
+
+
+def test_the_flag_repeats_on_either_side_of_the_command(tmp_path):
+    folders = [tmp_path / name for name in ("a", f"b{os.pathsep}c", "d")]
+    for folder in folders:
+        folder.mkdir()
+    one, two, three = (["--models-dir", str(folder)] for folder in folders)
+    flags = parser().parse_args([*one, "plan", "flux", *two, *three, *one])
+    assert load(_joined(vars(flags)), {}).models_dir == tuple(folders)
+    variable = {"SHARD_MODELS_DIR": f"{folders[0]}{os.pathsep}{folders[2]}"}
+    assert load({}, variable).models_dir == (folders[0], folders[2])
+    assert load({}, {"SHARD_MODELS_DIR": str(folders[1])}).models_dir == (folders[1],)
+    (file := tmp_path / "c.toml").write_text("models_dir = ['a', 'd']")
+    assert load({"config": str(file)}, {}).models_dir == (folders[0], folders[2])
+
+
+def test_two_folders_keep_their_files_apart_and_links_are_followed(tmp_path):
+    first = hollow.write(tmp_path / "comfy/loras/x.safetensors", LORA)
+    second = hollow.write(tmp_path / "forge/loras/x.safetensors", LORA)
+    hollow.write(tmp_path / "disk/a/b/c/d/y.sft", LORA)
+    (tmp_path / "comfy/more").symlink_to(tmp_path / "disk")
+    (tmp_path / "comfy/loras/loop").symlink_to(tmp_path / "comfy")
+    library = Library(Settings(models_dir=[tmp_path / "comfy", tmp_path / "forge"]))
+    listed = ["loras/x.safetensors", "more/a/b/c/d/y.sft", "forge/loras/x.safetensors"]
+    assert names(library) == listed
+    assert [library.reference(name) for name in listed[::2]] == [str(first), str(second)]
+    assert library.named(r"forge\loras\X", ["lora"], owner=True).name == listed[2]
+
+
+def test_what_cannot_be_used_is_listed_with_its_reason(tmp_path, cli):
+    hollow.write(tmp_path / "sd15.safetensors", {"input_blocks.0.0.weight": (1,)})
+    hollow.write(tmp_path / "other.safetensors", {"a": (1,)})
+    (tmp_path / "old.ckpt").write_bytes(b"x")
+    (tmp_path / "half.safetensors").write_bytes(b"x")
+    (tmp_path / "notes.txt").write_text("x")
+    (tmp_path / "gone.sft").symlink_to(tmp_path / "nowhere")
+    reasons = {
+        "gone.sft": "a link to a file that is not there",
+        "half.safetensors": "incomplete or damaged",
+        "old.ckpt": "can run code",
+        "other.safetensors": "no model of SDXL or Flux",
+        "sd15.safetensors": "Stable Diffusion 1.5",
+    }
+    unusable = Library(Settings(models_dir=tmp_path)).unusable
+    assert {name: reasons[name] in text for name, text in unusable.items()} == dict.fromkeys(
+        reasons, True
+    )
+    for name in ("sd15.safetensors", "gone.sft"):
+        flags = "--assume-gpus", "3090", "--models-dir", tmp_path, "--model", name
+        code, _, errors = cli("plan", "inpaint", *flags)
+        assert (code, reasons[name] in errors) == (2, True)
+
+
+def test_a_header_is_read_once_until_its_file_changes(tmp_path, monkeypatch):
+    read, identify = [], scanning.identify_file
+    monkeypatch.setattr(scanning, "identify_file", lambda p: read.append(p.name) or identify(p))
+    monkeypatch.setattr(library_module, "_READ_AT_ONCE", 2)
+    for name in "abcde":
+        hollow.write(tmp_path / f"{name}.sft", LORA)
+    settings = Settings(models_dir=tmp_path)
+    library = Library(settings)
+    assert (len(read), library.unread_count) == (2, 3)
+    resolver = Resolver(settings)
+    assert resolver.reference("a.sft", "lora", owner=False) == str(tmp_path / "a.sft")
+    library.read_all()
+    read.clear()
+    assert (len(names(Library(settings))), read) == (5, [])
+    hollow.write(tmp_path / "b.sft", hollow.original("clip-l"))
+    (tmp_path / "c.sft").unlink()
+    library.scan()
+    assert (read, names(library), names(library, "text_encoder")) == (
+        ["b.sft"],
+        ["a.sft", "d.sft", "e.sft"],
+        ["b.sft"],
+    )
+    (cache_dir() / "models.json").write_text("{")
+    assert (
+        len(names(Library(Settings(models_dir=tmp_path, offer=("a.sft", "d.sft", "e.sft"))))) == 3
+    )
+
+
+def test_a_file_goes_by_its_bare_name_but_a_visitor_stays_within_the_offer(models, tmp_path):
+    (tmp_path / "loras").mkdir()
+    for number in "12":
+        shutil.copy(models / f"flux-lora-{number}.safetensors", tmp_path / f"loras/{number}.sft")
+    resolver = Resolver(Settings(models_dir=tmp_path, offer=("loras/1.sft",)))
+    assert resolver.reference("2.sft", "lora", owner=True) == str(tmp_path / "loras/2.sft")
+    assert resolver.reference("1.sft", "lora", owner=False) == str(tmp_path / "loras/1.sft")
+    with pytest.raises(BadInput, match="not offered"):
+        resolver.reference("2.sft", "lora", owner=False)
