@@ -149,19 +149,23 @@ def _restoring(
             return choice and (choice.name, next(kind for kind in choice.kinds if kind in kinds))
 
         with explained():
-            request, tool, notes = restoring.restore(Path(path), find, LORA_SLOTS)
+            restored = restoring.restore(Path(path), find, LORA_SLOTS)
+            request = restored.request
             if (tab := tabs.get(request.kind)) is None:
                 raise error(f"The page has no tab for {request.kind}. Use the command line for it.")
             updates = tab.restore(request)
         gr.Info("Settings restored. A PNG does not hold its input pictures or mask.")
-        items = "".join(f"<li>{escape(note)}</li>" for note in notes)
-        text = (
-            f'<div class="notice"><b>Restored from a picture of {tool}.</b><ul>{items}</ul></div>'
-        )
-        return updates | switch.to(tab) | {notice: gr.update(value=text, visible=bool(tool))}
+        shown = gr.update(value=_restored_html(restored), visible=bool(restored.tool))
+        return updates | switch.to(tab) | {notice: shown}
 
     outputs = [widget for tab in tabs.values() for widget in (*tab.form.values(), tab.filled)]
     trigger(restore, source, [*switch, *outputs, notice], **PRIVATE)
+
+
+def _restored_html(restored: restoring.Restored) -> str:
+    items = "".join(f"<li>{escape(note)}</li>" for note in restored.notes)
+    heading = f"<b>Restored from a picture of {restored.tool}.</b>"
+    return f'<div class="notice">{heading}<ul>{items}</ul></div>'
 
 
 def _banner(studio: Studio) -> str:

@@ -32,8 +32,9 @@ def record_of(job: Job, index: int, plan: Plan, public_name: Callable[[str], str
         "tile_vae": plan.tile_vae,
         "fp8": job.hardware.fp8,
         "block_cache": job.hardware.block_cache,
-        "parts": dict(resolved.found),
     }
+    if resolved.found:
+        record["run"]["parts"] = dict(resolved.found)
     return record
 
 

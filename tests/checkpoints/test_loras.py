@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from app.checkpoints import Selection, describe, resolve
+from app.checkpoints.kinds import identify_file
 from app.checkpoints.loras.kinds import lora_families
 from app.checkpoints.loras.matching import Layers
 from app.checkpoints.loras.sizes import lora_sizes
@@ -131,7 +132,7 @@ class Loaded:
         made = jobs.pixels(resolved.pipeline.finisher(resolved.request, self.stack)(drawn))
         planner = traced.planner(self.stack, resolved.work, self._host, self._hardware)
         for gpu in planner.refit(self.plan).gpus:
-            assert virtual.machine.cards[gpu.index].peak_bytes <= gpu.peak_bytes
+            assert virtual.machine.cards[gpu.index].peak_bytes <= gpu.peak_bytes, loras
         return made
 
 
@@ -187,7 +188,7 @@ def test_merging_works_on_fp8_storage(models, tmp_path):
     pipe, loaded = tiny.flux(), Loaded(models, jobs.flux(), fp8=True)
     for model in (pipe.transformer, pipe.controlnet):
         for name, weight in model.named_parameters():
-            if weight.dim() > 1 and "blocks" in name:
+            if weight.dim() > 1 and "transformer_blocks" in name:
                 weight.copy_(weight.to(torch.float8_e4m3fn))
     tensors = merged_into(pipe.transformer, original_flux, ".", "lora_unet_", ["lokr", "loha"])
     made = loaded.draw(Lora(str(save(tensors, tmp_path / "f.safetensors")), STRENGTH))
@@ -277,6 +278,14 @@ def test_a_full_size_lora_is_known_and_whole(architecture, family, naming):
 def test_a_lora_of_another_model_is_refused_by_name(model, shapes, words):
     with pytest.raises(BadInput, match=words):
         matched(model, shapes())
+
+
+def test_an_xlabs_lora_of_double_blocks_alone_is_a_lora(tmp_path):
+    layer = "double_blocks.0.processor.qkv_lora1"
+    shapes = {f"{layer}.down.weight": (4, 3072), f"{layer}.up.weight": (9216, 4)}
+    hollow.write(file := tmp_path / "xlabs.safetensors", shapes)
+    assert identify_file(file).kinds == ("lora",)
+    assert not matched("flux-dev", shapes).left_out
 
 
 def test_a_dev_lora_on_schnell_leaves_out_only_the_guidance():

@@ -2,15 +2,17 @@
 
 import io
 import re
+import shutil
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 from playwright.sync_api import expect
 
 from app import settings
 from app.imaging.metadata import read_record
 from app.settings import ASSETS
+from tests.checkpoints import hollow
 from tests.components.serving import Server
 from tests.imaging.test_metadata import STORED
 from tests.jobs import difference, pixels, wait_until
@@ -416,3 +418,60 @@ def test_cards_that_torch_cannot_use_are_named_with_the_install_command(browser,
         expect(fault).to_contain_text("(RTX <3090>)")
         expect(fault.locator("code")).to_contain_text("pip install torch==2.13.0+cu126 --index-url")
         expect(page.locator("#banner")).not_to_contain_text("No GPU was found")
+
+
+def options_of(page, label, expected):
+    field(page, label).click()
+    expect(page.get_by_role("option")).to_have_text([re.compile(name) for name in expected])
+    page.keyboard.press("Escape")
+    page.locator("#brand").click()
+
+
+def test_new_files_are_found_and_each_list_suits_the_model(page, studio):
+    folder = studio.data.parent / "models/new"
+    sdxl = {"lora_unet_input_blocks_4_1_proj_in.lora_down.weight": (1, 4)}
+    hollow.write(
+        folder / "xl.sft", sdxl | {"lora_unet_input_blocks_4_1_proj_in.lora_up.weight": (4, 1)}
+    )
+    hollow.write(folder / "<b>old.safetensors", {"input_blocks.0.0.weight": (1,)})
+    listing = page.locator("#models-listing")
+    try:
+        press(page, "Models", "tab")
+        expect(listing).to_contain_text("2 models, 1 LoRA.")
+        press(page, "Refresh the list")
+        expect(listing).to_contain_text("<b>old.safetensors is a Stable Diffusion 1.5")
+        press(page, "Flux ControlNet", "tab")
+        press(page, "Model and LoRAs")
+        options_of(page, "LoRA 1", ["None", "style.safetensors"])
+        press(page, "SDXL inpainting", "tab")
+        press(page, "Model and LoRAs")
+        options_of(page, "LoRA 1", ["None", "new/xl.sft"])
+        choose(page, "Model", "Demo Flux")
+        expect(page.get_by_label("Emphasis")).to_be_hidden()
+        expect(field(page, "Model")).to_have_value("Demo Flux")
+        wait_until(lambda: "transformer" in page.locator("#panel").inner_html())
+        options_of(page, "LoRA 1", ["None", "style.safetensors"])
+    finally:
+        shutil.rmtree(folder)
+        press(page, "Models", "tab")
+        press(page, "Refresh the list")
+    expect(listing).not_to_contain_text("Cannot be used")
+
+
+def test_another_tools_png_is_restored_with_notes_and_then_our_own(page, studio, tmp_path):
+    info = PngImagePlugin.PngInfo()
+    info.add_text(
+        "parameters",
+        "a (red:1.2) circle <lora:<i>gone:1> <lora:lost:0.5>\nNegative prompt: blue\nSteps: 3, "
+        "Sampler: DPM++ 2M, Schedule type: Karras, CFG scale: 2, Seed: 5, Size: 64x64, Clip skip: 2",
+    )
+    Image.new("RGB", (8, 8)).save(tmp_path / "forge.png", pnginfo=info)
+    restore = page.locator("input[type=file]").first
+    restore.set_input_files(tmp_path / "forge.png")
+    expect(page.locator("#restored")).to_contain_text("The LoRA 'lost' is not here")
+    expect(field(page, "Prompt")).to_have_value(re.compile(r"^a \(red:1.2\) circle"))
+    (made,) = generate(page, studio, "inpaint", button="Try: a red circle")
+    record = read_record(made)
+    assert (record["sampler"], record["seed"], record["emphasis"]) == ("dpm++-2m-karras", 5, True)
+    restore.set_input_files(made)
+    expect(page.locator("#restored")).to_be_hidden()

@@ -101,7 +101,9 @@ def arguments(client):
 def test_released_arguments_keep_their_names_places_and_defaults(visitors):
     released, now = json.loads(RELEASED.read_text()), arguments(visitors()[0])
     released["/flux_controlnet"] |= dict.fromkeys(["image", "init_image", "strength", "base"])
-    released["/sdxl_inpaint"] |= {"base": None}
+    released["/sdxl_inpaint"] |= {"base": None, "emphasis": False}
+    for name in ("/flux_controlnet", "/sdxl_inpaint"):
+        released[name] |= dict.fromkeys(["text_encoder", "text_encoder_2"])
     released["/plan"] |= {"assume_link": None}
     assert set(now) == {*released, "/edit", "/restyle"}
     for name, expected in released.items():

@@ -12,7 +12,7 @@ from app.checkpoints import Selection, describe
 from app.engine import profiles
 from app.engine.resolve import Resolver
 from app.errors import BadInput
-from app.events import Failed, Notice, Progress
+from app.events import Notice, Progress
 from app.pipelines.pipeline import no_map
 from app.planning import MemorySaving, assumed
 from app.planning.strategies import FEATURES, STRATEGIES
@@ -298,10 +298,10 @@ def test_a_long_prompt_is_reported_and_steps_are_counted(engines):
 
 def test_a_lora_for_another_model_costs_only_its_job(engines):
     engine = engines()
-    result = ending(engine.submit(jobs.flux(loras=(Lora("inpaint-lora-1.safetensors"),))))
-    assert result == Failed(result.message, bad_input=True)
-    assert "inpaint-lora-1.safetensors was made for another model" in result.message
+    pictures(engine.submit(jobs.flux()))
     workers = pids(engine)
+    with pytest.raises(BadInput, match="inpaint-lora-1.safetensors was made for another model"):
+        engine.submit(jobs.flux(loras=(Lora("inpaint-lora-1.safetensors"),)))
     assert difference(pictures(engine.submit(jobs.flux()))[0], stock(tiny.flux())) <= 1
     assert pids(engine) == workers
 

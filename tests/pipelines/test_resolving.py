@@ -93,15 +93,18 @@ def test_a_distilled_klein_says_that_it_ignores_guidance(resolver, task):
     assert notices("klein", 1) == notices("klein-base", 4) == ()
 
 
-@pytest.mark.parametrize(
-    ("model", "encoder", "count"),
-    [("klein", "text_encoder", 1), ("flux", "text_encoder_2", 1), ("flux", "text_encoder", 0)],
-)
-def test_the_part_of_a_lora_that_is_left_out_is_named(resolver, tmp_path, model, encoder, count):
-    file = tmp_path / "style.safetensors"
-    save_file({f"{encoder}.q.lora_{half}.weight": torch.ones(2, 2) for half in "AB"}, file)
-    found = plans.subject(resolver, "flux", {"model": model, "loras": [Lora(str(file))]})
-    assert sum(f"a part for {encoder}, which is left out" in n for n in found.notices) == count
+def test_the_part_of_a_lora_that_is_left_out_is_named(resolver, tmp_path):
+    def notices(tensors):
+        file = tmp_path / f"{len(tensors)}.safetensors"
+        save_file(tensors, file)
+        values = {"model": "flux", "loras": [Lora(str(file))]}
+        return [n for n in plans.subject(resolver, "flux", values).notices if "LoRA" in n]
+
+    whole = tiny.lora(tiny.flux())
+    stray = {f"text_encoder_2.q.lora_{half}.weight": torch.ones(2, 2) for half in "AB"}
+    assert notices(whole) == []
+    (notice,) = notices(whole | stray)
+    assert "2 tensors that no layer of this model takes, such as text_encoder_2.q." in notice
 
 
 def test_kontext_still_draws_as_a_flux_model_with_flux_settings(resolver):

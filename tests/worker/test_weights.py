@@ -2,7 +2,6 @@ import json
 
 import psutil
 import pytest
-import torch
 
 from app.checkpoints import Part
 from app.checkpoints.sources import open_source
@@ -29,7 +28,9 @@ def test_reading_weights_takes_no_private_memory(tmp_path, single_file):
         files=(path.name,),
         single_file=single_file,
     )
-    tensors = weights.read("transformer", part, torch.nn.Identity())
+    layout = {f"transformer_blocks.0.attn.to_{name}.weight": (2**13, 2**13) for name in "qkv"}
+    read = weights.Weights(part, layout)
+    tensors = {key: read[key] for key in layout}
     # Reads every page. any() would too, but makes a private boolean copy.
     assert sum(tensor.nbytes for tensor in tensors.values() if not tensor.count_nonzero()) == size
     assert private_bytes() - before < size / 4

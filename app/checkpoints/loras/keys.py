@@ -30,7 +30,7 @@ _ROLES = {
 _KEY = re.compile(
     r"(?P<layer>.+?)\.(?:" + "|".join(f"(?P<{role}>{ends})" for role, ends in _ROLES.items()) + ")"
 )
-_MARK = re.compile(r"lora[_.]|\.lokr_|\.hada_|\.oft_|\.diff(_b)?$")
+_MARK = re.compile(r"lora\d?[_.]|\.lokr_|\.hada_|\.oft_|\.diff(_b)?$")
 # Early diffusers kept LoRAs in attention processors.
 _EARLY = (
     (re.compile(r"_processor_to_out_lora$"), "_to_out_0"),

@@ -46,7 +46,8 @@ class Delta(nn.Module):
 
     def matrix(self) -> torch.Tensor:
         """Without its scale. A kernel is part of the columns."""
-        return functools.reduce(torch.mul, map(_product, self.factors))
+        # In place, as only LoHa has a second factor, and its first is a product.
+        return functools.reduce(torch.Tensor.mul_, map(_product, self.factors))
 
     def add_to(self, merged: torch.Tensor, weight: torch.Tensor) -> None:
         matrix = self.matrix()
