@@ -463,7 +463,8 @@ def test_another_tools_png_is_restored_with_notes_and_then_our_own(page, studio,
     info.add_text(
         "parameters",
         "a (red:1.2) circle <lora:<i>gone:1> <lora:lost:0.5>\nNegative prompt: blue\nSteps: 3, "
-        "Sampler: DPM++ 2M, Schedule type: Karras, CFG scale: 2, Seed: 5, Size: 64x64, Clip skip: 2",
+        "Sampler: DPM++ 2M, Schedule type: Karras, CFG scale: 2, Seed: 5, Size: 64x64, "
+        "Clip skip: 2",
     )
     Image.new("RGB", (8, 8)).save(tmp_path / "forge.png", pnginfo=info)
     restore = page.locator("input[type=file]").first

@@ -300,7 +300,7 @@ def test_a_lora_for_another_model_costs_only_its_job(engines):
     engine = engines()
     pictures(engine.submit(jobs.flux()))
     workers = pids(engine)
-    with pytest.raises(BadInput, match="inpaint-lora-1.safetensors was made for another model"):
+    with pytest.raises(BadInput, match=r"inpaint-lora-1\.safetensors was made for another model"):
         engine.submit(jobs.flux(loras=(Lora("inpaint-lora-1.safetensors"),)))
     assert difference(pictures(engine.submit(jobs.flux()))[0], stock(tiny.flux())) <= 1
     assert pids(engine) == workers
