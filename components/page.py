@@ -146,7 +146,9 @@ def _restoring(
     def restore(path: str | Path, caller: gr.Request) -> Updates:
         def find(name: str, kinds: tuple[str, ...]) -> tuple[str, str] | None:
             choice = studio.engine.resolver.library.named(name, kinds, is_owner(caller))
-            return choice and (choice.name, next(kind for kind in choice.kinds if kind in kinds))
+            if choice is None:
+                return None
+            return choice.name, next(kind for kind in choice.kinds if kind in kinds)
 
         with explained():
             restored = restoring.restore(Path(path), find, LORA_SLOTS)
