@@ -139,6 +139,24 @@ def test_ranks_share_packed_weights_and_their_loras(engines, files, tmp_path, fo
     assert jobs.difference(made, stock(pipe)) <= 1
 
 
+def test_compiled_blocks_unpack_and_follow_a_change_of_loras(engines, in_workers, files, tmp_path):
+    in_workers(
+        "import functools, torch\n"
+        "torch.compile = functools.partial(torch.compile, backend='eager')\n"
+    )
+    paths, pipe = files("gguf")
+    engine = engines(host=assumed([2**28], "cpu"), compile=True)
+
+    def drawn(*loras):
+        request = jobs.flux(base="flux", controls=(), size=(32, 32), loras=loras, **paths)
+        return jobs.pictures(engine.submit(request))[0]
+
+    assert jobs.difference(plain := drawn(), stock(pipe)) <= 1
+    (lora,) = with_lora(pipe, tmp_path)
+    assert jobs.difference(made := drawn(lora), stock(pipe)) <= 1 < jobs.difference(made, plain)
+    assert jobs.difference(drawn(replace(lora, weight=0)), plain) <= 1
+
+
 def test_tensor_is_refused_by_name_where_it_would_cut_a_block():
     stack, work = describe(Selection("flux-dev-q4")), Workload(1024, 1024, controls=0)
     planner = functools.partial(traced.planner, stack, work, hardware=Hardware(strategy="tensor"))
