@@ -13,7 +13,6 @@ from app.checkpoints.loras.kinds import lora_families
 from app.checkpoints.scanning import Found, Verdict
 from app.checkpoints.sources import local_path, open_source
 from app.errors import StudioError
-from app.requests import WEIGHT_SUFFIXES
 from app.settings import Settings
 
 # Of the files that are new, the largest. So the models are listed at once, and the LoRAs follow.
@@ -89,16 +88,13 @@ class Library:
 
     def named(self, name: str, kinds: Sequence[str], owner: bool) -> Choice | None:
         """By what another tool calls it: with fewer folders or more, and perhaps no extension."""
-        wanted = _words(name)
-        if unread := [found for found in self._unread() if _words(found.name)[-1:] == wanted[-1:]]:
+        if unread := [found for found in self._unread() if _is_alike(found.name, name)]:
             self._take(unread)
+        return _closest(name, self.of_kind(*kinds, owner=owner))
 
-        def agreement(choice: Choice) -> tuple[bool, int]:
-            pairs = zip(_words(choice.name)[::-1], wanted[::-1], strict=False)
-            return choice.name.endswith(name), sum(ours == theirs for ours, theirs in pairs)
-
-        alike = (c for c in self.of_kind(*kinds, owner=owner) if _words(c.name)[-1:] == wanted[-1:])
-        return max(alike, key=agreement, default=None)
+    def any_named(self, name: str) -> Choice | None:
+        """Among files of any kind or none, so that the owner hears why one does not serve."""
+        return _closest(name, (Choice(n, (), n, found.path) for n, found in self._found.items()))
 
     def lone_files(self, component: str) -> list[Path]:
         self.read_all()
@@ -140,10 +136,22 @@ class Library:
         self.choices = [*choices, *self._offered]
 
 
+def _closest(name: str, choices: Iterable[Choice]) -> Choice | None:
+    def agreement(choice: Choice) -> tuple[bool, int]:
+        pairs = zip(_words(choice.name)[::-1], _words(name)[::-1], strict=False)
+        return choice.name.endswith(name), sum(ours == theirs for ours, theirs in pairs)
+
+    return max((c for c in choices if _is_alike(c.name, name)), key=agreement, default=None)
+
+
+def _is_alike(name: str, other: str) -> bool:
+    return _words(name)[-1:] == _words(other)[-1:]
+
+
 @functools.lru_cache(maxsize=2**15)
 def _words(name: str) -> tuple[str, ...]:
     path = PurePosixPath(name.replace("\\", "/").lower())
-    return (*path.parts[:-1], path.stem) if path.suffix in WEIGHT_SUFFIXES else path.parts
+    return (*path.parts[:-1], path.stem) if path.suffix in scanning.SUFFIXES else path.parts
 
 
 def _offered(reference: str) -> Choice:

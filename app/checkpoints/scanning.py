@@ -18,7 +18,7 @@ from app.requests import WEIGHT_SUFFIXES
 from app.settings import cache_dir
 
 MAX_DEPTH = 8
-_SUFFIXES = (*WEIGHT_SUFFIXES, ".ckpt", ".pt", ".pth", ".bin")  # the last are listed as unusable
+SUFFIXES = (*WEIGHT_SUFFIXES, ".ckpt", ".pt", ".pth", ".bin")  # the last are listed as unusable
 _WEIGHTS_OF_A_FOLDER = ("diffusion_pytorch_model.", "model.")
 
 Version = tuple[int, int, int]  # a file's size, and when its content and its permissions changed
@@ -60,7 +60,7 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[Found]:
         try:
             if entry.is_dir():
                 yield from _walk(entry.path, f"{name}/", (*above, real))
-            elif name.lower().endswith(_SUFFIXES) and (entry.is_file() or entry.is_symlink()):
+            elif name.lower().endswith(SUFFIXES) and (entry.is_file() or entry.is_symlink()):
                 found = entry.stat()
                 yield Found(name, entry.path, (found.st_size, found.st_mtime_ns, found.st_ctime_ns))
         except OSError:

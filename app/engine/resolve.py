@@ -3,7 +3,7 @@
 import functools
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from app.checkpoints import Selection, Stack, describe, hub_loras
 from app.checkpoints.discovery import found_parts
 from app.checkpoints.library import Choice, Library
 from app.checkpoints.resolve import PARTS
+from app.checkpoints.scanning import SUFFIXES
 from app.checkpoints.sources import local_path
 from app.engine.layouts import Layouts
 from app.engine.loras import MOST_LORAS, RequestLoras, loras_of
@@ -20,7 +21,7 @@ from app.imaging.control import Size
 from app.pipelines.pipeline import MakeMap, Pipeline
 from app.planning import Workload
 from app.prepared import Prepared
-from app.requests import MAX_SEED, WEIGHT_SUFFIXES, Request
+from app.requests import MAX_SEED, Request
 from app.settings import Settings
 
 _MOST_LISTED = 20
@@ -74,8 +75,8 @@ class Resolver:
         if owner and (reference := self.library.reference(name)) != name:
             return reference
         # As other tools name a file: without the folder of its kind.
-        is_file_name = name.lower().endswith(WEIGHT_SUFFIXES) and not (owner and _is_path(name))
-        choice = self.library.named(name, kinds, owner) if is_file_name else None
+        is_file_name = name.lower().endswith(SUFFIXES) and not (owner and _is_path(name))
+        choice = self._named(name, kinds, owner) if is_file_name else None
         if choice and f"/{choice.name}".endswith(f"/{name}"):
             return choice.reference
         if owner:
@@ -83,6 +84,10 @@ class Resolver:
         offered = ", ".join(choice.name for choice in listed[:_MOST_LISTED]) or "none"
         offered += " and more" * (len(listed) > _MOST_LISTED)
         raise BadInput(f"That {task_or_kind} model is not offered here. On offer: {offered}.")
+
+    def _named(self, name: str, kinds: Sequence[str], owner: bool) -> Choice | None:
+        choice = self.library.named(name, kinds, owner)
+        return choice or (self.library.any_named(name) if owner else None)
 
     def choose(self, request: Request, owner: bool) -> Chosen:
         """Reads the models' configuration, and no picture."""
@@ -108,7 +113,7 @@ class Resolver:
         seed = secrets.randbelow(2**32) if request.seed is None else request.seed
         if seed + request.count - 1 > MAX_SEED:
             raise BadInput(f"seed plus count goes past {MAX_SEED}. Use a smaller seed.")
-        named = functools.partial(self.library.named, kinds=["lora"], owner=owner)
+        named = functools.partial(self._named, kinds=["lora"], owner=owner)
         loras = loras_of(chosen.request, stack, self._layouts, named)
         # The inputs are those of the first prompt. A job changes the LoRAs for the others.
         typed = replace(chosen.request, prompts=loras.prompts, loras=loras.by_prompt[0])

@@ -73,6 +73,24 @@ def test_what_cannot_be_used_is_listed_with_its_reason(tmp_path, cli):
         assert (code, reasons[name] in errors) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (("--model", "sd15.safetensors"), "Stable Diffusion 1.5"),
+        (("--model", "old.ckpt"), "can run code"),
+        (("--model", "style.sft"), "is a LoRA, not"),
+        (("--prompt", "a cat <lora:old:1>"), "can run code"),
+        (("--prompt", "a cat <lora:sd15:1>"), "Stable Diffusion 1.5"),
+    ],
+)
+def test_a_file_that_does_not_serve_is_refused_truly_by_its_bare_name(tmp_path, cli, flags, reason):
+    hollow.write(tmp_path / "some/sd15.safetensors", {"input_blocks.0.0.weight": (1,)})
+    hollow.write(tmp_path / "some/style.sft", LORA)
+    (tmp_path / "some/old.ckpt").write_bytes(b"x")
+    code, _, errors = cli("plan", "flux", "--assume-gpus", "3090", "--models-dir", tmp_path, *flags)
+    assert (code, reason in errors) == (2, True)
+
+
 def test_a_header_is_read_once_until_its_file_changes(tmp_path, monkeypatch):
     read, identify = [], scanning.identify_file
     monkeypatch.setattr(scanning, "identify_file", lambda p: read.append(p.name) or identify(p))
