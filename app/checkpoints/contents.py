@@ -8,10 +8,10 @@ from typing import Any
 
 from app.families import FAMILIES
 from app.families.family import (
-    DENOISER_PREFIX,
     Config,
     Shapes,
     block_count,
+    denoiser_prefix,
     denoiser_shapes,
     shape_of,
     under,
@@ -40,8 +40,7 @@ def networks_in(shapes: Shapes) -> list[Held]:
 
 
 def _denoisers(shapes: Shapes) -> Iterator[Held]:
-    names = denoiser_shapes(shapes)
-    prefix = DENOISER_PREFIX * any(key.startswith(DENOISER_PREFIX) for key in shapes)
+    names, prefix = denoiser_shapes(shapes), denoiser_prefix(shapes)
     if "controlnet_blocks.0.weight" in names:
         yield Held("controlnet", "FluxControlNetModel", prefix, _controlnet_config(names))
         return

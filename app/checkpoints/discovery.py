@@ -8,7 +8,7 @@ from app.checkpoints.resolve import PARTS, Selection, unchecked
 from app.errors import ModelError
 
 # What the published files are called. A fine-tune has the same shapes, but gives other pictures.
-_USUAL = re.compile(r"ae\b|flux.*vae|sdxl.?vae|clip.[lg]\b|t5.?xxl|t5.v1.1.xxl|qwen", re.IGNORECASE)
+_USUAL = re.compile(r"ae\b|flux.*vae|sdxl.?vae|clip.[lg]\.|t5.?xxl|t5.v1.1.xxl|qwen", re.IGNORECASE)
 
 
 def found_parts(selection: Selection, files_of: Callable[[str], Sequence[Path]]) -> dict[str, Path]:
@@ -21,12 +21,17 @@ def found_parts(selection: Selection, files_of: Callable[[str], Sequence[Path]])
             continue
         lookalike = stack.family.lookalikes.get(name)
         for file in sorted(filter(Path.is_file, files_of(name)), key=_preference):
-            if lookalike and re.search(lookalike, file.name, re.IGNORECASE):
+            if lookalike and re.search(lookalike, _title(file), re.IGNORECASE):
                 continue
             if _suits(selection.with_parts({name: str(file)}), name):
                 found[name] = file
                 break
     return found
+
+
+def _title(file: Path) -> str:
+    """diffusers calls every VAE the same, so then its folder tells what it is."""
+    return file.parent.name if file.name.startswith("diffusion_pytorch_model") else file.name
 
 
 def _preference(file: Path) -> tuple[bool, int, str]:

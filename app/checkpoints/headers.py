@@ -3,10 +3,12 @@
 import json
 import math
 import re
+import struct
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from app.checkpoints.sources import incomplete
@@ -63,10 +65,26 @@ def read_metadata(path: Path) -> dict[str, str]:
         return file.metadata() or {}
 
 
+class _TensorReader(gguf.GGUFReader):
+    """Steps over arrays. Parsing a text encoder's vocabulary takes seconds and hundreds of MB."""
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type != gguf.GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        kind = gguf.GGUFValueType(self._get(orig_offs, np.uint32)[0])
+        count, end = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
+        if kind == gguf.GGUFValueType.STRING:
+            for _ in range(count):
+                end += 8 + struct.unpack_from("<Q", self.data.data, end)[0]
+        else:
+            end += count * np.dtype(self.gguf_scalar_to_np[kind]).itemsize
+        return end - orig_offs, [], [], [gguf.GGUFValueType.ARRAY]
+
+
 def _gguf_entries(path: Path, owner: str) -> dict[str, Entry]:
     try:
-        tensors = gguf.GGUFReader(path).tensors
-    except (OSError, ValueError, IndexError, KeyError, OverflowError) as error:
+        tensors = _TensorReader(path).tensors
+    except (OSError, ValueError, IndexError, KeyError, OverflowError, struct.error) as error:
         if "GGMLQuantizationType" in str(error):
             raise ModelError(
                 f"{path.name} is a GGUF file with a type of quantisation that is not supported. "

@@ -10,6 +10,9 @@ from pathlib import Path, PurePosixPath
 
 from huggingface_hub import constants
 
+from app.families import FAMILIES
+
+_COMPONENTS = {name for f in FAMILIES for name in (*f.networks, *f.tokenizers, "scheduler")}
 _WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
 _LOADED_SUFFIXES = (*_WEIGHT_SUFFIXES, ".bin", ".json", ".txt", ".model", ".jinja", ".py")
 _HASH = re.compile(r"[0-9a-f]{40,64}")
@@ -35,10 +38,33 @@ class Snapshot:
 
     @property
     def network_count(self) -> int:
-        return len({PurePosixPath(file).parent for file in self.weights})
+        return len({PurePosixPath(file).parent for file in self.weights if self._needs(file)})
 
     def is_fuller_than(self, other: "Snapshot") -> bool:
-        return self.network_count > other.network_count or self.loaded_files > other.loaded_files
+        """Files that the other does well without do not count, or an upgrade would be undone."""
+        if self.network_count > other.network_count:
+            return True
+        more = self.loaded_files - other.loaded_files
+        return self.loaded_files > other.loaded_files and any(map(other.misses, more))
+
+    def misses(self, absent: str) -> bool:
+        if not self._needs(absent):
+            return False
+        if not absent.lower().endswith((*_WEIGHT_SUFFIXES, ".bin")) and ".index." not in absent:
+            return True
+        folder = PurePosixPath(absent).parent
+        beside = [file for file in self.weights if PurePosixPath(file).parent == folder]
+        return not beside or _variant(absent) in map(_variant, beside)
+
+    def _needs(self, file: str) -> bool:
+        """A pipeline's repository may also hold single files, and networks for other programs."""
+        return "model_index.json" not in self.sizes or file.partition("/")[0] in _COMPONENTS
+
+
+def _variant(file: str) -> frozenset[str]:
+    """What a file's name shares with those of its other shards and their index."""
+    words = re.sub(r"-\d+-of-\d+", "", file).split(".")
+    return frozenset(words) - {"index", "json"}
 
 
 def repo_folder(repo: str) -> Path:

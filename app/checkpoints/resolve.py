@@ -165,7 +165,8 @@ class _StackReader:
         asked = family.scheduler_in_file(shapes, read_metadata(source.path(source.name)))
         scheduler = helpers["scheduler"]
         helpers["scheduler"] = replace(scheduler, config={**scheduler.config, **asked})
-        return replace(stack, helpers=helpers)
+        options = {**stack.options, **({} if base else family.options_of_file(source.name))}
+        return replace(stack, helpers=helpers, options=options)
 
     def _base(self, family: Family, base: str, file: Source, lacking: Sequence[str]) -> Stack:
         if not catalog.find(base) and open_source(base).is_single_file:

@@ -1,14 +1,15 @@
 """A file's weights as a model sees them: a quantised one with its true shape and its scales."""
 
-import functools
 import json
 import math
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import gguf
+from cachetools import LRUCache, cached
 
 from app.checkpoints.headers import Entry, read_entries
 from app.checkpoints.sources import incomplete
@@ -29,6 +30,7 @@ _BNB_TENSORS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 _UNUSED = (".scale_input", ".input_scale", ".comfy_quant")
 _OTHER_SCHEMES = {
     ".weight_scale_2": "NVFP4",
+    ".weight_scale_inv": "fp8 with a scale for each block",
     ".qweight": "SVDQuant (Nunchaku), AWQ or GPTQ",
     ".SCB": "bitsandbytes int8",
     "._data": "quanto",
@@ -62,14 +64,18 @@ def read_stored(path: Path, owner: str | None = None) -> Mapping[str, Stored]:
     return _read(path, owner, (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
 
 
-@functools.lru_cache(maxsize=32)
+@cached(LRUCache(32), key=lambda path, _, version: (path, version), lock=threading.Lock())
 def _read(path: Path, owner: str | None, version: object) -> Mapping[str, Stored]:
     entries = read_entries(path, owner)
     for suffix, scheme in _OTHER_SCHEMES.items():
         if any(key.endswith(suffix) for key in entries):
             raise _unsupported(path, scheme)
     companions = (*_SCALES, *_BNB_STATES, *_UNUSED, *(f".{name}" for name in _BNB_TENSORS))
-    weights = (key for key in entries if not key.endswith(companions))
+    weights = [key for key in entries if not key.endswith(companions)]
+    for key in (key for key in weights if "scale" in key.rpartition(".")[2]):
+        layer = key.rpartition(".")[0].removesuffix(".weight")
+        if (scaled := entries.get(f"{layer}.weight")) and scaled.dtype.startswith("F8"):
+            raise _unsupported(path, f"fp8 with scales of an unknown kind, such as {key}")
     return {key: _stored(path, key, entries) for key in weights}
 
 

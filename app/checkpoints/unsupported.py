@@ -34,7 +34,7 @@ _MARKS = (
     *((mark, "an upscaler", _OTHER) for mark in ("conv_first.", "model.1.sub.")),
     *((mark, "a textual inversion", _OTHER) for mark in ("emb_params", "clip_g", "string_to_")),
 )
-_REFINER_LABEL_WIDTH, _FLUX2_DEV_TEXT_WIDTH = 2560, 15360
+_REFINER_LABEL_WIDTH, _FLUX2_DEV_TEXT_WIDTH, _FLEX2_CHANNELS = 2560, 15360, 196
 
 
 def refuse_known(name: str, shapes: Shapes) -> None:
@@ -47,15 +47,19 @@ def _what(names: Shapes) -> tuple[str, str] | None:
     for mark, title, remedy in _MARKS:
         if f"\n{mark}" in text:
             return title, remedy
-    if "input_blocks.0.0.weight" in names:
-        if "label_emb.0.0.weight" not in names:
+    is_unet = "\ninput_blocks." in text or "\ndown_blocks.1.attentions." in text
+    if is_unet and (first := names.get("input_blocks.0.0.weight") or names.get("conv_in.weight")):
+        label = names.get("label_emb.0.0.weight") or names.get("add_embedding.linear_1.weight")
+        if not label:
             return "a Stable Diffusion 1.5 or 2 model", _SDXL
-        if names["label_emb.0.0.weight"][1:] == (_REFINER_LABEL_WIDTH,):
+        if label[1:] == (_REFINER_LABEL_WIDTH,):
             return "the SDXL refiner", "Use an SDXL base or inpainting model."
-        if names["input_blocks.0.0.weight"][1:2] == (8,):
+        if first[1:2] == (8,):
             return "an SDXL model for editing (InstructPix2Pix)", "Edit with klein or Kontext."
     if names.get("txt_in.weight", ())[1:] == (_FLUX2_DEV_TEXT_WIDTH,):
         return "FLUX.2 dev", _FLUX
+    if (names.get("img_in.weight") or names.get("x_embedder.weight", ()))[1:] == (_FLEX2_CHANNELS,):
+        return "Flex.2", _FLUX
     if "\nvision_model." in text and "\ntext_model." not in text:
         return "a vision encoder", _OTHER
     if any(len(shape) == 5 for key, shape in names.items() if key.startswith("decoder.")):

@@ -73,6 +73,6 @@ class LoraCopies:
 
 
 def _version(path: Path) -> str:
-    found = path.stat()
-    identity = path, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    found = [file.stat() for file in (path, peft_config(path)) if file]
+    identity = path, [(f.st_ino, f.st_size, f.st_mtime_ns, f.st_ctime_ns) for f in found]
     return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]

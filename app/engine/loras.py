@@ -1,7 +1,7 @@
 """The LoRAs of each prompt of a request, and how they fit its model."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
@@ -9,7 +9,7 @@ from app.checkpoints import Stack, hub_loras
 from app.checkpoints.headers import read_shapes
 from app.checkpoints.kinds import accepted_kind, identify_file
 from app.checkpoints.library import Choice
-from app.checkpoints.loras.keys import is_lora
+from app.checkpoints.loras.keys import PEFT_STEM, is_lora, peft_config
 from app.checkpoints.loras.matching import Layers, Match
 from app.checkpoints.loras.sizes import LoraSizes, largest_of, lora_sizes
 from app.checkpoints.sources import local_path
@@ -57,7 +57,8 @@ def loras_of(
         notices.append("A LoRA tag in the negative prompt is plain text. Move it to the prompt.")
     found = RequestLoras(tuple(prompts), tuple(by_prompt))
     matches = _matches(found.sources, stack, layouts)
-    notices += (_left_out(source, match) for source, match in matches.items() if match.left_out)
+    for source, match in matches.items():
+        notices += _doubts(source, match, stack)
     stacks = {tuple(lora.source for lora in own) for own in by_prompt}
     sizes = largest_of(lora_sizes(matches[source] for source in own) for own in stacks)
     return replace(found, sizes=sizes, notices=tuple(dict.fromkeys(notices)))
@@ -115,8 +116,20 @@ def _name(source: str) -> str:
     return PurePath(source).name if PurePath(source).is_absolute() else source
 
 
-def _left_out(source: str, match: Match) -> str:
-    return (
-        f"LoRA {_name(source)} has {len(match.left_out)} tensors that no layer of this model "
-        f"takes, such as {match.left_out[0]}. They are left out."
-    )
+def _doubts(source: str, match: Match, stack: Stack) -> Iterator[str]:
+    name, path = _name(source), Path(source)
+    if match.left_out:
+        yield (
+            f"LoRA {name} has {len(match.left_out)} tensors that no layer of this model takes, "
+            f"such as {match.left_out[0]}. They are left out."
+        )
+    if match.is_ambiguous:
+        yield (
+            f"LoRA {name} changes only layers that FLUX.1 and FLUX.2 klein 4B both have. Check "
+            f"that it was made for {stack.family.title}."
+        )
+    if path.is_absolute() and path.stem == PEFT_STEM and not peft_config(path):
+        yield (
+            f"LoRA {name} has no adapter_config.json beside it, which says how strong it is. Its "
+            "alpha is taken to equal its rank."
+        )

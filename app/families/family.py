@@ -12,7 +12,9 @@ Configs = Mapping[str, Config]  # by component
 Shapes = Mapping[str, tuple[int, ...]]  # of a file's tensors, by name
 
 VAES = ("AutoencoderKL", "AutoencoderTiny")
-DENOISER_PREFIX = "model.diffusion_model."  # in a single file; some leave it out
+DENOISER_PREFIX = "model.diffusion_model."  # the usual one in a single file
+_PREFIXES = (DENOISER_PREFIX, "diffusion_model.", "model.")
+FIRST_LAYERS = ("img_in", "x_embedder", "input_blocks.0.0", "conv_in")  # of a denoiser
 
 
 class OpenTokenizer(NamedTuple):
@@ -108,6 +110,10 @@ class Family(ABC):
         """The settings that a single file asks of its scheduler."""
         return {}
 
+    def options_of_file(self, name: str) -> Config:
+        """The pipeline options that only a single file's name tells."""
+        return {}
+
     @abstractmethod
     def size_multiple(self, configs: Configs) -> int: ...
 
@@ -145,8 +151,16 @@ def controlnets(components: Mapping[str, Any]) -> list[str]:
     return [name for name in components if name.startswith("controlnet")]
 
 
+def denoiser_prefix(shapes: Shapes) -> str:
+    for prefix in _PREFIXES:
+        if any(f"{prefix}{layer}.weight" in shapes for layer in FIRST_LAYERS):
+            return prefix
+    return DENOISER_PREFIX * any(key.startswith(DENOISER_PREFIX) for key in shapes)
+
+
 def denoiser_shapes(shapes: Shapes) -> Shapes:
-    return {key.removeprefix(DENOISER_PREFIX): shape for key, shape in shapes.items()}
+    prefix = denoiser_prefix(shapes)
+    return {key.removeprefix(prefix): shape for key, shape in shapes.items()}
 
 
 def under(prefix: str, shapes: Shapes) -> Shapes:

@@ -73,6 +73,10 @@ class Flux2(Family):
             or block_count(names, "single_transformer_blocks"),
         }
 
+    def options_of_file(self, name: str) -> Config:
+        """The undistilled models have the same shapes, and their makers call them "base"."""
+        return {"is_distilled": False} if re.search(r"(?i:base)(?![a-z])", name) else {}
+
     def lora_fits(self, updates: Shapes) -> bool:
         text = "\n".join(updates)
         singles = map(int, re.findall(r"single_(?:transformer_)?blocks_(\d+)", text))

@@ -13,6 +13,7 @@ from app.families.family import (
     Shapes,
     clip_tokenizer,
     denoiser_shapes,
+    shape_of,
     vae_scale,
 )
 
@@ -25,7 +26,10 @@ _SCHEDULER = {
 }
 _EARLIER_TEXT_WIDTHS = 768, 1024  # of SD 1.5 and 2, whose layers have the same names
 COMMA_REACH = 20 / 75  # the end of a window of tokens in which it is cut at a comma
-_FIRST_LAYER = "input_blocks.0.0.weight"
+_MARKS = (  # with the original names, and with diffusers'
+    {"input_blocks.0.0.weight", "label_emb.0.0.weight"},
+    {"conv_in.weight", "add_embedding.linear_1.weight"},
+)
 
 
 class Sdxl(Family):
@@ -56,14 +60,14 @@ class Sdxl(Family):
         return "sdxl"
 
     def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:
-        is_sdxl = {_FIRST_LAYER, "label_emb.0.0.weight"} <= denoiser_shapes(shapes).keys()
-        return ("sdxl",) if is_sdxl else ()
+        names = denoiser_shapes(shapes).keys()
+        return ("sdxl",) if any(marks <= names for marks in _MARKS) else ()
 
     def default_base(self, shapes: Shapes) -> str:
         return "sdxl-inpaint"
 
     def denoiser_in_file(self, shapes: Shapes) -> Config:
-        return {"in_channels": denoiser_shapes(shapes)[_FIRST_LAYER][1]}
+        return {"in_channels": shape_of(denoiser_shapes(shapes), "input_blocks.0.0", "conv_in")[1]}
 
     def lora_fits(self, updates: Shapes) -> bool:
         text_widths = {shape[1] for name, shape in updates.items() if name.endswith("attn2_to_k")}

@@ -74,7 +74,14 @@ def _for_distillation(entry: catalog.Entry, stack: Stack) -> catalog.Entry:
 
 
 def _guidance_notices(request: Request, stack: Stack) -> Iterator[str]:
-    if stack.options.get("is_distilled") and (request.guidance or 0) > 1:
+    if not stack.options.get("is_distilled") or (request.guidance or 0) <= 1:
+        return
+    if stack.networks[stack.denoiser].single_file:
+        yield (
+            "This klein file is taken as distilled, so guidance has no effect on it. If it is "
+            "undistilled, put the word base in its name."
+        )
+    else:
         yield "This klein model is distilled, so guidance has no effect on it."
 
 

@@ -11,6 +11,27 @@ from app.errors import ModelError
 from app.samplers import SAMPLERS
 
 
+class SinglestepScheduler(diffusers.DPMSolverSinglestepScheduler):
+    """A whole step must contain the noise of its first half, where its second call was made.
+
+    diffusers draws the two apart, which leaves a picture with too little contrast.
+    """
+
+    def singlestep_dpm_solver_update(
+        self, outputs: Any, *, sample: torch.Tensor, order: int, noise: torch.Tensor
+    ) -> torch.Tensor:
+        if order == 1:
+            self._first_noise = noise
+        else:
+            start, middle, end = self.sigmas[self.step_index - 1 :][:3].tolist()
+            # The variance that each half has added by the end, over that of the end.
+            first, second = (end / middle) ** 2 - (end / start) ** 2, 1 - (end / middle) ** 2
+            share = first / (first + second)
+            noise = share**0.5 * self._first_noise + (1 - share) ** 0.5 * noise
+        update = super().singlestep_dpm_solver_update
+        return update(outputs, sample=sample, order=order, noise=noise)
+
+
 def own(class_name: str, config: Mapping[str, Any]) -> Any:
     if class_name == "DPMSolverSDEScheduler":
         # It draws its noise on the card and not from the seed, so no picture could be repeated.
@@ -33,7 +54,9 @@ def _sampler(name: str, config: Mapping[str, Any]) -> Any:
     options = dict(sampler.options)
     if "use_karras_sigmas" in options:  # it names its spacing, and the model's would conflict
         options |= {"use_exponential_sigmas": False, "use_beta_sigmas": False}
-    return _built(getattr(diffusers, sampler.class_name), config, **options)
+    cls = getattr(diffusers, sampler.class_name)
+    is_singlestep = cls is diffusers.DPMSolverSinglestepScheduler
+    return _built(SinglestepScheduler if is_singlestep else cls, config, **options)
 
 
 def _built(cls: Any, config: Mapping[str, Any], **options: Any) -> Any:

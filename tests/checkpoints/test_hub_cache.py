@@ -101,6 +101,29 @@ def test_new_weights_are_taken_once_the_owner_has_fetched_them(hub, cached):
     assert stack.networks["unet"].source.path(UNET).read_bytes() == weights(1) == offline_unet()
 
 
+@pytest.mark.parametrize(
+    "other",
+    ["whole.safetensors", UNET.replace(".", ".fp16."), f"vae_1_0/{Path(UNET).name}", "flow.json"],
+)
+def test_an_upgrade_stays_though_the_old_snapshot_has_more_files(hub, cached, other):
+    needed = [*hub.repos[REPO]]
+    extra = hub_cache.repo_folder(REPO) / "snapshots" / COMMIT / other
+    extra.parent.mkdir(exist_ok=True)
+    extra.write_bytes(weights(2))
+    hub.commit(REPO, {UNET: weights(1)})
+    for file in needed:
+        huggingface_hub.hf_hub_download(REPO, file)
+    assert restarted().networks["unet"].source.path(UNET).read_bytes() == weights(1)
+    assert offline_unet() == weights(1)
+
+
+def test_a_snapshot_misses_a_shard_or_an_index_of_its_own_variant():
+    snapshot = hub_cache.Snapshot(Path(), {"model.fp16-00001-of-00002.safetensors": 1})
+    assert snapshot.misses("model.fp16-00002-of-00002.safetensors")
+    assert snapshot.misses("model.safetensors.index.fp16.json")
+    assert not snapshot.misses("model.safetensors.index.json")
+
+
 def test_a_model_that_was_only_planned_comes_from_the_latest_commit(hub, models):
     hub.add(REPO, models / "inpaint")
     restarted()

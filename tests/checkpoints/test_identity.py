@@ -1,10 +1,13 @@
 """Each file that people own is known for what it is, from its header alone."""
 
+import gguf
+import numpy as np
 import pytest
 import torch
 from diffusers.loaders import single_file_utils as converters
 
 from app.checkpoints import Selection, describe
+from app.checkpoints.headers import read_entries
 from app.checkpoints.kinds import identify_file
 from app.engine.layouts import Layouts
 from app.errors import ModelError
@@ -89,6 +92,12 @@ def unet(**changes):
         (lambda: flux(**{"img_in.weight": (3072, 128)}), "the Canny or Depth edition of Flux"),
         (lambda: unet(**{"label_emb.0.0.weight": (1536, 2560)}), "the SDXL refiner"),
         (lambda: unet(**{"label_emb.0.0.weight": None}), "a Stable Diffusion 1.5 or 2 model"),
+        (lambda: flux(**{"img_in.weight": (3072, 196)}), "Flex.2"),
+        (
+            lambda: hollow.original("sdxl-inpaint", naming=0, addition_embed_type=None),
+            "a Stable Diffusion 1.5 or 2 model",
+        ),
+        (lambda: flux(**{"txt_in.weight_scale_inv": ONE}), "quantised as fp8 with a scale for"),
         (lambda: unet() | {"edm_mean": (4,)}, "a Playground 2.5 model"),
         (lambda: {"control_model.zero_convs.0.0.weight": ONE}, "a ControlNet for SDXL or SD 1.5"),
         (lambda: hollow.original("klein-9b") | {"txt_in.weight": (6144, 15360)}, "FLUX.2 dev"),
@@ -105,6 +114,49 @@ def unet(**changes):
 def test_what_cannot_load_is_refused_by_its_true_name(tmp_path, shapes, words):
     with pytest.raises(ModelError, match=f"^x.safetensors is {words}"):
         describe(Selection(str(hollow.write(tmp_path / "x.safetensors", shapes()))))
+
+
+def test_fp8_with_scales_of_an_unknown_kind_is_refused(tmp_path):
+    shapes = hollow.original("t5-xxl", naming=0) | {"shared.block_scales": ONE}
+    with pytest.raises(ModelError, match=r"unknown kind, such as shared\.block_scales"):
+        identify_file(hollow.write(tmp_path / "x.sft", shapes, lambda key: "F8_E4M3"))
+
+
+@pytest.mark.parametrize("prefix", [DENOISER, "diffusion_model.", "model."])
+def test_a_denoiser_may_have_any_usual_prefix(tmp_path, prefix):
+    file = hollow.write(tmp_path / "x.sft", hollow.original("flux-dev", prefix))
+    assert not list(Layouts(virtual=True).check(describe(Selection(str(file)))))
+
+
+def test_a_checkpoint_with_stray_keys_of_a_lora_is_a_checkpoint(tmp_path):
+    stray = {f"lora_te_final_layer_norm.lora_{half}.weight": ONE for half in ("down", "up")}
+    assert identify_file(hollow.write(tmp_path / "x.sft", hollow.sdxl() | stray)).kinds == ("sdxl",)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_distilled"),
+    [("flux-2-klein-base-4b", False), ("kleinBase4b", False), ("klein-based-anime", True)],
+)
+def test_only_its_name_tells_an_undistilled_klein_file(tmp_path, name, is_distilled):
+    file = hollow.write(tmp_path / f"{name}.sft", hollow.original("klein-4b"))
+    assert describe(Selection(str(file))).options["is_distilled"] == is_distilled
+
+
+def test_a_gguf_vocabulary_is_stepped_over(tmp_path):
+    writer = gguf.GGUFWriter(file := tmp_path / "x.gguf", "t5encoder")
+    writer.add_token_list(["a", "\u2581caf\u00e9", "xyz"])
+    writer.add_token_scores([0.0, -1.0, -2.0])
+    writer.add_tensor("weight", np.ones((2, 3), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    (tensor,) = gguf.GGUFReader(file).tensors
+    start = tensor.data_offset
+    assert read_entries(file) == {"weight": ("F32", (2, 3), start, start + 24)}
+    file.write_bytes(file.read_bytes().partition(b"caf")[0])
+    with pytest.raises(ModelError, match="has no readable GGUF header"):
+        read_entries(file)
 
 
 def test_a_klein_file_is_not_taken_for_flux(tmp_path):

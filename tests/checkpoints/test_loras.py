@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
 
@@ -65,6 +66,25 @@ def xlabs(pipe):
     return {k.replace("lora_A", "down").replace("lora_B", "up"): v for k, v in tensors.items()}
 
 
+def onetrainer_numbered(pipe):
+    tensors = merged_into(pipe.transformer, same, r"to_[qkv]\.|_proj\.|proj_mlp", "", ["lora"])
+    names = {
+        r"^single_transformer_blocks_(\d+)_(attn_to|proj)_": r"single_blocks.\1.linear1.",
+        r"^transformer_blocks_(\d+)_attn_to_": r"double_blocks.\1.img_attn.qkv.",
+        r"^transformer_blocks_(\d+)_attn_add_(.)_proj": r"double_blocks.\1.txt_attn.qkv.\2",
+        **{rf"\.{name}\.": f".{number}." for number, name in enumerate(("q", "k", "v", "mlp"))},
+    }
+    for old, new in names.items():
+        tensors = {re.sub(old, new, key): value for key, value in tensors.items()}
+    return {f"transformer.{key}": value for key, value in tensors.items()}
+
+
+def named_adapter(pipe):
+    prefix = "transformer.base_model.model."
+    tensors = merged_into(pipe.transformer, same, "attn", prefix, ["peft"], flat=False)
+    return {key.replace(".weight", ".default_0.weight"): value for key, value in tensors.items()}
+
+
 def flux(naming, pattern, prefix, methods, **options):
     return lambda pipe: merged_into(pipe.transformer, naming, pattern, prefix, methods, **options)
 
@@ -90,6 +110,9 @@ FLUX_LAYOUTS = {
     "ai-toolkit": flux(original_flux, "blocks", "diffusion_model.", ["peft"], flat=False),
     "xlabs": xlabs,
     "onetrainer": flux(same, "blocks", "lora_transformer_", ["lora"]),
+    "onetrainer numbered": onetrainer_numbered,
+    "a named adapter": named_adapter,
+    "two underscores": flux(same, "attn", "lycoris__", ["lokr"]),
     "onetrainer dora": flux(same, "attn", "lora_transformer_", ["dora-in"]),
     "dora on joined layers": flux(original_flux, ".", "lora_unet_", ["dora-in", "dora-out"]),
     "dots with alpha": flux(same, "attn", "transformer.", ["lora"], flat=False),
@@ -211,6 +234,19 @@ def test_pefts_own_alpha_counts(engines, tmp_path, beside):
     assert jobs.difference(made, jobs.stock(pipe)) <= 1
 
 
+def test_pefts_dora_scales_the_outputs_of_a_convolution(engines, tmp_path):
+    pipe, generator = tiny.inpaint(), torch.Generator().manual_seed(0)
+    targets = ["conv1", "conv2", "to_q"]
+    pipe.unet.add_adapter(peft.LoraConfig(r=2, lora_alpha=2, use_dora=True, target_modules=targets))
+    for name, tensor in pipe.unet.named_parameters():
+        if "lora_" in name:
+            tensor.data += 0.2 * torch.randn(tensor.shape, generator=generator)
+    tensors = {f"unet.{k}": v for k, v in peft.get_peft_model_state_dict(pipe.unet).items()}
+    request = jobs.inpaint(loras=(Lora(str(save(tensors, tmp_path / "d.safetensors"))),))
+    (made,) = jobs.pictures(engines().submit(request))
+    assert jobs.difference(made, jobs.stock(pipe)) <= 1
+
+
 def test_biases_and_norms_change_too(engines, tmp_path):
     pipe, tensors = tiny.flux(), {}
     generator = torch.Generator().manual_seed(0)
@@ -286,6 +322,21 @@ def test_an_xlabs_lora_of_double_blocks_alone_is_a_lora(tmp_path):
     hollow.write(file := tmp_path / "xlabs.safetensors", shapes)
     assert identify_file(file).kinds == ("lora",)
     assert not matched("flux-dev", shapes).left_out
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "words"),
+    [
+        ("x", "^transformer_blocks.[0-4].attn.to_q", "FLUX.1 and FLUX.2 klein 4B both have"),
+        ("adapter_model", "to_q", "has no adapter_config.json beside it"),
+    ],
+)
+def test_what_a_lora_leaves_in_doubt_is_said(cli, tmp_path, name, pattern, words):
+    shapes = full_size("flux-dev", "transformer.", pattern, naming=0)
+    file = hollow.write(tmp_path / f"{name}.safetensors", shapes)
+    _, out, errors = cli("plan", "flux", "--assume-gpus", "a100", "--lora", file)
+    assert words in " ".join((out + errors).split())
+    assert not matched("flux-dev", full_size("flux-dev", "", "attn")).is_ambiguous
 
 
 def test_a_dev_lora_on_schnell_leaves_out_only_the_guidance():

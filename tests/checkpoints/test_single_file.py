@@ -92,6 +92,13 @@ def test_a_single_file_sdxl_checkpoint(engines, tmp_path, channels, projection):
     assert_draws(engines(3), jobs.inpaint(model=str(file), base="inpaint"), pipe)
 
 
+def test_a_lone_unet_with_diffusers_names(engines, tmp_path):
+    pipe = tiny.inpaint()
+    pipe.unet.conv_out.weight.mul_(-1)
+    file = save(pipe.unet.state_dict(), tmp_path / "diffusion_pytorch_model.fp16.safetensors")
+    assert_draws(engines(3), jobs.inpaint(model=str(file), base="inpaint"), pipe)
+
+
 @pytest.mark.parametrize(
     ("marks", "metadata", "zero_snr"),
     [(["v_pred", "ztsnr"], None, True), ([], {"modelspec.prediction_type": "v"}, False)],
@@ -207,7 +214,8 @@ def comfy(hub, models, tmp_path):
     save(originals.original_t5(pipe.text_encoder_2), folder / "clip/two.safetensors")
     vae = originals.original_vae(pipe.vae)
     save(vae, folder / "vae/three.safetensors")
-    save({key: -2 * value.double() for key, value in vae.items()}, folder / "vae/sd3.safetensors")
+    for name in ("sd3", "sd3.5/diffusion_pytorch_model"):
+        save({key: -2 * v.double() for key, v in vae.items()}, folder / f"vae/{name}.safetensors")
     hub.add("google-t5/t5-small", models / "flux/tokenizer_2")
     return folder, pipe
 

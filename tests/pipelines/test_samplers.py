@@ -10,6 +10,7 @@ import torch
 from app.checkpoints import Selection, resolve
 from app.engine import plans
 from app.engine.resolve import Resolver
+from app.families.sdxl import Sdxl
 from app.planning import Workload, assumed
 from app.protocol import Load
 from app.samplers import SAMPLERS, SamplerName
@@ -22,11 +23,14 @@ from tests.planning.counting import SILENT
 
 SDE = {"algorithm_type": "sde-dpmsolver++"}
 NEW = {
-    "euler-trailing": ("EulerDiscreteScheduler", {"timestep_spacing": "trailing"}),
-    "dpm++-sde": ("DPMSolverSinglestepScheduler", SDE),
-    "dpm++-sde-karras": ("DPMSolverSinglestepScheduler", SDE | {"use_karras_sigmas": True}),
-    "dpm++-2m-sde": ("DPMSolverMultistepScheduler", SDE),
-    "dpm++-2m-sde-karras": ("DPMSolverMultistepScheduler", SDE | {"use_karras_sigmas": True}),
+    "euler-trailing": (diffusers.EulerDiscreteScheduler, {"timestep_spacing": "trailing"}),
+    "dpm++-sde": (schedulers.SinglestepScheduler, SDE),
+    "dpm++-sde-karras": (schedulers.SinglestepScheduler, SDE | {"use_karras_sigmas": True}),
+    "dpm++-2m-sde": (diffusers.DPMSolverMultistepScheduler, SDE),
+    "dpm++-2m-sde-karras": (
+        diffusers.DPMSolverMultistepScheduler,
+        SDE | {"use_karras_sigmas": True},
+    ),
 }
 
 
@@ -45,9 +49,9 @@ def started(folder):
     return draw
 
 
-def stock(class_name, options):
+def stock(cls, options):
     pipe = tiny.inpaint()
-    pipe.scheduler = getattr(diffusers, class_name).from_config(pipe.scheduler.config, **options)
+    pipe.scheduler = cls.from_config(pipe.scheduler.config, **options)
     return jobs.pixels(jobs.run(pipe, output_type="pil", num_inference_steps=6, strength=0.7)[0])
 
 
@@ -55,7 +59,7 @@ def test_the_table_has_every_sampler():
     assert {"default", *SAMPLERS} == set(get_args(SamplerName))
 
 
-def test_the_sde_and_trailing_samplers_are_diffusers_own(models):
+def test_the_sde_and_trailing_samplers_draw_as_a_stock_pipeline_does(models):
     draw = started(models / "inpaint")
     made = {name: draw(name) for name in NEW}
     for name, picture in made.items():
@@ -80,7 +84,7 @@ def test_a_models_own_scheduler_draws_and_can_be_replaced(models, tmp_path, own,
     index = folder / "model_index.json"
     index.write_text(index.read_text().replace("EulerDiscreteScheduler", own))
     draw = started(folder)
-    assert jobs.difference(draw("default"), stock(*drawn_as or (own, {}))) <= 1
+    assert jobs.difference(draw("default"), stock(*drawn_as or (getattr(diffusers, own), {}))) <= 1
     assert all(draw(name).std() > 1 for name in SAMPLERS)
 
 
@@ -92,6 +96,20 @@ def test_every_sampler_keeps_v_prediction_and_its_noise_schedule(name):
     other = schedulers.replacement(name, own)
     assert other.config.prediction_type == "v_prediction"
     torch.testing.assert_close(other.alphas_cumprod, own.alphas_cumprod)
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLERS if name.startswith("dpm++")])
+def test_a_dpm_sampler_gives_a_gaussian_its_spread(name):
+    """Its denoiser is exact. diffusers' own single-step class reaches 0.68 of the 0.8."""
+    scheduler = schedulers.replacement(name, schedulers.own(*Sdxl().scheduler({})))
+    scheduler.set_timesteps(30)
+    generator = torch.Generator().manual_seed(0)
+    sample = torch.randn(1, 4, 64, 64, generator=generator)
+    for timestep in scheduler.timesteps:
+        kept = scheduler.alphas_cumprod[timestep]
+        noise = (1 - kept).sqrt() * sample / (kept * 0.8**2 + 1 - kept)
+        sample = scheduler.step(noise, timestep, sample, generator=generator).prev_sample
+    assert sample.std() == pytest.approx(0.8, abs=0.055)
 
 
 def test_a_lightning_model_is_told_its_sampler(models, tmp_path):

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from app.families.family import Shapes
+from app.families.family import DENOISER_PREFIX, FIRST_LAYERS, Shapes
 
+PEFT_STEM = "adapter_model"
+_ADAPTER = r"(?:\.(?!weight$|bias$|\d+\.)[^.]+)?"  # PEFT's name for it, such as "default"
 _ROLES = {
-    "down": r"(?:lora_down|lora_A|(?:lora\.|lora_linear_layer\.)?down)(?:\.default)?(?:\.weight)?",
-    "up": r"(?:lora_up|lora_B|(?:lora\.|lora_linear_layer\.)?up)(?:\.default)?(?:\.weight)?",
+    "down": rf"(?:lora_(?:down|A){_ADAPTER}|(?:lora\.|lora_linear_layer\.)?down)(?:\.weight)?",
+    "up": rf"(?:lora_(?:up|B){_ADAPTER}|(?:lora\.|lora_linear_layer\.)?up)(?:\.weight)?",
     "mid": r"lora_mid\.weight",
-    "up_bias": r"(?:lora_B|lora_up)(?:\.default)?\.bias",
-    "magnitude": r"dora_scale|lora_magnitude_vector(?:\.default)?(?:\.weight)?|magnitude",
+    "up_bias": rf"(?:lora_B|lora_up){_ADAPTER}\.bias",
+    "magnitude": rf"dora_scale|lora_magnitude_vector{_ADAPTER}(?:\.weight)?|magnitude",
     "diff": r"diff|w_norm",
     "diff_bias": r"diff_b|b_norm",
     "new_weight": r"weight|scale",
@@ -62,7 +64,7 @@ class Update:
     @property
     def flat_name(self) -> str:
         """Trainers write dots or underscores."""
-        name = self.name.replace(".", "_")
+        name = self.name.replace(".", "_").replace("__", "_").replace("base_model_model_", "")
         for pattern, replacement in _EARLY if name.endswith("_lora") else ():
             name = pattern.sub(replacement, name)
         return name
@@ -77,6 +79,11 @@ class Update:
         """By which alpha is divided. Without one, alpha has no effect."""
         return next((factor.rank for factor in self.factors[::-1] if factor.rank), 0)
 
+    def scales_inputs(self, shapes: Shapes) -> bool:
+        """For a DoRA. PEFT's are by output, and of the others only the scales' shape tells."""
+        key = self.keys["magnitude"]
+        return key.endswith("dora_scale") and len(shapes[key]) > 1 and shapes[key][0] == 1
+
     @property
     def is_low_rank(self) -> bool:
         """It can run beside its layer. Any other must be merged into the weight for each call."""
@@ -84,13 +91,15 @@ class Update:
 
 
 def is_lora(shapes: Shapes) -> bool:
-    return any(_MARK.search(key) for key in shapes)
+    """A checkpoint that has been merged with one may keep some of its keys."""
+    is_checkpoint = any(f"{DENOISER_PREFIX}{layer}.weight" in shapes for layer in FIRST_LAYERS)
+    return not is_checkpoint and any(_MARK.search(key) for key in shapes)
 
 
 def peft_config(path: Path) -> Path | None:
     """PEFT saves a LoRA's alpha in a file beside it."""
     config = path.with_name("adapter_config.json")
-    return config if path.stem == "adapter_model" and config.is_file() else None
+    return config if path.stem == PEFT_STEM and config.is_file() else None
 
 
 def updates_in(shapes: Shapes) -> tuple[list[Update], list[str]]:
@@ -98,7 +107,8 @@ def updates_in(shapes: Shapes) -> tuple[list[Update], list[str]]:
     layers: dict[str, dict[str, str]] = defaultdict(dict)
     updates, unread = [], []
     for key in shapes:
-        if found := _KEY.fullmatch(key):
+        found = _KEY.fullmatch(key)
+        if found and found.lastgroup not in layers[found["layer"]]:  # else a second adapter's
             layers[found["layer"]][str(found.lastgroup)] = key
         else:
             unread.append(key)

@@ -7,7 +7,7 @@ from app.errors import ModelError
 from app.families import FAMILIES
 from app.families.family import Shapes
 
-TEXT_PREFIX = re.compile(r"(base_model_model_)?(lora_te\d?|text_encoder(_2|s)?|te\d?)_")
+TEXT_PREFIX = re.compile(r"(lora_te\d?|text_encoder(_2|s)?|te\d?|clip_[lg]|t5)_")
 _OTHERS = {
     r"joint_blocks": "Stable Diffusion 3",
     r"transformer_blocks_59_|transformer_blocks_\d+_(img|txt)_m": "Qwen-Image",
@@ -29,7 +29,10 @@ def lora_families(name: str, shapes: Shapes) -> tuple[str, ...]:
                 "DoRA, LoHa and LoKr are."
             )
     if not updates:
-        raise ModelError(f"LoRA {name} has no whole update of any layer. Download it again.")
+        raise ModelError(
+            f"LoRA {name} has no whole update of any layer: {unread[0]} lacks its other half, or "
+            "is of a layout that is not known. Use another release of it."
+        )
     named = {update.flat_name: update.shape for update in updates if update.factors}
     of_denoiser = {key: shape for key, shape in named.items() if not TEXT_PREFIX.match(key)}
     text = "\n".join(of_denoiser)

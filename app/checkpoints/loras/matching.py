@@ -20,16 +20,17 @@ _DENOISER_PREFIXES = (
 )
 _TEXT_PREFIXES = {
     "text_encoder": (
-        *("lora_te_", "lora_te1_", "te_", "te1_", "text_encoder_"),
+        *("lora_te_", "lora_te1_", "te_", "te1_", "text_encoder_", "clip_l_"),
         *("text_encoders_clip_l_transformer_", "text_encoders_qwen3_4b_transformer_"),
     ),
     "text_encoder_2": (
-        *("lora_te2_", "lora_te3_", "te2_", "text_encoder_2_"),
+        *("lora_te2_", "lora_te3_", "te2_", "text_encoder_2_", "clip_g_", "t5_"),
         *("text_encoders_t5xxl_transformer_", "text_encoders_clip_g_transformer_"),
     ),
 }
 # An inpainting model takes more channels, and the plain model's come first among them.
 _FIRST_LAYERS = ("x_embedder", "conv_in")
+_SHARED_WIDTH = 3072  # of FLUX.1 and klein 4B
 
 
 class Target(NamedTuple):
@@ -43,6 +44,7 @@ class Target(NamedTuple):
 class Match:
     placed: list[tuple[Update, list[Target]]]
     left_out: list[str]  # keys of the file
+    is_ambiguous: bool  # FLUX.1 and klein would both take all of it
 
 
 class Layers:
@@ -78,10 +80,10 @@ class Layers:
                 left_out += update.keys.values()
         if not placed:
             raise self._refusal(name, f"this one has no layer for {left_out[0]}, nor for the rest")
-        return Match(placed, left_out)
+        shared = all(_suits_both_fluxes(targets[0]) for _, targets in placed)
+        return Match(placed, left_out, shared and len(families) > 1)
 
     def _candidates(self, flat_name: str) -> Iterator[list[Target]]:
-        flat_name = flat_name.removeprefix("base_model_model_")
         for component, named in self._named.items():
             for prefix in _TEXT_PREFIXES.get(component, _DENOISER_PREFIXES):
                 if flat_name.startswith(prefix) and flat_name[len(prefix) :] in named:
@@ -120,7 +122,7 @@ class Layers:
                 shapes[update.keys["magnitude"]],
                 columns // math.prod(target.shape[2:]),
             )
-            if math.prod(magnitude) != (channels if scales_inputs(magnitude) else rows):
+            if math.prod(magnitude) != (channels if update.scales_inputs(shapes) else rows):
                 raise self._refusal(name, f"the DoRA scales of {update.name} are {magnitude}")
         return True
 
@@ -131,6 +133,6 @@ class Layers:
         )
 
 
-def scales_inputs(magnitude: tuple[int, ...]) -> bool:
-    """Trainers normalise a DoRA by input or by output, and only its scales' shape says which."""
-    return len(magnitude) > 1 and magnitude[0] == 1
+def _suits_both_fluxes(target: Target) -> bool:
+    is_attention = target.path.startswith("transformer_blocks.") and ".attn." in target.path
+    return is_attention and target.shape[0] == _SHARED_WIDTH

@@ -12,8 +12,8 @@ from app.families.family import Shapes
 Naming = Callable[[str, Shapes], str | None]
 
 _NAMINGS: dict[str, tuple[Naming, ...]] = {
-    "FluxTransformer2DModel": (flux.original, flux.xlabs_lora),
-    "Flux2Transformer2DModel": (flux.original,),
+    "FluxTransformer2DModel": (flux.original, flux.xlabs_lora, flux.onetrainer_lora),
+    "Flux2Transformer2DModel": (flux.original, flux.onetrainer_lora),
     "FluxControlNetModel": (flux.original,),
     "UNet2DConditionModel": (unet.original,),
     "AutoencoderKL": (vae.original, vae.early_diffusers),

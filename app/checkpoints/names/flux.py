@@ -51,6 +51,10 @@ _LISTS = {
     "transformer_blocks": ("double_blocks", _DOUBLE),
     "single_transformer_blocks": ("single_blocks", _SINGLE),
 }
+_JOINED = {
+    **{name: "qkv".index(n) for n in "qkv" for name in (f"to_{n}", f"add_{n}_proj")},
+    "proj_mlp": 3,
+}
 _XLABS = {
     "img_attn.qkv": "qkv_lora1",
     "txt_attn.qkv": "qkv_lora2",
@@ -67,6 +71,12 @@ def original(path: str, layout: Shapes) -> str | None:
         return _ROOT.get(path)
     (name, layers), (index, _, layer) = _LISTS[blocks], rest.partition(".")
     return f"{name}.{index}.{layers[layer]}" if layer in layers else None
+
+
+def onetrainer_lora(path: str, layout: Shapes) -> str | None:
+    """The original names, with a number for each of the layers that are joined there."""
+    number = _JOINED.get(path.rpartition(".")[2])
+    return None if number is None else f"{original(path, layout)}.{number}"
 
 
 def xlabs_lora(path: str, layout: Shapes) -> str | None:

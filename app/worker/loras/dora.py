@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from app.checkpoints.loras.keys import Update
-from app.checkpoints.loras.matching import Target, scales_inputs
+from app.checkpoints.loras.matching import Target
 from app.worker.loras.file import LoraFile
 from app.worker.loras.layers import Region
 from app.worker.packed import Packed
@@ -41,7 +41,7 @@ def gains(
             by_row[run.start : run.stop] = squares.sum(1).cpu()
             by_column += squares.sum(0).cpu()
             done += len(run)
-    if not scales_inputs(magnitude.shape):
+    if not update.scales_inputs(file.shapes):
         return _ratio(magnitude.flatten(), by_row)[:, None]
     kernel = math.prod(targets[0].shape[2:])
     by_channel = _ratio(magnitude.flatten(), by_column.view(-1, kernel).sum(1))
