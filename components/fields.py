@@ -7,6 +7,7 @@ from typing import Any
 import gradio as gr
 
 from app.options import Option, Options
+from app.requests import WEIGHT_SUFFIXES
 from components.preprocessing import converted_by
 from components.studio import PRIVATE, Form, Studio, is_owner
 
@@ -85,13 +86,21 @@ class Fields:
         ``family`` is the state that holds the family of the tab's model, which a part must suit.
         """
         empty = [(look.pop("blank"), "")] if "blank" in look else []
-        choices = empty + studio.choices(kind, family=family and family.value)[:_BUILT_IN_CHOICES]
+
+        def listing(owner: bool, family_name: str | None) -> list[tuple[str, str]]:
+            every = studio.choices(kind, owner, family_name)
+            # A base is a diffusers folder, and never another single file.
+            return [
+                c for c in every if name != "base" or not c[1].lower().endswith(WEIGHT_SUFFIXES)
+            ]
+
+        choices = empty + listing(False, family and family.value)[:_BUILT_IN_CHOICES]
         value = choices[0][1] if choices else None
         dropdown = gr.Dropdown(choices, value=value, label=label, allow_custom_value=True, **look)
         listed = gr.State(hash(tuple(choices)))
 
         def offer(request: gr.Request, before: int, family_name: str | None = None) -> Any:
-            now = empty + studio.choices(kind, is_owner(request), family_name)
+            now = empty + listing(is_owner(request), family_name)
             if hash(tuple(now)) == before:
                 return gr.skip()
             return gr.update(choices=now), hash(tuple(now))

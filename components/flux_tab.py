@@ -209,7 +209,7 @@ class FluxTab(TaskTab):
         studio, asked = self._studio, FluxRequest(**self.request_fields(values))
         if not asked.controls:
             return
-        question = question_of(self, {key: values[key] for key in self.sizing})
+        question = question_of(self, {key: values[key] for key in self.sizing} | {"prompt": ""})
         width, height = size = subject_of(studio, question, is_owner(request)).inputs.size
         for control in asked.controls:
             picture = read_picture(control.image)

@@ -39,7 +39,8 @@ class Forecasts:
             return question, self._answer(question, request)
 
         inputs, outputs = tab.sizing | {"task": self.task}, [self.question, self.answer]
-        changes = [tab.filled.change, *(widget.change for widget in tab.sizing.values())]
+        changes = [tab.filled.change]
+        changes += [w.blur if key == "prompt" else w.change for key, w in tab.sizing.items()]
         on(changes, update, inputs, outputs, trigger_mode="always_last")
         in_use = on(opened, lambda *_: tab.kind, {"task": self.task}, self.task)
         on([in_use.success], update, inputs, outputs)
@@ -62,7 +63,7 @@ class Forecasts:
 def question_of(tab: TaskTab, sizing: Form) -> Question:
     """Outlines stand in for the pictures, so that a large photo does not slow the forecast."""
     values = {key: outline(v) if isinstance(v, Path) else v for key, v in sizing.items()}
-    return Question(tab.kind, tab.request_fields(values))
+    return Question(tab.kind, tab.request_fields(values) | tab.sizing_prompts(values))
 
 
 def subject_of(studio: Studio, question: Question, owner: bool) -> Resolved:

@@ -7,6 +7,7 @@ from typing import Any
 import gradio as gr
 from PIL import Image
 
+from app import emphasis
 from app.imaging.control import Size
 from app.imaging.reading import read_picture
 from app.requests import InpaintRequest
@@ -32,6 +33,11 @@ class InpaintTab(TaskTab):
     @property
     def inputs(self) -> list[Any]:
         return [self.fields["image"], self._editor.canvas, self.form["mask_file"]]
+
+    def _shown(self, request: InpaintRequest) -> Form:
+        """Emphasis stays on where it would make no difference to the picture."""
+        is_plain = all(emphasis.literal(text) == text for text in request.texts)
+        return super()._shown(request) | {"emphasis": request.emphasis or is_plain}
 
     def _lay_out(self) -> None:
         self._examples = _EXAMPLES[self._studio.settings.demo]

@@ -1,5 +1,6 @@
 """Lays out the tabs and the panel, and wires what passes between them."""
 
+import functools
 import re
 from html import escape
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import gradio as gr
 
 from app import catalog
+from app.engine.loras import MOST_LORAS
 from app.errors import without_secrets
 from app.pipelines import restoring
 from components import api
@@ -21,7 +23,7 @@ from components.models_tab import ModelsTab
 from components.panel import panel_html
 from components.preprocessing import intercept, keep_conversions
 from components.studio import PRIVATE, Studio, error, explained, is_owner, visitor_of
-from components.task_tab import LORA_SLOTS, TaskTab, Updates
+from components.task_tab import TaskTab, Updates
 
 _TASK_TABS: tuple[type[TaskTab], ...] = (FluxTab, InpaintTab, EditTab)
 
@@ -144,14 +146,9 @@ def _restoring(
     notice: Any,
 ) -> None:
     def restore(path: str | Path, caller: gr.Request) -> Updates:
-        def find(name: str, kinds: tuple[str, ...]) -> tuple[str, str] | None:
-            choice = studio.engine.resolver.library.named(name, kinds, is_owner(caller))
-            if choice is None:
-                return None
-            return choice.name, next(kind for kind in choice.kinds if kind in kinds)
-
+        find = functools.partial(studio.engine.resolver.library.named, owner=is_owner(caller))
         with explained():
-            restored = restoring.restore(Path(path), find, LORA_SLOTS)
+            restored = restoring.restore(Path(path), find, MOST_LORAS)
             request = restored.request
             if (tab := tabs.get(request.kind)) is None:
                 raise error(f"The page has no tab for {request.kind}. Use the command line for it.")

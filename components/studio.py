@@ -35,8 +35,7 @@ class Studio:
     ) -> list[tuple[str, str]]:
         """The page is built with a visitor's, and the owner's arrive when a list is opened."""
         listed = self.engine.choices(kind, owner or not self.settings.shared)
-        suited = (c for c in listed if not (family and c.families) or family in c.families)
-        return [(choice.title, choice.name) for choice in suited]
+        return [(choice.title, choice.name) for choice in listed if choice.suits(family)]
 
 
 def visitor_of(request: gr.Request) -> str:

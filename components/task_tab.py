@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import gradio as gr
 
 from app.engine.resolve import Chosen
-from app.errors import BadInput, StudioError
+from app.errors import StudioError
 from app.prompt_lists import read_prompts, split_prompts
-from app.requests import Lora, Request
+from app.requests import WEIGHT_SUFFIXES, Lora, Request
 from app.settings import ASSETS
 from components.fields import Fields
 from components.results import Results
@@ -88,28 +88,36 @@ class TaskTab(ABC):
         fields = self._read(values)
         return {name: value for name, value in fields.items() if name not in values["unused"]}
 
+    def sizing_prompts(self, values: Form) -> dict[str, tuple[str, ...]]:
+        """Their tags and length count for a forecast. What is past a job's limits does not."""
+        if not (values["prompt"] or "").strip():
+            return {}
+        limits = self._studio.settings.limits
+        prompts = _prompts(values)[: limits.max_count]
+        return {"prompts": tuple(prompt[: limits.max_prompt] for prompt in prompts)}
+
     def _read(self, values: Form) -> dict[str, Any]:
         loras = [slot.read(values) for slot in self._loras]
         return self.fields.read(values) | {"loras": [lora for lora in loras if "source" in lora]}
 
     def _request(self, values: Form) -> Request:
-        prompt = values["prompt"] or ""
-        prompts = split_prompts(prompt) if values["prompt_list"] else (prompt,)
-        return self.task(**self.request_fields(values), prompts=prompts)
+        return self.task(**self.request_fields(values), prompts=_prompts(values))
 
     def _shown(self, request: Any) -> Form:
-        if len(request.loras) > LORA_SLOTS:
-            raise BadInput(
-                f"The picture has more than {LORA_SLOTS} LoRAs. Use the command line for it."
-            )
-        values = self.fields.shown(request) | {"prompt": request.prompts[0], "prompt_list": False}
-        for slot, lora in zip(self._loras, [*request.loras, *[None] * LORA_SLOTS], strict=False):
+        loras = list(request.loras)
+        if len(loras) > LORA_SLOTS:  # the rest become tags, which cannot name a Hub id
+            loras.sort(key=lambda lora: lora.source.lower().endswith(WEIGHT_SUFFIXES))
+        tags = (f"<lora:{lora.source}:{lora.weight}>" for lora in loras[LORA_SLOTS:])
+        prompt = " ".join([request.prompts[0], *tags])
+        values = self.fields.shown(request) | {"prompt": prompt, "prompt_list": False}
+        for slot, lora in zip(self._loras, [*loras, *[None] * LORA_SLOTS], strict=False):
             values |= slot.shown(lora)
         return values
 
     def _sizing_keys(self) -> list[str]:
         loras = [slot.key("source") for slot in self._loras]
-        return ["unused", "model", *_PARTS, "base", "size", *self.advised, *loras]
+        models = ["model", *_PARTS, "base", *loras]
+        return ["unused", "prompt", "prompt_list", "size", *self.advised, *models]
 
     def _prompt(self, label: str, placeholder: str) -> None:
         self.form["prompt"] = gr.Textbox(label=label, lines=2, placeholder=placeholder)
@@ -231,6 +239,11 @@ class TaskTab(ABC):
         triggers = [self.form["model"].change, self.form["base"].change, self.filled.change]
         outputs = [self.form["unused"], self._family, *(column for column, _, _ in self._dependent)]
         on(triggers, adapt, inputs, outputs, trigger_mode="always_last")
+
+
+def _prompts(values: Form) -> tuple[str, ...]:
+    prompt = values["prompt"] or ""
+    return split_prompts(prompt) if values["prompt_list"] else (prompt,)
 
 
 def _opened(path: str) -> tuple[str, bool, str]:

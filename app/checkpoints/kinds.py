@@ -23,6 +23,7 @@ _PART_CLASSES = {
         for name in ("vae", "text_encoder", "text_encoder_2")
     },
 }
+_VAE_FAMILIES = {4: "sdxl", 16: "flux"}  # by latent channels, as they share a class
 _TITLES = {
     **{kind: title for family in FAMILIES for kind, title in family.kinds.items()},
     "controlnet": "a Flux ControlNet",
@@ -70,7 +71,10 @@ def identify_file(path: Path) -> Identity:
     is_lone = len({network.prefix for network in held}) == 1
     if not is_lone or any(key.startswith(DENOISER_PREFIX) for key in shapes):
         return Identity()
-    return _as_parts([(network.component, network.class_name) for network in held])
+    identity = _as_parts([(network.component, network.class_name) for network in held])
+    if family := _VAE_FAMILIES.get(held[0].config.get("latent_channels", 0)):
+        return identity._replace(families=(family,))
+    return identity
 
 
 def held_in(name: str, shapes: Shapes) -> list[Held]:

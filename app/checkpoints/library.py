@@ -1,10 +1,12 @@
 """The models that can be chosen by name: the catalog's, and those under ``--models-dir``."""
 
 import functools
+import os
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from app import catalog
 from app.checkpoints import hub_loras, scanning
@@ -27,6 +29,16 @@ class Choice:
     title: str
     reference: str
     families: tuple[str, ...] = ()  # that a part or a LoRA may serve; none if that is not known
+    alias: str = ""
+
+    def suits(self, family: str | None) -> bool:
+        return not (family and self.families) or family in self.families
+
+
+class Lookup(NamedTuple):
+    choice: Choice | None
+    is_guess: bool = False  # another file is as likely, or the name has another folder
+    refusal: str = ""  # for the owner, why the file of that name cannot be used
 
 
 class Library:
@@ -36,10 +48,11 @@ class Library:
         self._found: dict[str, Found] = {}  # by name, as are the next
         self._read: dict[str, Verdict] = {}
         self._offered: list[Choice] = []
+        self._offer: list[str] = []  # with the files of the folders by their names here
         self.choices: list[Choice] = []
         self.scan()
         listed = {choice.name for choice in self.choices}
-        self._offered = [_offered(name) for name in settings.offer if name not in listed]
+        self._offered = [_offered(name) for name in self._offer if name not in listed]
         self._list()
 
     def scan(self) -> None:
@@ -57,8 +70,8 @@ class Library:
             known = {name: self._verdicts.known(own) for name, own in found.items()}
             self._found, self._read = found, {n: v for n, v in known.items() if v}
             files = sorted((f for f in self._unread() if f.version), key=lambda f: f.version or ())
-            offer = self._settings.offer
-            first = [f for f in self._unread() if not f.version or f.name in offer]
+            self._offer = [self._name_here(reference) for reference in self._settings.offer]
+            first = [f for f in self._unread() if not f.version or f.name in self._offer]
             self._take([*first, *files[-_READ_AT_ONCE:]])
 
     def read_all(self) -> None:
@@ -82,19 +95,27 @@ class Library:
 
     def of_kind(self, *kinds: str, owner: bool = True) -> list[Choice]:
         """In the order of ``kinds``. Visitors get what ``--offer`` names, or else all of them."""
-        offer = set(() if owner else self._settings.offer)
+        offer = set(() if owner else self._offer)
         offered = [c for c in self.choices if not offer or {c.name, c.reference} & offer]
         return list({c.name: c for kind in kinds for c in offered if kind in c.kinds}.values())
 
-    def named(self, name: str, kinds: Sequence[str], owner: bool) -> Choice | None:
+    def named(
+        self, name: str, kinds: Sequence[str], family: str | None = None, *, owner: bool
+    ) -> Lookup:
         """By what another tool calls it: with fewer folders or more, and perhaps no extension."""
         if unread := [found for found in self._unread() if _is_alike(found.name, name)]:
             self._take(unread)
-        return _closest(name, self.of_kind(*kinds, owner=owner))
+        listed = self.of_kind(*kinds, owner=owner)
+        alike = [c for c in listed if _is_alike(c.name, name)]
+        if found := _closest(name, alike or [c for c in listed if c.alias == name], family):
+            return found
+        other = self.any_named(name) if owner else None
+        return Lookup(None, refusal=self.unusable.get(other.name, "") if other else "")
 
     def any_named(self, name: str) -> Choice | None:
         """Among files of any kind or none, so that the owner hears why one does not serve."""
-        return _closest(name, (Choice(n, (), n, found.path) for n, found in self._found.items()))
+        alike = [Choice(n, (), n, f.path) for n, f in self._found.items() if _is_alike(n, name)]
+        return found.choice if (found := _closest(name, alike, None)) else None
 
     def lone_files(self, component: str) -> list[Path]:
         self.read_all()
@@ -116,6 +137,16 @@ class Library:
         path = local_path(reference)
         return path.resolve().name if path.is_absolute() or path.exists() else reference
 
+    def _name_here(self, reference: str) -> str:
+        """A file of the folders may be given by its path, or by the end of its name."""
+        if catalog.find(reference) or reference in self._found:
+            return reference
+        if os.path.lexists(path := local_path(reference)):
+            same = (n for n, found in self._found.items() if found.path == str(path.absolute()))
+        else:
+            same = (name for name in self._found if name.endswith(f"/{reference}"))
+        return next(same, reference)
+
     def _unread(self) -> list[Found]:
         with self._lock:
             return [found for name, found in self._found.items() if name not in self._read]
@@ -132,16 +163,24 @@ class Library:
         choices = [Choice(e.name, (e.kind,), e.title, e.name) for e in entries]
         for name, found in self._found.items():
             if (verdict := self._read.get(name)) and verdict.kinds:
-                choices.append(Choice(name, verdict.kinds, name, found.path, verdict.families))
+                choice = Choice(name, verdict.kinds, name, found.path, verdict.families)
+                choices.append(replace(choice, alias=verdict.alias))
         self.choices = [*choices, *self._offered]
 
 
-def _closest(name: str, choices: Iterable[Choice]) -> Choice | None:
-    def agreement(choice: Choice) -> tuple[bool, int]:
-        pairs = zip(_words(choice.name)[::-1], _words(name)[::-1], strict=False)
-        return choice.name.endswith(name), sum(ours == theirs for ours, theirs in pairs)
+def _closest(name: str, alike: Sequence[Choice], family: str | None) -> Lookup | None:
+    def folders_agree(choice: Choice) -> list[bool]:
+        pairs = zip(_words(choice.name)[-2::-1], _words(name)[-2::-1], strict=False)
+        return [ours == theirs for ours, theirs in pairs]
 
-    return max((c for c in choices if _is_alike(c.name, name)), key=agreement, default=None)
+    def rank(choice: Choice) -> tuple[int, bool, bool, bool]:
+        agreement, is_end = sum(folders_agree(choice)), choice.name.endswith(name)
+        return agreement, choice.suits(family), choice.name == name, is_end
+
+    if (best := max(alike, key=rank, default=None)) is None:
+        return None
+    has_rival = any(choice is not best and rank(choice) == rank(best) for choice in alike)
+    return Lookup(best, has_rival or not all(folders_agree(best)))
 
 
 def _is_alike(name: str, other: str) -> bool:

@@ -6,11 +6,12 @@ import hashlib
 import os
 import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from app.checkpoints.headers import read_metadata
 from app.checkpoints.kinds import identify, identify_file
 from app.checkpoints.sources import folder_source
 from app.errors import StudioError
@@ -36,10 +37,12 @@ class Verdict:
     kinds: tuple[str, ...] = ()
     families: tuple[str, ...] = ()
     refusal: str = ""  # if it has no kinds
+    alias: str = ""  # a LoRA's name in training, which Automatic1111 and Forge put in a tag
 
 
 def walk(folder: Path) -> Iterator[Found]:
-    return _walk(str(folder.absolute()), "", ())
+    for found in _walk(str(folder.absolute()), "", ()):
+        yield replace(found, name=os.fsencode(found.name).decode(errors="replace"))
 
 
 def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[Found]:
@@ -84,13 +87,14 @@ def _verdict(path: Path) -> Verdict:
         identity = (
             identify(folder_source(path.name, path)) if path.is_dir() else identify_file(path)
         )
+        notes = read_metadata(path) if "lora" in identity.kinds else {}
     except StudioError as error:
         return Verdict(refusal=str(error))
     except OSError as error:
         return Verdict(refusal=f"{path.name} cannot be read: {error.strerror}.")
     if not identity.kinds:
         return Verdict(refusal=f"{path.name} is no model of SDXL or Flux, nor a part of one.")
-    return Verdict(*identity)
+    return Verdict(*identity, alias=notes.get("ss_output_name", ""))
 
 
 _FILE = TypeAdapter(tuple[str, dict[str, tuple[Version, Verdict]]])
@@ -111,6 +115,8 @@ class Verdicts:
         return verdict if found.version == version else None
 
     def read(self, found: Found) -> Verdict:
+        if "\ufffd" in found.name and not found.path.isprintable():
+            return Verdict(refusal=f"{found.name} has a name that is not UTF-8. Rename it.")
         verdict = self.known(found) or _verdict(Path(found.path))
         # A name that is not UTF-8 cannot be written as JSON.
         if found.version and not self.known(found) and found.path.isprintable():

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from app.checkpoints import Stack, hub_loras
 from app.checkpoints.headers import read_shapes
 from app.checkpoints.kinds import accepted_kind, identify_file
-from app.checkpoints.library import Choice
+from app.checkpoints.library import Lookup
 from app.checkpoints.loras.keys import PEFT_STEM, is_lora, peft_config
 from app.checkpoints.loras.matching import Layers, Match
 from app.checkpoints.loras.sizes import LoraSizes, largest_of, lora_sizes
@@ -39,7 +39,7 @@ class RequestLoras:
 
 
 def loras_of(
-    request: Request, stack: Stack, layouts: Layouts, named: Callable[[str], Choice | None]
+    request: Request, stack: Stack, layouts: Layouts, named: Callable[[str], Lookup]
 ) -> RequestLoras:
     """``named`` looks a tag up among the LoRAs that this user may have."""
     given = [replace(lora, source=_located(lora.source)) for lora in request.loras]
@@ -69,12 +69,15 @@ def _check_count(count: int) -> None:
         raise BadInput(f"the number of LoRAs is {count}, over the limit of {MOST_LORAS}. Use less.")
 
 
-def _of_tag(tag: LoraTag, named: Callable[[str], Choice | None], notices: list[str]) -> Lora | None:
-    if (choice := named(tag.name)) is None:
+def _of_tag(tag: LoraTag, named: Callable[[str], Lookup], notices: list[str]) -> Lora | None:
+    found = named(tag.name)
+    if (choice := found.choice) is None:
         notices.append(f"The tag for LoRA {tag.name} is left out: none of that name is on offer.")
         return None
+    if found.is_guess:
+        notices.append(f"The tag for LoRA {tag.name} is taken to mean {choice.name}.")
     if tag.has_more:
-        notices.append(f"The tag for LoRA {tag.name} has several weights. Its first holds for all.")
+        notices.append(f"The tag for LoRA {tag.name} has several weights. Only the UNet's is used.")
     try:
         weight = float(tag.weight or 1)
     except ValueError:

@@ -10,7 +10,7 @@ from typing import Any
 from app import catalog, emphasis, pipelines
 from app.checkpoints import Selection, Stack, describe, hub_loras
 from app.checkpoints.discovery import found_parts
-from app.checkpoints.library import Choice, Library
+from app.checkpoints.library import Choice, Library, Lookup
 from app.checkpoints.resolve import PARTS
 from app.checkpoints.scanning import SUFFIXES
 from app.checkpoints.sources import local_path
@@ -76,7 +76,7 @@ class Resolver:
             return reference
         # As other tools name a file: without the folder of its kind.
         is_file_name = name.lower().endswith(SUFFIXES) and not (owner and _is_path(name))
-        choice = self._named(name, kinds, owner) if is_file_name else None
+        choice = self._named(name, kinds, None, owner).choice if is_file_name else None
         if choice and f"/{choice.name}".endswith(f"/{name}"):
             return choice.reference
         if owner:
@@ -85,9 +85,9 @@ class Resolver:
         offered += " and more" * (len(listed) > _MOST_LISTED)
         raise BadInput(f"That {task_or_kind} model is not offered here. On offer: {offered}.")
 
-    def _named(self, name: str, kinds: Sequence[str], owner: bool) -> Choice | None:
-        choice = self.library.named(name, kinds, owner)
-        return choice or (self.library.any_named(name) if owner else None)
+    def _named(self, name: str, kinds: Sequence[str], family: str | None, owner: bool) -> Lookup:
+        found = self.library.named(name, kinds, family, owner=owner)
+        return found if found.choice or not owner else Lookup(self.library.any_named(name))
 
     def choose(self, request: Request, owner: bool) -> Chosen:
         """Reads the models' configuration, and no picture."""
@@ -113,7 +113,8 @@ class Resolver:
         seed = secrets.randbelow(2**32) if request.seed is None else request.seed
         if seed + request.count - 1 > MAX_SEED:
             raise BadInput(f"seed plus count goes past {MAX_SEED}. Use a smaller seed.")
-        named = functools.partial(self._named, kinds=["lora"], owner=owner)
+        family = stack.family.name
+        named = functools.partial(self._named, kinds=["lora"], family=family, owner=owner)
         loras = loras_of(chosen.request, stack, self._layouts, named)
         # The inputs are those of the first prompt. A job changes the LoRAs for the others.
         typed = replace(chosen.request, prompts=loras.prompts, loras=loras.by_prompt[0])

@@ -117,8 +117,11 @@ class _Reader:
                 found.loras.append((name, number(weight)))
                 if weight and self._value([node], "strength_clip") not in (None, weight):
                     found.lacks(f"The text encoders' own weight for the LoRA '{shown(name)}'")
-            for row in node.values.values():
-                match row:  # of rgthree's Power Lora Loader
+            for key, row in node.values.items():
+                match row:  # of rgthree's Lora Loader Stack, and of its Power Lora Loader
+                    case str(name) if re.fullmatch(r"lora_\d\d", key):
+                        weight = self._value([node], key.replace("lora", "strength"))
+                        found.loras.append((name, number(weight)))
                     case {"on": is_on, "lora": str(name), "strength": weight}:
                         self._understood.add(node)
                         found.loras += [(name, weight)] if is_on else []

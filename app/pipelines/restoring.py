@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from app import catalog
+from app.checkpoints.library import Lookup
 from app.errors import BadInput
+from app.families import Family, family_of
 from app.imaging import comfy, metadata, webui
 from app.imaging.foreign import Foreign, listed, number, shown
 from app.pipelines import kinds_of
@@ -16,8 +18,8 @@ from app.prompt_tags import split_tags
 from app.requests import Request
 from app.samplers import SAMPLERS
 
-# From another tool's name for a model and the kinds wanted, to the name here and its kind.
-Find = Callable[[str, tuple[str, ...]], tuple[str, str] | None]
+# Takes another tool's name for a file, the kinds wanted, and the family that it should suit.
+Find = Callable[[str, tuple[str, ...], str | None], Lookup]
 
 _TASKS = {
     "flux": "flux",
@@ -35,6 +37,12 @@ class Restored:
     request: Request  # its pictures are blank
     tool: str | None = None  # None for Shard Studio
     notes: tuple[str, ...] = ()  # plain text, which may quote the file
+
+
+class _File(NamedTuple):
+    name: str = ""
+    kind: str = ""
+    fault: str = ""  # if it has no name
 
 
 def restore(path: Path, find: Find, most_loras: int | None = None) -> Restored:
@@ -60,10 +68,12 @@ class _Translation:
     def __init__(self, found: Foreign, find: Find) -> None:
         self._found, self._find = found, find
         self._notes: list[str] = []
+        self._family: Family | None = None
         model = self._look_up(found.model, tuple(_TASKS))
-        self._kind = model[1] if model else _likely_kind(found)
-        model = model or self._stand_in()
-        self._record = {"pipeline": _TASKS[self._kind], "model": model and model[0]}
+        self._kind = model.kind or _likely_kind(found)
+        self._family = family_of(self._kind)
+        name = model.name or self._stand_in(model.fault)
+        self._record: dict[str, Any] = {"pipeline": _TASKS[self._kind], "model": name}
 
     def restored(self, most_loras: int | None) -> Restored:
         found = self._found
@@ -71,8 +81,9 @@ class _Translation:
         self._take_prompts(prompt)
         self._take_parts()
         self._take_loras(found.loras + loras, most_loras)
-        for name in ("steps", "seed", "size"):
-            self._take(name, getattr(found, name))
+        self._take("steps", found.steps)
+        self._take("seed", found.seed)
+        self._take_size()
         self._take("guidance", self._guidance())
         self._take_sampler()
         self._take_strength()
@@ -95,23 +106,48 @@ class _Translation:
             return False
         return True
 
-    def _look_up(self, name: str, kinds: tuple[str, ...]) -> tuple[str, str] | None:
+    def _look_up(self, name: str, kinds: tuple[str, ...]) -> _File:
+        family = self._family
         is_name = 0 < len(name) <= _LONGEST_NAME and name.isprintable()
-        return self._find(name, kinds) if is_name else None
+        found = (
+            self._find(name, kinds, family.name if family else None) if is_name else Lookup(None)
+        )
+        if found.refusal:
+            self._notes.append(found.refusal)
+        if (choice := found.choice) is None:
+            return _File(fault="cannot be used" if found.refusal else "is not here")
+        if family and not choice.suits(family.name):
+            return _File(fault=f"is not for {family.title}")
+        if found.is_guess:
+            self._notes.append(f"'{shown(name)}' is taken to mean {choice.name}.")
+        return _File(choice.name, next(kind for kind in choice.kinds if kind in kinds))
 
-    def _stand_in(self) -> tuple[str, str] | None:
-        """A task's default model would be of another kind than Fill, Kontext or klein."""
+    def _stand_in(self, fault: str) -> str | None:
+        """A task's default model would not do for schnell, Fill, Kontext or klein."""
         name, model = self._found.model, None
-        if self._kind != kinds_of(_TASKS[self._kind])[0]:
-            model = self._find(catalog.default(self._kind).name, (self._kind,))
-        cause = f"The model '{shown(name)}' is not here" if name else "The PNG names no model"
-        self._notes.append(f"{cause}, so {model[0] if model else 'the default'} is chosen.")
+        if self._kind == "flux" and "schnell" in name.lower():
+            model = self._look_up("flux-schnell", ("flux",)).name or None
+        elif self._kind != kinds_of(_TASKS[self._kind])[0]:
+            model = self._look_up(catalog.default(self._kind).name, (self._kind,)).name or None
+        cause = f"The model '{shown(name)}' {fault}" if name else "The PNG names no model"
+        self._notes.append(f"{cause}, so {model or 'the default'} is chosen.")
         return model
+
+    def _take_size(self) -> None:
+        size, multiple = self._found.size, 8 if self._kind == "sdxl" else 16
+        self._take("size", size)
+        match self._record.get("size"):
+            case (int(width), int(height)) if width % multiple or height % multiple:
+                width, height = (side - side % multiple for side in (width, height))
+                self._take("size", (width, height))
+                self._notes.append(
+                    f"The size is cut to {width}x{height}, in multiples of {multiple}."
+                )
 
     def _without_tags(self, prompt: str) -> tuple[str, list[tuple[str, object]]]:
         prompt, tags = split_tags(prompt)
         if names := listed(tag.name for tag in tags if tag.has_more):
-            self._notes.append(f"A LoRA has one weight here, so only the first is kept: {names}.")
+            self._notes.append(f"A LoRA has one weight here, so only the UNet's is kept: {names}.")
         return prompt, [(tag.name, number(tag.weight or 1)) for tag in tags]
 
     def _take_prompts(self, prompt: str) -> None:
@@ -134,12 +170,13 @@ class _Translation:
 
     def _take_parts(self) -> None:
         for name, kinds in self._found.parts[:_MOST_LOOKUPS]:
-            if (part := self._look_up(name, kinds)) is None:
+            part = self._look_up(name, kinds)
+            if part.fault:
                 what = "VAE" if kinds == ("vae",) else "file" if "vae" in kinds else "text encoder"
                 self._notes.append(
-                    f"The {what} '{shown(name)}' is not here, so the model's own is used."
+                    f"The {what} '{shown(name)}' {part.fault}, so the model's own is used."
                 )
-            elif self._record.setdefault(part[1], part[0]) != part[0]:
+            elif self._record.setdefault(part.kind, part.name) != part.name:
                 self._notes.append(f"'{shown(name)}' is left out, as another file has its place.")
 
     def _take_loras(self, wanted: list[tuple[str, object]], most: int | None) -> None:
@@ -147,16 +184,17 @@ class _Translation:
         surplus = [name for name, _ in wanted[_MOST_LOOKUPS:]]
         for name, weight in wanted[:_MOST_LOOKUPS]:
             subject = f"The LoRA '{shown(name)}'"
-            if (file := self._look_up(name, ("lora",))) is None:
-                self._notes.append(f"{subject} is not here, so it is left out.")
+            file = self._look_up(name, ("lora",))
+            if file.fault:
+                self._notes.append(f"{subject} {file.fault}, so it is left out.")
                 continue
-            lora = {"name": file[0], "weight": 1 if weight is None else weight}
-            if file[0] in loras:
+            lora = {"name": file.name, "weight": 1 if weight is None else weight}
+            if file.name in loras:
                 self._notes.append(f"{subject} is named again. Only its first weight is kept.")
             elif len(loras) == most:
                 surplus.append(name)
             elif self._accepts("loras", [lora], subject):
-                loras[file[0]] = lora
+                loras[file.name] = lora
         if surplus:
             self._notes.append(f"There is no room for more LoRAs. Left out: {listed(surplus)}.")
         self._take("loras", list(loras.values()))
@@ -225,7 +263,8 @@ def _likely_kind(found: Foreign) -> str:
         return "flux2"
     if "kontext" in name:
         return "flux-kontext"
-    if found.kind or "flux" in found.model.lower():
+    has_t5 = any(part.lower().startswith("t5") for part, _ in found.parts)
+    if found.kind or has_t5 or re.search("flux|schnell", found.model.lower()):
         return "flux-fill" if "fill" in name else "flux"
     return "sdxl"
 

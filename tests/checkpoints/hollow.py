@@ -14,8 +14,8 @@ from app.worker import loading, weights
 _BYTES = {"F32": 4, "F16": 2, "F8_E4M3": 1, "U8": 1, "I8": 1}
 
 
-def write(path, shapes, dtype=lambda key: "F16"):
-    header, end = {}, 0
+def write(path, shapes, dtype=lambda key: "F16", **metadata):
+    header, end = {"__metadata__": metadata}, 0
     for key, shape in shapes.items():
         start, end = end, end + _BYTES[dtype(key)] * math.prod(shape)
         header[key] = {"dtype": dtype(key), "shape": list(shape), "data_offsets": [start, end]}

@@ -46,7 +46,49 @@ def test_two_folders_keep_their_files_apart_and_links_are_followed(tmp_path):
     listed = ["loras/x.safetensors", "more/a/b/c/d/y.sft", "forge/loras/x.safetensors"]
     assert names(library) == listed
     assert [library.reference(name) for name in listed[::2]] == [str(first), str(second)]
-    assert library.named(r"forge\loras\X", ["lora"], owner=True).name == listed[2]
+    assert library.named(r"forge\loras\X", ["lora"], owner=True).choice.name == listed[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "meant", "is_guess"),
+    [
+        ("style", "flux", "a/style.sft", False),
+        ("style", "sdxl", "xl/style.sft", False),
+        ("xl/style", "flux", "xl/style.sft", False),
+        ("other/style", "flux", "a/style.sft", True),
+        ("twin", "flux", "a/twin.sft", True),
+        ("b/twin", "flux", "b/twin.sft", False),
+        ("trained as", "flux", "a/style.sft", False),
+    ],
+)
+def test_a_name_means_the_file_that_suits_it_best(tmp_path, name, family, meant, is_guess):
+    hollow.write(tmp_path / "a/style.sft", LORA, ss_output_name="trained as")
+    sdxl = {key.replace("single_blocks", "input_blocks"): shape for key, shape in LORA.items()}
+    hollow.write(tmp_path / "xl/style.sft", sdxl)
+    for folder in "ab":
+        hollow.write(tmp_path / folder / "twin.sft", LORA)
+    found = Library(Settings(models_dir=tmp_path)).named(name, ["lora"], family, owner=False)
+    assert (found.choice.name, found.is_guess) == (meant, is_guess)
+
+
+def test_only_the_owner_hears_why_a_named_file_cannot_be_used(tmp_path):
+    hollow.write(tmp_path / "sd15.safetensors", {"input_blocks.0.0.weight": (1,)})
+    library = Library(Settings(models_dir=tmp_path))
+    assert "Stable Diffusion 1.5" in library.named("sd15", ["sdxl"], owner=True).refusal
+    assert library.named("sd15", ["sdxl"], owner=False) == (None, False, "")
+
+
+def test_a_name_that_is_not_utf_8_is_listed_as_text(tmp_path):
+    hollow.write(tmp_path / os.fsdecode(b"caf\xe9.sft"), LORA)
+    reason = "caf\ufffd.sft has a name that is not UTF-8. Rename it."
+    assert Library(Settings(models_dir=tmp_path)).unusable == {"caf\ufffd.sft": reason}
+
+
+def test_an_offer_may_be_the_end_of_a_name_or_a_path(tmp_path):
+    *_, path = (hollow.write(tmp_path / f"loras/{name}.sft", LORA) for name in "abc")
+    library = Library(Settings(models_dir=tmp_path, offer=("a.sft", str(path))))
+    offered = [choice.name for choice in library.of_kind("lora", owner=False)]
+    assert offered == ["loras/a.sft", "loras/c.sft"]
 
 
 def test_what_cannot_be_used_is_listed_with_its_reason(tmp_path, cli):

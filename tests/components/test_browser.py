@@ -458,6 +458,34 @@ def test_new_files_are_found_and_each_list_suits_the_model(page, studio):
     expect(listing).not_to_contain_text("Cannot be used")
 
 
+def test_tags_count_in_the_forecast_and_five_loras_are_restored(page, studio):
+    models, prompt = studio.data.parent / "models", field(page, "Prompt")
+    (folder := models / "many").mkdir()
+    for name in "abcde":
+        shutil.copy(models / "style.safetensors", folder / f"{name}.sft")
+    try:
+        press(page, "Models", "tab")
+        press(page, "Refresh the list")
+        expect(page.locator("#models-listing")).to_contain_text("6 LoRAs")
+        press(page, "Flux ControlNet", "tab")
+        prompt.fill("red <lora:a:much>")
+        prompt.blur()
+        expect(page.locator("#panel")).to_contain_text("'much' is not a number")
+        prompt.fill("red" + "".join(f" <lora:{name}:0.1>" for name in "abcde"))
+        (made,) = generate(page, studio, "flux")
+        expect(page.locator("#panel")).not_to_contain_text("not a number")
+        upload(page, "top", made)
+        expect(prompt).to_have_value("red <lora:many/e.sft:0.1>")
+        (again,) = generate(page, studio, "flux")
+        assert read_record(again)["loras"] == read_record(made)["loras"]
+        assert difference(pixels(again), pixels(made)) == 0
+    finally:
+        shutil.rmtree(folder)
+        press(page, "Models", "tab")
+        press(page, "Refresh the list")
+    expect(page.locator("#models-listing")).to_contain_text("1 LoRA.")
+
+
 def test_another_tools_png_is_restored_with_notes_and_then_our_own(page, studio, tmp_path):
     info = PngImagePlugin.PngInfo()
     info.add_text(

@@ -5,6 +5,7 @@ import re
 
 from PIL import Image, PngImagePlugin
 
+from app.checkpoints.library import Choice, Lookup
 from app.pipelines.restoring import restore
 
 HERE = {
@@ -21,12 +22,18 @@ HERE = {
     "ink": "lora",
     "film v1.5": "lora",
     "flux-fill": "flux-fill",
+    "flux-schnell": "flux",
 }
 
 
-def find(name, kinds):
+FAMILIES = {"ae": ("flux",), "t5xxl_fp16": ("flux",), "sdxl_vae": ("sdxl",)}
+
+
+def find(name, kinds, family):
     stem = re.sub(r"\.(safetensors|sft|gguf)$", "", re.split(r"[/\\]", name)[-1])
-    return (f"here/{stem}", HERE[stem]) if HERE.get(stem) in kinds else None
+    if HERE.get(stem) not in kinds:
+        return Lookup(None)
+    return Lookup(Choice(f"here/{stem}", (HERE[stem],), "", "", FAMILIES.get(stem, ())))
 
 
 def png(path, **texts):

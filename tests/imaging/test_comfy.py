@@ -106,6 +106,14 @@ def test_sampler_custom_with_nodes_that_are_named_for_their_value(tmp_path):
     assert values(result, "seed", "guidance", "steps", "sampler") == (3, 2, 6, "dpm++-sde-karras")
 
 
+def test_a_stack_of_loras_in_one_node(tmp_path):
+    rows = {"lora_01": "ink.safetensors", "strength_01": 0.4, "lora_02": "None", "strength_02": 1}
+    stack = node("Lora Loader Stack (rgthree)", model=to("unet"), **rows)
+    result = restored(tmp_path, prompt=FLUX | {"loras": stack})
+    assert result.request.loras == (Lora("here/ink", 0.4),)
+    assert_notes(result, "other noise")
+
+
 def test_without_its_model_the_graph_tells_the_task(tmp_path):
     graph = changed(FLUX, "unet", unet_name="gone.gguf")
     assert values(restored(tmp_path, prompt=graph), "kind", "model") == ("flux", None)

@@ -67,6 +67,8 @@ def test_forge_flux(tmp_path):
         ("Model: changer", ("edit", "here/changer", 4, None)),
         ("Model: small, Distilled CFG Scale: 3", ("flux", "here/small", 4, None)),
         ("Model: gone, Distilled CFG Scale: 3", ("flux", None, 3, 0.5)),
+        ("Model: gone, Module 1: t5xxl_fp8", ("flux", None, 4, 0.5)),
+        ("Model: pixelwave_schnell", ("flux", "here/flux-schnell", 4, 0.5)),
         ("Model: myFluxMix", ("flux", None, 4, 0.5)),
         ("Model: flux1-fill-dev", ("inpaint", "here/flux-fill", 4, 0.5)),
         ("Model: flux1-kontext-dev", ("edit", None, 4, None)),
@@ -99,7 +101,7 @@ def test_samplers_of_old_and_new_versions(tmp_path, fields, sampler, notes):
 def test_what_cannot_be_restored_costs_only_itself(tmp_path):
     result = restored(
         tmp_path,
-        parameters="[a:b:0.5] <lora:ink:9> <lora:someone/repo:1> <lora:film v1.5:0.5:0.2>\n"
+        parameters="[a:b:0.5] <lora:ink:9> <lora:someone/repo:1> <lora:film v1.5:0.2:0.5>\n"
         "Steps: 20, CFG scale: nan, Seed: -1, Size: 8x8, Model: /etc/model, VAE: ../vae, "
         "Denoising strength: 0.3, Hires upscale: 2, Hires upscaler: Latent, Clip skip: 2, "
         'ADetailer model: face.pt, Refiner: x, ControlNet 0: "Module: canny, Model: y", Eta: 0.5\n'
@@ -113,6 +115,13 @@ def test_what_cannot_be_restored_costs_only_itself(tmp_path):
         *("weight is 9", "one weight", "Hires fix", "Clip skip 2", "ADetailer", "refiner"),
         *("ControlNets", "Eta", "[from:to:when]", "text alone"),
     )
+
+
+def test_a_part_or_a_size_that_the_model_would_refuse_is_not_restored(tmp_path):
+    text = "a\nSteps: 4, Model: flux1-dev, VAE: sdxl_vae, Size: 1360x792"
+    result = restored(tmp_path, parameters=text)
+    assert values(result, "vae", "size") == (None, (1360, 784))
+    assert_notes(result, "'sdxl_vae' is not for Flux", "cut to 1360x784")
 
 
 def test_loras_beyond_the_limit_are_named(tmp_path):

@@ -11,6 +11,7 @@ from app.errors import BadInput
 from app.events import Notice, Saved
 from app.imaging.metadata import read_record
 from app.pipelines.pipeline import no_map
+from app.prompt_tags import split_tags
 from app.requests import Lora
 from app.settings import ASSETS, Settings
 from app.worker import clip_prompts
@@ -39,6 +40,15 @@ def test_emphasis_is_read_as_the_other_tools_read_it(prompt, parts):
 def test_without_emphasis_every_character_is_a_plain_one(prompt):
     plain = prompt.replace("BREAK", "break") if prompt.strip() else ""
     assert emphasis.parse(emphasis.literal(prompt)) == [[(plain, 1.0)]]
+
+
+@pytest.mark.parametrize(
+    ("values", "weight"),
+    [("", ""), (":0.6", "0.6"), (":0:0.8", "0.8"), (":unet=0.8", "0.8"), (":te=0.3:dyn=8", "0.3")],
+)
+def test_a_tags_weight_is_the_denoisers(values, weight):
+    prompt, (tag,) = split_tags(f"a <lora:ink{values}> cat")
+    assert (prompt, tag.name, tag.weight) == ("a cat", "ink", weight)
 
 
 def test_a_full_window_ends_at_a_comma_that_is_near():

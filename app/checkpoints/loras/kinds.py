@@ -16,6 +16,7 @@ _OTHERS = {
     r"layers_\d+_(attention|adaLN)": "Z-Image",
     r"(put|up|down)_blocks_": "Stable Diffusion 1.5 or 2",
 }
+_CONTROL_FIRST_LAYER = 3072, 128
 _OTHER_METHODS = {".oft_": "OFT", ".a1.weight": "GLoRA", ".on_input": "IA3"}
 
 
@@ -39,6 +40,12 @@ def lora_families(name: str, shapes: Shapes) -> tuple[str, ...]:
     if not re.search(r"(blocks?|layers)_", text):  # too little to tell by
         return tuple(family.name for family in FAMILIES)
     if families := tuple(family.name for family in FAMILIES if family.lora_fits(of_denoiser)):
+        firsts = (shape for key, shape in named.items() if key.endswith(("img_in", "x_embedder")))
+        if families == ("flux",) and _CONTROL_FIRST_LAYER in firsts:
+            raise ModelError(
+                f"LoRA {name} is one of the Flux Control LoRAs (Canny and Depth), which are not "
+                "supported. Use a ControlNet."
+            )
         return families
     other = next((title for mark, title in _OTHERS.items() if re.search(mark, text)), None)
     raise ModelError(

@@ -111,8 +111,7 @@ class Layers:
             if update.shape[1] > columns:
                 raise BadInput(
                     f"LoRA {name} was made for a model with more input channels. One for Flux Fill "
-                    "needs a Fill model, one for SDXL inpainting an inpainting model, and Flux "
-                    "Control LoRAs (Canny and Depth) are not supported."
+                    "needs a Fill model, and one for SDXL inpainting an inpainting model."
                 )
             columns = update.shape[1]
         if update.shape != (rows, columns):
