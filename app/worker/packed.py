@@ -5,12 +5,13 @@ Each row of a matrix is a run of bytes, so a packed weight is cut and streamed a
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import gguf
 import torch
 from diffusers.quantizers.gguf.utils import dequantize_functions
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from app.checkpoints.packing import UNPACKED_AT_ONCE
 from app.checkpoints.stored import NF4
@@ -86,7 +87,20 @@ def _from_gguf(form: str, data: torch.Tensor, dtype: torch.dtype) -> torch.Tenso
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     # Its scales are float16, which bfloat16 would round.
     exact = torch.float32 if dtype == torch.float32 else torch.float16
-    return dequantize_functions[kind](data.reshape(-1, block_bytes), block, block_bytes, exact)
+    with _ShiftsOnCard():
+        return dequantize_functions[kind](data.reshape(-1, block_bytes), block, block_bytes, exact)
+
+
+class _ShiftsOnCard(TorchFunctionMode):
+    """diffusers uploads its bit shifts, such as [0, 4], in each call, which waits for the card."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "tensor":
+            (values,) = args
+            steps = values[0], values[-1] + 1, values[1] - values[0]
+            if values == list(range(*steps)):
+                func, args = torch.arange, steps
+        return func(*args, **(kwargs or {}))
 
 
 def _from_nf4(data: torch.Tensor, scales: torch.Tensor, table: torch.Tensor) -> torch.Tensor:

@@ -189,6 +189,21 @@ def test_every_gguf_type_unpacks_as_the_gguf_package_does(monkeypatch, form):
     torch.testing.assert_close(part, torch.tensor(expected)[2:, 256:])
 
 
+@pytest.mark.parametrize("form", [form for form in GGUF_FORMS if not form.startswith("IQ")])
+def test_unpacking_uploads_nothing(form):
+    """An upload would make the host wait for the card in every layer."""
+    weight, called = random_packed(form, 4, 256), set()
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            called.add(func)
+            return func(*args, **(kwargs or {}))
+
+    with Watcher():
+        weight.unpacked(torch.bfloat16)
+    assert torch.split in called and torch.tensor not in called
+
+
 @pytest.mark.parametrize("form", [*GGUF_FORMS, NF4])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_unpacking_takes_no_more_than_is_planned(machine, form, dtype):
