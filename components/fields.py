@@ -84,15 +84,14 @@ class Fields:
         """``blank`` names the empty choice. The owner may also type a Hub id or a path.
 
         ``family`` is the state that holds the family of the tab's model, which a part must suit.
+        ``single_files=False`` lists only folders and the catalog's models.
         """
         empty = [(look.pop("blank"), "")] if "blank" in look else []
+        hidden = () if look.pop("single_files", True) else WEIGHT_SUFFIXES
 
         def listing(owner: bool, family_name: str | None) -> list[tuple[str, str]]:
             every = studio.choices(kind, owner, family_name)
-            # A base is a diffusers folder, and never another single file.
-            return [
-                c for c in every if name != "base" or not c[1].lower().endswith(WEIGHT_SUFFIXES)
-            ]
+            return [(title, value) for title, value in every if not value.lower().endswith(hidden)]
 
         choices = empty + listing(False, family and family.value)[:_BUILT_IN_CHOICES]
         value = choices[0][1] if choices else None

@@ -163,7 +163,9 @@ class TaskTab(ABC):
             for name, label in _PARTS.items():
                 fields.model(name, studio, name, label, self._family, blank="The model's own")
             info = "Supplies what a single-file model lacks."
-            fields.model("base", studio, self.kind, "Base", blank="Automatic", info=info)
+            fields.model(
+                "base", studio, self.kind, "Base", blank="Automatic", info=info, single_files=False
+            )
             look = {"blank": "None", "min_width": 130}
             for number, slot in enumerate(self._loras, 1):
                 with gr.Row():

@@ -11,10 +11,10 @@ from pathlib import Path, PurePosixPath
 from huggingface_hub import constants
 
 from app.families import FAMILIES
+from app.requests import WEIGHT_SUFFIXES
 
 _COMPONENTS = {name for f in FAMILIES for name in (*f.networks, *f.tokenizers, "scheduler")}
-_WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
-_LOADED_SUFFIXES = (*_WEIGHT_SUFFIXES, ".bin", ".json", ".txt", ".model", ".jinja", ".py")
+_LOADED_SUFFIXES = (*WEIGHT_SUFFIXES, ".bin", ".json", ".txt", ".model", ".jinja", ".py")
 _HASH = re.compile(r"[0-9a-f]{40,64}")
 
 
@@ -29,7 +29,7 @@ class Snapshot:
 
     @property
     def weights(self) -> list[str]:
-        return [file for file in self.sizes if file.lower().endswith(_WEIGHT_SUFFIXES)]
+        return [file for file in self.sizes if file.lower().endswith(WEIGHT_SUFFIXES)]
 
     @property
     def loaded_files(self) -> set[str]:
@@ -50,7 +50,7 @@ class Snapshot:
     def misses(self, absent: str) -> bool:
         if not self._needs(absent):
             return False
-        if not absent.lower().endswith((*_WEIGHT_SUFFIXES, ".bin")) and ".index." not in absent:
+        if not absent.lower().endswith((*WEIGHT_SUFFIXES, ".bin")) and ".index." not in absent:
             return True
         folder = PurePosixPath(absent).parent
         beside = [file for file in self.weights if PurePosixPath(file).parent == folder]

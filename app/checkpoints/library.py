@@ -39,6 +39,7 @@ class Lookup(NamedTuple):
     choice: Choice | None
     is_guess: bool = False  # another file is as likely, or the name has another folder
     refusal: str = ""  # for the owner, why the file of that name cannot be used
+    unsuited: Choice | None = None  # that file, whether it is of another kind or of none
 
 
 class Library:
@@ -107,15 +108,8 @@ class Library:
             self._take(unread)
         listed = self.of_kind(*kinds, owner=owner)
         alike = [c for c in listed if _is_alike(c.name, name)]
-        if found := _closest(name, alike or [c for c in listed if c.alias == name], family):
-            return found
-        other = self.any_named(name) if owner else None
-        return Lookup(None, refusal=self.unusable.get(other.name, "") if other else "")
-
-    def any_named(self, name: str) -> Choice | None:
-        """Among files of any kind or none, so that the owner hears why one does not serve."""
-        alike = [Choice(n, (), n, f.path) for n, f in self._found.items() if _is_alike(n, name)]
-        return found.choice if (found := _closest(name, alike, None)) else None
+        found = _closest(name, alike or [c for c in listed if c.alias == name], family)
+        return self._unsuited(name) if owner and not found.choice else found
 
     def lone_files(self, component: str) -> list[Path]:
         self.read_all()
@@ -136,6 +130,12 @@ class Library:
             return name
         path = local_path(reference)
         return path.resolve().name if path.is_absolute() or path.exists() else reference
+
+    def _unsuited(self, name: str) -> Lookup:
+        alike = [Choice(n, (), n, f.path) for n, f in self._found.items() if _is_alike(n, name)]
+        if (file := _closest(name, alike, None).choice) is None:
+            return Lookup(None)
+        return Lookup(None, refusal=self._read.get(file.name, Verdict()).refusal, unsuited=file)
 
     def _name_here(self, reference: str) -> str:
         """A file of the folders may be given by its path, or by the end of its name."""
@@ -168,7 +168,7 @@ class Library:
         self.choices = [*choices, *self._offered]
 
 
-def _closest(name: str, alike: Sequence[Choice], family: str | None) -> Lookup | None:
+def _closest(name: str, alike: Sequence[Choice], family: str | None) -> Lookup:
     def folders_agree(choice: Choice) -> list[bool]:
         pairs = zip(_words(choice.name)[-2::-1], _words(name)[-2::-1], strict=False)
         return [ours == theirs for ours, theirs in pairs]
@@ -178,7 +178,7 @@ def _closest(name: str, alike: Sequence[Choice], family: str | None) -> Lookup |
         return agreement, choice.suits(family), choice.name == name, is_end
 
     if (best := max(alike, key=rank, default=None)) is None:
-        return None
+        return Lookup(None)
     has_rival = any(choice is not best and rank(choice) == rank(best) for choice in alike)
     return Lookup(best, has_rival or not all(folders_agree(best)))
 

@@ -71,7 +71,7 @@ def _check_count(count: int) -> None:
 
 def _of_tag(tag: LoraTag, named: Callable[[str], Lookup], notices: list[str]) -> Lora | None:
     found = named(tag.name)
-    if (choice := found.choice) is None:
+    if (choice := found.choice or found.unsuited) is None:  # that one is refused by its true name
         notices.append(f"The tag for LoRA {tag.name} is left out: none of that name is on offer.")
         return None
     if found.is_guess:

@@ -3,7 +3,7 @@
 import functools
 import os
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -76,7 +76,8 @@ class Resolver:
             return reference
         # As other tools name a file: without the folder of its kind.
         is_file_name = name.lower().endswith(SUFFIXES) and not (owner and _is_path(name))
-        choice = self._named(name, kinds, None, owner).choice if is_file_name else None
+        found = self.library.named(name, kinds, owner=owner) if is_file_name else Lookup(None)
+        choice = found.choice or found.unsuited
         if choice and f"/{choice.name}".endswith(f"/{name}"):
             return choice.reference
         if owner:
@@ -84,10 +85,6 @@ class Resolver:
         offered = ", ".join(choice.name for choice in listed[:_MOST_LISTED]) or "none"
         offered += " and more" * (len(listed) > _MOST_LISTED)
         raise BadInput(f"That {task_or_kind} model is not offered here. On offer: {offered}.")
-
-    def _named(self, name: str, kinds: Sequence[str], family: str | None, owner: bool) -> Lookup:
-        found = self.library.named(name, kinds, family, owner=owner)
-        return found if found.choice or not owner else Lookup(self.library.any_named(name))
 
     def choose(self, request: Request, owner: bool) -> Chosen:
         """Reads the models' configuration, and no picture."""
@@ -114,7 +111,7 @@ class Resolver:
         if seed + request.count - 1 > MAX_SEED:
             raise BadInput(f"seed plus count goes past {MAX_SEED}. Use a smaller seed.")
         family = stack.family.name
-        named = functools.partial(self._named, kinds=["lora"], family=family, owner=owner)
+        named = functools.partial(self.library.named, kinds=["lora"], family=family, owner=owner)
         loras = loras_of(chosen.request, stack, self._layouts, named)
         # The inputs are those of the first prompt. A job changes the LoRAs for the others.
         typed = replace(chosen.request, prompts=loras.prompts, loras=loras.by_prompt[0])
