@@ -11,6 +11,9 @@ from pathlib import Path
 
 import httpx
 
+from app.checkpoints.library import Library
+from app.settings import Settings
+
 PORT = 7879
 LORAS, LAYERS, ROUNDS = 5000, 300, 3
 
@@ -52,11 +55,12 @@ def report(title: str, runs: list[tuple[float, int]]) -> None:
 
 
 def read_all(models: Path, cache: Path) -> float:
-    """Seconds for ``doctor``, which reads every header and keeps what it finds."""
-    command = [sys.executable, str(Path(__file__).parents[1] / "app.py"), "doctor"]
-    environment = os.environ | {"XDG_CACHE_HOME": str(cache)}
+    """Seconds to read every header. What it finds is kept in ``cache``."""
+    os.environ["XDG_CACHE_HOME"] = str(cache)
     start = time.perf_counter()
-    subprocess.run([*command, "--models-dir", str(models)], env=environment, capture_output=True)
+    library = Library(Settings(models_dir=(models,)))
+    library.read_all()
+    assert len(library.own) == LORAS
     return time.perf_counter() - start
 
 
