@@ -31,7 +31,7 @@ class Notice:
 class Saved:
     picture: int
     path: Path
-    seed: int
+    seed: int | None  # None for the grid of a sweep
 
 
 @dataclass(frozen=True)

@@ -158,6 +158,7 @@ class Failure:
     # "input" and "error" leave a lone process fit for more work; "fault" does not.
     kind: Literal["input", "error", "fault", "memory", "collectives"] = "fault"
     cards: tuple[int, ...] = ()  # that may be the one out of memory
+    is_loss: bool = False  # its process was killed, crashed or hung
 
 
 @dataclass(frozen=True)

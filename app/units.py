@@ -83,6 +83,8 @@ def step_text(seconds: float) -> str:
 
 
 def seconds_text(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:.1f} h"
     if seconds >= 120:
         return f"{seconds / 60:.0f} min"
     return f"{seconds:.{0 if seconds >= 20 else 1}f} s"

@@ -1,27 +1,28 @@
-"""The named endpoints: one for each task, /plan and /gpus. docs/api.md describes them."""
+"""The named endpoints: one for each task, and those for jobs, plans and GPUs.
+
+docs/api.md describes them.
+"""
 
 import contextlib
 import inspect
 from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any
 
 import gradio as gr
 import pydantic
 
 from app import pipelines
 from app.engine import plans
-from app.engine.wording import progress_text
 from app.errors import BadInput
-from app.events import Cancelled, Failed
-from app.options import CONFIG, Options, Text
+from app.options import CONFIG, Options, Switch, Text, Whole
 from app.planning import LINKS, Host, named_host
 from app.requests import FluxRequest, Request
 from app.settings import Hardware
+from components import api_jobs
 from components.api_arguments import Argument, arguments_of, fields_of
-from components.job_stream import JobView, follow
 from components.preprocessing import intercept
-from components.studio import Studio, error, explained, is_owner, visitor_of
+from components.studio import Studio, explained, is_owner, visitor_of
 
 # Callers may give arguments by position, so these keep their places. Newer ones follow them.
 _SHARED_ORDER = ("model", "vae", "loras", "size", "steps", "guidance", "seed", "count")
@@ -48,6 +49,21 @@ class _PlanQuery(Options):
     assume_link: Text | None = None
 
 
+@pydantic.dataclasses.dataclass(frozen=True, config=CONFIG)
+class _Waiting(Options):
+    wait: Switch = True
+
+
+@pydantic.dataclasses.dataclass(frozen=True, config=CONFIG)
+class _JobId(Options):
+    id: Text
+
+
+@pydantic.dataclasses.dataclass(frozen=True, config=CONFIG)
+class _JobQuery(_JobId):
+    skip: Annotated[Whole, pydantic.Field(ge=0, le=10**9)] = 0
+
+
 def add_endpoints(studio: Studio, blocks: Any) -> None:
     trigger = gr.Button(visible=False).click
     pictures = gr.File(label="pictures", file_count="multiple", visible=False)
@@ -62,21 +78,38 @@ def add_endpoints(studio: Studio, blocks: Any) -> None:
         trigger(handler, inputs, outputs, api_name=name, api_description=summary, preprocess=False)
 
     for task in pipelines.tasks().values():
-        arguments = arguments_of(task, _RELEASED_ORDER.get(task.endpoint, ()))
+        arguments = arguments_of(task, _RELEASED_ORDER.get(task.endpoint, ())) + arguments_of(
+            _Waiting
+        )
         handler = _generation(studio, task, arguments)
         add(task.endpoint, task.summary, handler, arguments, [pictures, info])
 
     def plan(caller: gr.Request, *values: Any) -> dict[str, Any]:
         with explained():
-            query = _PlanQuery(**fields_of(_PlanQuery, _by_name(plan_arguments, values)))
-            return _plan(studio, query, is_owner(caller))
+            return _plan(studio, _query(_PlanQuery, values), is_owner(caller))
 
     def gpus(caller: gr.Request) -> list[dict[str, Any]]:
         return _gpus(studio)
 
+    def jobs(caller: gr.Request) -> list[dict[str, Any]]:
+        with explained():
+            return api_jobs.all_jobs(studio, visitor_of(caller))
+
+    def job(caller: gr.Request, *values: Any) -> tuple[list[str], dict[str, Any]]:
+        with explained():
+            query = _query(_JobQuery, values)
+            return api_jobs.job_with_pictures(studio, query.id, query.skip, visitor_of(caller))
+
+    def cancel_job(caller: gr.Request, *values: Any) -> dict[str, Any]:
+        with explained():
+            return api_jobs.cancel_job(studio, _query(_JobId, values).id, visitor_of(caller))
+
     plan_arguments = arguments_of(_PlanQuery)
     add("plan", "Whether a request fits, and where. Nothing is loaded.", plan, plan_arguments, info)
     add("gpus", "Each GPU's memory and readings now.", gpus, [], info)
+    add("jobs", "Your jobs: the open ones, and then the latest that have ended.", jobs, [], info)
+    add("job", "One job, and its pictures so far.", job, arguments_of(_JobQuery), [pictures, info])
+    add("cancel_job", "Cancel one job.", cancel_job, arguments_of(_JobId), info)
     intercept(blocks, lambda f, values, _: _screened(arguments_by_name.get(f.api_name, []), values))
 
 
@@ -104,37 +137,25 @@ def _by_name(arguments: list[Argument], values: tuple[Any, ...]) -> dict[str, An
     return {argument.name: value for argument, value in zip(arguments, values, strict=True)}
 
 
+def _query(holder: type[Any], values: tuple[Any, ...]) -> Any:
+    return holder(**fields_of(holder, _by_name(arguments_of(holder), values)))
+
+
 def _generation(
     studio: Studio, task: type[Request], arguments: list[Argument]
 ) -> Callable[..., Any]:
     async def endpoint(caller: gr.Request, *values: Any) -> AsyncIterator[tuple[Any, Any]]:
-        view, progress = JobView(), gr.Progress()
-        following = follow(
-            studio,
-            lambda: task(**fields_of(task, _by_name(arguments, values))),
-            visitor_of(caller),
-            view,
-            previews=False,
-            outlives_caller=False,
-        )
-        async with contextlib.aclosing(following):
-            async for _ in following:
-                if isinstance(view.ending, (Failed, Cancelled)):
-                    raise error(getattr(view.ending, "message", "The job was cancelled."))
-                text = "Done" if view.ending else progress_text(view.progress)
-                progress(
-                    (getattr(view.progress, "done", 0), getattr(view.progress, "total", 0) or None),
-                    desc=text,
-                )
-                ordered = sorted(
-                    zip(view.saved, view.files, strict=True), key=lambda pair: pair[0].picture
-                )
-                info = {
-                    "status": text,
-                    "seeds": [saved.seed for saved, _ in ordered],
-                    "notices": list(view.notices),
-                }
-                yield [file for _, file in ordered] if view.ending else None, info
+        sent, visitor, progress = _by_name(arguments, values), visitor_of(caller), gr.Progress()
+        with explained():
+            request = task(**fields_of(task, sent))
+            if not _Waiting(**fields_of(_Waiting, sent)).wait:
+                yield [], await api_jobs.start(studio, request, visitor)
+                return
+            async with contextlib.aclosing(api_jobs.follow(studio, request, visitor)) as following:
+                async for call in following:
+                    done, total = (getattr(call.progress, name, 0) for name in ("done", "total"))
+                    progress((done, total or None), desc=call.info["status"])
+                    yield call.files, call.info
 
     return endpoint
 

@@ -1,16 +1,15 @@
 """The Edit tab: pictures, and an instruction that says how to change them."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import gradio as gr
-from PIL import Image
 
-from app.imaging.control import Size, fitted_region
-from app.imaging.reading import read_picture
 from app.requests import EditRequest
 from components.pictures import picture_box
-from components.results import Results
+from components.results import Before, Results
 from components.studio import Form
 from components.task_tab import TaskTab, Updates
 
@@ -26,6 +25,7 @@ _KEYS = [f"image_{index}" for index in range(EditRequest.options()["images"].mos
 class EditTab(TaskTab):
     task = EditRequest
     title = "Edit"
+    batch_uses = MappingProxyType({_KEYS[0]: "Picture"})
 
     @property
     def inputs(self) -> list[Any]:
@@ -47,8 +47,7 @@ class EditTab(TaskTab):
                     ):
                         form[key] = picture_box(studio, label, hint, f"edit-image-{number}", 180)
             with gr.Column(min_width=300):
-                self.results = Results(studio, self.kind)
-                self.results.compare_with(_before)
+                self.results = Results(studio, self.kind, _before)
         with gr.Row(elem_classes="folds"):
             with gr.Column(min_width=300), gr.Accordion("Size and sampling", open=False):
                 self._sampling()
@@ -64,6 +63,10 @@ class EditTab(TaskTab):
     def _taken(self, path: Path, request: gr.Request) -> Updates:
         return {self.inputs[0]: self._published(path, request)}
 
+    def _with_inputs(self, inputs: Mapping[str, Path], caller: gr.Request) -> Updates:
+        boxes = {f"images.{index}": box for index, box in enumerate(self.inputs)}
+        return {boxes[slot]: self._published(path, caller) for slot, path in inputs.items()}
+
     def _read(self, values: Form) -> dict[str, Any]:
         images = [values[key] for key in _KEYS if values[key] is not None]
         # Left out if there are none, so that the forecast is for the picture that will come.
@@ -77,7 +80,5 @@ class EditTab(TaskTab):
         return [*super()._sizing_keys(), *_KEYS]
 
 
-def _before(request: EditRequest, size: Size) -> Image.Image | None:
-    if not request.images:
-        return None
-    return fitted_region(read_picture(request.images[0]).flattened(), size, "crop")
+def _before(request: EditRequest) -> Before | None:
+    return (Path(str(request.images[0])), None) if request.images else None

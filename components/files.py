@@ -1,22 +1,32 @@
 """The files that the server hands out, each to one visitor, and their removal."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import tempfile
 import threading
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from PIL import Image
 
 from app.engine import OWNER
+from app.errors import BadInput, StudioError
 from app.units import GIB
 
 _SWEEP_SECONDS = 300
-_KEPT_SECONDS = 24 * 3600  # a queued job still needs its uploads
+_KEPT_SECONDS = 24 * 3600  # an open page still needs its uploads
 _KEPT_BYTES = 10 * GIB
+
+
+def no_room(what: str, cause: str | None = "No space left on device") -> StudioError:
+    return StudioError(
+        f"{what} could not be written to the server's temporary folder: {cause}. Free some space "
+        "there, or point TMPDIR elsewhere."
+    )
 
 
 class Files:
@@ -39,21 +49,52 @@ class Files:
         own = self.root if visitor == OWNER else self._folder(visitor)
         return Path(real).is_relative_to(own) or visitor in self._uploaders.get(real, ())
 
+    def withdraw(self, visitor: str, path: Path) -> None:
+        """Removes an upload, unless another visitor has sent the same."""
+        uploaders = self._uploaders.get(real := os.path.realpath(path), set())
+        uploaders.discard(visitor)
+        if not uploaders:
+            self._uploaders.pop(real, None)
+            path.unlink(missing_ok=True)
+
     def publish(self, visitor: str, path: Path) -> str:
         """A copy that this visitor may fetch."""
-        target = self._folder(visitor) / path.name
+        try:
+            target = self._copy_of(visitor, path)
+        except OSError:
+            raise BadInput(f"'{path.name}' is no longer there.") from None
         try:
             os.utime(target)  # a copy that is handed out again counts as new
         except FileNotFoundError:
-            draft = self._draft(visitor)
-            shutil.copyfile(path, draft)
-            draft.replace(target)
+            with self.draft(visitor) as draft:
+                shutil.copyfile(path, draft)
+                with self._removing:
+                    target.parent.mkdir(exist_ok=True)
+                    draft.replace(target)
         return str(target)
 
+    def unpublish(self, visitor: str, path: Path) -> None:
+        with contextlib.suppress(OSError):
+            self._copy_of(visitor, path).unlink()
+
     def show(self, visitor: str, image: Image.Image) -> str:
-        path = self._draft(visitor)
-        image.save(path, compress_level=1)
+        with self.draft(visitor) as path:
+            image.save(path, compress_level=1)
         return str(path)
+
+    @contextlib.contextmanager
+    def draft(self, visitor: str) -> Iterator[Path]:
+        """A new PNG's path, for this visitor."""
+        path = self._folder(visitor) / f"{uuid.uuid4().hex}.png"
+        try:
+            with self._removing:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.touch()  # a sweep removes empty folders
+            yield path
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                path.unlink()
+            raise no_room("A picture", error.strerror) from None
 
     def sweep(self) -> None:
         """Remove what is old, and then the oldest of what is too much."""
@@ -79,12 +120,11 @@ class Files:
     def _folder(self, visitor: str) -> Path:
         return self.root / "for" / visitor
 
-    def _draft(self, visitor: str) -> Path:
-        path = self._folder(visitor) / f"{uuid.uuid4().hex}.png"
-        with self._removing:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()  # a sweep removes empty folders
-        return path
+    def _copy_of(self, visitor: str, path: Path) -> Path:
+        """Two files may have one name, at once or one after the other."""
+        found = path.stat()
+        version = os.fsencode(f"{path} {found.st_size} {found.st_mtime_ns}")
+        return self._folder(visitor) / hashlib.sha256(version).hexdigest()[:16] / path.name
 
     def _keep_sweeping(self) -> None:
         while not self._closed.wait(_SWEEP_SECONDS):

@@ -1,8 +1,9 @@
 """The Flux tab: a picture from text, which controls may steer and an init image may start."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import gradio as gr
@@ -10,7 +11,7 @@ from PIL import Image
 
 from app import catalog
 from app.errors import BadInput
-from app.imaging.reading import read_picture
+from app.pipelines.picture_work import control_region
 from app.requests import Control, FluxRequest
 from components.fields import Fields
 from components.forecasts import question_of, subject_of
@@ -46,6 +47,7 @@ _EXAMPLES: dict[bool, dict[str, str | None]] = {
 class FluxTab(TaskTab):
     task = FluxRequest
     title = "Flux ControlNet"
+    batch_uses = MappingProxyType({_CONTROL: "Control picture", _INIT: "Init image"})
 
     @property
     def inputs(self) -> list[Any]:
@@ -168,6 +170,18 @@ class FluxTab(TaskTab):
     def _taken(self, path: Path, request: gr.Request) -> Updates:
         return {self._controls[0]["image"]: self._published(path, request)}
 
+    def _with_inputs(self, inputs: Mapping[str, Path], caller: gr.Request) -> Updates:
+        slots = "controls.0.image", "controls.1.image", "init_image"
+        paths = {
+            key: inputs[slot] for key, slot in zip(_BOXES, slots, strict=True) if slot in inputs
+        }
+        updates: Updates = {
+            self.form[key]: self._published(path, caller) for key, path in paths.items()
+        }
+        if _SECOND_CONTROL in paths and paths[_SECOND_CONTROL] == paths.get(_CONTROL):
+            updates[self.form[_SECOND_CONTROL]] = None  # it used the first control's
+        return updates
+
     def _read(self, values: Form) -> dict[str, Any]:
         first, second = (control.read(values) for control in self._controls)
         shared = {name: first[name] for name in ("image", "controlnet") if name in first}
@@ -209,11 +223,14 @@ class FluxTab(TaskTab):
         studio, asked = self._studio, FluxRequest(**self.request_fields(values))
         if not asked.controls:
             return
-        question = question_of(self, {key: values[key] for key in self.sizing} | {"prompt": ""})
+        question = question_of(
+            studio, self, {key: values[key] for key in self.sizing} | {"prompt": ""}
+        )
         width, height = size = subject_of(studio, question, is_owner(request)).inputs.size
         for control in asked.controls:
-            picture = read_picture(control.image)
-            made = studio.engine.control_maps.make(picture, control, size, asked.fit)
+            picture = Path(str(control.image))
+            region = studio.engine.pool.read(control_region, picture, control, size, asked.fit)
+            made = studio.engine.control_maps.of_region(region, control, size)
             yield studio.files.show(visitor_of(request), made), f"{width}x{height}"
 
 

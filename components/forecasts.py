@@ -33,7 +33,7 @@ class Forecasts:
             if values["task"] != tab.kind:  # restoring a PNG reports changes in every tab
                 return gr.skip(), gr.skip()
             try:
-                question = question_of(tab, values)
+                question = question_of(self._studio, tab, values)
             except StudioError as cause:
                 return gr.skip(), str(cause)
             return question, self._answer(question, request)
@@ -60,9 +60,9 @@ class Forecasts:
             return str(cause)
 
 
-def question_of(tab: TaskTab, sizing: Form) -> Question:
+def question_of(studio: Studio, tab: TaskTab, sizing: Form) -> Question:
     """Outlines stand in for the pictures, so that a large photo does not slow the forecast."""
-    values = {key: outline(v) if isinstance(v, Path) else v for key, v in sizing.items()}
+    values = {key: outline(studio, v) if isinstance(v, Path) else v for key, v in sizing.items()}
     return Question(tab.kind, tab.request_fields(values) | tab.sizing_prompts(values))
 
 

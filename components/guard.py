@@ -1,5 +1,6 @@
 """Stands in front of Gradio. It names each visitor, and closes what Gradio leaves open."""
 
+import contextlib
 import json
 import re
 from collections import OrderedDict
@@ -12,9 +13,12 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.engine import OWNER
-from app.units import MIB, memory_text
+from app.errors import BadInput, StudioError
+from app.units import MIB
+from components import picture_routes
 from components.access import COOKIE, OWNER_HEADER, Access, new_visitor
 from components.files import Files
+from components.uploads import Uploads
 
 # Only these are served, so a route that a later Gradio adds is closed until it is listed.
 _PAGES = re.compile(
@@ -36,9 +40,8 @@ class _Refused(Exception):
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, access: Access, files: Files, max_upload_bytes: int) -> None:
-        self._app, self._access, self._files = app, access, files
-        self._max_upload_bytes = max_upload_bytes
+    def __init__(self, app: ASGIApp, access: Access, files: Files, uploads: Uploads) -> None:
+        self._app, self._access, self._files, self._uploads = app, access, files, uploads
         self._sessions: OrderedDict[str, str] = OrderedDict()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,10 +62,6 @@ class Guard:
         visitor = known or new_visitor()
         scope.setdefault("state", {})["visitor"] = visitor
         route = scope["path"].removeprefix(_API)
-        try:
-            receive = await self._check(request, route, visitor) or receive
-        except _Refused as refusal:
-            return await refusal.response(scope, receive, send)
         uploading, answer = route == "upload", b""
 
         async def reply(message: Message) -> None:
@@ -77,10 +76,26 @@ class Guard:
             elif uploading:
                 answer += message.get("body", b"")
                 for path in () if message.get("more_body") else json.loads(answer):
-                    self._files.uploaded(visitor, path)
+                    self._uploads.received(visitor, path)
             await send(message)
 
-        return await self._app(scope, receive, reply)
+        with contextlib.ExitStack() as stack:
+            try:
+                receive = await self._check(request, route, visitor) or receive
+                if uploading:
+                    self._admit_upload(request, visitor, stack)
+            except _Refused as refusal:
+                return await refusal.response(scope, receive, send)
+            return await self._app(scope, receive, reply)
+
+    def _admit_upload(self, request: Request, visitor: str, stack: contextlib.ExitStack) -> None:
+        """It may hold many files. Gradio checks the size of each."""
+        if not (length := request.headers.get("content-length", "")).isdecimal():
+            raise _Refused(413, "An upload must state its length.")
+        try:
+            stack.enter_context(self._uploads.receiving(visitor, int(length)))
+        except StudioError as cause:
+            raise _Refused(413 if isinstance(cause, BadInput) else 507, str(cause)) from None
 
     async def _check(self, request: Request, route: str, visitor: str) -> Receive | None:
         """Raises _Refused. If it has read the body, it returns a way to read it again."""
@@ -88,14 +103,10 @@ class Guard:
             return _replay(await _body(request), request.receive)
         if _PAGES.fullmatch(route) or _PLAIN.fullmatch(route):
             return None
+        if route == "upload" or route.startswith(f"/{picture_routes.PREFIX}"):
+            return None
         if route.startswith("file="):
             self._check_file(visitor, route.removeprefix("file="))
-        elif route == "upload":
-            length = request.headers.get("content-length", "")
-            if not length.isdecimal() or int(length) > self._max_upload_bytes + MIB:
-                raise _Refused(
-                    413, f"Uploads are limited to {memory_text(self._max_upload_bytes)}."
-                )
         elif route == "queue/data":
             for session in request.query_params.getlist("session_hash"):
                 self._claim(session, visitor)

@@ -1,75 +1,185 @@
 """The History tab: a visitor's own pictures, newest first."""
 
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
-from app.engine import history
+from app.engine.wording import counted
 from app.errors import BadInput
 from app.imaging.metadata import read_record
 from app.imaging.parameters import parameters_text
-from components.results import choose, send_buttons
-from components.studio import PRIVATE, Studio, visitor_of
+from app.store.history import Key, Listed, Page, Query
+from components.actions import action_list, action_of, button
+from components.picture_routes import address
+from components.results import send_buttons
+from components.studio import PRIVATE, Studio, explained, named, visitor_of
 
-_PAGE = 24
+PAGE = 24
+_FIRST_LOOK_SECONDS = 0.5  # a small folder has been read by then
+_WHOLE_SECONDS = 6  # answers can overtake each other, so the page is sent again this often
+_ALL_MODELS = "All models", ""
+
+
+@dataclass
+class _Place:
+    """Where one open page is. Handlers change it in place."""
+
+    query: Query = field(default_factory=Query)
+    start: Key | None = None  # None follows the newest
+    next_start: Key | None = None
+    chosen: str | None = None
+    version: object = None  # of the index, as it was last shown
+    models: list[str] = field(default_factory=list)
 
 
 class HistoryTab:
-    def __init__(self, studio: Studio, tab: Any) -> None:
-        self._studio = studio
-        page, paths, self.chosen = gr.State(0), gr.State([]), gr.State(None)
-        gallery = gr.Gallery(
-            show_label=False,
-            columns=6,
-            height=520,
-            object_fit="contain",
-            interactive=False,
-            buttons=["download", "fullscreen"],
-            elem_id="history",
-            elem_classes="result",
+    def __init__(self, studio: Studio, tab: Any, task_titles: Mapping[str, str]) -> None:
+        self._history, self._files = studio.engine.store.history, studio.files
+        self._place, self.chosen = gr.State(_Place()), gr.State(None)
+        tasks = [("All tasks", ""), *((title, task) for task, title in task_titles.items())]
+        with gr.Row(elem_id="history-filters"):
+            self._filters = {
+                "text": gr.Textbox(label="Search", placeholder="Words of a prompt", scale=3),
+                "task": gr.Dropdown(tasks, value="", label="Task", filterable=False, scale=2),
+                "model": gr.Dropdown(
+                    [_ALL_MODELS], value="", label="Made with", allow_custom_value=True, scale=2
+                ),
+                "starred": gr.Checkbox(label="Starred only", scale=1, min_width=130),
+            }
+        self._list, self._details = (
+            action_list("history", polls=True),
+            action_list("history-details"),
         )
-        details = gr.HTML(elem_id="history-details")
-        with gr.Row(visible=False) as actions:
+        with gr.Row(visible=False, elem_classes="sends") as self._actions:
             self.restore = gr.Button("Restore its settings", size="sm", variant="primary")
             self.sends = send_buttons("history")
-        with gr.Row():
-            newer, older = gr.Button("Newer", size="sm"), gr.Button("Older", size="sm")
-        outputs = [page, paths, gallery, details, actions, newer, older]
-        for trigger, move in ((tab.select, 0), (newer.click, -1), (older.click, 1)):
-            trigger(self._turner(move), page, outputs, **PRIVATE)
-        gallery.select(choose, paths, self.chosen, **PRIVATE).success(
-            _details, self.chosen, [details, actions], **PRIVATE
-        )
+        self._wire(tab)
 
-    def _turner(self, move: int) -> Any:
-        def turn(page: int, request: gr.Request) -> tuple[Any, ...]:
-            visitor, page = visitor_of(request), max(0, page + move) if move else 0
-            folder = history.folder_of(self._studio.settings.data_dir, visitor)
-            found = history.pictures(folder, page * _PAGE, _PAGE + 1)
-            shown = [self._studio.files.publish(visitor, path) for path in found[:_PAGE]]
-            hint = (
-                "Choose a picture to see its settings."
-                if found
-                else "Your pictures will appear here."
-            )
-            return (
-                page,
-                found[:_PAGE],
-                gr.update(value=shown, selected_index=None),
-                f'<p class="hint">{hint}</p>',
-                gr.update(visible=False),
-                gr.update(interactive=page > 0),
-                gr.update(interactive=len(found) > _PAGE),
-            )
+    def _wire(self, tab: Any) -> None:
+        def look(data: dict[Any, Any], request: gr.Request) -> Any:
+            self._history.follow(visitor_of(request)).wait(_FIRST_LOOK_SECONDS)
+            return self._shown(data, visitor_of(request), always=True)
 
-        return turn
+        def poll(data: dict[Any, Any], request: gr.Request) -> Any:
+            return self._shown(data, visitor_of(request), always=False)
+
+        def act(data: dict[Any, Any], event: gr.EventData, request: gr.Request) -> Any:
+            with explained():
+                self._act(data[self._place], *action_of(event), visitor_of(request))
+            return self._shown(data, visitor_of(request), always=True)
+
+        inputs = {self._place, *self._filters.values()}
+        outputs = [self._list, self._details, self._actions, self.chosen, self._filters["model"]]
+        changes = [tab.select, *(widget.change for widget in self._filters.values())]
+        gr.on(changes, look, inputs, outputs, trigger_mode="always_last", **PRIVATE)
+        self._list.input(poll, inputs, outputs, **PRIVATE)
+        clicks = [self._list.click, self._details.click]
+        gr.on(clicks, act, inputs, outputs, trigger_mode="multiple", **PRIVATE)
+
+    def _act(self, place: _Place, action: str, name: str, visitor: str) -> None:
+        history = self._history
+        if action == "older":
+            place.start = place.next_start or place.start
+        elif action == "newer" and place.start:
+            place.start = history.newer_start(visitor, place.query, place.start, PAGE)
+        elif action == "newest":
+            place.start = None
+        elif action == "choose":
+            place.chosen = name
+        elif action in ("star", "unstar"):
+            history.star(visitor, name, action == "star")
+        elif action == "delete":
+            self._files.unpublish(visitor, history.path(visitor, name))
+            history.delete(visitor, name)
+
+    def _shown(self, data: dict[Any, Any], visitor: str, always: bool) -> Any:
+        history, place, values = self._history, data[self._place], named(self._filters, data)
+        text, task, model = (str(values[name] or "") for name in ("text", "task", "model"))
+        query = Query(text, task, model, bool(values["starred"]))
+        history.follow(visitor)
+        is_read = history.has_been_read(visitor)
+        version = history.version, is_read, query, time.monotonic() // _WHOLE_SECONDS
+        if version == place.version and not always:
+            return gr.skip()
+        if query != place.query:
+            place.query, place.start = query, None
+        with explained():
+            page, models = self._page(place, visitor), history.models(visitor)
+            chosen = history.find(visitor, place.chosen) if place.chosen else None
+        path = history.folder(visitor) / chosen.name if chosen else None
+        updates = {
+            self._list: _list_html(page, place, is_read),
+            self._details: _details_html(chosen, path) if chosen and path else "",
+            self._actions: gr.update(visible=bool(chosen)),
+            self.chosen: path,
+        }
+        if models != place.models:
+            choices = [_ALL_MODELS, *((name, name) for name in models)]
+            updates[self._filters["model"]] = gr.update(choices=choices)
+        place.version, place.models = version, models
+        return updates
+
+    def _page(self, place: _Place, visitor: str) -> Page:
+        page = self._history.page(visitor, place.query, place.start, PAGE + 1)
+        if place.start and not page.pictures:  # they were deleted
+            place.start = self._history.newer_start(visitor, place.query, place.start, PAGE)
+            return self._page(place, visitor)
+        place.next_start = page.pictures[PAGE].key if len(page.pictures) > PAGE else None
+        return page._replace(pictures=page.pictures[:PAGE])
 
 
-def _details(path: Path) -> tuple[str, Any]:
+def _list_html(page: Page, place: _Place, is_read: bool) -> str:
+    text = f"{page.newer + 1:,} to {page.newer + len(page.pictures):,} of "
+    text = text * (len(page.pictures) < page.total) + counted(page.total, "picture")
+    if not page.total:
+        text = "Your pictures will appear here." if place.query == Query() else "Nothing matches."
+    if not is_read:
+        text = f"Reading the folder: {counted(page.total, 'picture')} so far."
+    turns = ("newest", page.newer), ("newer", page.newer), ("older", place.next_start)
+    buttons = "".join(button(turn, "", turn.title(), disabled=not more) for turn, more in turns)
+    cells = "".join(_cell(picture, picture.name == place.chosen) for picture in page.pictures)
+    return (
+        f'<div class="pager"><span class="total">{text}</span>{buttons}</div>'
+        f'<div class="pictures">{cells}</div>'
+    )
+
+
+def _cell(picture: Listed, is_chosen: bool) -> str:
+    source = address("thumbnail", picture.name, picture.modified)
+    content = (
+        f'<img alt="{escape(picture.prompt)}" loading="lazy" src="{source}">'
+        f"<span>{_date(picture.made)}</span>"
+    )
+    look = {"class_": "thumbnail-item", "aria_pressed": str(is_chosen).lower()}
+    choose = button("choose", picture.name, content, title=picture.prompt or picture.name, **look)
+    return f'<div class="cell">{choose}{_star(picture, "★")}</div>'
+
+
+def _star(picture: Listed, content: str) -> str:
+    action, label = ("unstar", "Remove the star") if picture.starred else ("star", "Star")
+    return button(action, picture.name, content or label, class_=action, aria_label=label)
+
+
+def _details_html(picture: Listed, path: Path) -> str:
     try:
         text = parameters_text(read_record(path))
-    except (BadInput, KeyError, TypeError, IndexError):
+    except (BadInput, KeyError, TypeError, IndexError, AttributeError):
         text = "This picture holds no settings."
-    return f'<pre class="settings">{escape(text)}</pre>', gr.update(visible=True)
+    source, name = address("picture", picture.name, picture.modified), escape(picture.name)
+    question = f"Delete {picture.name} for good?"
+    return (
+        f'<div class="chosen result"><a href="{source}" target="_blank"><img alt="The chosen '
+        f'picture" src="{source}"></a><div><p><b>{name}</b><br>{_date(picture.made)}</p>'
+        f'<pre class="settings">{escape(text)}</pre><div class="pager">{_star(picture, "")}'
+        f'<a href="{source}" download="{name}">Download</a>'
+        f"{button('delete', picture.name, 'Delete', data_question=question)}</div></div></div>"
+    )
+
+
+def _date(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))

@@ -1,19 +1,20 @@
 """The inpainting tab. People paint on a screen-sized copy; the job gets the original."""
 
 import functools
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import gradio as gr
-from PIL import Image
 
 from app import emphasis
-from app.imaging.control import Size
-from app.imaging.reading import read_picture
+from app.batches.sources import Many, masks_among
+from app.options import PictureSource
 from app.requests import InpaintRequest
 from app.settings import ASSETS
-from components import mask_editor
-from components.results import Results
+from components import batch_fold, mask_editor
+from components.results import Before, Results
 from components.studio import PRIVATE, Form, explained, visitor_of
 from components.task_tab import TaskTab, Updates
 
@@ -29,10 +30,12 @@ class InpaintTab(TaskTab):
     task = InpaintRequest
     title = "SDXL inpainting"
     advised = (*TaskTab.advised, "strength")
+    batch_uses = MappingProxyType({"image": "Picture"})
 
     @property
     def inputs(self) -> list[Any]:
-        return [self.fields["image"], self._editor.canvas, self.form["mask_file"]]
+        masks = self.form["mask_file"], self.form["given_mask"]
+        return [self.fields["image"], self._editor.canvas, *masks]
 
     def _shown(self, request: InpaintRequest) -> Form:
         """Emphasis stays on where it would make no difference to the picture."""
@@ -42,6 +45,7 @@ class InpaintTab(TaskTab):
     def _lay_out(self) -> None:
         self._examples = _EXAMPLES[self._studio.settings.demo]
         self.fields.add("image", gr.State(None))
+        self.form["given_mask"] = gr.State(None)
         with gr.Row():
             with gr.Column(min_width=300):
                 self._upload = gr.File(
@@ -56,8 +60,7 @@ class InpaintTab(TaskTab):
                 self._prompt("Prompt", next(iter(self._examples)))
                 self._buttons(list(self._examples))
             with gr.Column(min_width=300):
-                self.results = Results(self._studio, self.kind)
-                self.results.compare_with(_before)
+                self.results = Results(self._studio, self.kind, _before)
         with gr.Row(elem_classes="folds"):
             with gr.Column(min_width=300):
                 self._mask_fold()
@@ -101,30 +104,43 @@ class InpaintTab(TaskTab):
     def _wire(self) -> None:
         upload, editor = self._upload, self._editor
         upload.upload(self._uploaded, upload, [*self.inputs, upload], **PRIVATE)
-        editor.canvas.clear(lambda: None, None, self.fields["image"], **PRIVATE)
+        states = [self.fields["image"], self.form["given_mask"]]
+        editor.canvas.clear(lambda: (None, None), None, states, **PRIVATE)
         self._start_on(editor.read_on(self._generate.click).success)
         for button, (prompt, name) in zip(self._tries, self._examples.items(), strict=True):
             picture, mask = (ASSETS / "examples" / f"{name}{end}.png" for end in ("", "-mask"))
             filled = self._try(button, prompt, functools.partial(self._taken, picture, mask=mask))
             # The editor may not have drawn the mask yet when the job starts.
-            self._start_on(filled, mask_file=mask)
+            self._start_on(filled, mask_file=mask, **batch_fold.NO_BATCH)
 
     def _taken(self, path: Path, request: gr.Request, mask: Path | None = None) -> Updates:
         """With a mask already painted, if one is given."""
-        editor = mask_editor.showing(self._studio.files, visitor_of(request), path, mask)
-        return dict(zip(self.inputs, (path, editor, None), strict=True))
+        editor, given = mask_editor.showing(self._studio, visitor_of(request), path, mask)
+        return dict(zip(self.inputs, (path, editor, None, given), strict=True))
+
+    def _with_inputs(self, inputs: Mapping[str, Path], caller: gr.Request) -> Updates:
+        return self._taken(inputs["image"], caller, inputs.get("mask")) if "image" in inputs else {}
 
     def _uploaded(self, path: str, request: gr.Request) -> Updates:
         with explained():
             return self._taken(Path(path), request) | {self._upload: None}
 
     def _read(self, values: Form) -> dict[str, Any]:
-        file = values.get("mask_file")
-        mask = Path(file) if file else mask_editor.painted(values.get("strokes") or [])
+        mask = self._mask(values)
         return super()._read(values) | ({"mask": mask} if mask else {})
 
+    def _mask(self, values: Form) -> Many | PictureSource | None:
+        if masks := values.get("masks"):
+            return Many(masks)
+        if masks_among(values.get("files", ())):
+            return None  # each picture has its own
+        if file := values.get("mask_file"):
+            return Path(file)
+        layers, given = values.get("strokes") or [], values.get("given_mask")
+        painted = mask_editor.painted(self._studio, layers)
+        # With no layer, the editor has not drawn the mask yet.
+        return given.path if given and (not layers or given.is_untouched(painted)) else painted
 
-def _before(request: InpaintRequest, size: Size) -> Image.Image:
-    before = Image.new("RGB", size, "gray")  # outpainting makes the result larger
-    before.paste(read_picture(request.image).flattened(), request.outpaint[:2])
-    return before
+
+def _before(request: InpaintRequest) -> Before:
+    return Path(str(request.image)), request.outpaint[:2]

@@ -11,7 +11,8 @@ import gradio as gr
 from app import catalog
 from app.engine.loras import MOST_LORAS
 from app.errors import without_secrets
-from app.pipelines import restoring
+from app.imaging.metadata import read_record
+from app.pipelines import records, restoring
 from components import api
 from components.edit_tab import EditTab
 from components.flux_tab import FluxTab
@@ -22,6 +23,7 @@ from components.inpaint_tab import InpaintTab
 from components.models_tab import ModelsTab
 from components.panel import panel_html
 from components.preprocessing import intercept, keep_conversions
+from components.queue_view import QueueView
 from components.studio import PRIVATE, Studio, error, explained, is_owner, visitor_of
 from components.task_tab import TaskTab, Updates
 
@@ -48,29 +50,34 @@ def build(studio: Studio) -> Any:
             )
         if banner := _banner(studio):
             gr.HTML(banner, elem_id="banner")
+        store_notices = gr.HTML(elem_id="store-notices", visible=False)
         restored = gr.HTML(elem_id="restored", visible=False)
         forecasts = Forecasts(studio, _TASK_TABS[0].task.kind)
         tabs: dict[str, TaskTab] = {}
+        queue = QueueView(studio)
         with gr.Row(elem_id="body"):
             with gr.Column(scale=5, min_width=320), gr.Tabs() as switch:
                 for tab_type in _TASK_TABS:
                     with gr.Tab(tab_type.title, id=tab_type.task.kind) as frame:
-                        tab = tab_type(studio)
+                        tab = tab_type(studio, queue)
                     forecasts.follow(tab, [frame.select] if tabs else [frame.select, blocks.load])
                     tabs[tab.kind] = tab
                 with gr.Tab("History", id="history") as frame:
-                    history = HistoryTab(studio, frame)
+                    history = HistoryTab(studio, frame, {kind: t.title for kind, t in tabs.items()})
                 with gr.Tab("Models", id="models") as frame:
                     models = ModelsTab(studio, frame)
                 with gr.Tab("Hardware", id="hardware") as frame:
                     hardware = HardwareTab(studio, frame, forecasts.question)
             with gr.Column(scale=2, min_width=320, elem_id="side"):
+                queue.render()
                 unloaded = _panel(studio, blocks, forecasts.answer)
         gr.HTML(_licences(studio), elem_id="licences")
         forecasts.renew_on(hardware.applied.success)
         forecasts.renew_on(models.refreshed.success)
         forecasts.renew_on(unloaded.success)
         switching = _Switch(switch, forecasts.task)
+        queue.wire(blocks, lambda task: switching.to(tabs[task]), switching)
+        _for_the_owner(studio, blocks, tabs, store_notices)
         for tab in tabs.values():
             _sending(tabs, switching, tab.results.sends, tab.results.chosen)
         _sending(tabs, switching, history.sends, history.chosen)
@@ -110,6 +117,21 @@ def _panel(studio: Studio, blocks: Any, forecast: Any) -> Any:
     return unload.click(unloaded, api_name="unload", **PRIVATE)
 
 
+def _for_the_owner(studio: Studio, blocks: Any, tabs: dict[str, TaskTab], notices: Any) -> None:
+    """The page is built as a visitor sees it."""
+    counts = [tab.fields["count"] for tab in tabs.values()]
+
+    def show(request: gr.Request) -> Any:
+        if not is_owner(request):
+            return gr.skip()
+        most = max(2, studio.settings.count_limit(owner=True)[0])
+        text = "".join(f'<p class="notice">{escape(n)}</p>' for n in studio.engine.store.notices)
+        updates = {count: gr.update(maximum=most) for count in counts if count.maximum < most}
+        return updates | {notices: gr.update(value=text, visible=bool(text))}
+
+    blocks.load(show, None, [notices, *counts], **PRIVATE)
+
+
 class _Switch(NamedTuple):
     """The components that say which tab is in use."""
 
@@ -145,20 +167,35 @@ def _restoring(
     source: Any,
     notice: Any,
 ) -> None:
-    def restore(path: str | Path, caller: gr.Request) -> Updates:
+    def restore(path: str | Path | None, caller: gr.Request) -> Updates:
+        if path is None:
+            raise error("Choose a picture first.")
         find = functools.partial(studio.engine.resolver.library.named, owner=is_owner(caller))
         with explained():
             restored = restoring.restore(Path(path), find, MOST_LORAS)
             request = restored.request
             if (tab := tabs.get(request.kind)) is None:
                 raise error(f"The page has no tab for {request.kind}. Use the command line for it.")
-            updates = tab.restore(request)
-        gr.Info("Settings restored. A PNG does not hold its input pictures or mask.")
+            digests = (
+                {} if restored.tool else records.input_digests(read_record(Path(path)), request)
+            )
+            find_input = functools.partial(studio.engine.store.inputs.find, visitor_of(caller))
+            inputs = {
+                slot: file for slot, digest in digests.items() if (file := find_input(digest))
+            }
+            updates = tab.restore(request, inputs, caller)
+        gr.Info(_restored_text(len(inputs), len(digests)))
         shown = gr.update(value=_restored_html(restored), visible=bool(restored.tool))
         return updates | switch.to(tab) | {notice: shown}
 
-    outputs = [widget for tab in tabs.values() for widget in (*tab.form.values(), tab.filled)]
-    trigger(restore, source, [*switch, *outputs, notice], **PRIVATE)
+    outputs = (w for tab in tabs.values() for w in (*tab.form.values(), *tab.inputs, tab.filled))
+    trigger(restore, source, [*switch, *dict.fromkeys(outputs), notice], **PRIVATE)
+
+
+def _restored_text(stored: int, used: int) -> str:
+    if stored < used:
+        return "Settings restored. Its input pictures are not all stored here, so add them again."
+    return f"Settings restored{', with its input pictures' * bool(used)}."
 
 
 def _restored_html(restored: restoring.Restored) -> str:

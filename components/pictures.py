@@ -1,4 +1,4 @@
-"""The box that takes a picture, and smaller stand-ins for large pictures."""
+"""The box that takes a picture, and a stand-in for what is in it."""
 
 import functools
 from fractions import Fraction
@@ -9,8 +9,9 @@ from typing import Any
 import gradio as gr
 from PIL import Image
 
-from app.errors import BadInput
-from app.imaging.reading import read_picture
+from app.engine.picture_pool import PicturePool
+from app.errors import StudioError
+from app.imaging import views
 from components.preprocessing import converted_by
 from components.studio import PRIVATE, Studio, visitor_of
 
@@ -38,35 +39,39 @@ def picture_box(studio: Studio, label: str, hint: str, elem_id: str, height: int
         if path is None:  # it was cleared meanwhile
             return gr.skip()
         try:
-            outline(path)
-        except BadInput as cause:
+            outline(studio, path)
+            return _converted(studio, visitor_of(request), path) or gr.skip()
+        except StudioError as cause:
             gr.Warning(escape(str(cause), quote=False))
             return None
-        with Image.open(path) as file:
-            if file.format not in ("TIFF", "HEIF"):  # which browsers cannot show
-                return gr.skip()
-        return studio.files.show(visitor_of(request), read_picture(path).image())
 
     box.upload(uploaded, box, box, **PRIVATE)
     return box
 
 
-def outline(path: Path) -> Image.Image:
+def for_a_box(studio: Studio, visitor: str, path: Path) -> str:
+    """A stored picture, as the value of a picture box."""
+    return _converted(studio, visitor, path) or studio.files.publish(visitor, path)
+
+
+def _converted(studio: Studio, visitor: str, path: Path) -> str | None:
+    """As a PNG, if browsers cannot show its format."""
+    with studio.files.draft(visitor) as target:
+        if studio.engine.pool.read(views.convert_for_browsers, path, target):
+            return str(target)
+        target.unlink()
+    return None
+
+
+def outline(studio: Studio, path: Path) -> Image.Image:
     """A small blank picture of the same shape, which is all that a forecast needs of a photo."""
-    width, height = _upright_size(path)
+    width, height = _upright_size(studio.engine.pool, path)
     ratio = Fraction(min(width, height), max(width, height)).limit_denominator(_OUTLINE_SIDE)
     short, long = (ratio or Fraction(1, _OUTLINE_SIDE)).as_integer_ratio()
     return Image.new("RGB", (short, long) if width < height else (long, short))
 
 
 @functools.lru_cache(maxsize=256)
-def _upright_size(path: Path) -> tuple[int, int]:
+def _upright_size(pool: PicturePool, path: Path) -> tuple[int, int]:
     """A name in the server's cache always stands for the same content."""
-    return read_picture(path).rgb.size
-
-
-def for_screen(image: Image.Image, longest: int = 1280) -> Image.Image:
-    """A copy that is quick to show and large enough to paint on."""
-    scale = min(longest / max(image.size), max(1, 512 // max(image.size)))
-    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
-    return image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS)
+    return pool.read(views.upright_size, path)

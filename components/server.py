@@ -13,11 +13,14 @@ from app.engine.status import Watcher
 from app.errors import BadInput
 from app.planning import Host, assumed
 from app.settings import ASSETS, Settings, restore_hardware
+from app.store import Store
 from app.units import MIB
 from components import access
 from components.files import Files
+from components.uploads import Uploads
 
 _SESSIONS = 200  # Gradio keeps half a megabyte for each page or client, 10,000 by default
+_OTHER_EVENTS = 100
 _FIRST_RUN_BYTES = 16 * MIB  # small enough that the demo models show on the bars
 
 
@@ -58,7 +61,7 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
                 finding = pool.submit(_find_gpus, settings, over.is_set)
                 from starlette.middleware import Middleware
 
-                from components import page
+                from components import page, picture_routes
                 from components.guard import Guard
                 from components.studio import Studio
 
@@ -71,14 +74,16 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
             # They are there to show sharding, and `auto` would keep a toy model on one of them.
             settings = replace(settings, hardware=replace(settings.hardware, strategy="stages"))
         settings = restore_hardware(settings, host.selected, _warn)
-        engine = Engine(settings, host)
+        store = Store.open(settings.data_dir)
+        for notice in store.notices:
+            _warn(notice)
+        engine = Engine(settings, host, store=store)
         stack.callback(engine.close)
         engine.fleet.measurements.start(settings.hardware)
         watcher = stack.enter_context(contextlib.closing(Watcher(engine)))
         blocks = page.build(Studio(settings, engine, watcher, files))
-        guard = Middleware(
-            Guard, access=rules, files=files, max_upload_bytes=settings.limits.max_upload
-        )
+        uploads = Uploads(files, settings.limits.max_visitor_uploads, engine.is_new)
+        guard = Middleware(Guard, access=rules, files=files, uploads=uploads)
         try:
             _, address, link = blocks.queue(api_open=False, default_concurrency_limit=None).launch(
                 server_name=settings.host,
@@ -87,7 +92,9 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
                 else None,
                 share=settings.share and not settings.on_space,
                 auth=rules.login,
-                app_kwargs={"middleware": [guard]},
+                app_kwargs={"middleware": [guard], "routes": picture_routes.routes(engine)},
+                # Gradio runs no more events than this at once, and each waiting call is one.
+                max_threads=settings.limits.max_queue + _OTHER_EVENTS,
                 max_file_size=settings.limits.max_upload,
                 state_session_capacity=_SESSIONS,
                 enable_monitoring=False,
@@ -111,6 +118,9 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
             ) from None
         stack.callback(blocks.close, verbose=False)
         stack.callback(engine.close)  # first, as Gradio takes seconds to stop
+        if waiting := len(engine.jobs()):
+            how = "are paused" if engine.paused else "go on"
+            print(f"Jobs from the last run {how}: {waiting}.", file=sys.stderr, flush=True)
         for line in (f"Shard Studio is at {link or address}", *secrets):
             print(line, file=sys.stdout, flush=True)
         threading.Thread(target=engine.resolver.library.read_all, daemon=True).start()

@@ -3,19 +3,23 @@
 import contextlib
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from html import escape
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import gradio as gr
 
+from app.batches import Batch
+from app.batches.sources import batch_of
 from app.engine.resolve import Chosen
-from app.errors import StudioError
-from app.prompt_lists import read_prompts, split_prompts
+from app.errors import BadInput, StudioError
+from app.prompt_lists import split_prompts
 from app.requests import WEIGHT_SUFFIXES, Lora, Request
 from app.settings import ASSETS
+from components import batch_fold
 from components.fields import Fields
+from components.pictures import for_a_box
+from components.queue_view import QueueView, Updates
 from components.results import Results
 from components.studio import PRIVATE, Form, Studio, explained, is_owner, on, visitor_of
 
@@ -27,7 +31,6 @@ _PARTS = {
     "text_encoder": "Text encoder (CLIP-L, Qwen3)",
     "text_encoder_2": "Second text encoder (T5, CLIP-G)",
 }
-Updates = dict[Any, Any]  # by component
 
 
 class TaskTab(ABC):
@@ -36,10 +39,11 @@ class TaskTab(ABC):
     task: ClassVar[type[Request]]
     title: ClassVar[str]
     advised: ClassVar[tuple[str, ...]] = ("steps", "guidance")  # choosing a model sets them
+    batch_uses: ClassVar[Mapping[str, str]]  # the boxes that many files may stand in for, by key
     results: Results
 
-    def __init__(self, studio: Studio) -> None:
-        self._studio, self.kind = studio, self.task.kind
+    def __init__(self, studio: Studio, queue: QueueView) -> None:
+        self._studio, self._queue, self.kind = studio, queue, self.task.kind
         self._start = self._first_model()
         self.form: Form = {"unused": gr.State(self._start.pipeline.unused_options)}
         self._family = gr.State(self._start.stack.family.name)
@@ -50,7 +54,7 @@ class TaskTab(ABC):
         # Parts of the layout, each with its option, and whether it shows while that is in use.
         self._dependent: list[tuple[Any, str, bool]] = []
         self._lay_out()
-        self._start_on = self.results.bind(self._cancel, self.form, self._request)
+        queue.add_tab(self.kind, self.results, self._cancel)
         self._follow_the_model()
         self._wire()
 
@@ -69,14 +73,19 @@ class TaskTab(ABC):
     @abstractmethod
     def _taken(self, path: Path, request: gr.Request) -> Updates: ...
 
+    @abstractmethod
+    def _with_inputs(self, inputs: Mapping[str, Path], caller: gr.Request) -> Updates:
+        """Puts a restored request's pictures, by slot, back in their places."""
+
     def take(self, path: Path, request: gr.Request) -> Updates:
         """Uses a picture as the input. The updates are for ``inputs`` and ``filled``."""
         return self._taken(path, request) | {self.filled: uuid.uuid4()}
 
-    def restore(self, request: Any) -> Updates:
-        """The updates are for ``form`` and ``filled``."""
-        updates = {self.form[key]: value for key, value in self._shown(request).items()}
-        return updates | {self.filled: uuid.uuid4()}
+    def restore(self, request: Any, inputs: Mapping[str, Path], caller: gr.Request) -> Updates:
+        """The updates are for ``form``, ``inputs`` and ``filled``."""
+        values = batch_fold.NO_BATCH | self._shown(request)
+        updates = {self.form[key]: value for key, value in values.items() if key in self.form}
+        return updates | self._with_inputs(inputs, caller) | {self.filled: uuid.uuid4()}
 
     @property
     def sizing(self) -> Form:
@@ -100,8 +109,12 @@ class TaskTab(ABC):
         loras = [slot.read(values) for slot in self._loras]
         return self.fields.read(values) | {"loras": [lora for lora in loras if "source" in lora]}
 
-    def _request(self, values: Form) -> Request:
-        return self.task(**self.request_fields(values), prompts=_prompts(values))
+    def _batch(self, values: Form) -> Batch:
+        fields = self.request_fields(batch_fold.with_files(values)) | {"prompts": _prompts(values)}
+        batch = batch_of(self.task, fields, batch_fold.sweeps_of(values))
+        if values["files"] and not batch.sources:
+            raise BadInput("This model takes no picture here. Clear the batch, or choose another.")
+        return batch
 
     def _shown(self, request: Any) -> Form:
         loras = list(request.loras)
@@ -123,6 +136,10 @@ class TaskTab(ABC):
         self.form["prompt"] = gr.Textbox(label=label, lines=2, placeholder=placeholder)
 
     def _buttons(self, example_prompts: Sequence[str]) -> None:
+        self._batch_notice = (
+            gr.HTML(elem_id=f"{self.kind}-batch", visible=False),
+            gr.Button("Clear the batch", size="sm", visible=False),
+        )
         with gr.Row(elem_classes="actions"):
             self._generate = gr.Button(
                 "Generate",
@@ -173,22 +190,21 @@ class TaskTab(ABC):
                     slot.slider("weight", f"Weight {number}", info=None, min_width=130)
 
     def _batch_fold(self) -> None:
-        form = self.form
-        with gr.Accordion("Batch", open=False):
-            self.fields.slider("count", "Count", most=self._studio.settings.limits.max_count)
-            form["prompt_list"] = gr.Checkbox(label="Each line of the prompt is its own prompt")
-            upload = gr.UploadButton(
-                "Open a list of prompts", size="sm", elem_classes="prompt-file"
-            )
-            notice = gr.HTML(elem_id=f"{self.kind}-list-notice")
-        upload.upload(_opened, upload, [form["prompt"], form["prompt_list"], notice], **PRIVATE)
+        settings = self._studio.settings
+        most, _ = settings.count_limit(owner=not settings.shared)
+        batch_fold.lay_out(self.task, self.form, self.fields, most, self.batch_uses)
+        batch_fold.announce(self.form, self.filled, *self._batch_notice)
+
+    def _start_on(self, trigger: Any, **overrides: Any) -> None:
+        self._queue.start_on(trigger, self.kind, self.form, lambda v: self._batch(v | overrides))
 
     def _try(self, button: Any, prompt: str, pictures: Callable[[gr.Request], Updates]) -> Any:
         """Returns the trigger for when the example is in the tab."""
 
         def fill(request: gr.Request) -> Updates:
             cleared = dict.fromkeys(self.inputs)
-            return cleared | pictures(request) | {self.form["prompt"]: prompt}
+            with explained():
+                return cleared | pictures(request) | {self.form["prompt"]: prompt}
 
         return button.click(fill, None, [*self.inputs, self.form["prompt"]], **PRIVATE).success
 
@@ -196,10 +212,10 @@ class TaskTab(ABC):
         def pictures(request: gr.Request) -> Updates:
             return self._taken(ASSETS / "examples" / file, request) if file else {}
 
-        self._start_on(self._try(button, prompt, pictures))
+        self._start_on(self._try(button, prompt, pictures), **batch_fold.NO_BATCH)
 
     def _published(self, path: Path, request: gr.Request) -> str:
-        return self._studio.files.publish(visitor_of(request), path)
+        return for_a_box(self._studio, visitor_of(request), path)
 
     def _first_model(self) -> Chosen:
         """The one that the page opens with, which --offer may have made another than the usual."""
@@ -246,11 +262,3 @@ class TaskTab(ABC):
 def _prompts(values: Form) -> tuple[str, ...]:
     prompt = values["prompt"] or ""
     return split_prompts(prompt) if values["prompt_list"] else (prompt,)
-
-
-def _opened(path: str) -> tuple[str, bool, str]:
-    notices: list[str] = []
-    with explained():
-        prompts = read_prompts(Path(path), notices.append)
-    shown = "".join(f'<p class="notice">{escape(text)}</p>' for text in notices)
-    return "\n".join(prompts), True, shown

@@ -47,6 +47,8 @@ WRITTEN = {
     "max_pixels": ("1_000_000", "1_000_000", 10**6),
     "max_steps": ("9", "9", 9),
     "max_count": ("8", "8", 8),
+    "max_owner_count": ("80", "80", 80),
+    "max_visitor_uploads": ("50MiB", "'50MiB'", 50 * MIB),
     "max_prompt": ("7", "7", 7),
     "max_upload": ("5MiB", "'5MiB'", 5 * MIB),
     "max_queue": ("6", "6", 6),

@@ -6,9 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from app import pipelines
+from app.batches.sources import one_or_many
+from app.batches.sweeps import sweepable
 from app.options import Option, Options
 from app.planning import LINKS
 from app.requests import Request
+
+
+class _Pictures(argparse.Action):
+    def __call__(self, parser: Any, flags: Any, paths: Any, flag: str | None = None) -> None:
+        setattr(flags, self.dest, one_or_many(paths))
+
+
+class _AppendPictures(argparse.Action):
+    def __call__(self, parser: Any, flags: Any, paths: Any, flag: str | None = None) -> None:
+        setattr(flags, self.dest, [*(getattr(flags, self.dest) or ()), one_or_many(paths)])
 
 
 def add_tasks(
@@ -19,7 +31,7 @@ def add_tasks(
     subcommands = command_parser.add_subparsers(dest="task", required=True)
     for name, task in pipelines.tasks().items():
         leaf = subcommands.add_parser(name, help=task.summary, description=task.summary)
-        _add_request_flags(leaf, task)
+        _add_request_flags(leaf, task, takes_many=command_name == "generate")
         if command_name == "generate":
             _add_generate_flags(leaf, task)
         else:
@@ -28,7 +40,9 @@ def add_tasks(
     return leaves
 
 
-def _add_request_flags(parser: argparse.ArgumentParser, task: type[Request]) -> None:
+def _add_request_flags(
+    parser: argparse.ArgumentParser, task: type[Request], takes_many: bool
+) -> None:
     options = dict(task.options())
     prompts = parser.add_mutually_exclusive_group()
     _add_flag(prompts, options.pop("prompts"), "--prompt", repeats=False)
@@ -39,10 +53,10 @@ def _add_request_flags(parser: argparse.ArgumentParser, task: type[Request]) -> 
         if group := _flag_group(option):
             section = parser.add_argument_group(option.description)
             for inner in group.options().values():
-                _add_flag(section, inner, inner.flag, repeats=True)
+                _add_flag(section, inner, inner.flag, repeats=True, takes_many=takes_many)
         else:
             for flag in _flags(option):
-                _add_flag(parser, option, flag, repeats=option.is_list)
+                _add_flag(parser, option, flag, repeats=option.is_list, takes_many=takes_many)
 
 
 def _add_generate_flags(parser: argparse.ArgumentParser, task: type[Request]) -> None:
@@ -52,6 +66,21 @@ def _add_generate_flags(parser: argparse.ArgumentParser, task: type[Request]) ->
         type=Path,
         default=Path("outputs"),
         help="the folder to write to (default: outputs)",
+    )
+    parser.add_argument(
+        "--sweep",
+        metavar="NAME=A,B,C",
+        action="append",
+        default=[],
+        help="try these values of a setting, and make a grid of them; give it twice for two. NAME "
+        f"is one of {', '.join(sweepable(task)).replace('_', '-')}",
+    )
+    parser.add_argument(
+        "--from",
+        dest="repeated",
+        metavar="PNG",
+        type=Path,
+        help="repeat this picture; other flags change its settings",
     )
     if "controls" in task.options():
         parser.add_argument(
@@ -88,10 +117,17 @@ def _flags(option: Option) -> list[str]:
     return [option.flag]
 
 
-def _add_flag(parser: Any, option: Option, flag: str, *, repeats: bool) -> None:
+def _add_flag(
+    parser: Any, option: Option, flag: str, *, repeats: bool, takes_many: bool = False
+) -> None:
     """Its value stays None unless it is given, so that the field alone holds the default."""
     if option.value_type is bool:
         parser.add_argument(flag, action="store_const", const=True, help=option.description)
+        return
+    if option.is_picture and takes_many:
+        action = _AppendPictures if repeats else _Pictures
+        text = f"{option.description}; several files or a folder make a batch"
+        parser.add_argument(flag, action=action, nargs="+", type=Path, metavar="FILE", help=text)
         return
     has_default = option.default and isinstance(option.default, str | int | float)
     parser.add_argument(
@@ -117,6 +153,7 @@ def request_values(flags: argparse.Namespace) -> dict[str, Any]:
         elif len(parts := _flags(option)) > 1:
             pairs = zip(map(given, parts), option.default, strict=True)
             value = [default if part is None else part for part, default in pairs]
+            value = value if any(given(part) is not None for part in parts) else None
         else:
             value = given(option.flag)
         if value is not None:

@@ -1,6 +1,7 @@
-"""The queue, the worker groups and their lifetimes, and history. It never imports torch."""
+"""The queue, and the worker groups and their lifetimes. It never imports torch."""
 
 from app.engine.engine import Engine
-from app.engine.job import OWNER, Job
+from app.engine.job import Job
+from app.store import OWNER
 
 __all__ = ["OWNER", "Engine", "Job"]

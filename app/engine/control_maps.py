@@ -1,4 +1,4 @@
-"""Makes control maps, and keeps the recent ones."""
+"""Makes control maps, and keeps the recent depth maps."""
 
 import hashlib
 import threading
@@ -10,11 +10,12 @@ from PIL import Image
 from app.engine.processes import Workers, ignore
 from app.imaging import control as maps
 from app.imaging.reading import Picture
+from app.pipelines.picture_work import control_region
 from app.protocol import Depth, Update
 from app.requests import Control
 from app.settings import Settings
 
-_KEPT = 8
+_KEPT = 4
 
 
 class ControlMaps:
@@ -22,7 +23,7 @@ class ControlMaps:
         self._settings = settings
         self._kept: LRUCache[object, Image.Image] = LRUCache(_KEPT)
         self._depth: Workers | None = None
-        self._lock, self._depth_lock = threading.Lock(), threading.Lock()
+        self._depth_lock = threading.RLock()
 
     def make(
         self,
@@ -32,38 +33,29 @@ class ControlMaps:
         fit: str,
         update: Callable[[Update], None] = ignore,
     ) -> Image.Image:
-        preprocess, thresholds = (
-            control.preprocess or "none",
-            (control.canny_low, control.canny_high),
-        )
-        image = picture.flattened("black" if preprocess == "none" else "white")
-        key = (
-            hashlib.sha256(image.tobytes()).digest(),
-            image.size,
-            preprocess,
-            thresholds,
-            size,
-            fit,
-        )
-        with self._lock:
-            made = self._kept.get(key)
-        if made is None:
-            region = maps.fitted_region(image, size, fit)
-            made = (
-                self._depth_map(region, update)
-                if preprocess == "depth"
-                else maps.simple_map(region, preprocess, thresholds)
-            )
-            made = maps.padded(made, size)
-            with self._lock:
-                self._kept[key] = made
-        return made
+        return self.of_region(control_region(picture, control, size, fit), control, size, update)
 
-    def close(self) -> None:
-        if self._depth:
-            self._depth.close()
+    def of_region(
+        self,
+        region: Image.Image,
+        control: Control,
+        size: maps.Size,
+        update: Callable[[Update], None] = ignore,
+    ) -> Image.Image:
+        if control.preprocess != "depth":
+            thresholds = control.canny_low, control.canny_high
+            made = maps.simple_map(region, control.preprocess or "none", thresholds)
+            return maps.padded(made, size)
+        key = hashlib.sha256(region.tobytes()).digest(), region.size, size
+        with self._depth_lock:
+            if key not in self._kept:
+                answers = self.depth_model(update).run(region, update)
+                assert answers is not None
+                self._kept[key] = maps.padded(answers[0], size)
+            return self._kept[key]
 
-    def _depth_map(self, image: Image.Image, update: Callable[[Update], None]) -> Image.Image:
+    def depth_model(self, update: Callable[[Update], None] = ignore) -> Workers:
+        """Downloaded and started, if need be."""
         with self._depth_lock:
             if self._depth is None or self._depth.dead:
                 self.close()
@@ -71,6 +63,8 @@ class ControlMaps:
                     [Depth(self._settings.depth_model)], self._settings.hang_seconds
                 )
                 self._depth.started(update)
-            answers = self._depth.run(image, update)
-        assert answers is not None
-        return answers[0]
+            return self._depth
+
+    def close(self) -> None:
+        if self._depth:
+            self._depth.close()

@@ -1,83 +1,194 @@
-"""Takes requests, and sees each picture through a worker and onto the disk."""
+"""What the page, the API and ``generate`` ask for: jobs, their state, and plans."""
 
-import functools
-import logging
+import secrets
 import threading
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
-from app.checkpoints import hub_loras
+from cachetools import LRUCache
+
+from app import pipelines
+from app.batches import Batch
 from app.checkpoints.library import Choice
-from app.engine import history, plans
+from app.engine import faults, plans, summaries
+from app.engine.admission import Admission
 from app.engine.control_maps import ControlMaps
-from app.engine.deployment import Deployment, InFlight
-from app.engine.fair_queue import FairQueue
 from app.engine.fleet import Fleet
-from app.engine.job import OWNER, Job
-from app.engine.lora_copies import LoraCopies
-from app.engine.loras import RequestLoras
-from app.engine.processes import Abandoned, WorkerFailed, Workers, ignore
+from app.engine.intake import Intake
+from app.engine.job import Job, Needs
+from app.engine.picture_pool import PicturePool
+from app.engine.preparing import Preparer
+from app.engine.processes import ignore
 from app.engine.resolve import Chosen, Resolved, Resolver
-from app.errors import BadInput, DoesNotFit, StudioError, without_secrets
-from app.events import Cancelled, Done, Ending, Failed, Notice, Progress, Queued, Saved
-from app.planning import Host, Plan, Planner
-from app.protocol import Draw, Drawn, Update
+from app.engine.saving import Saver
+from app.engine.scheduler import Scheduler
+from app.engine.summaries import Counts, Summary
+from app.errors import BadInput, StudioError
+from app.events import Cancelled, Done, Failed, Notice, Progress, Queued
+from app.planning import Host, Planner
+from app.protocol import Update
 from app.requests import Request, Values
 from app.settings import Hardware, Settings
+from app.store import OWNER, Store
+from app.store.jobs import KEPT_DAYS, JobRow
+from app.store.specs import Spec
 
-_log = logging.getLogger(__name__)
+_STOPPING = Failed("The server is stopping. The job goes on when it starts again.")
+_LAST_SAVES_SECONDS = 5
 
 
 class Engine:
-    def __init__(self, settings: Settings, host: Host, *, pictures: int | None = None) -> None:
-        """``pictures`` is how many will ever be wanted, if known; it spares idle replicas."""
+    def __init__(
+        self,
+        settings: Settings,
+        host: Host,
+        *,
+        pictures: int | None = None,
+        store: Store | None = None,
+    ) -> None:
+        """``pictures`` is how many will ever be wanted, if known; it spares idle replicas.
+
+        It goes on with the open jobs of ``store``, and closes that as it ends.
+        """
         host.selected(settings.hardware)
         self.settings, self.hardware = settings, settings.hardware
+        self.store = store or Store(settings.data_dir)
         self.resolver = Resolver(settings, virtual=host.backend == "vgpu")
-        self.control_maps = ControlMaps(settings)
-        self.last_done: Done | None = None
+        self.control_maps, self.pool = ControlMaps(settings), PicturePool()
         self._changed = threading.Condition()
         self.fleet = Fleet(settings, host, self._changed, pictures, self.resolver.check_files)
-        self._lora_copies = LoraCopies()
-        self._queue = FairQueue[Job]()
-        self._upcoming: list[Job] | None = None
-        self._seconds_per_work: dict[object, float] = {}
-        self._closed = False
-        self._scheduler = threading.Thread(target=self._schedule, daemon=True)
-        self._scheduler.start()
+        self.preparer = Preparer(self.resolver, self.pool, self.control_maps)
+        self._intake = Intake(
+            self.resolver, self.fleet, self.store, self.pool, self.control_maps, self.preparer
+        )
+        self._known: LRUCache[str, bool] = LRUCache(10_000)
+        self._scheduler = Scheduler(
+            self._changed,
+            self.fleet,
+            self.preparer,
+            Saver(self.store, self.pool, None if settings.no_metadata else self.public_name),
+            self.store.jobs,
+            self.is_new,
+            lambda job: self._intake.release(job.spec),
+        )
+        self._queue = self._scheduler.queue
+        self._admission = Admission(settings.limits, self._changed, self._queue.jobs, self.is_new)
+        if self.store.lasting:
+            self._resume()
+        self.store.keep_pruning(settings.limits.max_visitor_uploads)
 
     def submit(
         self,
-        request: Request,
+        request: Request | Batch,
         visitor: str = OWNER,
         *,
         folder: Path | None = None,
         previews: bool = False,
         update: Callable[[Update], None] = ignore,
     ) -> Job:
-        """Raises BadInput at once for a request that is wrong or over a limit."""
-        self._check_room(visitor)
-        self.resolver.check_limits(request)
-        make_map = functools.partial(self.control_maps.make, update=update)
-        resolved = self.resolver.resolve(request, visitor == OWNER, make_map)
-        resolved.pipeline.check_job(resolved.inputs)
-        folder = folder or history.folder_of(self.settings.data_dir, visitor)
-        copies = self._lora_copies.take(self._lora_files(resolved.loras, update))
-        resolved = replace(resolved, work=replace(resolved.work, previews=previews))
-        job = Job(resolved, self.hardware, visitor, folder, previews, copies)
-        for text in resolved.notices:
-            job.emit(Notice(text))
-        with self._changed:
-            try:
-                self._check_room(visitor)
-            except BadInput:
-                self._lora_copies.release(copies.values())
-                raise
-            self._queue.add(job)
-            self._notify()
+        """Raises BadInput for a request that is wrong or over a limit."""
+        batch = request if isinstance(request, Batch) else Batch(request)
+        with self._admission.place(visitor) as joined:
+            spec, needs = self._intake.accept(batch, visitor, previews, update)
+            job = self._job(secrets.token_hex(8), visitor, spec, needs, needs.notices, folder)
+            self._join(
+                job,
+                joined,
+                lambda: self.store.jobs.add(job.id, visitor, spec, job.rank, job.notices),
+            )
         return job
+
+    def retry(self, job_id: object, visitor: str) -> Job:
+        """Makes the pictures that a failed or cancelled job lacks, with the same seeds."""
+        row, stored = self.row(job_id, visitor), self.store.jobs
+
+        def reopen() -> None:
+            if self.row(row.id, visitor).state not in ("failed", "cancelled"):
+                raise BadInput("Only a failed or cancelled job can be tried again.")
+            if self.find(row.id):
+                raise BadInput("That job is still stopping. Try again in a moment.")
+            stored.reopen(row.id, spec, job.rank)
+            job.skip(result.picture for result in stored.results(row.id))
+
+        with self._admission.place(visitor) as joined:
+            spec, needs = self._intake.accept_again(stored.spec(row.id), ignore)
+            job = self._job(row.id, visitor, spec, needs, needs.notices)
+            self._join(job, joined, reopen)
+        return job
+
+    def row(self, job_id: object, visitor: str) -> JobRow:
+        """Another visitor's job is answered as one that does not exist."""
+        is_id = isinstance(job_id, str) and job_id.isascii()
+        row = self.store.jobs.find(str(job_id)) if is_id else None
+        if row is None or row.visitor != visitor:
+            raise BadInput(
+                f"You have no job with that id. One that has ended is kept for {KEPT_DAYS} days."
+            )
+        return row
+
+    def find(self, job_id: str) -> Job | None:
+        return next((job for job in self.jobs() if job.id == job_id), None)
+
+    def jobs(self, visitor: str | None = None) -> list[Job]:
+        """Those that have not ended: a visitor's, or everyone's."""
+        with self._changed:
+            return [job for job in self._queue.jobs if visitor in (None, job.visitor)]
+
+    def summaries(self, visitor: str, most_ended: int) -> list[Summary]:
+        """Its open jobs in their order, and then the latest of each task that have ended."""
+        return self.summed_up(self.store.jobs.of(visitor, pipelines.tasks(), most_ended))
+
+    def summed_up(self, rows: Sequence[JobRow]) -> list[Summary]:
+        with self._changed:
+            live = {job.id: job for job in self._queue.jobs}
+            return [summaries.summary_of(row, live.get(row.id), self._scheduler) for row in rows]
+
+    def progress(self, job: Job) -> Progress | Queued:
+        with self._changed:
+            return job.progress if job.outcome else summaries.progress_of(job, self._scheduler)
+
+    def counts(self) -> dict[str, Counts]:
+        """By visitor."""
+        counts: dict[str, Counts] = {}
+        for job in self.jobs():
+            jobs, pictures = counts.get(job.visitor, (0, 0))
+            counts[job.visitor] = Counts(jobs + 1, pictures + len(job.pending) + job.running)
+        return counts
+
+    def cancel(self, job: Job) -> None:
+        self._scheduler.decide(job, Cancelled())
+
+    def to_front(self, job: Job) -> None:
+        with self._changed:
+            if not job.ended:
+                self._queue.to_front(job)
+                self._changed.notify_all()
+                self.store.jobs.set_rank(job.id, job.rank)
+
+    @property
+    def paused(self) -> bool:
+        return self._scheduler.paused
+
+    def pause(self, paused: bool, visitor: str = OWNER) -> None:
+        """Pictures that have started are finished."""
+        require_owner(visitor, "pause the queue")
+        with self._changed:
+            self._scheduler.paused = paused
+            self._changed.notify_all()
+            self.store.jobs.paused = paused
+
+    @property
+    def last_done(self) -> Done | None:
+        return self._scheduler.last_done
+
+    def is_new(self, visitor: str) -> bool:
+        """Until its first picture, which makes its folder. A cookie costs nothing to get."""
+        with self._changed:
+            if visitor != OWNER and visitor not in self._known:
+                if not self.store.history.folder(visitor).exists():
+                    return True
+                self._known[visitor] = True
+            return False
 
     def choices(self, task_or_kind: str, owner: bool) -> list[Choice]:
         """The models for a task, or the parts of a kind such as vae or lora."""
@@ -98,29 +209,6 @@ class Engine:
         """For this machine, unless another ``host`` is given."""
         return self.fleet.planner(subject.stack, subject.work, hardware, host)
 
-    def jobs(self, visitor: str | None = None) -> list[Job]:
-        """Those that have not ended: a visitor's, or everyone's."""
-        with self._changed:
-            return [job for job in self._queue.jobs if visitor in (None, job.visitor)]
-
-    def cancel(self, job: Job) -> None:
-        self._decide(job, Cancelled())
-
-    def standing(self, job: Job) -> Queued | None:
-        """Where a job stands, if none of its pictures has started."""
-        with self._changed:
-            if job.started or job.outcome:
-                return None
-            if self._upcoming is None:
-                self._upcoming = self._queue.upcoming(self._loaded())
-            ahead = self._upcoming[: self._upcoming.index(job)]
-            ahead += [other for other in self._queue.jobs if other.running]
-        if not ahead:
-            return None
-        rates = [self._seconds_per_work.get(other.resolved.pipeline) for other in ahead]
-        wait = sum((rate or 0) * _work(other) for rate, other in zip(rates, ahead, strict=True))
-        return Queued(len(set(ahead)), wait if all(rates) else None)
-
     def set_hardware(self, hardware: Hardware, visitor: str = OWNER) -> None:
         """For jobs submitted from now on."""
         require_owner(visitor, "change the hardware settings")
@@ -132,9 +220,11 @@ class Engine:
     def unload(self, visitor: str = OWNER) -> None:
         require_owner(visitor, "unload the models")
         with self._changed:
-            if self._queue.jobs:
+            is_busy = self._scheduler.placing or any(job.running for job in self._queue.jobs)
+            if self._queue.jobs and (is_busy or not self.paused):
                 raise BadInput(
-                    "Jobs are running or waiting. Cancel them, or wait, and then unload."
+                    "Jobs are running or waiting. Pause the queue or cancel them, let the running "
+                    "pictures end, and then unload."
                 )
             loaded = list(self.fleet.deployments)
             for deployment in loaded:
@@ -145,197 +235,74 @@ class Engine:
 
     def close(self) -> None:
         with self._changed:
-            self._closed = True
+            self._scheduler.closed = True
             for job in self.jobs():
-                self.cancel(job)
-            self._notify()
+                self._scheduler.decide(job, _STOPPING if self.store.lasting else Cancelled())
+            self._changed.notify_all()
         self.fleet.unload(list(self.fleet.deployments))
         self.control_maps.close()
-        self._scheduler.join(timeout=10)
-        self._lora_copies.close()
-
-    def _lora_files(self, loras: RequestLoras, update: Callable[[Update], None]) -> dict[str, Path]:
-        """By source. Those on the Hub are downloaded first."""
-        self.fleet.download([hub_loras.lora_part(source) for source in loras.on_the_hub], update)
-        files = {source: Path(source) for source in loras.sources}
-        return files | {source: hub_loras.fetched(source) for source in loras.on_the_hub}
-
-    def _check_room(self, visitor: str) -> None:
-        limits = self.settings.limits
-        if len(self.jobs()) >= limits.max_queue:
-            raise BadInput(f"The queue is full, at {limits.max_queue} jobs. Try again shortly.")
-        if visitor != OWNER and len(self.jobs(visitor)) >= limits.max_visitor_queue:
-            raise BadInput(
-                f"You have {limits.max_visitor_queue} jobs waiting, which is the limit. Let one "
-                "finish."
-            )
-
-    def _notify(self) -> None:
-        self._upcoming = None
-        self._changed.notify_all()
-
-    def _loaded(self) -> list[object]:
-        return [(d.selection, d.hardware) for d in self.fleet.deployments if not d.retired]
-
-    def _schedule(self) -> None:
-        while job := self._next_to_place():
-            try:
-                placed = self.fleet.place(job, lambda job=job: self._unwanted(job))  # type: ignore[misc]
-            except Abandoned:
-                continue
-            except Exception as error:
-                self._failed(job, error, None)
-                continue
-            for note in placed[1].notes:
-                job.emit(Notice(note))
-            job.placed = placed
-
-    def _unwanted(self, job: Job) -> bool:
-        """A cancelled job's load goes on if another job is waiting for the same."""
-        return self._closed or not any(
-            o.models == job.models and not o.outcome for o in self.jobs()
-        )
-
-    def _next_to_place(self) -> Job | None:
-        """Start pictures as groups have room, until a job needs planning or loading."""
+        self.pool.close()
+        self._scheduler.thread.join(timeout=10)
         with self._changed:
-            while not self._closed:
-                if (job := self._queue.peek(self._loaded())) is None:
-                    self._changed.wait()
-                    continue
-                if not (job.placed and job.placed[0].usable):
-                    return job
-                deployment, plan = job.placed
-                loras = job.inputs(job.pending[0]).loras
-                picture = InFlight(plan.most_in_flight, (loras, plan.tile_vae))
-                if (group := deployment.free_group(picture)) is None:
-                    self._changed.wait()
-                    continue
-                self._queue.served(job)
-                deployment.add(group, picture)
-                job.running, job.started = job.running + 1, job.started or time.monotonic()
-                arguments = job, job.pending.popleft(), deployment, plan, group, picture
-                threading.Thread(target=self._picture, args=arguments, daemon=True).start()
-                self._notify()
-        return None
+            self._changed.wait_for(lambda: not self._queue.jobs, _LAST_SAVES_SECONDS)
+        self.store.close()
 
-    def _picture(
+    def _job(
         self,
-        job: Job,
-        index: int,
-        deployment: Deployment,
-        plan: Plan,
-        group: Workers,
-        picture: InFlight,
-    ) -> None:
-        def relay(update: Update) -> None:
-            job.emit(replace(update, picture=index) if isinstance(update, Progress) else update)
+        job_id: str,
+        visitor: str,
+        spec: Spec,
+        needs: Needs | None,
+        notices: Sequence[str],
+        folder: Path | None = None,
+    ) -> Job:
+        folder = folder or self.store.history.folder(visitor)
+        job = Job(job_id, visitor, spec, needs, self.hardware, folder)
+        for text in notices:
+            job.emit(Notice(text))
+        return job
 
-        prompt, seed = job.picture(index)
-        task = Draw(job.inputs(index), prompt, seed, plan.tile_vae, job.previews)
-        try:
+    def _join(self, job: Job, joined: Callable[[], None], record: Callable[[], None]) -> None:
+        """A job is stored before it counts as accepted."""
+        with self._changed:
             try:
-                answers = group.run(task, relay, lambda: job.outcome is not None)
+                if self._scheduler.closed:
+                    raise StudioError("The server is stopping. Ask again when it has started.")
+                job.rank = self._queue.next_rank()
+                record()
+            except BaseException:
+                self._intake.release(job.spec)
+                raise
+            joined()
+            self._queue.add(job)
+            self._scheduler.settle(job)
+
+    def _resume(self) -> None:
+        """Their models are looked up in the background, so that the page comes up first."""
+        stored = self.store.jobs
+        with self._changed:
+            for row in stored.open():
+                try:
+                    job = self._job(row.id, row.visitor, stored.spec(row.id), None, row.notices)
+                except StudioError as error:
+                    stored.end(row.id, Failed(str(error)))
+                    continue
+                job.rank = row.rank
+                job.skip(result.picture for result in stored.results(row.id))
+                self._intake.hold(job.spec)
+                self._queue.add(job)
+            self._intake.lora_copies.remove_unused()
+        threading.Thread(target=self._look_up, args=[self.jobs()], daemon=True).start()
+
+    def _look_up(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            try:
+                if not job.outcome:
+                    job.known_needs = self._intake.needs_of(job.spec)
             except Exception as error:
-                self._failed(job, error, deployment, index)
-                answers = None
-            finally:
-                with self._changed:  # the GPUs go on while the picture is saved
-                    deployment.in_flight[group].remove(picture)
-                    self._notify()
-            if answers:
-                self._save(job, index, answers, plan)
-                is_plain = not (job.hardware.block_cache or job.hardware.compile)
-                if is_plain and picture.alone and group is deployment.groups[0]:
-                    family = deployment.stack.family.name
-                    self.fleet.measurements.note_steps(family, plan, answers[0].step_seconds)
-        except Exception as error:
-            self._failed(job, error, None)
-        finally:
+                self._scheduler.decide(job, faults.failure_of(job, error))
             with self._changed:
-                job.running -= 1
-                self._settle(job)
-
-    def _save(self, job: Job, index: int, answers: list[Drawn], plan: Plan) -> None:
-        seed, kind = job.picture(index)[1], job.resolved.request.kind
-        record = None
-        if not self.settings.no_metadata:
-            record = history.record_of(job, index, plan, self.public_name)
-        assert answers[0].image is not None
-        path = history.save(
-            job.finish(answers[0].image), job.folder, f"{kind}-{index:03d}-{seed}", record
-        )
-        with self._changed:
-            for phase, seconds in answers[0].phase_seconds.items():
-                job.phase_seconds[phase] += seconds
-            for card, seconds in (item for drawn in answers for item in drawn.busy_seconds.items()):
-                job.busy_seconds[card] += seconds
-            at_once = min(plan.most_in_flight, plan.cards_per_picture) * len(plan.groups)
-            self._seconds_per_work[job.resolved.pipeline] = (
-                sum(answers[0].phase_seconds.values()) / _work(job) / at_once
-            )
-        job.emit(Saved(index, path, seed))
-
-    def _failed(
-        self, job: Job, error: Exception, deployment: Deployment | None, index: int | None = None
-    ) -> None:
-        if isinstance(error, WorkerFailed) and error.failure.kind == "memory":
-            cards = error.failure.cards
-            fault = f"{f'GPU {cards[0]}' if len(cards) == 1 else 'A GPU'} ran out of memory"
-            if self._retry_with_headroom(job, cards, deployment, index):
-                job.emit(Notice(f"{fault}. Trying again with more headroom."))
-                return
-            error = StudioError(
-                f"{fault} twice, the second time with more headroom. Close other programs that "
-                "use it, choose a smaller size, or try again, which leaves more still."
-            )
-        if isinstance(error, DoesNotFit) and job.retried:  # the request was not at fault
-            error = StudioError(str(error))
-        if not isinstance(error, StudioError):
-            _log.error("A job failed", exc_info=error)
-            error = StudioError(f"The job failed with {type(error).__name__}: {error}")
-        self._decide(job, Failed(without_secrets(str(error)), isinstance(error, BadInput)))
-
-    def _retry_with_headroom(
-        self, job: Job, cards: Sequence[int], deployment: Deployment | None, index: int | None
-    ) -> bool:
-        with self._changed:
-            # Several pictures in flight on the same plan count as one attempt.
-            same_attempt = deployment is not None and deployment.retired
-            if job.attempt:
-                self.fleet.ran_out(job.attempt, cards, deployment)
-            if deployment:
-                deployment.retired = True
-            if job.retried and not same_attempt:
-                return False
-            job.retried = True
-            if index is not None and not job.outcome:
-                job.pending.appendleft(index)
-            self._notify()
-        return True
-
-    def _decide(self, job: Job, outcome: Ending) -> None:
-        with self._changed:
-            job.outcome = job.outcome or outcome
-            job.pending.clear()
-            self._settle(job)
-
-    def _settle(self, job: Job) -> None:
-        if not (job.ended or job.running or job.pending):
-            if job.outcome is None:
-                job.outcome = Done(
-                    job.elapsed_seconds(), dict(job.phase_seconds), dict(job.busy_seconds)
-                )
-                self.last_done = job.outcome
-            self._queue.remove(job)
-            self._lora_copies.release(job.lora_copies.values())
-            job.emit(job.outcome)
-        self._notify()
-
-
-def _work(job: Job) -> int:
-    work = job.resolved.work
-    return work.steps * work.width * work.height
+                self._scheduler.settle(job)
 
 
 def require_owner(visitor: str, action: str) -> None:

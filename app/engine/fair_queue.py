@@ -1,7 +1,8 @@
 """Who is next. Visitors take turns, a picture each; a loaded model may cut in, but not for ever."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+import bisect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 PATIENCE = 8  # pictures that may go ahead of a job in order to put off a model swap
@@ -9,6 +10,7 @@ PATIENCE = 8  # pictures that may go ahead of a job in order to put off a model 
 
 class Waiting(Protocol):
     visitor: str
+    rank: int  # among its visitor's jobs; below 0 if it was moved to the front
 
     @property
     def models(self) -> object: ...
@@ -22,12 +24,15 @@ Item = TypeVar("Item", bound=Waiting)
 
 @dataclass
 class FairQueue(Generic[Item]):
-    jobs: list[Item] = field(default_factory=list)  # until they end
+    can_start: Callable[[Item], bool] = lambda job: True
+    is_new: Callable[[str], bool] = lambda visitor: False  # such visitors share every other turn
+    jobs: list[Item] = field(default_factory=list)  # by rank, until they end
     _visitors: list[str] = field(default_factory=list)  # whose turn is soonest, first
     _passed_over: int = 0
+    _served_a_new_one: bool = False
 
     def add(self, job: Item) -> None:
-        self.jobs.append(job)
+        bisect.insort(self.jobs, job, key=lambda other: other.rank)
         if job.visitor not in self._visitors:
             self._visitors.append(job.visitor)
 
@@ -36,36 +41,51 @@ class FairQueue(Generic[Item]):
         if not any(other.visitor == job.visitor for other in self.jobs):
             self._visitors.remove(job.visitor)
 
-    def peek(
-        self, loaded: Sequence[object], left: Callable[[Item], int] | None = None
-    ) -> Item | None:
-        waiting = self._in_turn(left)
+    def next_rank(self) -> int:
+        return max(0, self.jobs[-1].rank + 1) if self.jobs else 0
+
+    def to_front(self, job: Item) -> None:
+        """Of its visitor's own jobs. Nobody else's turn changes."""
+        job.rank = min(0, self.jobs[0].rank) - 1
+        self.jobs.remove(job)
+        self.jobs.insert(0, job)
+
+    def peek(self, loaded: Sequence[object]) -> Item | None:
+        waiting = self._in_turn()
         if waiting and self._passed_over < PATIENCE:
             return next((job for job in waiting if job.models in loaded), waiting[0])
         return next(iter(waiting), None)
 
-    def served(self, job: Item, left: Callable[[Item], int] | None = None) -> None:
+    def served(self, job: Item) -> None:
         """Call it before taking one of the job's pictures."""
-        self._passed_over = 0 if job is self._in_turn(left)[0] else self._passed_over + 1
+        self._passed_over = 0 if job is self._in_turn()[0] else self._passed_over + 1
+        self._served_a_new_one = self.is_new(job.visitor)
         self._visitors.remove(job.visitor)
         self._visitors.append(job.visitor)
 
-    def upcoming(self, loaded: Sequence[object]) -> list[Item]:
-        """The job of each waiting picture, in the order that they start if nobody else comes."""
-        trial = replace(self, _visitors=list(self._visitors))
-        counts, order = {id(job): len(job.pending) for job in self.jobs}, []
+    def ahead(self, job: Item, picture: int = 0) -> Iterator[tuple[Item, int]]:
+        """Each job with how many of its pictures start before one of this job's waiting ones.
 
-        def left(job: Item) -> int:
-            return counts[id(job)]
+        It counts plain turns, and so leaves out who may cut in.
+        """
+        own = (other for other in self.jobs[: self.jobs.index(job)] if other.visitor == job.visitor)
+        rounds = picture + sum(len(other.pending) for other in own)
+        turn = self._visitors.index(job.visitor)
+        left = {visitor: rounds + (index < turn) for index, visitor in enumerate(self._visitors)}
+        for other in self.jobs:
+            if count := min(len(other.pending), left[other.visitor]):
+                left[other.visitor] -= count
+                yield other, count
 
-        while (job := trial.peek(loaded, left)) is not None:
-            trial.served(job, left)
-            counts[id(job)] -= 1
-            loaded = loaded if job.models in loaded else [job.models]
-            order.append(job)
-        return order
-
-    def _in_turn(self, left: Callable[[Item], int] | None) -> list[Item]:
-        turns = {visitor: turn for turn, visitor in enumerate(self._visitors)}
-        waiting = (job for job in self.jobs if (left(job) if left else job.pending))
+    def _in_turn(self) -> list[Item]:
+        turns = {
+            visitor: (self._served_a_new_one and self.is_new(visitor), turn)
+            for turn, visitor in enumerate(self._visitors)
+        }
+        waiting, decided = [], set()
+        for job in self.jobs:
+            if job.pending and job.visitor not in decided and self.can_start(job):
+                waiting.append(job)
+                if job.rank < 0:  # its visitor's other jobs may not cut in
+                    decided.add(job.visitor)
         return sorted(waiting, key=lambda job: turns[job.visitor])

@@ -4,11 +4,13 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from cachetools import TTLCache
+
 from app.checkpoints import Part, Stack, resolve
 from app.checkpoints.download import missing_files
-from app.engine import card_sharing, hosts, plans, profiles
+from app.engine import card_sharing, hosts, plans, profiles, workloads
 from app.engine.deployment import Deployment
-from app.engine.job import Job
+from app.engine.job import Job, Placed
 from app.engine.measurements import Measurements
 from app.engine.processes import Abandoned, ask_once, never
 from app.events import Notice, Progress
@@ -19,12 +21,34 @@ from app.settings import Hardware, Settings
 _RETRY_SHARE = 0.9  # of what was planned for a card that ran out of memory
 # A new plan must gain both of these on a picture, to be worth loading the models again.
 _RELOAD_GAIN, _RELOAD_SECONDS = 1.15, 2.0
+_RECENT_SECONDS = 300
 
 
 def serves_as_well(loaded: Plan, fresh: Plan, prefer: str) -> bool:
-    """Both are forecasts for one job. Tiles that it could do without would change its picture."""
+    """Both are forecasts for one job."""
     bearable = max(_RELOAD_GAIN * fresh.seconds(prefer), fresh.seconds(prefer) + _RELOAD_SECONDS)
-    return loaded.fits and loaded.tile_vae <= fresh.tile_vae and loaded.seconds(prefer) <= bearable
+    return _gives_the_same(loaded, fresh) and loaded.seconds(prefer) <= bearable
+
+
+def _gives_the_same(plan: Plan, fresh: Plan) -> bool:
+    """Tiles that a job could do without would change its picture."""
+    return plan.fits and plan.tile_vae <= fresh.tile_vae
+
+
+def _for_both(own: Planner, plan: Plan, larger: Planner) -> Plan:
+    """A job's plan on a placement that larger work can use too, if there is one."""
+    wide = plans.outcome(larger)
+    if not isinstance(wide, Plan) or _gives_the_same(larger.refit(plan), wide):
+        return plan
+    on_wide = own.refit(wide)
+    return on_wide if _gives_the_same(on_wide, plan) else plan
+
+
+class MustDownload(Exception):
+    """The job would fit, but its files are not all here."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = parts
 
 
 class Fleet:
@@ -43,6 +67,8 @@ class Fleet:
         self.deployments: list[Deployment] = []
         self.measurements = Measurements(host, settings.hang_seconds)
         self._ceiling_bytes: dict[int, int] = {}  # by card, since it ran out of memory
+        # By visitor and selection. Whoever has just had a picture will probably want another.
+        self._recent: TTLCache[tuple[str, object], Workload] = TTLCache(100, _RECENT_SECONDS)
 
     @property
     def host(self) -> Host:
@@ -68,9 +94,18 @@ class Fleet:
         work = replace(work, pictures=self._pictures or 2 * len(host.cards))
         return profiles.planner(stack, work, host, hardware, ceilings, unwanted)
 
-    def place(self, job: Job, unwanted: Callable[[], bool]) -> tuple[Deployment, Plan]:
-        """A deployment that can run the job, loading one if need be, and the job's plan on it."""
+    def place(
+        self, job: Job, work: Workload, rivals: Sequence[Workload], unwanted: Callable[[], bool]
+    ) -> Placed:
+        """On a deployment that can run this work of a job, loading one if need be.
+
+        ``rivals`` wait for the same models. A placement that serves them too saves a load.
+        """
         hardware, measurements = job.hardware, self.measurements
+        selection = job.needs.selection
+        self._recent[job.visitor, selection] = work
+        recent = (latest for key, latest in list(self._recent.items()) if key[1] == selection)
+        peak = workloads.covering([work, *rivals, *recent])
         job.emit(Progress("Planning"))
         stack = self._stack(job)
         if measurements.are_missing(hardware) and measurements.decide_the_plan(hardware):
@@ -80,21 +115,29 @@ class Fleet:
         # Gone before planning, so that the free memory of their cards is read anew.
         self._drain([loaded for loaded in list(self.deployments) if not loaded.usable], unwanted)
         while True:
-            if reused := self._reuse(job, stack):
+            if reused := self._reuse(job, stack, work, peak):
                 return reused
-            planner = self.planner(stack, job.resolved.work, hardware, unwanted=unwanted)
+            planner = self.planner(stack, work, hardware, unwanted=unwanted)
             plan = job.attempt = planner.plan()
             # First, so that its failure unloads nothing. The new files are planned as they are.
-            if self.download(stack.parts, job.emit, unwanted):
-                stack = self._stack(job)
-                continue
+            if missing_files(stack.parts):
+                raise MustDownload(stack.parts)
+            if peak != work:
+                for_peak = self.planner(stack, peak, hardware, unwanted=unwanted)
+                plan = job.attempt = _for_both(planner, plan, for_peak)
             if self._make_room(job, stack, plan, unwanted):
                 continue
             with measurements.self_test(plan.collective_groups, hardware, job.emit):
                 if cards := measurements.untimed_group(plan, hardware):
                     measurements.time_collectives(cards, hardware, job.emit, unwanted)
                 else:
-                    return self._load(job, stack, planner.host, plan, unwanted), plan
+                    return Placed(self._load(job, stack, planner.host, plan, unwanted), plan, work)
+
+    def note_steps(self, placed: Placed, step_seconds: Sequence[float]) -> None:
+        """Of a picture that had its group to itself."""
+        loaded = placed.deployment
+        if not (loaded.hardware.block_cache or loaded.hardware.compile):
+            self.measurements.note_steps(loaded.stack.family.name, placed.plan, step_seconds)
 
     def unload(self, deployments: list[Deployment]) -> None:
         for deployment in deployments:
@@ -130,36 +173,47 @@ class Fleet:
         parts: Sequence[Part],
         update: Callable[[Update], None],
         unwanted: Callable[[], bool] = never,
-    ) -> bool:
-        """Whether anything was missing."""
-        if not missing_files(parts):
-            return False
-        seconds, virtual = self._settings.hang_seconds, self._host.backend == "vgpu"
-        ask_once(Fetch(tuple(parts)), seconds, update, unwanted, virtual=virtual)
-        return True
+    ) -> None:
+        if missing_files(parts):
+            seconds, virtual = self._settings.hang_seconds, self._host.backend == "vgpu"
+            ask_once(Fetch(tuple(parts)), seconds, update, unwanted, virtual=virtual)
 
     def _stack(self, job: Job) -> Stack:
-        stack = resolve(job.resolved.selection, prefer_half=job.hardware.dtype != "float32")
+        stack = resolve(job.needs.selection, prefer_half=job.hardware.dtype != "float32")
         for text in self._check_files(stack):
             job.emit(Notice(text))
         return stack
 
-    def _reuse(self, job: Job, stack: Stack) -> tuple[Deployment, Plan] | None:
+    def _reuse(self, job: Job, stack: Stack, work: Workload, peak: Workload) -> Placed | None:
         for loaded in list(self.deployments):
             if not (
                 loaded.usable and loaded.hardware == job.hardware and loaded.stack.covers(stack)
             ):
                 continue
-            planner = self.planner(loaded.stack, job.resolved.work, job.hardware)
+            planner = self.planner(loaded.stack, work, job.hardware)
             plan, fresh = planner.refit(loaded.plan), plans.outcome(planner)
-            if isinstance(fresh, Plan) and serves_as_well(plan, fresh, job.hardware.prefer):
+            if not (isinstance(fresh, Plan) and _gives_the_same(plan, fresh)):
+                continue
+            if (
+                (job.placed and job.placed.deployment is loaded)
+                or serves_as_well(plan, fresh, job.hardware.prefer)
+                or (peak != work and self._is_needed(loaded, peak, fresh))
+            ):
                 self._make_room(job, stack, plan, never, keep=loaded)
-                loaded.selection = job.resolved.selection
+                loaded.selection = job.needs.selection
                 loaded.expect(plan, planner.host)
                 self._share_cards()
                 job.attempt = plan
-                return loaded, plan
+                return Placed(loaded, plan, work)
         return None
+
+    def _is_needed(self, loaded: Deployment, peak: Workload, fresh: Plan) -> bool:
+        """Whether larger work would only bring the loaded placement back."""
+        planner = self.planner(loaded.stack, peak, loaded.hardware)
+        on_loaded = planner.refit(loaded.plan)
+        if not on_loaded.fits:
+            return False
+        return not _gives_the_same(planner.refit(fresh), on_loaded)
 
     def _make_room(
         self,
@@ -195,7 +249,7 @@ class Fleet:
     def _load(
         self, job: Job, stack: Stack, host: Host, plan: Plan, unwanted: Callable[[], bool]
     ) -> Deployment:
-        deployment = Deployment(job.resolved.selection, stack, host, job.hardware, plan)
+        deployment = Deployment(job.needs.selection, stack, host, job.hardware, plan)
         with self._changed:
             self.deployments.append(deployment)
         self._share_cards()  # the other pipeline gives its cache back

@@ -1,26 +1,42 @@
-"""A job: its pictures, its state, and the events that its caller reads."""
+"""A job that has not ended: its pictures, its state, and the events that its caller reads."""
 
 import threading
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from PIL import Image
-
-from app.engine.resolve import Resolved
-from app.events import Ending, Event, Notice, Progress
-from app.prepared import Prepared
-from app.requests import Lora
+from app.checkpoints import Selection
+from app.checkpoints.loras.sizes import LoraSizes
+from app.events import Ending, Event, Failed, Notice, Progress
+from app.pipelines import Pipeline
+from app.planning import Plan, Workload
 from app.settings import Hardware
+from app.store.specs import Spec
 
 if TYPE_CHECKING:
     from app.engine.deployment import Deployment
-    from app.planning import Plan
 
-OWNER = "owner"
+_MOST_NOTICES = 50
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What all of a job's pictures need loaded. It is worked out without reading any picture."""
+
+    selection: Selection
+    pipeline: Pipeline[Any, Any]
+    work: Workload  # enough for any of them
+    lora_sizes: LoraSizes
+    notices: tuple[str, ...] = ()
+
+
+class Placed(NamedTuple):
+    deployment: "Deployment"
+    plan: Plan
+    work: Workload
 
 
 class Job:
@@ -28,82 +44,78 @@ class Job:
 
     def __init__(
         self,
-        resolved: Resolved,
-        hardware: Hardware,
+        job_id: str,
         visitor: str,
+        spec: Spec,
+        needs: Needs | None,
+        hardware: Hardware,
         folder: Path,
-        previews: bool,
-        lora_copies: Mapping[str, Path],
     ) -> None:
-        self.lora_copies = lora_copies  # by source
-        self.resolved, self.hardware, self.visitor = resolved, hardware, visitor
-        self.folder, self.previews = folder, previews
-        self.pending = deque(range(resolved.request.pictures))
+        """After a restart, ``needs`` comes later."""
+        self.id, self.visitor, self.spec, self.batch = job_id, visitor, spec, spec.batch
+        self.known_needs, self.hardware, self.folder = needs, hardware, folder
+        self.rank = 0
+        self.made: set[int] = set()
+        self.pending = deque(range(self.batch.pictures))
         self.running = 0
+        self.failures: dict[int, Failed] = {}  # by picture
+        self.failures_in_a_row = 0
+        self.losses: Counter[int] = Counter()  # by picture: the workers that died with it
         self.outcome: Ending | None = None  # decided, though pictures may still be stopping
         self.ended = False
-        self.placed: tuple[Deployment, Plan] | None = None
+        self.placed: Placed | None = None
         self.attempt: Plan | None = None  # the latest plan, loaded or not
         self.retried = False  # after running out of memory
+        self.has_tried_grids = False
         self.started: float | None = None
         self.phase_seconds: dict[str, float] = defaultdict(float)
         self.busy_seconds: dict[int, float] = defaultdict(float)
-        self._finisher: Callable[[Image.Image], Image.Image] | None = None
-        self._finishing = threading.Lock()
+        self.progress = Progress("Preparing")
+        self.notices: list[str] = []
         self._events: list[Event] = []
-        self._notices: set[Notice] = set()
+        self._unread: Progress | None = None
         self._arrived = threading.Condition()
+
+    @property
+    def needs(self) -> Needs:
+        assert self.known_needs is not None
+        return self.known_needs
 
     @property
     def models(self) -> tuple[object, Hardware]:
         """Jobs that differ in this need different things loaded."""
-        return self.resolved.selection, self.hardware
+        return self.known_needs and self.known_needs.selection, self.hardware
 
-    def picture(self, index: int) -> tuple[str, int]:
-        """Its prompt and seed. Every prompt gets the same seeds, which makes them comparable."""
-        request = self.resolved.request
-        prompt, offset = divmod(index, request.count)
-        return request.prompts[prompt], (request.seed or 0) + offset
-
-    def loras(self, index: int) -> tuple[Lora, ...]:
-        """A picture's: the request's own, and those that its prompt named."""
-        return self.resolved.loras.by_prompt[index // self.resolved.request.count]
-
-    def inputs(self, index: int) -> Prepared:
-        copies = (replace(o, source=str(self.lora_copies[o.source])) for o in self.loras(index))
-        return replace(self.resolved.inputs, loras=tuple(copies))
-
-    def finish(self, drawn: Image.Image) -> Image.Image:
-        resolved = self.resolved
-        with self._finishing:
-            if self._finisher is None:
-                self._finisher = resolved.pipeline.finisher(resolved.request, resolved.stack)
-        return self._finisher(drawn)
+    def skip(self, made: Iterable[int]) -> None:
+        """The pictures and grids that it made in an earlier run."""
+        self.made = set(made)
+        self.pending = deque(number for number in self.pending if number not in self.made)
 
     def emit(self, event: Event) -> None:
         with self._arrived:
-            if self.ended or (isinstance(event, Notice) and event in self._notices):
+            if self.ended or (isinstance(event, Notice) and not self._note(event.text)):
                 return
-            if isinstance(event, Notice):
-                self._notices.add(event)
-            # A reader that lags, or has left, needs only the latest progress.
-            if (
-                isinstance(event, Progress)
-                and self._events
-                and isinstance(stale := self._events[-1], Progress)
-            ):
-                event = replace(event, preview=event.preview or stale.preview)
-                self._events.pop()
+            if isinstance(event, Progress):
+                # A reader that lags, or has left, needs only the latest progress.
+                if stale := self._unread:
+                    event = replace(event, preview=event.preview or stale.preview)
+                    self._events.remove(stale)
+                self._unread = event
+                self.progress = replace(event, preview=event.preview or self.progress.preview)
             self._events.append(event)
-            if isinstance(event, Ending):
-                self.ended, self._finisher = True, None
+            self.ended = isinstance(event, Ending)
             self._arrived.notify_all()
+
+    def drop_preview(self) -> None:
+        """A hundred waiting jobs must not each hold a picture."""
+        with self._arrived:
+            self.progress = replace(self.progress, preview=None)
 
     def poll(self, timeout: float) -> list[Event]:
         """The events since the last call, waiting up to ``timeout`` seconds for one."""
         with self._arrived:
             self._arrived.wait_for(lambda: self._events, timeout)
-            events, self._events = self._events, []
+            events, self._events, self._unread = self._events, [], None
         return events
 
     def events(self) -> Iterator[Event]:
@@ -116,3 +128,11 @@ class Job:
 
     def elapsed_seconds(self) -> float:
         return time.monotonic() - self.started if self.started else 0.0
+
+    def _note(self, text: str) -> bool:
+        """Whether it is news."""
+        if text in self.notices:
+            return False
+        if len(self.notices) < _MOST_NOTICES:
+            self.notices.append(text)
+        return True

@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -10,14 +9,15 @@ from pathlib import Path
 
 from app.checkpoints.headers import read_shapes
 from app.checkpoints.loras.keys import peft_config
-from app.errors import BadInput, StudioError
+from app.errors import BadInput
+from app.store import Store
 
 
 class LoraCopies:
     """One version of a file always gets the same path, so a worker that has it loads nothing."""
 
-    def __init__(self) -> None:
-        self._folder: Path | None = None
+    def __init__(self, store: Store) -> None:
+        self._store, self.folder = store, store.root / "loras"
         self._users: Counter[Path] = Counter()
         self._copying, self._counting = threading.Lock(), threading.Lock()
 
@@ -29,14 +29,18 @@ class LoraCopies:
                 taken[key] = self._take(file)
         except OSError as error:
             self.release(taken.values())
-            raise StudioError(
-                f"LoRA {file.name} could not be copied to the temporary folder: "
-                f"{error.strerror}. Free some space there, or point TMPDIR elsewhere."
-            ) from None
+            if not file.exists():
+                raise BadInput(f"LoRA {file.name} is no longer there. Put it back.") from None
+            raise self._store.space_error(f"LoRA {file.name}", error) from None
         except BaseException:
             self.release(taken.values())
             raise
         return taken
+
+    def hold(self, copies: Iterable[Path]) -> None:
+        """Those that were taken before a restart."""
+        with self._counting:
+            self._users.update(copies)
 
     def release(self, copies: Iterable[Path]) -> None:
         with self._counting:
@@ -46,15 +50,16 @@ class LoraCopies:
                     del self._users[path]
                     shutil.rmtree(path.parent, ignore_errors=True)
 
-    def close(self) -> None:
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
+    def remove_unused(self) -> None:
+        """A server that was killed leaves some behind, and perhaps not whole."""
+        with self._copying, self._counting:
+            for folder in set(self.folder.glob("*")) - {copy.parent for copy in self._users}:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _take(self, source: Path) -> Path:
         with self._copying:
-            self._folder = self._folder or Path(tempfile.mkdtemp(prefix="shardstudio-loras-"))
             version = _version(source)
-            copy = self._folder / version / source.name
+            copy = self.folder / version / source.name
             with self._counting:
                 self._users[copy] += 1
             try:

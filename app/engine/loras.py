@@ -1,7 +1,7 @@
 """The LoRAs of each prompt of a request, and how they fit its model."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
@@ -56,12 +56,22 @@ def loras_of(
     if any(split_tags(text)[1] for text in request.texts[len(prompts) :]):
         notices.append("A LoRA tag in the negative prompt is plain text. Move it to the prompt.")
     found = RequestLoras(tuple(prompts), tuple(by_prompt))
-    matches = _matches(found.sources, stack, layouts)
+    matches = _matches({source: source for source in found.sources}, stack, layouts)
     for source, match in matches.items():
         notices += _doubts(source, match, stack)
+    return replace(found, sizes=_sizes(by_prompt, matches), notices=tuple(dict.fromkeys(notices)))
+
+
+def sizes_of_copies(
+    by_prompt: Iterable[Iterable[Lora]], copies: Mapping[str, Path], stack: Stack, layouts: Layouts
+) -> LoraSizes:
+    files = {source: str(copy) for source, copy in copies.items()}
+    return _sizes(by_prompt, _matches(files, stack, layouts))
+
+
+def _sizes(by_prompt: Iterable[Iterable[Lora]], matches: Mapping[str, Match]) -> LoraSizes:
     stacks = {tuple(lora.source for lora in own) for own in by_prompt}
-    sizes = largest_of(lora_sizes(matches[source] for source in own) for own in stacks)
-    return replace(found, sizes=sizes, notices=tuple(dict.fromkeys(notices)))
+    return largest_of(lora_sizes(matches[source] for source in own) for own in stacks)
 
 
 def _check_count(count: int) -> None:
@@ -91,12 +101,13 @@ def _located(source: str) -> str:
     return source if hub_loras.is_hub_id(source) else str(local_path(source).absolute())
 
 
-def _matches(sources: list[str], stack: Stack, layouts: Layouts) -> dict[str, Match]:
-    if not sources:
+def _matches(files: Mapping[str, str], stack: Stack, layouts: Layouts) -> dict[str, Match]:
+    """``files`` says, by source, where to read each."""
+    if not files:
         return {}
-    shapes = {source: _shapes(source) for source in sources}
+    shapes = {source: _shapes(file) for source, file in files.items()}
     layers = Layers(stack, layouts.of(stack, (stack.denoiser, *stack.text_encoders)))
-    return {source: layers.match(_name(source), shapes[source]) for source in sources}
+    return {source: layers.match(_name(source), shapes[source]) for source in files}
 
 
 def _shapes(source: str) -> Shapes:

@@ -11,6 +11,7 @@ from app.engine.resolve import Chosen, Resolved, Resolver
 from app.errors import DoesNotFit
 from app.imaging.control import Size
 from app.imaging.reading import read_picture
+from app.options import PictureSource
 from app.pipelines.pipeline import no_map
 from app.planning import Plan, Planner, report
 from app.planning.comparison import Comparison
@@ -51,6 +52,10 @@ def _shape_of_pictures(request: Request, given: Values) -> Size | None:
         if option.is_picture and not option.is_list and given.get(name) is not None:
             return read_picture(getattr(request, name), name.replace("_", " ")).rgb.size
     return None
+
+
+def square_stand_in() -> PictureSource:
+    return _stand_in(_SQUARE)("")
 
 
 def _stand_in(shape: Size) -> Example:

@@ -276,7 +276,8 @@ class Workers:
         elif code < 0:
             cause = f" ({signal.strsignal(-code)}){cause}"
         return Failure(
-            f"A worker process ended unexpectedly{cause}. Try again: a new one will start."
+            f"A worker process ended unexpectedly{cause}. Try again: a new one will start.",
+            is_loss=True,
         )
 
     def _check_alive(self, dead: bool, silent_seconds: float, linking: bool) -> None:
@@ -289,7 +290,8 @@ class Workers:
             raise WorkerFailed(
                 Failure(
                     f"The worker made no progress for {self._hang_seconds:.0f} s and was ended. "
-                    "Try again; if the work really takes so long, raise --hang-seconds."
+                    "Try again; if the work really takes so long, raise --hang-seconds.",
+                    is_loss=True,
                 )
             )
 

@@ -3,28 +3,32 @@
 import functools
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from app import catalog, emphasis, pipelines
+from app.batches import Batch
 from app.checkpoints import Selection, Stack, describe, hub_loras
 from app.checkpoints.discovery import found_parts
 from app.checkpoints.library import Choice, Library, Lookup
+from app.checkpoints.loras.sizes import LoraSizes
 from app.checkpoints.resolve import PARTS
 from app.checkpoints.scanning import SUFFIXES
 from app.checkpoints.sources import local_path
 from app.engine.layouts import Layouts
-from app.engine.loras import MOST_LORAS, RequestLoras, loras_of
+from app.engine.loras import MOST_LORAS, RequestLoras, loras_of, sizes_of_copies
 from app.errors import BadInput
 from app.imaging.control import Size
 from app.pipelines.pipeline import MakeMap, Pipeline
 from app.planning import Workload
 from app.prepared import Prepared
-from app.requests import MAX_SEED, Request
+from app.requests import MAX_SEED, Lora, Request
 from app.settings import Settings
 
 _MOST_LISTED = 20
+Prepare = Callable[[Pipeline[Any, Any], Request, Stack], Prepared]
 
 
 @dataclass(frozen=True)
@@ -105,26 +109,44 @@ class Resolver:
         return Chosen(request, selection, stack, pipelines.pipeline_for(task, stack), found)
 
     def resolve(self, request: Request, owner: bool, make_map: MakeMap) -> Resolved:
-        chosen = self.choose(request, owner)
-        stack, pipeline = chosen.stack, chosen.pipeline
+        """All steps at once, in this process."""
+
+        def prepare(pipeline: Pipeline[Any, Any], completed: Request, stack: Stack) -> Prepared:
+            return pipeline.prepare(completed, stack, make_map)
+
+        chosen = self.seeded(self.choose(request, owner))
+        resolved = self.complete(chosen, self.loras(chosen, owner), prepare)
+        self.check_size(resolved.inputs.size, resolved.stack)
+        to_fetch = sum(map(hub_loras.missing_bytes, resolved.loras.on_the_hub))
+        return replace(resolved, work=replace(resolved.work, lora_download_bytes=to_fetch))
+
+    def seeded(self, chosen: Chosen) -> Chosen:
+        request = chosen.request
         seed = secrets.randbelow(2**32) if request.seed is None else request.seed
         if seed + request.count - 1 > MAX_SEED:
             raise BadInput(f"seed plus count goes past {MAX_SEED}. Use a smaller seed.")
-        family = stack.family.name
+        return replace(chosen, request=replace(request, seed=seed))
+
+    def loras(self, chosen: Chosen, owner: bool) -> RequestLoras:
+        family = chosen.stack.family.name
         named = functools.partial(self.library.named, kinds=["lora"], family=family, owner=owner)
-        loras = loras_of(chosen.request, stack, self._layouts, named)
+        return loras_of(chosen.request, chosen.stack, self._layouts, named)
+
+    def lora_sizes(
+        self, chosen: Chosen, by_prompt: Iterable[Iterable[Lora]], copies: Mapping[str, Path]
+    ) -> LoraSizes:
+        return sizes_of_copies(by_prompt, copies, chosen.stack, self._layouts)
+
+    def complete(self, chosen: Chosen, loras: RequestLoras, prepare: Prepare) -> Resolved:
+        """An automatic size is not checked, as the pictures may be stand-ins."""
+        stack, pipeline = chosen.stack, chosen.pipeline
         # The inputs are those of the first prompt. A job changes the LoRAs for the others.
         typed = replace(chosen.request, prompts=loras.prompts, loras=loras.by_prompt[0])
-        request = pipeline.complete(replace(typed, seed=seed), stack)
+        request = pipeline.complete(typed, stack)
         if request.size:  # before any picture is brought to it
-            self._check_size(request.size, stack)
-        inputs = pipeline.prepare(request, stack, make_map)
-        self._check_size(inputs.size, stack)
-        work = replace(
-            pipeline.workload(inputs, stack),
-            loras=loras.sizes,
-            lora_download_bytes=sum(map(hub_loras.missing_bytes, loras.on_the_hub)),
-        )
+            self.check_size(request.size, stack)
+        inputs = prepare(pipeline, request, stack)
+        work = replace(pipeline.workload(inputs, stack), loras=loras.sizes)
         has_emphasis = "emphasis" in request.options().keys() - set(pipeline.unused_options)
         notices = (
             *self._found_notices(chosen),
@@ -146,20 +168,21 @@ class Resolver:
         if chosen.found:
             yield f"From the models folder, the model gets {', '.join(listed)}."
 
-    def check_limits(self, request: Request) -> None:
+    def check_limits(self, batch: Batch, owner: bool) -> None:
         """For a job. A plan may look past them."""
-        limits = self.settings.limits
+        limits, request = self.settings.limits, batch.request
+        times = "the prompts, files and swept values" if batch.variants > 1 else "the prompts"
         for what, value, most, flag in (
-            ("steps", request.steps or 0, limits.max_steps, "steps"),
-            ("count (times the prompts)", request.pictures, limits.max_count, "count"),
-            ("prompt length", max(map(len, request.texts)), limits.max_prompt, "prompt"),
+            ("steps", request.steps or 0, limits.max_steps, "--max-steps"),
+            (f"count (times {times})", batch.pictures, *self.settings.count_limit(owner)),
+            ("prompt length", max(map(len, request.texts)), limits.max_prompt, "--max-prompt"),
             ("the number of LoRAs", len(request.loras), MOST_LORAS, ""),
         ):
             if value > most:
-                remedy = f", or raise --max-{flag}" if flag else ""
+                remedy = f", or raise {flag}" if flag else ""
                 raise BadInput(f"{what} is {value}, over the limit of {most}. Use less{remedy}.")
 
-    def _check_size(self, size: Size, stack: Stack) -> None:
+    def check_size(self, size: Size, stack: Stack) -> None:
         (width, height), multiple = size, stack.size_multiple
         if width * height > (most := self.settings.limits.max_pixels):
             raise BadInput(

@@ -1,6 +1,7 @@
 """Events and figures as text, the same on the command line and in the page."""
 
 from app.events import Done, Progress, Queued
+from app.store.jobs import JobRow
 from app.units import seconds_text, transfer_text
 
 
@@ -18,6 +19,16 @@ def progress_text(event: Progress | Queued, pictures: int = 1) -> str:
     if pictures > 1 and event.picture is not None:
         text = f"Picture {event.picture + 1} of {pictures}. {text}"
     return text
+
+
+def ending_text(job: JobRow) -> str:
+    if job.state == "done":
+        return f"Done in {seconds_text(job.seconds)}."
+    return job.message or f"Cancelled.{' Finished pictures are kept.' * bool(job.made)}"
+
+
+def counted(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
 def download_text(size_bytes: int, free_bytes: int) -> str:

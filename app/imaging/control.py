@@ -1,5 +1,6 @@
 """Fits a picture to the output size, and makes the control maps that need no model."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -18,6 +19,13 @@ def size_like(shape: Size, side: int, multiple: int) -> Size:
         max(least, round(n / multiple)) * multiple for n in (side * stretch, side / stretch)
     )
     return width, height
+
+
+@functools.cache
+def largest_size(side: int, multiple: int) -> Size:
+    """Of all that ``size_like`` gives. Rounding makes some a little larger than the square."""
+    shapes = ((width, 1000) for width in range(1000, 8001, 5))
+    return max((size_like(shape, side, multiple) for shape in shapes), key=math.prod)
 
 
 def fitted_region(image: Image.Image, size: Size, fit: str) -> Image.Image:

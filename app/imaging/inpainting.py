@@ -12,6 +12,7 @@ from app.imaging.reading import MAX_PIXELS, Picture, read_mask, read_picture
 from app.requests import InpaintRequest
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
+_MOST_PADDING = 4  # times the picture's own pixels
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,10 @@ class Canvas:
     size: Size  # at which the model sees it
 
     def model_inputs(self) -> tuple[Image.Image, Image.Image]:
-        image = Image.fromarray(_cut(np.asarray(self.picture.rgb), self.box))
-        mask = _cut((self.blend > 0).astype(np.uint8) * 255, self.box)
+        rgb, mask, box = self._within_bounds()
+        inside = _inside(box, rgb.size)
+        image = Image.fromarray(_cut(np.asarray(rgb.crop(inside)), _relative(box, inside)))
+        mask = _cut(mask, box)
         # Any covered pixel counts, so that a thin stroke survives reduction.
         shrinks = self.size[0] < image.width
         mask = cv2.resize(
@@ -34,11 +37,35 @@ class Canvas:
         )
 
     def merged(self, drawn: Image.Image) -> Image.Image:
+        """Only the part of the box that lies on the picture is enlarged."""
+        inside = _inside(self.box, self.picture.rgb.size)
+        left, top, right, bottom = _relative(inside, self.box)
+        width, height = _size_of(self.box)
+        part = (
+            left * drawn.width / width,
+            top * drawn.height / height,
+            right * drawn.width / width,
+            bottom * drawn.height / height,
+        )
+        patch = drawn.resize(_size_of(inside), Image.Resampling.LANCZOS, part)
+        merged = self.picture.image()
+        if self.picture.alpha:
+            patch.putalpha(self.picture.alpha.crop(inside))
+        merged.paste(patch, inside[:2], Image.fromarray(_cut(self.blend, inside)))
+        return merged
+
+    def _within_bounds(self) -> tuple[Image.Image, np.ndarray, Box]:
+        """The picture, mask and box. Reduced if the box is mostly padding, as round a strip."""
+        rgb, mask = self.picture.rgb, (self.blend > 0).astype(np.uint8) * 255
+        width, height = _size_of(self.box)
+        factor = min(width // self.size[0], height // self.size[1])
+        if factor < 2 or width * height <= _MOST_PADDING * rgb.width * rgb.height:
+            return rgb, mask, self.box
+        rgb = rgb.reduce(factor)
+        covered = np.asarray(Image.fromarray(mask).convert("F").reduce(factor)) > 0
         left, top, right, bottom = self.box
-        patch = drawn.resize((right - left, bottom - top), Image.Resampling.LANCZOS)
-        rgb = self.picture.rgb.copy()
-        rgb.paste(patch, (left, top), Image.fromarray(_cut(self.blend, self.box)))
-        return Picture(rgb, self.picture.alpha, self.picture.icc_profile).image()
+        box = left // factor, top // factor, -(-right // factor), -(-bottom // factor)
+        return rgb, covered.astype(np.uint8) * 255, box
 
 
 def canvas(request: InpaintRequest, native_size: int, multiple: int) -> Canvas:
@@ -60,7 +87,7 @@ def canvas(request: InpaintRequest, native_size: int, multiple: int) -> Canvas:
     box = (0, 0, width, height)
     if not request.whole:
         box = _around(blend, request.context, request.size or (native_size, native_size))
-    size = request.size or size_like((box[2] - box[0], box[3] - box[1]), native_size, multiple)
+    size = request.size or size_like(_size_of(box), native_size, multiple)
     return Canvas(picture, blend, _shaped_like(box, size, picture.rgb.size), size)
 
 
@@ -68,15 +95,18 @@ def softened(mask: np.ndarray, grow: int, feather: int) -> np.ndarray:
     """Opaque up to ``grow`` pixels from the mask, then fading out over ``feather`` more."""
     if not (grow or feather):
         return mask.astype(np.uint8) * 255
-    distance = cv2.distanceTransform((~mask).astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
-    blend = (
-        ((grow + feather + 1 - distance) * (255 / (feather + 1)))
-        .clip(0, 255)
-        .round()
-        .astype(np.uint8)
-    )
-    blend[distance <= grow + 1e-3] = 255
-    blend[distance > grow + feather + 1e-3] = 0
+    left, top, width, height = cv2.boundingRect(mask.astype(np.uint8))
+    reach = grow + feather + 1
+    rows = slice(max(0, top - reach), top + height + reach)
+    columns = slice(max(0, left - reach), left + width + reach)
+    outside = (~mask[rows, columns]).astype(np.uint8)
+    distance = cv2.distanceTransform(outside, cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
+    fade = (reach - distance) * (255 / (feather + 1))
+    blend = np.zeros(mask.shape, np.uint8)
+    near = blend[rows, columns]
+    near[:] = fade.clip(0, 255, out=fade).round(out=fade)
+    near[distance <= grow + 1e-3] = 255
+    near[distance > grow + feather + 1e-3] = 0
     return blend
 
 
@@ -137,6 +167,18 @@ def _widened(start: int, end: int, length: int, limit: int) -> tuple[int, int]:
     low, high = sorted((0, limit - length))
     start = min(max(start, low), high)
     return start, start + length
+
+
+def _size_of(box: Box) -> Size:
+    return box[2] - box[0], box[3] - box[1]
+
+
+def _inside(box: Box, size: Size) -> Box:
+    return max(box[0], 0), max(box[1], 0), min(box[2], size[0]), min(box[3], size[1])
+
+
+def _relative(box: Box, origin: Box) -> Box:
+    return box[0] - origin[0], box[1] - origin[1], box[2] - origin[0], box[3] - origin[1]
 
 
 def _cut(pixels: np.ndarray, box: Box) -> np.ndarray:

@@ -21,29 +21,31 @@ _OF_OTHER_TOOLS = ("parameters", "prompt", "workflow", "invokeai_metadata", "sd-
 
 def write_png(image: Image.Image, path: Path, record: Record | None) -> Path:
     """Appears whole or not at all, and never replaces a file. Returns the name that it got."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        write_draft(image, draft, record)
+        return draft.replace(free_name(path))
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def free_name(path: Path) -> Path:
+    return path.with_stem(f"{path.stem}-{uuid.uuid4().hex[:8]}") if path.exists() else path
+
+
+def write_draft(image: Image.Image, draft: Path, record: Record | None) -> None:
+    """It is on the disk when this returns."""
     info = PngImagePlugin.PngInfo()
     if record is not None:
         info.add_text(KEY, json.dumps({"version": VERSION, **record}))
         info.add_text("parameters", parameters_text(record))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with draft.open("wb") as file:
-            level = 6 if image.width * image.height < 5e6 else 2  # a photo would take ten seconds
-            image.save(
-                file,
-                "PNG",
-                pnginfo=info,
-                compress_level=level,
-                icc_profile=image.info.get("icc_profile"),
-            )
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            path = path.with_stem(f"{path.stem}-{draft.stem[1:9]}")
-        return draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    with draft.open("wb") as file:
+        level = 6 if image.width * image.height < 5e6 else 2  # a photo would take ten seconds
+        profile = image.info.get("icc_profile")
+        image.save(file, "PNG", pnginfo=info, compress_level=level, icc_profile=profile)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def read_record(path: Path) -> Record:

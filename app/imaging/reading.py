@@ -1,7 +1,9 @@
 """Opens pictures and masks however they were saved."""
 
+import contextlib
 import io
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from app.options import PictureSource
 pillow_heif.register_heif_opener()
 
 MAX_PIXELS = 100_000_000
+MAX_SIDE = 250_000  # scaling takes memory for each row and column, too
 # Listed, since some of Pillow's other formats run outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF")
 
@@ -44,12 +47,30 @@ def read_picture(source: PictureSource, role: str = "image") -> Picture:
     """``role`` names the input in messages."""
     if isinstance(source, Image.Image):
         return _normalised(source)
+    with _opened(source, role) as image:
+        return _normalised(image)
+
+
+def stored_size(source: PictureSource, role: str = "image") -> tuple[int, int]:
+    """From the header alone, and so before any rotation."""
+    if isinstance(source, Image.Image):
+        return source.size
+    with _opened(source, role) as image:
+        return image.size
+
+
+@contextlib.contextmanager
+def _opened(source: Path, role: str) -> Iterator[Image.Image]:
     name = f"{role} '{Path(source).name}'"
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(source, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return _normalised(image)
+            if max(image.size) > MAX_SIDE:
+                raise BadInput(
+                    f"{name} has a side of more than {MAX_SIDE:,} pixels. Crop it first."
+                )
+            yield image
     except Image.DecompressionBombError:
         raise BadInput(
             f"{name} has more than {MAX_PIXELS // 10**6} megapixels. Reduce it first."

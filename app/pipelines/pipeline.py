@@ -11,6 +11,7 @@ from app import catalog
 from app.checkpoints import Stack
 from app.imaging.control import Size
 from app.imaging.reading import Picture
+from app.options import PictureSource
 from app.planning import Workload
 from app.prepared import Prepared
 from app.requests import Control, Example, Request, Values
@@ -61,6 +62,10 @@ class Pipeline(ABC, Generic[R, P]):
 
     def check_job(self, inputs: P) -> None:
         """Raises BadInput for what can be planned, but not drawn."""
+
+    def canvas_pixels(self, request: R, size_of: Callable[[PictureSource], Size]) -> int:
+        """How many the finisher holds. It decides whether a helper process does that work."""
+        return 0
 
     def finisher(self, request: R, stack: Stack) -> Finisher:
         """From the model's picture to the user's. It may hold a large photo, so it is made late."""

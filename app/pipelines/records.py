@@ -5,6 +5,7 @@ from typing import Any
 
 from PIL import Image
 
+from app.batches.slots import pictures_of
 from app.errors import BadInput
 from app.imaging.metadata import Record
 from app.options import Options
@@ -57,6 +58,18 @@ def request_of(record: Record) -> Request:
         return task(**task.with_examples(values, lambda _: _BLANK))
     except (KeyError, TypeError, AttributeError):
         raise BadInput("The picture's settings are damaged. Use the PNG as it was saved.") from None
+
+
+def input_digests(record: Record, request: Request) -> dict[str, str | None]:
+    """By slot, the pictures that its request had. An older PNG has no digests."""
+    digests = record.get("inputs")
+    digests = digests if isinstance(digests, dict) else {}
+    # A mask is optional beside outpainting, so only its digest tells of it.
+    optional = (name for name, o in request.options().items() if o.is_picture and not o.is_list)
+    slots = [*pictures_of(request), *(name for name in optional if name in digests)]
+    return {
+        slot: digest if isinstance(digest := digests.get(slot), str) else None for slot in slots
+    }
 
 
 def _known(holder: type[Options], record: Mapping[str, Any]) -> dict[str, Any]:

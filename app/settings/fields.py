@@ -19,7 +19,7 @@ from pydantic.dataclasses import dataclass
 from app.errors import BadInput
 from app.settings import forms
 from app.settings.option import SERVE_ONLY, options_of
-from app.units import MAX_BYTES, MIB
+from app.units import GIB, MAX_BYTES, MIB
 
 StrategyName = Literal["stages", "replicas", "guidance", "tensor", "sequence"]
 
@@ -130,11 +130,20 @@ class Hardware(_Checked):
 class Limits(_Checked):
     max_pixels: Annotated[_Limit, Field(description="most pixels that a model works on")] = 2048**2
     max_steps: Annotated[_Limit, Field(description="most steps for a picture")] = 150
-    max_count: Annotated[_Limit, Field(description="most pictures in a job")] = 64
+    max_count: Annotated[_Limit, Field(description="most pictures in a visitor's job")] = 64
+    max_owner_count: Annotated[
+        _Limit, Field(description="most pictures in a job of the owner's")
+    ] = 2000
     max_prompt: Annotated[_Limit, Field(description="most characters in a prompt")] = 4000
     max_upload: Annotated[
         _Bytes, forms.SIZE, SERVE_ONLY, Field(description="largest upload (default: 100MiB)")
     ] = 100 * MIB
+    max_visitor_uploads: Annotated[
+        _Bytes,
+        forms.SIZE,
+        SERVE_ONLY,
+        Field(description="most that one visitor's uploads may take (default: 1GiB)"),
+    ] = GIB
     max_queue: Annotated[_QueueLimit, Field(description="most jobs waiting in all")] = 100
     max_visitor_queue: Annotated[
         _QueueLimit, Field(description="most jobs waiting for one visitor")
@@ -172,7 +181,10 @@ class Settings(_Checked):
         Field(ge=1, le=10**6, description="end a worker that makes no progress for so long"),
     ] = 600.0
     data_dir: Annotated[
-        Path, forms.path("DIR"), SERVE_ONLY, Field(description="the folder of History")
+        Path,
+        forms.path("DIR"),
+        SERVE_ONLY,
+        Field(description="the folder of History and the queue"),
     ] = Path("outputs")
     host: Annotated[
         str, forms.text("HOST"), SERVE_ONLY, Field(description="the address to listen on")
@@ -216,6 +228,12 @@ class Settings(_Checked):
     def shared(self) -> bool:
         """Whether people other than the owner can reach the page."""
         return self.share or self.public or self.on_space or not is_loopback(self.host)
+
+    def count_limit(self, owner: bool) -> tuple[int, str]:
+        """The most pictures in a job, and its flag. A lone --max-count holds for the owner too."""
+        if not owner or ("max_count" in self.given and "max_owner_count" not in self.given):
+            return self.limits.max_count, "--max-count"
+        return self.limits.max_owner_count, "--max-owner-count"
 
 
 OPTIONS = options_of(Hardware) | options_of(Settings) | options_of(Limits)

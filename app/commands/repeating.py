@@ -1,0 +1,82 @@
+"""``generate --from PNG``: the picture's settings, with any flags laid over them."""
+
+from pathlib import Path
+from typing import Any
+
+from app.batches.slots import fields_with, role_of, slots_in
+from app.commands.shared import say_note
+from app.errors import BadInput
+from app.imaging.metadata import Record, read_record
+from app.options import Options
+from app.pipelines.records import input_digests, request_of
+from app.requests import NO_CONTROLNET, Request, Values
+from app.settings import Hardware
+from app.store.history import OWNER
+from app.store.inputs import Inputs, digest_of
+from app.store.store import FOLDER
+
+
+def values_from(png: Path, task: type[Request], given: Values, hardware: Hardware) -> Values:
+    if not png.is_file():
+        raise BadInput(f"--from {png} is not a file. Check the path.")
+    record = read_record(png)
+    if (request := request_of(record)).kind != task.kind:
+        raise BadInput(f"'{png.name}' was made by `generate {request.kind}`. Use that command.")
+    _note_hardware(record, hardware)
+    values = _laid_over(task, _fields(request), given)
+    present, store = dict(slots_in(task, values)), Inputs(png.parent / FOLDER / "inputs")
+    found = {}
+    for slot, digest in input_digests(record, request).items():
+        picture = present.get(slot)
+        if isinstance(picture, Path) and digest and picture.is_file():
+            if digest_of(picture) != digest:
+                say_note(f"'{picture.name}' is not the file that '{png.name}' was made from.")
+        elif picture is None and _is_still_used(slot, values, given):
+            found[slot] = store.find(OWNER, digest)
+            if found[slot] is None:
+                flag = f"--{role_of(slot).replace(' ', '-')}"
+                raise BadInput(
+                    f"'{png.name}' was made from a file that it does not hold. Give it with {flag}."
+                )
+    return fields_with(values, found)
+
+
+def _fields(holder: Options) -> dict[str, Any]:
+    """With None for each of its pictures."""
+    fields = dict(vars(holder))
+    for name, option in holder.options().items():
+        if option.is_picture:
+            fields[name] = [None] * len(fields[name]) if option.is_list else None
+        elif option.group:
+            fields[name] = [_fields(item) for item in fields[name]]
+    return fields
+
+
+def _laid_over(task: type[Request], stored: Values, given: Values) -> dict[str, Any]:
+    values = {**stored, **given}
+    for name, option in task.options().items():
+        if option.group and not option.shown.as_text and stored[name] and name in given:
+            # As among flags, one that is given once holds for every item.
+            count = max(len(stored[name]), len(given[name]))
+            values[name] = [_item(stored[name], n) | _item(given[name], n) for n in range(count)]
+    return values
+
+
+def _item(items: list[dict[str, Any]], index: int) -> dict[str, Any]:
+    return items[min(index, len(items) - 1)]
+
+
+def _is_still_used(slot: str, values: Values, given: Values) -> bool:
+    """The flags may have left a control out, or listed fewer pictures."""
+    name, *inside = slot.split(".")
+    if len(inside) == 2:
+        return values[name][int(inside[0])].get("controlnet") != NO_CONTROLNET
+    return name not in given
+
+
+def _note_hardware(record: Record, hardware: Hardware) -> None:
+    run = record.get("run")
+    for name in ("fp8", "block_cache"):
+        if isinstance(run, dict) and run.get(name, 0) != getattr(hardware, name):
+            flag = f"--{name.replace('_', '-')}"
+            say_note(f"The picture was made with another {flag} setting, so this one will differ.")

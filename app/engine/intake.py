@@ -1,0 +1,173 @@
+"""Checks a batch without reading its pictures, and gives its job copies of all that it reads."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from app.batches import Batch
+from app.batches.slots import pictures_of, role_of, with_slots
+from app.checkpoints import hub_loras
+from app.engine import plans, workloads
+from app.engine.control_maps import ControlMaps
+from app.engine.fleet import Fleet
+from app.engine.job import Needs
+from app.engine.lora_copies import LoraCopies
+from app.engine.loras import RequestLoras
+from app.engine.picture_pool import PicturePool
+from app.engine.preparing import Preparer, variant_loras
+from app.engine.resolve import Resolved, Resolver
+from app.errors import BadInput
+from app.imaging.control import largest_size
+from app.planning import Workload
+from app.protocol import Update
+from app.store import OWNER, Store
+from app.store.specs import Spec
+
+
+class Intake:
+    def __init__(
+        self,
+        resolver: Resolver,
+        fleet: Fleet,
+        store: Store,
+        pool: PicturePool,
+        maps: ControlMaps,
+        preparer: Preparer,
+    ) -> None:
+        self._resolver, self._fleet, self._store = resolver, fleet, store
+        self._pool, self._maps, self._preparer = pool, maps, preparer
+        self.lora_copies = LoraCopies(store)
+
+    def accept(
+        self, batch: Batch, visitor: str, previews: bool, update: Callable[[Update], None]
+    ) -> tuple[Spec, Needs]:
+        """Raises BadInput. What it returns holds its copies until it is released."""
+        resolver, owner = self._resolver, visitor == OWNER
+        resolver.check_limits(batch, owner)
+        for variant in range(batch.combinations):  # two values may each be right, but not together
+            resolver.check_limits(Batch(batch.variant(variant)), owner)
+        chosen = resolver.seeded(resolver.choose(batch.request, owner))
+        loras = resolver.loras(chosen, owner)
+        request = replace(chosen.request, prompts=loras.prompts, loras=())
+        spec = Spec(replace(batch, request=request), loras.by_prompt, {}, previews)
+        needs, uses_depth = self._needs(spec, loras)
+        for slot, picture in batch.files():
+            self._pool.size(picture, role_of(slot))
+        with contextlib.ExitStack() as undo:
+            spec = replace(spec, batch=self._with_copies(spec.batch, visitor, undo))
+            if uses_depth:  # now, or its download would hold the queue up
+                self._maps.depth_model(update)
+            spec = replace(spec, lora_copies=self._copy_loras(loras, update))
+            undo.pop_all()
+        return spec, replace(needs, notices=(*batch.notices, *needs.notices))
+
+    def hold(self, spec: Spec) -> None:
+        """For a job that was accepted before a restart."""
+        self._store.inputs.hold(_files(spec))
+        self.lora_copies.hold(spec.lora_copies.values())
+
+    def accept_again(self, spec: Spec, update: Callable[[Update], None]) -> tuple[Spec, Needs]:
+        """For a job that has ended, and so has given up its copies of the LoRAs."""
+        with contextlib.ExitStack() as undo:
+            self._store.inputs.hold(_files(spec))
+            undo.callback(self._store.inputs.release, _files(spec))
+            if not all(file.exists() for file in _files(spec)):
+                raise BadInput("The job's input pictures are no longer stored. Ask for it anew.")
+            copies = self._copy_loras(RequestLoras((), spec.loras), update)
+            undo.callback(self.lora_copies.release, copies.values())
+            spec = replace(spec, lora_copies=copies)
+            needs = self.needs_of(spec)
+            undo.pop_all()
+        return spec, needs
+
+    def needs_of(self, spec: Spec) -> Needs:
+        """Of a stored job. Its LoRAs are read from its own copies."""
+        request, resolver = spec.batch.request, self._resolver
+        sizes = resolver.lora_sizes(resolver.choose(request, True), spec.loras, spec.lora_copies)
+        return self._needs(spec, RequestLoras(request.prompts, spec.loras, sizes))[0]
+
+    def release(self, spec: Spec) -> None:
+        self._store.inputs.release(_files(spec))
+        self.lora_copies.release(spec.lora_copies.values())
+
+    def _needs(self, spec: Spec, loras: RequestLoras) -> tuple[Needs, bool]:
+        """Also whether it makes a depth map."""
+        batch, works, notices, uses_depth = spec.batch, [], list[str](), False
+        fullest = None
+        for variant in _each_value_once(batch):
+            sample = self._sample(spec, variant, loras)
+            works.append(_widened(sample) if batch.variants > 1 else sample.work)
+            notices += sample.notices
+            controls = getattr(sample.request, "controls", ())
+            uses_depth |= any(c.is_on and c.preprocess == "depth" for c in controls)
+            if fullest is None or sample.work.controls > fullest.work.controls:
+                fullest = sample
+        assert fullest is not None
+        work = replace(workloads.covering(works), previews=spec.previews)
+        needs = Needs(fullest.selection, fullest.pipeline, work, loras.sizes, tuple(notices))
+        return needs, uses_depth
+
+    def _sample(self, spec: Spec, variant: int, loras: RequestLoras) -> Resolved:
+        """With stand-ins for its pictures."""
+        request, resolver = spec.batch.variant(variant), self._resolver
+        request = with_slots(request, dict.fromkeys(pictures_of(request), plans.square_stand_in()))
+        sample = resolver.complete(
+            resolver.seeded(resolver.choose(request, True)),
+            replace(loras, by_prompt=variant_loras(spec, variant)),
+            lambda *arguments: self._preparer.inputs(*arguments)[0],
+        )
+        sample.pipeline.check_job(sample.inputs)
+        return sample
+
+    def _with_copies(self, batch: Batch, visitor: str, undo: contextlib.ExitStack) -> Batch:
+        inputs, copies = self._store.inputs, dict[object, Path]()
+
+        def copied(pictures: Mapping[str, object]) -> dict[str, Path]:
+            taken = {}
+            for slot, picture in pictures.items():
+                key = picture if isinstance(picture, Path) else id(picture)
+                if key in copies:
+                    inputs.hold([copies[key]])
+                else:
+                    copies[key] = inputs.take(visitor, picture)  # type: ignore[arg-type]
+                undo.callback(inputs.release, [copies[key]])
+                taken[slot] = copies[key]
+            return taken
+
+        try:
+            request = with_slots(batch.request, copied(pictures_of(batch.request)))
+            return replace(batch, request=request, sources=tuple(map(copied, batch.sources)))
+        except OSError as error:
+            raise self._store.space_error("The input pictures", error) from None
+
+    def _copy_loras(self, loras: RequestLoras, update: Callable[[Update], None]) -> dict[str, Path]:
+        """By source. Those on the Hub are downloaded first."""
+        self._fleet.download([hub_loras.lora_part(source) for source in loras.on_the_hub], update)
+        files = {source: Path(source) for source in loras.sources}
+        fetched = {source: hub_loras.fetched(source) for source in loras.on_the_hub}
+        return self.lora_copies.take(files | fetched)
+
+
+def _files(spec: Spec) -> list[Path]:
+    return [file for _, file in spec.batch.files()]
+
+
+def _each_value_once(batch: Batch) -> Iterator[int]:
+    """The variants that differ from the first in at most one swept value."""
+    yield 0
+    stride = 1
+    for sweep in batch.sweeps:
+        yield from range(stride, stride * len(sweep.values), stride)
+        stride *= len(sweep.values)
+
+
+def _widened(sample: Resolved) -> Workload:
+    """For pictures of any shape, where the size follows them."""
+    work, stack = sample.work, sample.stack
+    if sample.request.size or not pictures_of(sample.request):
+        return work
+    size = largest_size(stack.native_size, stack.size_multiple)
+    size = max(size, (work.width, work.height), key=math.prod)
+    return replace(work, width=size[0], height=size[1], references=(size,) * len(work.references))

@@ -1,0 +1,64 @@
+"""A pipeline's work on pictures, as functions that a helper process can run."""
+
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from app.batches.batch import Grid
+from app.checkpoints import Stack
+from app.imaging import control as maps
+from app.imaging import views
+from app.imaging.grid import grid
+from app.imaging.metadata import Record, write_draft
+from app.imaging.reading import Picture, read_picture
+from app.pipelines.pipeline import Pipeline
+from app.prepared import Prepared
+from app.requests import Control, Request
+
+# A blank map inside the inputs, the part of a picture to make it from, and its control.
+Unmade = tuple[Image.Image, Image.Image, Control]
+
+
+def control_region(
+    picture: Picture | Path, control: Control, size: maps.Size, fit: str
+) -> Image.Image:
+    picture = read_picture(picture) if isinstance(picture, Path) else picture
+    is_map = (control.preprocess or "none") == "none"
+    return maps.fitted_region(picture.flattened("black" if is_map else "white"), size, fit)
+
+
+def prepare(
+    pipeline: Pipeline[Any, Any], request: Request, stack: Stack
+) -> tuple[Prepared, list[Unmade]]:
+    """The maps are left to the caller, since one may need the depth model."""
+    unmade: list[Unmade] = []
+
+    def blank_map(picture: Picture, control: Control, size: maps.Size, fit: str) -> Image.Image:
+        blank = Image.new("RGB", size)
+        unmade.append((blank, control_region(picture, control, size, fit), control))
+        return blank
+
+    return pipeline.prepare(request, stack, blank_map), unmade
+
+
+def finish(
+    pipeline: Pipeline[Any, Any],
+    request: Request,
+    stack: Stack,
+    drawn: Image.Image,
+    draft: Path,
+    record: Record | None,
+) -> bytes:
+    """Writes the user's picture, and returns its thumbnail."""
+    image = pipeline.finisher(request, stack)(drawn)
+    write_draft(image, draft, record)
+    return views.thumbnail(image)
+
+
+def finish_grid(layout: Grid, files: dict[int, Path], draft: Path) -> bytes:
+    """``files`` has those of its pictures that were made, by number."""
+    cells = {place: files[number] for place, number in layout.cells.items() if number in files}
+    image = grid(layout.columns, layout.rows, cells)
+    write_draft(image, draft, None)
+    return views.thumbnail(image)

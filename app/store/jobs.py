@@ -1,0 +1,159 @@
+"""The stored jobs, and the pictures that each has made."""
+
+import json
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from app.errors import StudioError
+from app.events import Done, Ending, Failed
+from app.store import specs
+from app.store.database import Database
+from app.store.specs import Spec
+
+KEPT_DAYS = 7  # after it has ended
+State = Literal["open", "done", "failed", "cancelled"]
+_log = logging.getLogger(__name__)
+_PROMPT_LENGTH = 200
+_ROW = """
+    SELECT id, visitor, task, prompt, pictures, source, rank, accepted, state, ended, message,
+        seconds, notices,
+        (SELECT count(*) FROM results WHERE job = id AND picture < pictures) AS made,
+        (SELECT max(saved) FROM results WHERE job = id) AS last_saved,
+        (SELECT name FROM results WHERE job = id ORDER BY saved DESC LIMIT 1) AS last_name
+    FROM jobs
+"""
+
+
+@dataclass(frozen=True)
+class JobRow:
+    id: str
+    visitor: str
+    task: str
+    prompt: str  # the start of the first
+    pictures: int
+    source: str | None  # the digest of its first input
+    rank: int  # lower goes first; below 0 if it was moved to the front
+    accepted: float
+    state: State
+    ended: float | None
+    message: str  # why it failed
+    seconds: float
+    notices: list[str]
+    made: int
+    last_saved: float | None
+    last_name: str | None
+
+
+class Result(NamedTuple):
+    picture: int
+    name: str
+    seed: int | None  # None for a grid
+
+
+class Jobs:
+    def __init__(self, database: Database, root: Path) -> None:
+        self._database, self._root = database, root
+        self._unwritten: dict[str, dict[str, Any]] = {}  # endings that a full disk did not take
+
+    def add(self, job: str, visitor: str, spec: Spec, rank: int, notices: Sequence[str]) -> None:
+        batch = spec.batch
+        source = next((Path(file).parent.name for _, file in batch.files()), None)
+        self._database.run(
+            "INSERT INTO jobs (id, visitor, task, prompt, pictures, source, rank, accepted, state, "
+            "notices, spec) VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'open', ?, ?)",
+            *(job, visitor, batch.request.kind, batch.request.prompts[0][:_PROMPT_LENGTH]),
+            *(batch.pictures, source, rank, time.time(), json.dumps(notices)),
+            specs.to_json(spec, self._root),
+        )
+
+    def reopen(self, job: str, spec: Spec, rank: int) -> None:
+        """Its grids are made anew, as they have gaps."""
+        with self._database.transaction() as connection:
+            connection.execute(
+                "UPDATE jobs SET state = 'open', ended = NULL, message = '', rank = ?, spec = ? "
+                "WHERE id = ?",
+                (rank, specs.to_json(spec, self._root), job),
+            )
+            connection.execute("DELETE FROM results WHERE job = ? AND seed IS NULL", (job,))
+        self._unwritten.pop(job, None)
+
+    def end(self, job: str, ending: Ending, notices: Sequence[str] | None = None) -> None:
+        """Never raises: at worst, the job goes on after a restart."""
+        fields: dict[str, Any] = {"state": "cancelled", "ended": time.time()}
+        if isinstance(ending, Done):
+            fields |= {"state": "done", "seconds": ending.seconds}
+        elif isinstance(ending, Failed):
+            fields |= {
+                "state": "failed",
+                "message": ending.message.encode(errors="replace").decode(),
+            }
+        if notices is not None:
+            fields["notices"] = json.dumps(notices)
+        columns = ", ".join(f"{name} = ?" for name in fields)
+        try:
+            self._database.run(f"UPDATE jobs SET {columns} WHERE id = ?", *fields.values(), job)
+        except StudioError as error:
+            _log.warning("The end of a job was not stored. %s", error)
+            self._unwritten[job] = fields
+
+    def set_rank(self, job: str, rank: int) -> None:
+        self._database.run("UPDATE jobs SET rank = ? WHERE id = ?", rank, job)
+
+    def spec(self, job: str) -> Spec:
+        [(text,)] = self._database.run("SELECT spec FROM jobs WHERE id = ?", job)
+        return specs.from_json(text, self._root)
+
+    def find(self, job: str) -> JobRow | None:
+        return next(iter(self._rows("WHERE id = ?", job)), None)
+
+    def open(self) -> list[JobRow]:
+        return self._rows("WHERE state = 'open' ORDER BY rank")
+
+    def of(self, visitor: str, tasks: Iterable[str], most_ended: int) -> list[JobRow]:
+        """The open ones in their order, and then for each task the latest that have ended."""
+        rows = []
+        with self._database.transaction() as connection:
+            for task in tasks:
+                mine = f"{_ROW} WHERE visitor = ? AND task = ? AND ended IS"
+                rows += connection.execute(f"{mine} NULL", (visitor, task)).fetchall()
+                latest = f"{mine} NOT NULL ORDER BY ended DESC LIMIT ?"
+                rows += connection.execute(latest, (visitor, task, most_ended)).fetchall()
+        jobs = map(self._row, rows)
+        return sorted(jobs, key=lambda job: (1, -job.ended) if job.ended else (0, job.rank))
+
+    def add_result(self, job: str, result: Result) -> None:
+        self._database.run("INSERT INTO results VALUES (?, ?, ?, ?, ?)", job, *result, time.time())
+
+    def remove_result(self, job: str, picture: int) -> None:
+        self._database.run("DELETE FROM results WHERE job = ? AND picture = ?", job, picture)
+
+    def results(self, job: str) -> list[Result]:
+        """In the order in which they were saved."""
+        sql = "SELECT picture, name, seed FROM results WHERE job = ? ORDER BY rowid"
+        return [Result(*row) for row in self._database.run(sql, job)]
+
+    def visitors(self) -> list[str]:
+        return [row[0] for row in self._database.run("SELECT DISTINCT visitor FROM jobs")]
+
+    def forget_old(self) -> None:
+        self._database.run("DELETE FROM jobs WHERE ended < ?", time.time() - KEPT_DAYS * 86400)
+
+    @property
+    def paused(self) -> bool:
+        return bool(self._database.run("SELECT 1 FROM flags WHERE name = 'paused'"))
+
+    @paused.setter
+    def paused(self, paused: bool) -> None:
+        add, remove = "INSERT OR IGNORE INTO flags VALUES (?)", "DELETE FROM flags WHERE name = ?"
+        self._database.run(add if paused else remove, "paused")
+
+    def _rows(self, condition: str, *values: Any) -> list[JobRow]:
+        return [self._row(row) for row in self._database.run(f"{_ROW} {condition}", *values)]
+
+    def _row(self, row: Any) -> JobRow:
+        fields = dict(row) | self._unwritten.get(row["id"], {})
+        return JobRow(**fields | {"notices": json.loads(fields["notices"])})

@@ -1,0 +1,39 @@
+"""Lists that the server draws as HTML, with buttons that name an action and its subject."""
+
+from html import escape
+from typing import Any
+
+import gradio as gr
+
+_SCRIPT = """
+element.addEventListener("click", (event) => {
+  const { action, subject, question } = event.target.closest("[data-action]")?.dataset ?? {};
+  if (action && (!question || confirm(question))) trigger("click", { action, subject });
+});
+"""
+_WHILE_VISIBLE = """
+const timer = setInterval(() => {
+  if (!element.isConnected) clearInterval(timer);
+  else if (element.offsetParent && !document.hidden) trigger("input");
+}, 1500);
+"""
+
+
+def action_list(elem_id: str, *, polls: bool = False) -> Any:
+    """Its ``click`` has the action. If it polls, its ``input`` fires while it can be seen."""
+    return gr.HTML(elem_id=elem_id, js_on_load=_SCRIPT + _WHILE_VISIBLE * polls)
+
+
+def button(action: str, subject: str, content: str, **attributes: str | bool) -> str:
+    """``content`` is markup. An attribute's underscores become dashes, and False leaves it out."""
+    named = {"data_action": action, "data_subject": subject} | attributes
+    text = " ".join(
+        f'{name.strip("_").replace("_", "-")}="{"" if value is True else escape(value)}"'
+        for name, value in named.items()
+        if value is not False
+    )
+    return f'<button type="button" {text}>{content}</button>'
+
+
+def action_of(event: gr.EventData) -> tuple[str, str]:
+    return str(getattr(event, "action", "")), str(getattr(event, "subject", ""))

@@ -1,0 +1,172 @@
+"""Shows a visitor's stored jobs, in the list and in each tab, and starts and cancels them.
+
+A page keeps nothing of a job itself, so a reload and a second tab show the same.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import gradio as gr
+
+from app.batches import Batch
+from app.engine.summaries import Summary
+from app.errors import StudioError, without_secrets
+from app.events import Notice, Progress
+from components import job_html
+from components.actions import action_list, action_of
+from components.results import Results
+from components.studio import PRIVATE, Form, Studio, error, explained, named, visitor_of
+
+Updates = dict[Any, Any]  # by component
+_BUSY_SECONDS, _IDLE_SECONDS = 0.5, 1.5
+_WHOLE_SECONDS = 5  # answers can be lost or overtake each other, so all is sent again this often
+_MOST_ENDED = 8
+
+
+@dataclass
+class _Page:
+    """What belongs to one open page, by task. Handlers change it in place."""
+
+    refusals: dict[str, str] = field(default_factory=dict)
+    arriving: dict[str, Progress] = field(default_factory=dict)  # a job that is being checked
+    chosen_jobs: dict[str, str] = field(default_factory=dict)  # picked in the list
+    sent: dict[int, object] = field(default_factory=dict)  # by component, its value's hash
+    sent_whole: float = 0.0
+
+
+class QueueView:
+    def __init__(self, studio: Studio) -> None:
+        """Make it before the tabs. ``render`` lays it out, and ``wire`` completes it."""
+        self._studio, self._engine = studio, studio.engine
+        self._page, self._timer = gr.State(_Page()), gr.Timer(_IDLE_SECONDS)
+        self._results: dict[str, Results] = {}
+        self._changes: list[Any] = []  # events after which the view is out of date
+        self._sending = threading.Lock()
+
+    def render(self) -> None:
+        self._list = action_list("queue")
+
+    def add_tab(self, task: str, results: Results, cancel: Any) -> None:
+        def stop(request: gr.Request) -> None:
+            jobs = self._engine.summaries(visitor_of(request), 0)
+            shown = _leading([job for job in jobs if job.row.task == task])
+            if job := shown and self._engine.find(shown.row.id):
+                self._engine.cancel(job)
+
+        self._results[task] = results
+        self._changes.append(cancel.click(stop, trigger_mode="multiple", **PRIVATE))
+
+    def start_on(
+        self, trigger: Any, task: str, form: Form, make_batch: Callable[[Form], Batch]
+    ) -> None:
+        def start(data: dict[Any, Any], request: gr.Request) -> None:
+            page = data[self._page]
+
+            def update(event: Progress | Notice) -> None:
+                if isinstance(event, Progress):
+                    page.arriving[task] = event
+
+            page.refusals.pop(task, None)
+            page.chosen_jobs.pop(task, None)
+            update(Progress("Preparing"))
+            try:
+                batch = make_batch(named(form, data))
+                self._engine.submit(batch, visitor_of(request), previews=True, update=update)
+            except StudioError as refusal:
+                page.refusals[task] = without_secrets(str(refusal))
+            finally:
+                page.arriving.pop(task, None)
+
+        inputs = {*form.values(), self._page}
+        self._changes.append(trigger(start, inputs, trigger_mode="multiple", **PRIVATE))
+
+    def wire(self, blocks: Any, switch_to: Callable[[str], Updates], switch: Sequence[Any]) -> None:
+        def act(page: _Page, event: gr.EventData, request: gr.Request) -> Any:
+            with explained():
+                task = self._act(page, *action_of(event), visitor_of(request))
+            return switch_to(task) if task else gr.skip()
+
+        options = PRIVATE | {"api_name": "queue_action", "trigger_mode": "multiple"}
+        self._changes.append(self._list.click(act, self._page, list(switch), **options))
+        outputs = [self._list, self._timer]
+        outputs += [part for tab in self._results.values() for part in (tab.status, tab.shown)]
+        refresh = self._refresh, self._page, outputs
+        self._timer.tick(*refresh, api_name="queue", **PRIVATE)
+        for trigger in (blocks.load, *(event.then for event in self._changes)):
+            trigger(*refresh, trigger_mode="always_last", **PRIVATE)
+
+    def _act(self, page: _Page, action: str, job_id: str, visitor: str) -> str | None:
+        """Returns the task whose tab to open, if any."""
+        engine = self._engine
+        if action in ("pause", "resume"):
+            engine.pause(action == "pause", visitor)
+            return None
+        row = engine.row(job_id, visitor)
+        if action == "show" and row.task in self._results:
+            page.chosen_jobs[row.task] = row.id
+            return row.task
+        if action == "retry":
+            engine.retry(row.id, visitor)
+            page.refusals.pop(row.task, None)
+        elif (job := engine.find(row.id)) is None:
+            raise error("That job has ended already.")
+        elif action == "cancel":
+            engine.cancel(job)
+        elif action == "front":
+            engine.to_front(job)
+        return None
+
+    def _refresh(self, page: _Page, request: gr.Request) -> Any:
+        engine, visitor = self._engine, visitor_of(request)
+        try:
+            jobs = engine.summaries(visitor, _MOST_ENDED)
+        except StudioError as cause:
+            return self._news(page, {self._list: job_html.refusal_html(str(cause))})
+        is_busy = page.arriving or (any(job.is_open for job in jobs) and not engine.paused)
+        values = {
+            self._list: job_html.queue_html(jobs, visitor, engine.paused, engine.counts()),
+            self._timer: _BUSY_SECONDS if is_busy else _IDLE_SECONDS,
+        }
+        for task, results in self._results.items():
+            own = [job for job in jobs if job.row.task == task]
+            values[results.status] = _status(page, task, own)
+            values[results.shown] = _shown(own, page.chosen_jobs.get(task))
+        return self._news(page, values)
+
+    def _news(self, page: _Page, values: Mapping[Any, Any]) -> Any:
+        """Only what this page does not show yet."""
+        with self._sending:
+            if time.monotonic() > page.sent_whole + _WHOLE_SECONDS:
+                page.sent, page.sent_whole = {}, time.monotonic()
+            news = {c: v for c, v in values.items() if page.sent.get(c._id) != hash(v)}
+            page.sent |= {component._id: hash(value) for component, value in news.items()}
+        return news or gr.skip()
+
+
+def _leading(jobs: Sequence[Summary]) -> Summary | None:
+    """Of a tab's jobs, the one that its status line and its Cancel are for."""
+    running = (job for job in jobs if job.state == "running")
+    return next(running, None) or next(iter(jobs), None)
+
+
+def _status(page: _Page, task: str, jobs: Sequence[Summary]) -> str:
+    job, refusal = _leading(jobs), page.refusals.get(task)
+    text = job_html.refusal_html(refusal) if refusal else ""
+    if job and job.is_open:
+        return text + job_html.status_html(job, sum(other.is_open for other in jobs) - 1)
+    if progress := page.arriving.get(task):
+        return text + job_html.progress_html(progress)
+    return text or (job_html.status_html(job, 0) if job else "")
+
+
+def _shown(jobs: Sequence[Summary], chosen: str | None) -> tuple[str, float] | None:
+    """The job whose pictures a tab shows, and when it saved the last of them."""
+    saved = {job.row.id: job.row.last_saved for job in jobs if job.row.last_saved}
+    if not saved:
+        return None
+    job_id = chosen if chosen in saved else max(saved, key=saved.__getitem__)
+    assert job_id is not None
+    return job_id, saved[job_id]
