@@ -1,11 +1,12 @@
-"""Twenty visitors watch the panel while 200 jobs run, with cancels and worker kills.
+"""Twenty visitors keep the queue full, while workers and the server itself are killed.
 
-It starts its own server on loopback, and ends by itself. docs/sharing.md has the figures.
+It starts its own server on loopback, and exits 1 if a picture or a bound is missed.
+docs/sharing.md has the figures.
 """
 
 import contextlib
-import json
-import math
+import io
+import os
 import random
 import statistics
 import subprocess
@@ -14,162 +15,280 @@ import tempfile
 import threading
 import time
 import uuid
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import httpx
+import numpy as np
 import psutil
+from PIL import Image
 
+from app.imaging.metadata import read_record
 from app.settings import ASSETS
+from benchmarks.visitor import Refused, Visitor
 
-VISITORS, JOBS_EACH, KILLS, CANCEL_SHARE = 20, 10, 10, 0.15
-PORT = 7893
-STUCK_SECONDS = 300
+VISITORS, JOBS, WORKER_KILLS, SERVER_KILLS = 20, 200, 10, 3
+PHOTO_SHARE, CANCEL_SHARE = 0.2, 0.15
+MOST_MILLISECONDS, MOST_MEGABYTES = 250, 400
+ADDRESS, PORT = "http://127.0.0.1:7893", "7893"
+EXAMPLES = ASSETS / "examples"
+_NEARLY_FULL = 90  # answers are timed from this many jobs on
+_LOST = httpx.TransportError, httpx.HTTPStatusError  # the server went, and its uploads with it
 
 
-class Visitor:
-    """Speaks Gradio's queue protocol as a browser does; a full client each would load the cores."""
+@dataclass
+class Wish:
+    visitor: Visitor
+    prompt: str  # its own, which names it
+    seed: int
+    count: int
+    is_photo: bool
+    waits: bool  # a call that stays open, as clients of the first release do
+    is_cancelled: bool = False
 
-    def __init__(self, number: int) -> None:
-        self.number, self.random = number, random.Random(number)
-        self.http = httpx.Client(base_url=f"http://127.0.0.1:{PORT}", timeout=STUCK_SECONDS)
-        config = self.http.get("/config").json()
-        defaults = {c["id"]: c["props"].get("value") for c in config["components"]}
-        self.endpoints = {
-            d["api_name"]: (d["id"], [defaults[i] for i in d["inputs"]])
-            for d in config["dependencies"]
-        }
-        self.files = {name: self._upload(name) for name in ("shapes", "scene", "scene-mask")}
-        self.session = uuid.uuid4().hex
-        self.panel_seconds: list[float] = []
 
-    def watch(self, done: threading.Event) -> None:
-        session = uuid.uuid4().hex
-        done.wait(self.random.random())
-        while not done.wait(1.0):
-            start = time.perf_counter()
-            self._join("panel", [], session)
-            answer = next(m for m in self._messages(session) if m["msg"] == "process_completed")
-            assert "Virtual GPU" in answer["output"]["data"][0]
-            self.panel_seconds.append(time.perf_counter() - start)
+class Server:
+    def __init__(self, folder: Path) -> None:
+        self.data, self._folder = folder / "data", folder
+        self.megabytes: list[float] = []
+        self.start()
 
-    def job(self, index: int) -> str:
-        prompt, session = f"red v{self.number}j{index}", self.session
-        if self.random.random() < 0.5:
-            call = self._join("flux_controlnet", [self.files["shapes"], prompt], session)
-        else:
-            call = self._join(
-                "sdxl_inpaint", [self.files["scene"], self.files["scene-mask"], prompt], session
-            )
-        start, cancelled = time.monotonic(), False
-        cancel_at = start + (
-            self.random.uniform(0, 20) if self.random.random() < CANCEL_SHARE else math.inf
+    def start(self) -> None:
+        flags = "--public", "--demo", "--virtual-gpus", "2", "--port", PORT, "--data-dir"
+        self._process = subprocess.Popen(
+            [sys.executable, Path(__file__).parents[1] / "app.py", *flags, self.data],
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"TMPDIR": str(self._folder)},
         )
-        for message in self._messages(session):
-            if message["msg"] == "process_completed" and message["event_id"] == call["event_id"]:
-                return "cancelled" if cancelled else self._verdict(message, prompt)
-            if time.monotonic() > start + STUCK_SECONDS:
-                return "STUCK"
-            if time.monotonic() > cancel_at:
-                self.http.post("/gradio_api/cancel", json=call).raise_for_status()
-                cancel_at, cancelled = math.inf, True
-        return "LOST"
+        assert self._process.stdout and "Shard Studio is at" in self._process.stdout.readline()
 
-    def _verdict(self, message: dict[str, Any], prompt: str) -> str:
-        if not message["success"]:
-            return (
-                "failed with its worker"
-                if "worker" in str(message["output"])
-                else f"FAILED: {message['output']}"
-            )
-        picture = self.http.get(message["output"]["data"][0][0]["url"]).content
-        return "delivered" if f'"{prompt}"'.encode() in picture else "WRONG PICTURE"
+    def stop(self, kill: bool = False) -> None:
+        """Notes the most memory that the web process ever had, as Linux counts it."""
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        self.megabytes.append(int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6)
+        self._process.kill() if kill else self._process.terminate()
+        self._process.communicate()
 
-    def _upload(self, name: str) -> dict[str, Any]:
-        file = f"{name}.png", (ASSETS / f"examples/{name}.png").read_bytes()
-        path = self.http.post("/gradio_api/upload", files={"files": file}).json()[0]
-        return {"path": path, "meta": {"_type": "gradio.FileData"}}
-
-    def _join(self, name: str, data: list[Any], session: str) -> dict[str, Any]:
-        index, defaults = self.endpoints[name]
-        call = {"fn_index": index, "session_hash": session}
-        answer = self.http.post(
-            "/gradio_api/queue/join", json=call | {"data": data + defaults[len(data) :]}
-        )
-        return call | answer.raise_for_status().json()
-
-    def _messages(self, session: str) -> Iterator[dict[str, Any]]:
-        with self.http.stream(
-            "GET", "/gradio_api/queue/data", params={"session_hash": session}
-        ) as stream:
-            yield from (
-                json.loads(line[5:]) for line in stream.iter_lines() if line.startswith("data:")
-            )
+    def workers(self) -> list[psutil.Process]:
+        children = psutil.Process(self._process.pid).children()
+        return [worker for child in children for worker in child.children()]
 
 
-def soak(server: psutil.Process) -> None:
-    visitors, done = [Visitor(number) for number in range(VISITORS)], threading.Event()
-    verdicts: list[str] = []
-    memory: dict[int, float] = {}
-    kills, draw = 0, random.Random(0)
+class Soak:
+    def __init__(self, server: Server, folder: Path) -> None:
+        self.server, self._random = server, random.Random(0)
+        config = httpx.get(f"{ADDRESS}/config").json()
+        self.visitors = [Visitor(ADDRESS, config) for _ in range(VISITORS)]
+        self._photos = {v: _photo(folder / f"{n}.jpg", n) for n, v in enumerate(self.visitors)}
+        self.wishes = [self._wish(number) for number in range(JOBS)]
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+        self.kills: Counter[str] = Counter()
+        self._jobs, self._over = 0, threading.Event()  # the first, as the panel last said
 
-    def work(visitor: Visitor) -> None:
-        for index in range(JOBS_EACH):
-            verdicts.append(visitor.job(index))
-
-    with ThreadPoolExecutor(2 * VISITORS) as pool:
-        watching = [pool.submit(visitor.watch, done) for visitor in visitors]
-        working = [pool.submit(work, visitor) for visitor in visitors]
-        while not all(future.done() for future in working):
-            memory[len(verdicts)] = server.memory_info().rss / 1e6
-            workers = [worker for child in server.children() for worker in child.children()]
-            if (
-                workers
-                and kills < KILLS
-                and len(verdicts) > (kills + 1) * VISITORS * JOBS_EACH / (KILLS + 2)
-            ):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    draw.choice(workers).kill()
-                    kills += 1
-            time.sleep(0.5)
-        done.set()
-        for future in (*watching, *working):
-            future.result()
-    seconds = [s for visitor in visitors for s in visitor.panel_seconds]
-    print(f"Jobs: {dict(Counter(verdicts))}; workers killed: {kills}")
-    middle, slow = 1000 * statistics.median(seconds), 1000 * statistics.quantiles(seconds, n=20)[-1]
-    print(f"Panel: {len(seconds)} answers, median {middle:.0f} ms, 95th percentile {slow:.0f} ms")
-    marks = {
-        jobs: round(memory[min(memory, key=lambda n: abs(n - jobs))])
-        for jobs in (0, 50, 100, 150, 200)
-    }
-    print(f"Web process, MB after so many jobs: {marks}; at most {max(memory.values()):.0f}")
-
-
-def main() -> None:
-    with tempfile.TemporaryDirectory() as data:
-        command = [
-            sys.executable,
-            str(Path(__file__).parents[1] / "app.py"),
-            "--public",
-            "--port",
-            str(PORT),
-            "--data-dir",
-            data,
-        ]
-        start = time.perf_counter()
-        with subprocess.Popen([*command, "--demo"], stdout=subprocess.PIPE, text=True) as server:
+    def run(self) -> None:
+        for visitor in self.visitors:  # new visitors could fill only half of the queue
+            visitor.call("flux_controlnet", prompt="first", steps=1)
+        with ThreadPoolExecutor(2 * VISITORS + JOBS + 1) as pool:
+            pages = [
+                pool.submit(self._watch, visitor, name, period)
+                for visitor in self.visitors
+                for name, period in (("panel", 1.0), ("queue", 0.5))
+            ]
+            killer = pool.submit(self._kill)
             try:
-                assert server.stdout and "Shard Studio is at" in server.stdout.readline()
-                httpx.get(f"http://127.0.0.1:{PORT}/").raise_for_status()
-                print(f"Page up after {time.perf_counter() - start:.1f} s", flush=True)
-                soak(psutil.Process(server.pid))
+                for wish in self.wishes:
+                    self._ask(wish, pool)
+                    self._sometimes_cancel()
+                while any(self._open_jobs(visitor) for visitor in self.visitors):
+                    time.sleep(2)
             finally:
-                server.terminate()
+                self._over.set()
+            for future in (killer, *pages):
+                future.result()
+
+    def _wish(self, number: int) -> Wish:
+        visitor, draw = self.visitors[number % VISITORS], self._random.random
+        is_photo = draw() < PHOTO_SHARE
+        return Wish(visitor, f"red {number}", 10 * number, 2 - is_photo, is_photo, draw() < 0.5)
+
+    @contextlib.contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        start, is_full = time.perf_counter(), self._jobs >= _NEARLY_FULL
+        yield
+        if is_full:
+            self.seconds[name].append(time.perf_counter() - start)
+
+    def _watch(self, visitor: Visitor, name: str, period: float) -> None:
+        """As an open page polls."""
+        session = uuid.uuid4().hex
+        self._over.wait(random.random())
+        while not self._over.wait(period):
+            with contextlib.suppress(*_LOST):
+                with self._timed(name):
+                    answer = visitor.call(name, session)[0]
+                if name == "panel":
+                    number = answer.partition(" job")[0].rpartition(">")[2]
+                    self._jobs = int(number) if number.isdecimal() else 0
+
+    def _ask(self, wish: Wish, pool: ThreadPoolExecutor) -> None:
+        """Until the server has the job. After a kill, the client looks before it asks again."""
+        name, arguments = "sdxl_inpaint" if wish.is_photo else "flux_controlnet", {}
+        while not _patiently(lambda: self._job_of(wish)):
+            try:
+                arguments = arguments or self._arguments(wish)
+                call = pool.submit(wish.visitor.call, name, **arguments)
+                while not (call.done() or self._job_of(wish)):
+                    time.sleep(0.02)
+                if call.done():
+                    call.result()
+            except Refused as refusal:
+                assert "queue is full" in str(refusal), refusal
+                time.sleep(0.5)
+                with contextlib.suppress(*_LOST):
+                    self._time_a_refusal(wish.visitor)
+            except _LOST:
+                arguments = {}
+
+    def _time_a_refusal(self, visitor: Visitor) -> None:
+        start = time.perf_counter()
+        try:
+            _, job = visitor.call("flux_controlnet", prompt="spare", steps=1, wait=False)
+        except Refused:
+            self.seconds["refusal"].append(time.perf_counter() - start)
+        else:
+            self._cancel(visitor, job["id"])
+
+    def _arguments(self, wish: Wish) -> dict[str, Any]:
+        upload = wish.visitor.upload
+        values = {"prompt": wish.prompt, "seed": wish.seed, "count": wish.count, "wait": wish.waits}
+        if wish.is_photo:
+            photo, mask = self._photos[wish.visitor]
+            return values | {"image": upload(photo), "mask": upload(mask), "feather": 8}
+        return values | {"image": upload(EXAMPLES / "shapes.png")}
+
+    def _sometimes_cancel(self) -> None:
+        if self._jobs >= _NEARLY_FULL and self._random.random() < 2 * CANCEL_SHARE:
+            visitor = self._random.choice(self.visitors)
+            if jobs := self._open_jobs(visitor):
+                job = self._random.choice(jobs)
+                for wish in self.wishes:
+                    wish.is_cancelled |= wish.prompt == job["prompt"]
+                _patiently(lambda: self._cancel(visitor, job["id"]))
+
+    def _cancel(self, visitor: Visitor, job_id: str) -> None:
+        """With the button of the page's list. It is refused if the job has ended."""
+        with self._timed("cancel"), contextlib.suppress(Refused):
+            visitor.call("queue_action", event={"action": "cancel", "subject": job_id})
+
+    def _job_of(self, wish: Wish) -> dict[str, Any] | None:
+        return next((j for j in wish.visitor.call("jobs")[0] if j["prompt"] == wish.prompt), None)
+
+    def _open_jobs(self, visitor: Visitor) -> list[dict[str, Any]]:
+        jobs = _patiently(lambda: visitor.call("jobs")[0])
+        return [job for job in jobs if job["state"] in ("waiting", "running")]
+
+    def _kill(self) -> None:
+        """Evenly spread over the pictures, at any moment of their making."""
+        victims = ["worker"] * WORKER_KILLS
+        for number in range(SERVER_KILLS):
+            victims.insert(2 + 4 * number, "server")
+        apart = 0.7 * sum(wish.count for wish in self.wishes) / len(victims)
+        for number, victim in enumerate(victims, 1):
+            while len(list(self.server.data.glob("visitors/*/*.png"))) < VISITORS + number * apart:
+                if self._over.wait(0.5):
+                    return
+            time.sleep(random.random())
+            if victim == "server":
+                self.server.stop(kill=True)
+                self._jobs = 0
+                self.server.start()
+            else:
+                while not (workers := self.server.workers()):
+                    time.sleep(0.1)
+                random.choice(workers).kill()
+            self.kills[victim] += 1
+
+    def verdicts(self) -> Counter[str]:
+        """Each job's pictures, both as the API hands them out and as they lie on the disk."""
+        verdicts: Counter[str] = Counter()
+        on_disk = defaultdict(list)
+        for path in self.server.data.glob("visitors/*/*.png"):
+            record = read_record(path)
+            on_disk[record["prompt"]].append((path.parent.name, record["seed"]))
+        for wish in self.wishes:
+            verdicts[self._verdict(wish, sorted(on_disk[wish.prompt]))] += 1
+        verdicts["UNFINISHED FILES"] = len(list(self.server.data.rglob("*.part")))
+        return +verdicts
+
+    def _verdict(self, wish: Wish, on_disk: list[tuple[str, int]]) -> str:
+        visitor = wish.visitor
+        jobs = [job for job in visitor.call("jobs")[0] if job["prompt"] == wish.prompt]
+        wanted = [(visitor.name, wish.seed + offset) for offset in range(wish.count)]
+        if len(jobs) != 1 or len(set(on_disk)) < len(on_disk) or not set(on_disk) <= set(wanted):
+            return "LOST, DOUBLED OR MISPLACED"
+        if jobs[0]["state"] == "cancelled" and wish.is_cancelled:
+            return "cancelled"
+        files, job = visitor.call("job", id=jobs[0]["id"])
+        if job["state"] != "done" or on_disk != wanted or len(files) != wish.count:
+            return f"NOT DELIVERED: {job['status']}"
+        for file in files:
+            with Image.open(io.BytesIO(visitor.http.get(file["url"]).content)) as picture:
+                if f'"{wish.prompt}"' not in picture.info["shardstudio"]:
+                    return "WRONG PICTURE"
+                if wish.is_photo and not _has_the_corner_of(picture, self._photos[visitor][0]):
+                    return "WRONG PHOTO"
+        return "delivered, a photo" if wish.is_photo else "delivered"
+
+
+def _patiently(call: Callable[[], Any]) -> Any:
+    for _ in range(200):
+        with contextlib.suppress(*_LOST):
+            return call()
+        time.sleep(0.5)
+    raise TimeoutError("The server did not come back.")
+
+
+def _photo(path: Path, seed: int) -> tuple[Path, Path]:
+    """24 megapixels with some grain, so that it costs what a photo does; and its mask."""
+    colours = np.random.default_rng(seed).integers(0, 256, (400, 600, 3), dtype=np.uint8)
+    Image.fromarray(colours).resize((6000, 4000), Image.Resampling.BILINEAR).save(path, quality=90)
+    mask = Image.new("1", (600, 400))
+    mask.paste(1, (200, 100, 400, 300))
+    mask.save(path.with_suffix(".png"))
+    return path, path.with_suffix(".png")
+
+
+def _has_the_corner_of(picture: Image.Image, photo: Path) -> bool:
+    with Image.open(photo) as source:
+        return source.crop((0, 0, 99, 99)).tobytes() == picture.crop((0, 0, 99, 99)).tobytes()
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as name:
+        server = Server(Path(name))
+        try:
+            soak, start = Soak(server, Path(name)), time.monotonic()
+            soak.run()
+            print(f"Killed in {(time.monotonic() - start) / 60:.0f} min: {dict(soak.kills)}")
+            print(f"Jobs: {dict(verdicts := soak.verdicts())}")
+        finally:
+            server.stop()
+    is_missed = any(verdict[0].isupper() for verdict in verdicts)
+    is_missed |= soak.kills != {"worker": WORKER_KILLS, "server": SERVER_KILLS}
+    for name in ("panel", "queue", "cancel", "refusal"):
+        seconds = soak.seconds[name]
+        middle, slow = statistics.median(seconds), statistics.quantiles(seconds, n=20)[-1]
+        figures = f"median {1000 * middle:.0f} ms, 95th percentile {1000 * slow:.0f} ms"
+        print(f"{name}: {len(seconds)} answers, {figures}")
+        is_missed |= 1000 * slow > MOST_MILLISECONDS
+    print(f"Each web process at its largest, in MB: {[round(size) for size in server.megabytes]}")
+    return is_missed or max(server.megabytes) > MOST_MEGABYTES
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

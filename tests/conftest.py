@@ -137,10 +137,11 @@ def engines(tmp_path, models):
 
     with contextlib.ExitStack() as stack:
 
-        def make(cards=2, host=None, settings=None, pictures=None, **hardware):
+        def make(cards=2, host=None, settings=None, pictures=None, store=None, **hardware):
             options = {"data_dir": tmp_path / "data", "models_dir": models} | (settings or {})
             chosen = Settings(hardware=Hardware(**{"strategy": "stages"} | hardware), **options)
-            engine = Engine(chosen, host or assumed([2**28] * cards, "vgpu"), pictures=pictures)
+            host = host or assumed([2**28] * cards, "vgpu")
+            engine = Engine(chosen, host, pictures=pictures, store=store)
             stack.callback(engine.close)
             return engine
 

@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.components.serving import Server
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def studio(tmp_path_factory):
     """A workstation's first run: no flags. The owner's LoRAs are in --models-dir."""
     from diffusers import FluxPipeline
@@ -28,7 +28,7 @@ def studio(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     names = (os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome")
     if not (path := next(filter(None, map(shutil.which, names)), None)):

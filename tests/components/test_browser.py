@@ -3,6 +3,7 @@
 import io
 import re
 import shutil
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -52,14 +53,19 @@ def start_flux(page, prompt):
 
 
 def generate(page, studio, kind, count=1, button="Generate"):
+    """The status may still be an earlier job's, so the result is waited for."""
     before = len(studio.pictures())
     press(page, button)
     status = page.locator(f"#{kind}-status")
-    wait_until(
-        lambda: len(studio.pictures()) == before + count or status.locator(".failed").count(), 90
-    )
+    try:
+        wait_until(lambda: len(studio.pictures()) == before + count, 90)
+    except AssertionError:
+        pytest.fail(status.inner_text())
+    made = studio.pictures()[before:]
+    shown = page.locator(f"#{kind}-result img[src$='{quote(made[-1].name)}']")
+    expect(shown.first).to_be_attached(timeout=15_000)
     expect(status).to_contain_text("Done in", timeout=15_000)
-    return studio.pictures()[before:]
+    return made
 
 
 def paint_a_stroke(page):
@@ -113,6 +119,8 @@ def test_a_first_prompt_needs_no_picture_and_pictures_can_come_and_go(page, stud
 
     notice = page.locator("#flux-pictures-notice")
     upload(page, "top", redrawn)
+    expect(page.locator("#flux-init img")).to_be_visible()
+    page.locator("#flux-init").get_by_label("Remove Image").click()
     expect(notice).to_contain_text("were used with an init image")
     upload(page, "flux-init", SHAPES)
     expect(notice).to_be_hidden()
@@ -127,7 +135,7 @@ def test_edit_a_picture_then_its_result_and_find_it_in_history(page, studio):
     press(page, "Edit", "tab")
     press(page, "Generate")
     expect(page.locator("#edit-status")).to_contain_text("image is missing")
-    press(page, "Try: make the circle red")
+    generate(page, studio, "edit", button="Try: make the circle red")
     expect(page.locator("#edit-compare img")).to_have_count(2)
     shown = page.locator("#edit-image img")
     before = shown.get_attribute("src")
@@ -144,6 +152,7 @@ def test_edit_a_picture_then_its_result_and_find_it_in_history(page, studio):
     expect(shown).to_have_attribute("src", re.compile(made.name))
     upload(page, "top", made)
     expect(field(page, "Instruction")).to_have_value("make the triangle green")
+    expect(shown).not_to_have_attribute("src", re.compile(made.name))  # but the one it came from
     upload(page, "edit-image-3", SHAPES)
     expect(page.locator("#edit-image-3 img")).to_be_visible()
     generate(page, studio, "edit")
@@ -219,10 +228,7 @@ def test_fix_part_of_a_phone_photo_by_painting(page, studio, tmp_path):
     assert uploads_over_three_ticks(page) == []
     field(page, "Prompt").fill("yellow")
     expect(page.locator("#inpaint-status .failed")).to_be_visible()
-    before = len(studio.pictures())
-    press(page, "Generate")
-    expect(page.locator("#inpaint-status")).to_contain_text("Done in")
-    with Image.open(studio.pictures()[before]) as made:
+    with Image.open(generate(page, studio, "inpaint")[0]) as made:
         assert (made.size, made.info["icc_profile"]) == ((4000, 6000), profile)
         values = np.asarray(made)
     changed = (values != values[0, 0]).any(axis=2)

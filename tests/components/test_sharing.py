@@ -1,6 +1,7 @@
 """A shared server on loopback: the API, and what one visitor can reach of another's."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -103,9 +104,9 @@ def test_released_arguments_keep_their_names_places_and_defaults(visitors):
     released["/flux_controlnet"] |= dict.fromkeys(["image", "init_image", "strength", "base"])
     released["/sdxl_inpaint"] |= {"base": None, "emphasis": False}
     for name in ("/flux_controlnet", "/sdxl_inpaint"):
-        released[name] |= dict.fromkeys(["text_encoder", "text_encoder_2"])
+        released[name] |= dict.fromkeys(["text_encoder", "text_encoder_2"]) | {"wait": True}
     released["/plan"] |= {"assume_link": None}
-    assert set(now) == {*released, "/edit", "/restyle"}
+    assert set(now) == {*released, "/edit", "/restyle", "/jobs", "/job", "/cancel_job"}
     for name, expected in released.items():
         assert list(now[name].items()) == list(expected.items())
     assert list(now["/edit"])[:4] == ["image", "second_image", "third_image", "prompt"]
@@ -190,6 +191,49 @@ def test_a_cancelled_call_leaves_no_picture(visitors, space):
     owner, _ = visitors(headers=OWNER)
     wait_until(lambda: "1 job" not in owner.predict(api_name="/panel"))
     assert len(list(space.data.rglob("*.png"))) == before
+
+
+def test_a_call_that_does_not_wait_gives_a_job_to_follow_and_to_cancel(visitors):
+    (client, http), (other, other_http) = visitors(), visitors()
+    start = functools.partial(client.predict, wait=False, api_name="/flux_controlnet")
+    nothing, short = start(prompt="red", steps=2, count=3, seed=5)
+    _, long = start(prompt="blue", steps=150, count=64)
+    assert (nothing, short["pictures"], long["state"]) == ([], 3, "waiting")
+    for name in ("/job", "/cancel_job"):
+        with pytest.raises(AppError, match="no job with that id"):
+            other.predict(long["id"], api_name=name)
+    assert client.predict(long["id"], api_name="/cancel_job")["state"] == "cancelled"
+    wait_until(lambda: client.predict(short["id"], 3, api_name="/job")[1]["state"] == "done")
+    assert client.predict(short["id"], api_name="/cancel_job")["state"] == "done"
+    files, info = client.predict(short["id"], api_name="/job")
+    assert [read_record(Path(file))["seed"] for file in files] == info["seeds"]
+    assert sorted(zip(info["numbers"], info["seeds"], strict=True)) == [(0, 5), (1, 6), (2, 7)]
+    assert client.predict(short["id"], skip=2, api_name="/job")[1]["seeds"] == info["seeds"][2:]
+    assert {job["prompt"] for job in client.predict(api_name="/jobs")} == {"red", "blue"}
+    assert other.predict(api_name="/jobs") == []
+    with pytest.raises(AppError, match="wait is 'no'"):
+        client.predict(wait="no", api_name="/edit")
+    for kind in ("picture", "thumbnail"):
+        address = f"/studio/{kind}/{Path(files[0]).name}"
+        assert [own.get(address).status_code for own in (http, other_http)] == [200, 404]
+        assert "content-encoding" not in http.get(address).headers
+    assert http.get("/studio/picture/..%2F..%2F.cookie-secret").status_code == 404
+
+
+def test_the_server_answers_with_more_calls_waiting_than_gradio_has_threads(visitors):
+    owner, http = visitors(headers=OWNER)
+    http.headers.update(OWNER)
+    for number in range(45):
+        join(http, "flux_controlnet", [None, "red", *[None] * 15, 150], f"waiting-{number}")
+
+    def waiting():
+        jobs = owner.submit(api_name="/jobs").result(60)
+        return [job["id"] for job in jobs if job["state"] in ("waiting", "running")]
+
+    wait_until(lambda: len(waiting()) >= 42)
+    while ids := waiting():
+        for job_id in reversed(ids):
+            owner.predict(job_id, api_name="/cancel_job")
 
 
 def test_files_and_streams_belong_to_one_visitor(visitors):
@@ -309,7 +353,8 @@ def test_who_needs_a_password(tmp_path, flags, environment, shared, login):
 def test_a_login_is_enforced_and_no_worker_outlives_the_server(tmp_path, sent):
     environment = {"SPACE_ID": "a/b", "SPACES_ZERO_GPU": "true", "TMPDIR": str(tmp_path.parent)}
     with Server(tmp_path, "--auth", "team:word", **environment) as server:
-        assert httpx.get(f"{server.address}/config").status_code == 401
+        for route in ("config", "studio/picture/a.png"):
+            assert httpx.get(f"{server.address}/{route}").status_code == 401
         with contextlib.closing(
             Client(server.address, auth=("team", "word"), verbose=False)
         ) as client:
@@ -318,6 +363,25 @@ def test_a_login_is_enforced_and_no_worker_outlives_the_server(tmp_path, sent):
             wait_until(lambda: any("Step" in output[1]["status"] for output in job.outputs()))
             assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
             server.stop(sent)
+
+
+def test_a_killed_server_goes_on_and_makes_each_picture_once(tmp_path):
+    flags, environment = ("--demo", "--virtual-gpus", "2"), {"TMPDIR": str(tmp_path)}
+    with Server(tmp_path, *flags, **environment) as server:
+        with contextlib.closing(Client(server.address, verbose=False)) as client:
+            for seed in (0, 100):
+                options = {"seed": seed, "count": 8, "steps": 4, "wait": False}
+                client.predict(image=SHAPES, **options, api_name="/flux_controlnet")
+        wait_until(lambda: len(server.pictures()) >= 3)
+        server.stop(signal.SIGKILL)
+    assert len(server.pictures()) < 16
+    with Server(tmp_path, *flags, **environment) as server:
+        assert "Jobs from the last run go on" in server.log.read_text()
+        with contextlib.closing(Client(server.address, verbose=False)) as client:
+            wait_until(lambda: {j["state"] for j in client.predict(api_name="/jobs")} == {"done"})
+    seeds = sorted(read_record(path)["seed"] for path in server.pictures())
+    assert seeds == [*range(8), *range(100, 108)]
+    assert [path.name for path in server.data.glob(".*")] == [".store"]
 
 
 def test_old_files_are_swept(monkeypatch):

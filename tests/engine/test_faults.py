@@ -10,10 +10,10 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from app.engine import history
+from app.engine.processes import WorkerFailed, Workers
 from app.engine.status import Watcher
 from app.errors import BadInput, without_secrets
-from app.events import Cancelled, Done, Failed, Progress, Saved
+from app.events import Cancelled, Done, Progress, Saved
 from app.planning import Card, Host, assumed
 from app.protocol import Failure
 from app.requests import Lora
@@ -29,6 +29,13 @@ def denoising(engine, request):
         e for e in job.events() if isinstance(e, Progress) and e.stage == "Denoising" and e.done
     )
     return job, step.done
+
+
+def next_step(job):
+    """After a worker was lost, the first step of the second try."""
+    events = job.events()
+    next(e for e in events if "tried again" in getattr(e, "text", ""))
+    next(e for e in events if isinstance(e, Progress) and e.stage == "Denoising" and e.done)
 
 
 def assert_still_works(engine, kind="flux"):
@@ -60,12 +67,47 @@ def test_cancel_stops_the_steps_and_leaves_the_group_in_step(engines, kind, stra
 def test_a_worker_killed_or_hung_in_a_step(engines, strategy, sent, words):
     engine = engines(strategy=strategy)
     job, _ = denoising(engine, jobs.flux(steps=150))
-    engine.fleet.deployments[0].groups[0]._hang_seconds = 2
-    workers = pids(engine)
-    os.kill(workers[-1], sent)
+    workers = []
+    for is_first in (True, False):
+        engine.fleet.deployments[0].groups[0]._hang_seconds = 2
+        workers += pids(engine)
+        os.kill(workers[-1], sent)
+        if is_first:
+            next_step(job)
     assert words in ending(job).message
     assert not any(map(psutil.pid_exists, workers))
     assert_still_works(engine)
+
+
+def test_a_killed_workers_pictures_are_made_once_with_their_seeds(engines, tmp_path):
+    engine, request = engines(), jobs.flux(steps=20, count=4)
+    job, _ = denoising(engine, request)
+    os.kill(pids(engine)[0], signal.SIGKILL)
+    made = pictures(job)
+    assert len(list((tmp_path / "data").glob("*.png"))) == 4
+    assert list(map(difference, made, pictures(engine.submit(request)))) == [0] * 4
+
+
+def test_a_long_job_stops_when_every_worker_dies_and_can_be_tried_again(engines, monkeypatch):
+    engine, run, seeds = engines(1), Workers.run, []
+
+    def dies_from_the_third(group, task, *rest):
+        seeds.append(task.seed)
+        if task.seed >= 2:
+            raise WorkerFailed(Failure("It was killed.", is_loss=True))
+        return run(group, task, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Workers, "run", dies_from_the_third)
+        job = engine.submit(jobs.flux(count=7))
+        assert ending(job).message == "5 of 7 pictures could not be made. It was killed."
+    assert seeds[:8] == [0, 1, 2, 2, 3, 3, 4, 4]
+    with pytest.raises(BadInput, match="no job with that id"):
+        engine.retry(job.id, "another visitor")
+    assert len(pictures(engine.retry(job.id, job.visitor))) == 5
+    assert sorted(result.seed for result in engine.store.jobs.results(job.id)) == list(range(7))
+    with pytest.raises(BadInput, match="Only a failed or cancelled job"):
+        engine.retry(job.id, job.visitor)
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP, None])
@@ -73,7 +115,9 @@ def test_a_load_that_is_killed_hung_or_cancelled(engines, sent):
     engine = engines()
     job = engine.submit(
         jobs.flux(
-            model="demo-flux", controls=(jobs.control(controlnet="demo-controlnet"),), steps=150
+            model="demo-flux",
+            controls=(jobs.control(controlnet="demo-controlnet"),),
+            steps=9 if sent else 150,
         )
     )
     worker = wait_until(lambda: pids(engine))[0]
@@ -82,7 +126,7 @@ def test_a_load_that_is_killed_hung_or_cancelled(engines, sent):
         os.kill(worker, sent)
     else:
         engine.cancel(job)
-    assert isinstance(ending(job), Failed if sent else Cancelled)
+    assert isinstance(ending(job), Done if sent else Cancelled)
     wait_until(lambda: not psutil.pid_exists(worker))
     assert_still_works(engine)
 
@@ -103,6 +147,7 @@ def test_a_failed_download_leaves_the_loaded_model_alone(engines, hub, models):
 def test_a_killed_rank_is_named_though_the_survivor_is_heard_first(engines):
     engine = engines(strategy="tensor")
     job, _ = denoising(engine, jobs.flux(steps=150))
+    job.losses[0] = 1  # its second try
     group, victim = engine.fleet.deployments[0].groups[0], pids(engine)[-1]
     [mailbox] = group._mailboxes.values()
     os.kill(victim, signal.SIGSTOP)
@@ -115,6 +160,7 @@ def test_a_killed_rank_is_named_though_the_survivor_is_heard_first(engines):
 def test_a_crash_leaves_its_traceback_in_the_log(engines):
     engine = engines()
     job, _ = denoising(engine, jobs.flux(steps=150))
+    job.losses[0] = 1  # its second try
     os.kill(pids(engine)[0], signal.SIGSEGV)
     assert "(Segmentation fault). The log that `doctor` names" in ending(job).message
     assert "in _draw" in log_file().read_text().rpartition("Fatal Python error")[2]
@@ -135,7 +181,7 @@ def test_a_job_keeps_the_lora_that_it_was_given_and_the_next_gets_the_new_one(
     made, [changed] = pictures(first), pictures(second)
     expected = stock(with_loras("flux", (1.0,))[0], num_inference_steps=10, generator=seeded(3))
     assert difference(made[3], expected) <= 1 < difference(made[0], changed)
-    assert not list(engine._lora_copies._folder.iterdir())
+    assert not list((engine.store.root / "loras").iterdir())
 
 
 def test_a_larger_request_gets_a_new_plan_and_a_smaller_one_does_not(engines):
@@ -180,14 +226,6 @@ def test_a_full_disk_keeps_the_finished_pictures(engines, monkeypatch, tmp_path)
         assert "Free some space" in ending(engine.submit(jobs.flux(count=3))).message
     assert [path.suffix for path in (tmp_path / "data").iterdir()] == [".png"]
     assert_still_works(engine)
-
-
-def test_history_passes_over_damaged_files(engines, tmp_path):
-    pictures(engines(1).submit(jobs.flux(count=3)))
-    newest, *older = history.pictures(tmp_path / "data")
-    newest.write_bytes(newest.read_bytes()[:200])
-    (tmp_path / "data/empty.png").touch()
-    assert history.pictures(tmp_path / "data") == older
 
 
 @pytest.mark.parametrize("strategy", ["auto", "guidance"])

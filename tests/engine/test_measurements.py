@@ -172,8 +172,8 @@ def test_auto_times_the_collective_and_plans_with_that(engines):
     engine = engines(host=HOST, strategy="auto", gpus=(0, 1), pictures=1)
     job = engine.submit(jobs.flux(steps=20))
     guess = profiles.planner(
-        job.resolved.stack,
-        job.resolved.work,
+        engine.preparer.resolve(job, 0).stack,
+        job.needs.work,
         replace(engine.fleet.host, collectives={}),
         job.hardware,
     )

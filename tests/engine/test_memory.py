@@ -123,7 +123,7 @@ def test_a_card_too_full_for_a_context_is_out_of_memory(engines, in_workers, tmp
 def test_a_cap_is_a_limit_whatever_the_plan_said(engines):
     engine = engines(1, cap={0: 2 * MIB})
     pictures(job := engine.submit(jobs.flux()))
-    unplanned = Draw(replace(job.resolved.inputs, size=(256, 256)), "a cat", 0)
+    unplanned = Draw(replace(engine.preparer.resolve(job, 0).inputs, size=(256, 256)), "a cat", 0)
     with pytest.raises(WorkerFailed) as refusal:
         engine.fleet.deployments[0].groups[0].run(unplanned)
     assert refusal.value.failure.kind == "memory"
@@ -198,6 +198,6 @@ def test_a_cap_may_name_a_card_that_is_left_out(engines):
     job = engine.submit(jobs.flux())
     assert len(pictures(job)) == 1
     with pytest.raises(DoesNotFit, match="largest size"):
-        engine.fleet.planner(job.resolved.stack, Workload(2048, 2048), job.hardware).plan()
+        engine.fleet.planner(job.placed.deployment.stack, Workload(2048, 2048), job.hardware).plan()
     with pytest.raises(BadInput, match=r"cap names GPU 3\. The GPUs are 0, 1, 2\."):
         engine.fleet.host.selected(job.hardware).selected(Hardware(cap={3: MIB}))

@@ -1,0 +1,171 @@
+"""The queue, overnight work and History in Chromium, with their second steps."""
+
+import os
+import re
+import shutil
+import time
+
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from app.imaging.metadata import read_record
+from app.settings import ASSETS
+from tests.components.test_browser import choose, field, generate, press, slide, upload
+from tests.imaging.test_metadata import STORED
+from tests.jobs import difference, pixels
+
+pytestmark = pytest.mark.xdist_group("browser")
+EXAMPLES = ASSETS / "examples"
+
+
+def job(page, prompt):
+    return page.locator("#queue .job", has=page.get_by_text(prompt, exact=True))
+
+
+def act(page, prompt, label):
+    job(page, prompt).get_by_role("button", name=label).click()
+
+
+def test_every_generate_is_a_job_in_a_second_tab_and_after_a_reload(page, studio):
+    prompts, before = ["red <b>1</b>", "green 2", "blue 3"], len(studio.pictures())
+    listed = page.locator("#queue .job.waiting .prompt")
+    press(page, "Size and sampling")
+    slide(page, "Steps", 2)
+    press(page, "Pause")
+    expect(page.locator("#queue")).to_contain_text("The queue is paused")
+    for count, prompt in enumerate(prompts, 1):
+        field(page, "Prompt").fill(prompt)
+        press(page, "Generate")
+        expect(listed).to_have_text(prompts[:count])
+    field(page, "Prompt").fill("twice")
+    page.locator("#flux-generate").dblclick()
+    expect(job(page, "twice")).to_have_count(2)
+    for left in (1, 0):
+        page.locator("#queue .job.waiting", has_text="twice").last.get_by_text("Cancel").click()
+        expect(listed).to_have_count(3 + left)
+
+    other = page.context.new_page()
+    other.goto(studio.address)
+    act(other, "blue 3", "To front")
+    act(other, "green 2", "Cancel")
+    other.close()
+    expect(listed).to_have_text(["blue 3", "red <b>1</b>"])
+    page.reload()
+    expect(page.locator("#flux-status")).to_contain_text("Paused by the owner. 1 more job to come")
+    act(page, "green 2", "Retry")
+    expect(listed).to_have_count(3)
+    press(page, "Resume")
+    expect(job(page, "green 2")).to_contain_text("Done in")
+    expect(page.locator("#flux-status")).to_contain_text("Done in")
+    made = {read_record(path)["prompt"]: path for path in studio.pictures()[before:]}
+    assert (set(made), len(studio.pictures())) == (set(prompts), before + 3)
+
+    page.reload()
+    shown = page.locator("#flux-result img").first
+    expect(shown).to_have_attribute("src", re.compile(studio.pictures()[-1].name))
+    press(page, "Edit", "tab")
+    act(page, "blue 3", "Show its pictures")
+    expect(shown).to_have_attribute("src", re.compile(made["blue 3"].name))
+    expect(shown).to_be_visible()
+    assert job(page, "blue 3").locator("img").evaluate("image => image.naturalWidth") == 64
+
+
+def test_a_folder_with_a_sweep_then_one_of_its_pictures_restored_and_repeated(
+    page, studio, tmp_path
+):
+    for name in ("harbour", "hill"):
+        Image.open(EXAMPLES / "scene.png").resize((1500, 1500)).save(tmp_path / f"{name}.jpg")
+    mask = Image.open(EXAMPLES / "scene-mask.png").resize((1500, 1500), Image.Resampling.BICUBIC)
+    mask.save(tmp_path / "hill-mask.png")
+    press(page, "SDXL inpainting", "tab")
+    press(page, "Batch")
+    page.locator("#inpaint-files input[type=file]").last.set_input_files(tmp_path)
+    choose(page, "Sweep across", "Steps")
+    field(page, "Values across").fill("2, 3")
+    field(page, "Prompt").fill("purple overnight")
+    expect(page.locator("#inpaint-batch")).to_contain_text(
+        "3 files in place of one picture; a sweep"
+    )
+    press(page, "Generate")
+    expect(page.locator("#inpaint-status")).to_contain_text("no mask for 'harbour.jpg'")
+    mask.save(tmp_path / "harbour-mask.png")
+    page.locator("#inpaint-files input[type=file]").first.set_input_files(
+        tmp_path / "harbour-mask.png"
+    )
+    expect(page.locator("#inpaint-batch")).to_contain_text("4 files")
+    made = generate(page, studio, "inpaint", count=6)
+    assert sorted(re.sub(r"-\d+\.png", "", path.name) for path in made) == [
+        f"{name}-inpaint-{ending}"
+        for name, first in (("harbour", 0), ("hill", 2))
+        for ending in (f"00{first}", f"00{first + 1}", "grid.png")
+    ]
+
+    original = next(path for path in made if path.name.startswith("hill-inpaint-003"))
+    press(page, "History", "tab")
+    field(page, "Search").fill("hill-inpaint-003")
+    expect(page.locator("#history .total")).to_have_text("1 picture")
+    page.locator("#history .thumbnail-item").click()
+    press(page, "Restore its settings")
+    expect(page.locator(".toast-wrap")).to_contain_text("with its input pictures")
+    expect(page.locator("#inpaint-batch")).to_be_hidden()
+    page.wait_for_timeout(2000)  # the editor gives no sign that it has drawn the picture
+    (again,) = generate(page, studio, "inpaint")
+    assert read_record(again)["inputs"] == read_record(original)["inputs"]
+    assert difference(pixels(again), pixels(original)) == 0
+
+    choose(page, "Sweep down", "Seed")
+    press(page, "Clear the batch")
+    expect(field(page, "Sweep down")).to_have_value("None")
+    upload(page, "inpaint-image", EXAMPLES / "scene.png")  # the restored mask goes with its picture
+    page.wait_for_timeout(2000)
+    press(page, "Generate")
+    expect(page.locator("#inpaint-status")).to_contain_text("mask is missing")
+
+
+def test_history_keeps_its_place_while_it_changes(page, studio):
+    def add(number):
+        path = studio.data / f"20200101-00{number:02d}00-place.png"
+        shutil.copyfile(STORED / ("edit-v1.png" if number % 10 else "flux-v1.png"), path)
+        os.utime(path, (time.time() - 1e6,) * 2)  # so that no test takes it for a new result
+        return path
+
+    paths = [add(number) for number in range(30)]
+    total, cells = page.locator("#history .total"), page.locator("#history .cell")
+    press(page, "History", "tab")
+    field(page, "Search").fill("PLACE")
+    expect(total).to_have_text("1 to 24 of 30 pictures")
+    press(page, "Older")
+    expect(total).to_have_text("25 to 30 of 30 pictures")
+    cells.first.locator(".thumbnail-item").click()
+    expect(page.locator("#history-details")).to_contain_text("2020-01-01 00:05")
+    paths.append(add(31))
+    expect(total).to_have_text("26 to 31 of 31 pictures")
+    press(page, "Models", "tab")
+    press(page, "History", "tab")
+    expect(total).to_have_text("26 to 31 of 31 pictures")
+    expect(page.locator("#history-details")).to_contain_text(paths[5].name)
+    assert np.all(cells.locator("img").evaluate_all("all => all.map(i => i.naturalWidth > 0)"))
+
+    cells.last.get_by_label("Star", exact=True).click()
+    page.once("dialog", lambda dialog: dialog.dismiss())
+    press(page, "Delete")
+    expect(cells.get_by_label("Remove the star")).to_have_count(1)
+    assert paths[5].exists()
+    page.once("dialog", lambda dialog: dialog.accept())
+    press(page, "Delete")
+    expect(total).to_have_text("26 to 30 of 30 pictures")
+    expect(page.get_by_role("button", name="Restore its settings")).to_be_hidden()
+    assert [path for path in paths if not path.exists()] == [paths[5]]
+    choose(page, "Task", "Flux ControlNet")
+    expect(total).to_have_text("3 pictures")
+    choose(page, "Made with", "demo-edit")
+    expect(total).to_have_text("Nothing matches.")
+
+    page.reload()
+    press(page, "History", "tab")
+    field(page, "Starred only").check()
+    expect(cells).to_have_count(1)
+    paths[0].unlink()
+    expect(total).to_have_text("Nothing matches.")
