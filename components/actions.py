@@ -5,9 +5,18 @@ from typing import Any
 
 import gradio as gr
 
+# Gradio reuses a row for the next item. A Cancel that was aimed at the old one must not hit the new.
 _SCRIPT = """
+const changed = new WeakMap();
+new MutationObserver((changes) => {
+  for (const { target, oldValue } of changes) {
+    if (oldValue !== target.dataset.subject) changed.set(target, performance.now());
+  }
+}).observe(element, { subtree: true, attributeFilter: ["data-subject"], attributeOldValue: true });
 element.addEventListener("click", (event) => {
-  const { action, subject, question } = event.target.closest("[data-action]")?.dataset ?? {};
+  const button = event.target.closest("[data-action]");
+  const { action, subject, question } = button?.dataset ?? {};
+  if (action === "cancel" && performance.now() - changed.get(button) < 400) return;
   if (action && (!question || confirm(question))) trigger("click", { action, subject });
 });
 """

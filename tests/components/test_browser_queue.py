@@ -25,7 +25,8 @@ def job(page, prompt):
 
 
 def act(page, prompt, label):
-    job(page, prompt).get_by_role("button", name=label).click()
+    page.wait_for_timeout(1000)  # a row that has just moved takes no Cancel
+    job(page, prompt).get_by_role("button", name=label).first.click()
 
 
 def test_every_generate_is_a_job_in_a_second_tab_and_after_a_reload(page, studio):
@@ -43,13 +44,15 @@ def test_every_generate_is_a_job_in_a_second_tab_and_after_a_reload(page, studio
     page.locator("#flux-generate").dblclick()
     expect(job(page, "twice")).to_have_count(2)
     for left in (1, 0):
-        page.locator("#queue .job.waiting", has_text="twice").last.get_by_text("Cancel").click()
+        act(page, "twice", "Cancel")
         expect(listed).to_have_count(3 + left)
 
     other = page.context.new_page()
     other.goto(studio.address)
     act(other, "blue 3", "To front")
+    expect(other.locator("#queue .prompt").first).to_have_text("blue 3")
     act(other, "green 2", "Cancel")
+    expect(job(other, "green 2")).to_contain_text("Cancelled")
     other.close()
     expect(listed).to_have_text(["blue 3", "red <b>1</b>"])
     page.reload()

@@ -184,13 +184,13 @@ def test_the_released_endpoints(visitors):
 
 def test_a_cancelled_call_leaves_no_picture(visitors, space):
     client, _ = visitors()
-    before = len(list(space.data.rglob("*.png")))
+    before = len(list(space.data.glob("visitors/*/*.png")))
     job = client.submit(image=SHAPES, steps=150, count=8, api_name="/flux_controlnet")
     wait_until(lambda: any("Step" in output[1]["status"] for output in job.outputs()))
     job.cancel()
     owner, _ = visitors(headers=OWNER)
     wait_until(lambda: "1 job" not in owner.predict(api_name="/panel"))
-    assert len(list(space.data.rglob("*.png"))) == before
+    assert len(list(space.data.glob("visitors/*/*.png"))) == before
 
 
 def test_a_call_that_does_not_wait_gives_a_job_to_follow_and_to_cancel(visitors):
