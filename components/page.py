@@ -24,6 +24,7 @@ from components.models_tab import ModelsTab
 from components.panel import panel_html
 from components.preprocessing import intercept, keep_conversions
 from components.queue_view import QueueView
+from components.sessions import without_deep_links
 from components.studio import PRIVATE, Studio, error, explained, is_owner, visitor_of
 from components.task_tab import TaskTab, Updates
 
@@ -85,6 +86,7 @@ def build(studio: Studio) -> Any:
         _restoring(studio, tabs, switching, history.restore.click, history.chosen, restored)
         api.add_endpoints(studio, blocks)
     intercept(blocks, keep_conversions)
+    without_deep_links(blocks)
     return blocks
 
 

@@ -19,7 +19,7 @@ from components import access
 from components.files import Files
 from components.uploads import Uploads
 
-_SESSIONS = 200  # Gradio keeps half a megabyte for each page or client, 10,000 by default
+_SESSIONS = 1000  # Gradio keeps one for each page or client, 10,000 by default
 _OTHER_EVENTS = 100
 _FIRST_RUN_BYTES = 16 * MIB  # small enough that the demo models show on the bars
 

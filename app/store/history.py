@@ -20,6 +20,7 @@ OWNER = "owner"
 Key = tuple[float, str]  # a picture's place in the order: its time and its name
 _log = logging.getLogger(__name__)
 _LEAST_SECONDS, _MOST_SECONDS = 2, 30  # between two readings of a folder that is looked at
+_MOST_SHARE = 0.05  # of the time, spent reading it
 _CHUNK = 200
 _MOST_WORDS = 12
 _COLUMNS = "name, made, modified, starred, task, model, prompt"
@@ -58,6 +59,7 @@ class _Reading:
     began: float
     folder_modified: int | None
     is_first: bool
+    least_pause: float = _LEAST_SECONDS  # longer for a large folder
     done: threading.Event = field(default_factory=threading.Event)
 
 
@@ -147,7 +149,7 @@ class History:
             modified = self.folder(visitor).stat().st_mtime_ns
         with self._lock:
             if last := self._readings.get(visitor):
-                pause = _MOST_SECONDS if modified == last.folder_modified else _LEAST_SECONDS
+                pause = _MOST_SECONDS if modified == last.folder_modified else last.least_pause
                 if not last.done.is_set() or time.monotonic() < last.began + pause:
                     return last.done
             reading = self._readings[visitor] = _Reading(time.monotonic(), modified, not last)
@@ -158,6 +160,8 @@ class History:
             except (StudioError, OSError) as error:
                 _log.warning("History could not be read. %s", error)
             finally:
+                share = (time.monotonic() - reading.began) / _MOST_SHARE
+                reading.least_pause = min(max(_LEAST_SECONDS, share), _MOST_SECONDS)
                 reading.done.set()
 
         threading.Thread(target=read, daemon=True).start()

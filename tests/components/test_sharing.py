@@ -298,6 +298,7 @@ def test_urls_are_never_fetched_and_side_doors_are_closed(visitors, space, hub):
         "/monitoring",
         "/monitoring/summary",
         "/gradio_api/runs",
+        "/gradio_api/deep_link?session_hash=s",
     ):
         assert http.get(route).status_code == 404
     for route in ("run/gpus", "api/gpus", "component_server"):
