@@ -95,9 +95,9 @@ class Soak:
             visitor.call("flux_controlnet", prompt="first", steps=1)
         with ThreadPoolExecutor(2 * VISITORS + JOBS + 1) as pool:
             pages = [
-                pool.submit(self._watch, visitor, name, period)
+                pool.submit(self._watch, visitor, name)
                 for visitor in self.visitors
-                for name, period in (("panel", 1.0), ("queue", 0.5))
+                for name in ("panel", "queue")
             ]
             killer = pool.submit(self._kill)
             try:
@@ -123,14 +123,16 @@ class Soak:
         if is_full:
             self.seconds[name].append(time.perf_counter() - start)
 
-    def _watch(self, visitor: Visitor, name: str, period: float) -> None:
-        """As an open page polls."""
-        session = uuid.uuid4().hex
+    def _watch(self, visitor: Visitor, name: str) -> None:
+        """As an open page polls. The queue's answer may set its timer."""
+        session, period = uuid.uuid4().hex, 1.0
         self._over.wait(random.random())
         while not self._over.wait(period):
             with contextlib.suppress(*_LOST):
                 with self._timed(name):
-                    answer = visitor.call(name, session)[0]
+                    answer, *more = visitor.call(name, session)
+                if more and isinstance(more[0], float):
+                    period = more[0]
                 if name == "panel":
                     number = answer.partition(" job")[0].rpartition(">")[2]
                     self._jobs = int(number) if number.isdecimal() else 0
@@ -143,7 +145,7 @@ class Soak:
                 arguments = arguments or self._arguments(wish)
                 call = pool.submit(wish.visitor.call, name, **arguments)
                 while not (call.done() or self._job_of(wish)):
-                    time.sleep(0.02)
+                    time.sleep(0.1)
                 if call.done():
                     call.result()
             except Refused as refusal:

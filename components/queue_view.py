@@ -21,7 +21,7 @@ from components.results import Results
 from components.studio import PRIVATE, Form, Studio, error, explained, named, visitor_of
 
 Updates = dict[Any, Any]  # by component
-_BUSY_SECONDS, _IDLE_SECONDS = 0.5, 1.5
+_BUSY_SECONDS, _IDLE_SECONDS = 0.5, 1.0
 _WHOLE_SECONDS = 5  # answers can be lost or overtake each other, so all is sent again this often
 _MOST_ENDED = 8
 
@@ -125,7 +125,7 @@ class QueueView:
             jobs = engine.summaries(visitor, _MOST_ENDED)
         except StudioError as cause:
             return self._news(page, {self._list: job_html.refusal_html(str(cause))})
-        is_busy = page.arriving or (any(job.is_open for job in jobs) and not engine.paused)
+        is_busy = page.arriving or any(_is_at_work(job) for job in jobs)
         values = {
             self._list: job_html.queue_html(jobs, visitor, engine.paused, engine.counts()),
             self._timer: _BUSY_SECONDS if is_busy else _IDLE_SECONDS,
@@ -144,6 +144,10 @@ class QueueView:
             news = {c: v for c, v in values.items() if page.sent.get(c._id) != hash(v)}
             page.sent |= {component._id: hash(value) for component, value in news.items()}
         return news or gr.skip()
+
+
+def _is_at_work(job: Summary) -> bool:
+    return job.state == "running" and isinstance(job.progress, Progress)
 
 
 def _leading(jobs: Sequence[Summary]) -> Summary | None:

@@ -1,6 +1,7 @@
 """``serve``: starts the engine and the page, and ends both."""
 
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -32,6 +33,11 @@ def serve(settings: Settings) -> int:
 
 def _warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+def _favour_quick_answers() -> None:
+    gc.freeze()  # so that no collection stops the event loop to go through the libraries' objects
+    sys.setswitchinterval(0.001)  # an answer waits this long at each turn while a job is planned
 
 
 def _find_gpus(settings: Settings, abandon: Callable[[], bool]) -> tuple[Settings, Host]:
@@ -126,4 +132,5 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
         threading.Thread(target=engine.resolver.library.read_all, daemon=True).start()
         if host.backend == "vgpu":
             processes.warm_up()
+        _favour_quick_answers()
         yield address, engine
