@@ -139,7 +139,8 @@ class Soak:
 
     def _ask(self, wish: Wish, pool: ThreadPoolExecutor) -> None:
         """Until the server has the job. After a kill, the client looks before it asks again."""
-        name, arguments = "sdxl_inpaint" if wish.is_photo else "flux_controlnet", {}
+        name = "sdxl_inpaint" if wish.is_photo else "flux_controlnet"
+        arguments: dict[str, Any] = {}
         while not _patiently(lambda: self._job_of(wish)):
             try:
                 arguments = arguments or self._arguments(wish)

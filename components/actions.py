@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-# Gradio reuses a row for the next item. A Cancel that was aimed at the old one must not hit the new.
+# Gradio reuses a row for the next item. A Cancel aimed at the old one must not hit the new.
 _SCRIPT = """
 const changed = new WeakMap();
 new MutationObserver((changes) => {

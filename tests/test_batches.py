@@ -74,6 +74,26 @@ def test_what_cannot_be_matched_is_refused_by_name(image, mask, words):
         batch_of(InpaintRequest, {"image": many(image), "mask": mask and many(mask, "masks")})
 
 
+def test_a_lone_picture_gets_its_own_mask_or_else_each_of_them():
+    masks = many("a.png|b.png", "masks")
+    own, other = (
+        batch_of(InpaintRequest, {"image": Path(n), "mask": masks}) for n in ("a.jpg", "c")
+    )
+    assert (pairs(own), own.notices) == ([("a.jpg", "a.png")], ())
+    assert (pairs(other), "each of them" in other.notices[0]) == ([("a.png",), ("b.png",)], True)
+
+
+def test_a_glob_of_masks_that_also_catches_a_picture_drops_none():
+    fields = {"image": many("a.jpg|a.png|b.png|b-mask.png"), "mask": many("a.png|b.png|b-mask.png")}
+    assert pairs(batch_of(InpaintRequest, fields)) == [("a.jpg", "a.png"), ("b.png", "b-mask.png")]
+
+
+def test_files_for_a_control_that_is_left_out_go_to_no_other():
+    controls = [{"image": many("a.png|b.png"), "controlnet": "none"}, {"image": Path("c.png")}]
+    with pytest.raises(BadInput, match="has no ControlNet"):
+        batch_of(FluxRequest, {"controls": controls})
+
+
 def test_a_folder_stands_for_its_own_files(tmp_path):
     (tmp_path / "inner").mkdir()
     with pytest.raises(BadInput, match="has no files"):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from app.batches.batch import Batch
-from app.batches.slots import fields_with, role_of, slots_in
+from app.batches.slots import fields_with, pictures_of, role_of, slots_in
 from app.batches.sweeps import Sweep
 from app.errors import BadInput
 from app.requests import Request, Values
@@ -54,7 +54,10 @@ def batch_of(task: type[Request], fields: Values, sweeps: Sequence[str] = ()) ->
     sources = _sources(listed, task, fields, notices) if listed else ()
     fields = fields_with(fields, sources[0]) if sources else fields
     parsed = tuple(Sweep.parse(task, text) for text in sweeps)
-    return Batch(task(**fields), sources, parsed, tuple(notices))
+    request = task(**fields)
+    if sources and len(pictures_of(request)) < len(list(slots_in(task, fields))):
+        raise BadInput("A control of this batch has no ControlNet. Name one, or leave it out.")
+    return Batch(request, sources, parsed, tuple(notices))
 
 
 def _pictures(files: Many, notices: list[str]) -> list[Path]:
@@ -75,6 +78,10 @@ def _sources(
     lead, *_ = listed
     if lead != _MASK and _MASK in task.options():
         _set_masks_apart(listed, lead, fields.get(_MASK), notices)
+    elif lead == _MASK and isinstance(picture := fields.get("image"), Path):
+        if _candidates(picture, _by_name(listed[_MASK])):
+            return ({"image": picture, _MASK: _matched([picture], listed[_MASK], _MASK)[0]},)
+        notices.append(f"No mask is named after {picture.name!r}, so each of them is tried on it.")
     columns = {slot: _matched(listed[lead], files, slot) for slot, files in listed.items()}
     return tuple(
         dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
@@ -97,7 +104,9 @@ def _set_masks_apart(
             listed[_MASK] = masks
         elif given is not None:
             raise BadInput("No mask is among the pictures. Name that of a.jpg as a-mask.png.")
-    used = set(listed.get(_MASK, [given] if isinstance(given, Path) else []))
+    by_name = _by_name(listed.get(_MASK, []))
+    used = {mask for file in listed[lead] for mask in _candidates(file, by_name)}
+    used.update([given] if isinstance(given, Path) else [])
     if unused := [file for file in masks if file not in used]:
         notices.append(f"Left out, as they are named as masks: {_named(unused)}.")
     used.update(masks)
@@ -109,13 +118,9 @@ def _set_masks_apart(
 def _matched(leads: list[Path], files: list[Path], slot: str) -> list[Path]:
     if files == leads:
         return files
-    by_name: dict[str, list[Path]] = {}
-    for file in files:
-        for name in {_stem(file), _bare(file)}:
-            by_name.setdefault(name, []).append(file)
-    role, matched, lacking = role_of(slot), [], []
+    role, by_name, matched, lacking = role_of(slot), _by_name(files), [], []
     for lead in leads:
-        found = by_name.get(_folded(lead.name)) or by_name.get(_stem(lead), [])
+        found = _candidates(lead, by_name)
         if len(found) > 1:
             raise BadInput(f"{_named(found)} could each be the {role} of {lead.name!r}. Keep one.")
         matched += found
@@ -125,6 +130,19 @@ def _matched(leads: list[Path], files: list[Path], slot: str) -> list[Path]:
         names = f"{stem + '.png'!r}" + f" or {stem + '-mask.png'!r}" * (slot == _MASK)
         raise BadInput(f"There is no {role} for {_named(lacking)}. Name it as {names}.")
     return matched
+
+
+def _by_name(files: list[Path]) -> dict[str, list[Path]]:
+    by_name: dict[str, list[Path]] = {}
+    for file in files:
+        for name in {_stem(file), _bare(file)}:
+            by_name.setdefault(name, []).append(file)
+    return by_name
+
+
+def _candidates(lead: Path, by_name: Mapping[str, list[Path]]) -> list[Path]:
+    found = by_name.get(_folded(lead.name)) or by_name.get(_stem(lead), [])
+    return [file for file in found if file != lead]
 
 
 def _folded(name: str) -> str:

@@ -59,6 +59,9 @@ def _laid_over(task: type[Request], stored: Values, given: Values) -> dict[str, 
             # As among flags, one that is given once holds for every item.
             count = max(len(stored[name]), len(given[name]))
             values[name] = [_item(stored[name], n) | _item(given[name], n) for n in range(count)]
+        elif option.shown.parts and not option.shown.as_text and name in given:
+            pairs = zip(stored[name], given[name], strict=True)
+            values[name] = [before if now is None else now for before, now in pairs]
     return values
 
 

@@ -146,12 +146,15 @@ def request_values(flags: argparse.Namespace) -> dict[str, Any]:
     def given(flag: str) -> Any:
         return getattr(flags, flag.removeprefix("--").replace("-", "_"))
 
-    values = {}
+    values: dict[str, Any] = {}
+    value: Any
     for name, option in pipelines.request_type(flags.task).options().items():
         if group := _flag_group(option):
             value = list(_items({n: given(o.flag) for n, o in group.options().items()})) or None
         elif len(parts := _flags(option)) > 1:
-            pairs = zip(map(given, parts), option.default, strict=True)
+            # With --from, a part that is left out is filled in from the picture.
+            defaults = [None] * len(parts) if getattr(flags, "repeated", None) else option.default
+            pairs = zip(map(given, parts), defaults, strict=True)
             value = [default if part is None else part for part, default in pairs]
             value = value if any(given(part) is not None for part in parts) else None
         else:

@@ -73,9 +73,14 @@ def fail_pictures(job: Job, pictures: Sequence[int], failure: Failed) -> None:
     job.failures |= dict.fromkeys(pictures, failure)
 
 
-def is_hopeless(job: Job) -> bool:
+def is_loss(error: Exception) -> bool:
+    return isinstance(error, WorkerFailed) and error.failure.is_loss
+
+
+def is_hopeless(job: Job, error: Exception) -> bool:
     """Counts a failure of the GPUs' work. Each may cost a load, so a long job must not go on."""
-    job.failures_in_a_row += 1
+    if not (isinstance(error, DoesNotFit) and job.batch.sweeps):  # another value may fit
+        job.failures_in_a_row += 1
     return job.failures_in_a_row >= _MOST_IN_A_ROW
 
 

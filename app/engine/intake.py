@@ -95,18 +95,22 @@ class Intake:
     def _needs(self, spec: Spec, loras: RequestLoras) -> tuple[Needs, bool]:
         """Also whether it makes a depth map."""
         batch, works, notices, uses_depth = spec.batch, [], list[str](), False
-        fullest = None
+        selections = set()
         for variant in _each_value_once(batch):
             sample = self._sample(spec, variant, loras)
             works.append(_widened(sample) if batch.variants > 1 else sample.work)
             notices += sample.notices
             controls = getattr(sample.request, "controls", ())
             uses_depth |= any(c.is_on and c.preprocess == "depth" for c in controls)
-            if fullest is None or sample.work.controls > fullest.work.controls:
-                fullest = sample
-        assert fullest is not None
+            selections.add(sample.selection)
+        if len({selection.controlnets for selection in selections} - {()}) > 1:
+            raise BadInput(
+                "A control scale of 0 leaves one of the two ControlNets out, which needs another "
+                "load. Sweep from 0.01, or make that picture by itself."
+            )
+        fullest = max(selections, key=lambda selection: len(selection.controlnets))
         work = replace(workloads.covering(works), previews=spec.previews)
-        needs = Needs(fullest.selection, fullest.pipeline, work, loras.sizes, tuple(notices))
+        needs = Needs(fullest, sample.pipeline, work, loras.sizes, tuple(notices))
         return needs, uses_depth
 
     def _sample(self, spec: Spec, variant: int, loras: RequestLoras) -> Resolved:

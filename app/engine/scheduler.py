@@ -12,7 +12,7 @@ from app.engine.fair_queue import FairQueue
 from app.engine.fleet import Fleet, MustDownload
 from app.engine.job import Job, Placed
 from app.engine.preparing import Preparer
-from app.engine.processes import Abandoned, WorkerFailed, Workers
+from app.engine.processes import Abandoned, Workers
 from app.engine.resolve import Resolved
 from app.engine.saving import Saver
 from app.errors import DoesNotFit
@@ -124,7 +124,8 @@ class Scheduler:
         if outcome is None:
             self._changed.wait()
         elif isinstance(error := outcome.exception(), Exception):
-            faults.fail_variant(job, index, faults.failure_of(job, error))
+            self.queue.served(job)  # or a folder of bad files would keep the turn
+            faults.fail_variant(job, job.pending.popleft(), faults.failure_of(job, error))
             self.settle(job)
         else:
             return outcome.result()
@@ -148,13 +149,17 @@ class Scheduler:
             with self._changed:
                 if job.outcome or faults.may_try_again(job, index, error, self._fleet, None):
                     return
-                if isinstance(error, DoesNotFit) and job.batch.variants > 1:
+                if faults.is_loss(error) or isinstance(error, DoesNotFit):
+                    self.queue.served(job)
+                    job.pending.remove(index)
                     self._give_up(job, index, error)
                 else:
                     self.decide(job, faults.failure_of(job, error))
             return
-        for note in placed.plan.notes:
-            job.emit(Notice(note))
+        before = job.placed and (job.placed.deployment, job.placed.plan.tile_vae)
+        if before != (placed.deployment, placed.plan.tile_vae):  # or each file would repeat them
+            for note in placed.plan.notes:
+                job.emit(Notice(note))
         job.placed = placed
 
     def _download(self, job: Job, missing: MustDownload) -> None:
@@ -295,10 +300,10 @@ class Scheduler:
 
     def _give_up(self, job: Job, index: int, error: Exception) -> None:
         failure = faults.failure_of(job, error)
-        if isinstance(error, WorkerFailed) and error.failure.is_loss:
+        if faults.is_loss(error):
             faults.fail_pictures(job, [index], failure)
         else:
             faults.fail_variant(job, index, failure)
-        if faults.is_hopeless(job):
+        if faults.is_hopeless(job, error):
             job.pending.clear()
         self.settle(job)

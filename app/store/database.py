@@ -35,7 +35,8 @@ CREATE TABLE flags (name TEXT PRIMARY KEY);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
-_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_NO_VERSION = 100  # from here on, the number is damage
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
 class _Damaged(Exception):
@@ -63,7 +64,7 @@ class Database:
                 yield self._connection
         except sqlite3.Error as error:
             remedy = "Check that its disk has room and can be written"
-            if getattr(error, "sqlite_errorcode", None) in _DAMAGED:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGED:
                 remedy = "Restart the app, which sets it aside"
             raise StudioError(f"The database in --data-dir failed: {error}. {remedy}.") from None
 
@@ -79,33 +80,48 @@ class Database:
 def _connect(path: Path | None) -> sqlite3.Connection:
     connection = sqlite3.connect(path or ":memory:", check_same_thread=False)
     try:
-        _check(connection)
-    except BaseException as error:
+        if not (version := _checked_version(connection)):
+            connection.executescript(_SCHEMA)
+        elif version > VERSION:
+            raise BadInput(
+                "The store in --data-dir was written by a newer Shard Studio. Upgrade, or choose "
+                "another --data-dir."
+            )
+        # A commit then outlives a killed process, and does not wait for the disk.
+        connection.executescript(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON;"
+        )
+    except BaseException:
         connection.close()
-        if getattr(error, "sqlite_errorcode", None) in _DAMAGED:
-            raise _Damaged from None
         raise
     connection.row_factory = sqlite3.Row
     return connection
 
 
-def _check(connection: sqlite3.Connection) -> None:
-    if (version := connection.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
-        raise BadInput(
-            "The store in --data-dir was written by a newer Shard Studio. Upgrade, or choose "
-            "another --data-dir."
-        )
-    if connection.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
+def _checked_version(connection: sqlite3.Connection) -> int:
+    """0 for a new file. Raises _Damaged."""
+    try:
+        [(version,)] = connection.execute("PRAGMA user_version")
+        [(verdict,)] = connection.execute("PRAGMA integrity_check(1)")
+        is_whole = verdict == "ok" and 0 <= version < _NO_VERSION
+        if is_whole and version <= VERSION:
+            with contextlib.closing(sqlite3.connect(":memory:")) as model:
+                model.executescript(_SCHEMA if version else "")
+                is_whole = _columns(connection) == _columns(model)
+    except UnicodeDecodeError:  # SQLite's complaint quotes the damage
+        is_whole = False
+    except sqlite3.DatabaseError as error:
+        if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF not in _DAMAGED:
+            raise
+        is_whole = False
+    if not is_whole:
         raise _Damaged
-    tables = connection.execute("SELECT count(*) FROM sqlite_master WHERE type = 'table'")
-    if tables.fetchone()[0] != (_SCHEMA.count("CREATE TABLE") if version else 0):
-        raise _Damaged
-    # A commit then outlives a killed process, and does not wait for the disk.
-    connection.executescript(
-        "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON;"
-    )
-    if not version:
-        connection.executescript(_SCHEMA)
+    return version
+
+
+def _columns(connection: sqlite3.Connection) -> set[tuple[str, str]]:
+    names = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c"
+    return set(connection.execute(f"{names} WHERE t.type = 'table' AND t.name NOT LIKE 'sqlite%'"))
 
 
 def _set_aside(path: Path) -> Path:

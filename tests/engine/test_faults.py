@@ -88,6 +88,14 @@ def test_a_killed_workers_pictures_are_made_once_with_their_seeds(engines, tmp_p
     assert list(map(difference, made, pictures(engine.submit(request)))) == [0] * 4
 
 
+def test_a_picture_whose_reload_is_killed_too_costs_no_other(engines):
+    engine = engines(1)
+    job, _ = denoising(engine, jobs.flux(steps=30, count=2))
+    os.kill(first := pids(engine)[0], signal.SIGKILL)
+    os.kill(wait_until(lambda: set(pids(engine)) - {first}).pop(), signal.SIGKILL)
+    assert ending(job).message.startswith("1 of 2 pictures could not be made")
+
+
 def test_a_long_job_stops_when_every_worker_dies_and_can_be_tried_again(engines, monkeypatch):
     engine, run, seeds = engines(1), Workers.run, []
 

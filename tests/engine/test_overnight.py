@@ -69,17 +69,37 @@ def test_a_wrong_value_is_refused_before_the_first_picture(engines, sweep, words
         engines().submit(Batch(jobs.flux(count=2), sweeps=(sweep,)))
 
 
+def test_a_sweep_may_not_switch_one_of_two_controlnets_off(engines, models, tmp_path):
+    other = shutil.copytree(models / "plain", tmp_path / "other")
+    controls = jobs.control(), jobs.control(controlnet=str(other))
+    batch = Batch(jobs.flux(controls=controls), sweeps=(Sweep("control_scale", (1.0, 0.0)),))
+    with pytest.raises(BadInput, match="leaves one of the two ControlNets out"):
+        engines().submit(batch)
+
+
+def test_sizes_that_do_not_fit_cost_only_their_own_pictures(engines):
+    sweeps = Sweep("steps", (2, 3, 4)), Sweep("size", ("2048x2048", "64x64"))
+    engine = engines(host=assumed([12 * 2**20], "vgpu"))
+    job = engine.submit(Batch(jobs.inpaint(model="demo-inpaint"), sweeps=sweeps))
+    assert jobs.ending(job).message.startswith(
+        "3 of 6 pictures could not be made. steps 2, size 2048"
+    )
+
+
 def test_a_folder_goes_on_past_a_bad_file_and_results_are_named_after_theirs(cli, tmp_path):
     photos, masks = tmp_path / "photos", tmp_path / "masks"
     photos.mkdir(), masks.mkdir()
-    for name, colour in (("a", "red"), ("b", "lime"), ("c\n d", "blue")):
+    for name, colour in (("20200101-120000", "red"), ("b", "lime"), ("c\n d", "blue")):
         Image.new("RGB", (80, 64), colour).save(photos / f"{name}.bmp")
         tiny.mask().resize((80, 64)).save(masks / f"{name}.png")
     Image.new("L", (80, 64)).save(masks / "b.png")
     flags = "--image", photos, "--mask", masks, "--steps", 2, "--seed", 3, "--out", tmp_path / "out"
     code, output, errors = cli("generate", "inpaint", *DEMO, *flags)
     made = sorted(map(Path, output.splitlines()))
-    assert [path.name for path in made] == ["a-inpaint-000-3.png", "c_ d-inpaint-002-3.png"]
+    assert [path.name for path in made] == [
+        "20200101_120000-inpaint-000-3.png",
+        "c_ d-inpaint-002-3.png",
+    ]
     assert [tuple(pixels(path)[0, 0]) for path in made] == [(255, 0, 0), (0, 0, 255)]
     assert (code, errors.count("Starting a worker")) == (2, 1)
     assert "error: 1 of 3 pictures could not be made. 'b.bmp': mask is empty" in errors
@@ -110,6 +130,8 @@ def test_from_finds_the_inputs_that_a_server_stored_and_tells_of_others(engines,
     [expected], [png] = pictures(engine.submit(request)), (tmp_path / "data").glob("*.png")
     flags = "generate", "inpaint", *DEMO, "--out", tmp_path / "out", "--from"
     assert difference(pixels(Path(cli(*flags, png)[1].strip())), expected) <= 1
+    wider = cli(*flags, png, "--outpaint-top", 16)[1].strip()
+    assert read_record(Path(wider))["outpaint"] == [8, 16, 0, 0]
     code, _, errors = cli(*flags, shutil.copy(png, tmp_path), "--image", mask)
     assert (code, "Give it with --mask" in errors) == (2, True)
     assert "'scene-mask.png' is not the file that" in errors

@@ -113,6 +113,10 @@ def test_a_visitor_stars_and_deletes_only_their_own(tmp_path, store):
     [
         lambda b: b"not a database" * 99,
         lambda b: b[:5000],
+        lambda b: b[:60] + b"\x7f" + b[61:],  # in its version
+        lambda b: b[:47] + b"\x7f" + b[48:],  # in that of SQLite's own format
+        lambda b: b.replace(b"CREATE TABLE jobs", b"CREATE \xff\xfeBLE jobs"),
+        lambda b: b.replace(b"notices TEXT", b"noticez TEXT"),
         lambda b: b[:4096] + bytes(len(b) - 4096),
     ],
 )
