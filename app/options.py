@@ -188,6 +188,8 @@ class Options:
         item = inside[0] if inside and isinstance(inside[0], int) else None
         if option.is_picture and (error["type"] == "missing" or error["input"] is None):
             return f"{label} is missing. Add {option.description}."
+        if error["type"] == "missing" and not inside:
+            return f"{label} is missing. Give it as {option.expected}."
         if option.is_list and error["type"] == "too_long":
             return f"There are {len(error['input'])} {label}. Use at most {option.most_items}."
         if (item is None or error["type"] == "missing") and (option.is_list or option.shown.parts):

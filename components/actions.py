@@ -15,9 +15,11 @@ new MutationObserver((changes) => {
 }).observe(element, { subtree: true, attributeFilter: ["data-subject"], attributeOldValue: true });
 element.addEventListener("click", (event) => {
   const button = event.target.closest("[data-action]");
-  const { action, subject, question } = button?.dataset ?? {};
+  const { action, subject, question, reveals } = button?.dataset ?? {};
   if (action === "cancel" && performance.now() - changed.get(button) < 400) return;
   if (action && (!question || confirm(question))) trigger("click", { action, subject });
+  const reveal = () => document.getElementById(reveals)?.scrollIntoView({ block: "nearest" });
+  if (reveals) setTimeout(reveal, 600);  // once the server has filled it
 });
 """
 _WHILE_VISIBLE = """

@@ -8,7 +8,7 @@ from typing import Any
 
 import gradio as gr
 
-from app.batches.sources import Many
+from app.batches.sources import Many, masks_among
 from app.batches.sweeps import MOST_SWEEPS, sweepable, title_of
 from app.engine.wording import counted
 from app.errors import BadInput
@@ -44,6 +44,8 @@ def lay_out(
                 form[values] = gr.Textbox(
                     label=f"Values {side}", placeholder="10, 20, 30", min_width=130
                 )
+            script = '(name, values) => name ? values : ""'
+            form[name].change(None, [form[name], form[values]], form[values], js=script)
     upload.upload(_opened, upload, [form["prompt"], form["prompt_list"], notice], **PRIVATE)
 
 
@@ -77,7 +79,14 @@ def sweeps_of(values: Form) -> list[str]:
 
 def _files(task: type[Request], form: Form, key: str, what: str) -> None:
     def add(paths: list[str] | None, before: tuple[Path, ...]) -> tuple[Path, ...]:
-        return tuple(dict.fromkeys([*before, *map(Path, paths or ())]))
+        added = list(map(Path, paths or ()))
+        # Two pictures may share a name, but a second mask of one name is a correction.
+        masks = before if key == "masks" else masks_among(before)
+        names = {file.name for file in added}
+        replaced = {file for file in masks if file.name in names} - set(added)
+        if replaced:
+            gr.Info(f"Replaced {counted(len(replaced), 'mask')} of the same name.")
+        return tuple(dict.fromkeys([*(file for file in before if file not in replaced), *added]))
 
     form[key] = gr.State(())
     make = functools.partial(gr.UploadButton, size="sm", min_width=130)

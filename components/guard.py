@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.engine import OWNER
@@ -36,7 +36,8 @@ _MAX_SESSIONS = 20_000
 
 class _Refused(Exception):
     def __init__(self, status: int, reason: str) -> None:
-        self.response = JSONResponse({"detail": reason, "error": reason}, status)
+        super().__init__(reason)
+        self.response: Response = JSONResponse({"detail": reason, "error": reason}, status)
 
 
 class Guard:
@@ -85,6 +86,8 @@ class Guard:
                 if uploading:
                     self._admit_upload(request, visitor, stack)
             except _Refused as refusal:
+                if uploading:  # the page shows this answer as it is
+                    refusal.response = PlainTextResponse(str(refusal), refusal.response.status_code)
                 return await refusal.response(scope, receive, send)
             return await self._app(scope, receive, reply)
 

@@ -55,7 +55,9 @@ class HistoryTab:
             action_list("history", polls=True),
             action_list("history-details"),
         )
-        with gr.Row(visible=False, elem_classes="sends") as self._actions:
+        with gr.Row(
+            visible=False, elem_id="history-actions", elem_classes="sends"
+        ) as self._actions:
             self.restore = gr.Button("Restore its settings", size="sm", variant="primary")
             self.sends = send_buttons("history")
         self._wire(tab)
@@ -155,7 +157,11 @@ def _cell(picture: Listed, is_chosen: bool) -> str:
         f'<img alt="{escape(picture.prompt)}" loading="lazy" src="{source}">'
         f"<span>{_date(picture.made)}</span>"
     )
-    look = {"class_": "thumbnail-item", "aria_pressed": str(is_chosen).lower()}
+    look = {
+        "class_": "thumbnail-item",
+        "aria_pressed": str(is_chosen).lower(),
+        "data_reveals": "history-actions",
+    }
     choose = button("choose", picture.name, content, title=picture.prompt or picture.name, **look)
     return f'<div class="cell">{choose}{_star(picture, "★")}</div>'
 

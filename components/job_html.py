@@ -8,6 +8,7 @@ from html import escape
 from PIL import Image
 
 from app.engine import OWNER
+from app.engine.faults import NOT_MADE
 from app.engine.summaries import Counts, Summary
 from app.engine.wording import counted, ending_text, progress_text
 from app.events import Progress, Queued
@@ -36,7 +37,8 @@ def progress_html(progress: Progress | Queued, pictures: int = 1, more: int = 0)
 
 
 def status_html(job: Summary, more: int) -> str:
-    notices = "".join(f'<p class="notice">{escape(text)}</p>' for text in job.notices)
+    news = (text for text in job.notices if text.removeprefix(NOT_MADE) not in job.row.message)
+    notices = "".join(f'<p class="notice">{escape(text)}</p>' for text in news)
     if job.progress:
         return progress_html(job.progress, job.row.pictures, more) + notices
     if job.state == "failed":
@@ -53,6 +55,7 @@ def queue_html(
     ended = [job for job in jobs if not job.is_open][:_MOST_ENDED]
     rows = "".join(_row(job, is_first=not n) for n, job in enumerate([*waiting, *ended]))
     rows = f'<ul class="jobs">{rows}</ul>' if rows else '<p class="hint">Your jobs appear here.</p>'
+    total = f": {counted(len(waiting), 'open job')}" if waiting else ""
     switch, notice = "", ""
     if visitor == OWNER:
         switch = button("resume", "", "Resume") if paused else button("pause", "", "Pause")
@@ -61,8 +64,8 @@ def queue_html(
     others = _everyone(counts) if visitor == OWNER else ""
     # Each part keeps its place, so that the list keeps its scroll position.
     return (
-        f'<div class="panel queue"><h2>Queue{switch}</h2><div>{notice}</div><div>{others}</div>'
-        f"{rows}</div>"
+        f'<div class="panel queue"><h2>Queue{total}{switch}</h2><div>{notice}</div>'
+        f"<div>{others}</div>{rows}</div>"
     )
 
 

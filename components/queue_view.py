@@ -23,6 +23,7 @@ from components.studio import PRIVATE, Form, Studio, error, explained, named, vi
 Updates = dict[Any, Any]  # by component
 _BUSY_SECONDS, _IDLE_SECONDS = 0.5, 1.0
 _WHOLE_SECONDS = 5  # answers can be lost or overtake each other, so all is sent again this often
+_DOUBLE_CLICK_SECONDS = 0.7
 _MOST_ENDED = 8
 
 
@@ -30,11 +31,13 @@ _MOST_ENDED = 8
 class _Page:
     """What belongs to one open page, by task. Handlers change it in place."""
 
-    refusals: dict[str, str] = field(default_factory=dict)
+    refusals: dict[str, tuple[str, float]] = field(default_factory=dict)  # each with its time
+    leading: dict[str, str | None] = field(default_factory=dict)  # the open job in the status line
     arriving: dict[str, Progress] = field(default_factory=dict)  # a job that is being checked
     chosen_jobs: dict[str, str] = field(default_factory=dict)  # picked in the list
     sent: dict[int, object] = field(default_factory=dict)  # by component, its value's hash
     sent_whole: float = 0.0
+    cancelled: float = 0.0
 
 
 class QueueView:
@@ -50,14 +53,19 @@ class QueueView:
         self._list = action_list("queue")
 
     def add_tab(self, task: str, results: Results, cancel: Any) -> None:
-        def stop(request: gr.Request) -> None:
-            jobs = self._engine.summaries(visitor_of(request), 0)
-            shown = _leading([job for job in jobs if job.row.task == task])
-            if job := shown and self._engine.find(shown.row.id):
+        def stop(page: _Page, request: gr.Request) -> None:
+            with self._sending:
+                if time.monotonic() < page.cancelled + _DOUBLE_CLICK_SECONDS:
+                    return
+                page.cancelled = time.monotonic()
+            jobs = self._engine.jobs(visitor_of(request))
+            own = (job for job in jobs if job.batch.request.kind == task and not job.outcome)
+            # A job that was accepted a moment ago may not be in the status line yet.
+            if job := next((job for job in own if page.leading.get(task) in (job.id, None)), None):
                 self._engine.cancel(job)
 
         self._results[task] = results
-        self._changes.append(cancel.click(stop, trigger_mode="multiple", **PRIVATE))
+        self._changes.append(cancel.click(stop, self._page, trigger_mode="multiple", **PRIVATE))
 
     def start_on(
         self, trigger: Any, task: str, form: Form, make_batch: Callable[[Form], Batch]
@@ -76,7 +84,7 @@ class QueueView:
                 batch = make_batch(named(form, data))
                 self._engine.submit(batch, visitor_of(request), previews=True, update=update)
             except StudioError as refusal:
-                page.refusals[task] = without_secrets(str(refusal))
+                page.refusals[task] = without_secrets(str(refusal)), time.time()
             finally:
                 page.arriving.pop(task, None)
 
@@ -111,6 +119,7 @@ class QueueView:
         if action == "retry":
             engine.retry(row.id, visitor)
             page.refusals.pop(row.task, None)
+            page.chosen_jobs.pop(row.task, None)
         elif (job := engine.find(row.id)) is None:
             raise error("That job has ended already.")
         elif action == "cancel":
@@ -130,10 +139,11 @@ class QueueView:
             self._list: job_html.queue_html(jobs, visitor, engine.paused, engine.counts()),
             self._timer: _BUSY_SECONDS if is_busy else _IDLE_SECONDS,
         }
+        deleted = engine.store.history.removed[visitor]
         for task, results in self._results.items():
             own = [job for job in jobs if job.row.task == task]
             values[results.status] = _status(page, task, own)
-            values[results.shown] = _shown(own, page.chosen_jobs.get(task))
+            values[results.shown] = _shown(own, page.chosen_jobs.get(task), deleted)
         return self._news(page, values)
 
     def _news(self, page: _Page, values: Mapping[Any, Any]) -> Any:
@@ -157,8 +167,10 @@ def _leading(jobs: Sequence[Summary]) -> Summary | None:
 
 
 def _status(page: _Page, task: str, jobs: Sequence[Summary]) -> str:
-    job, refusal = _leading(jobs), page.refusals.get(task)
-    text = job_html.refusal_html(refusal) if refusal else ""
+    job, (refusal, refused) = _leading(jobs), page.refusals.get(task, ("", 0.0))
+    page.leading[task] = job.row.id if job and job.is_open else None
+    is_current = refusal and all(other.row.accepted < refused for other in jobs)
+    text = job_html.refusal_html(refusal) if is_current else ""
     if job and job.is_open:
         return text + job_html.status_html(job, sum(other.is_open for other in jobs) - 1)
     if progress := page.arriving.get(task):
@@ -166,11 +178,10 @@ def _status(page: _Page, task: str, jobs: Sequence[Summary]) -> str:
     return text or (job_html.status_html(job, 0) if job else "")
 
 
-def _shown(jobs: Sequence[Summary], chosen: str | None) -> tuple[str, float] | None:
-    """The job whose pictures a tab shows, and when it saved the last of them."""
+def _shown(jobs: Sequence[Summary], chosen: str | None, deleted: int) -> tuple[Any, ...] | None:
+    """The id of the job whose pictures a tab shows, and then what changes when they do."""
     saved = {job.row.id: job.row.last_saved for job in jobs if job.row.last_saved}
     if not saved:
         return None
-    job_id = chosen if chosen in saved else max(saved, key=saved.__getitem__)
-    assert job_id is not None
-    return job_id, saved[job_id]
+    job_id = chosen if chosen and chosen in saved else max(saved, key=saved.__getitem__)
+    return job_id, saved[job_id], deleted

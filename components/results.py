@@ -48,25 +48,20 @@ class Results:
             buttons=["download", "fullscreen"],
         )
         self.status = gr.HTML(elem_id=f"{kind}-status")
-        self.shown = gr.State(None)  # the queue's view sets it to a job's id and a time
+        self.shown = gr.State(None)  # the queue's view sets it; it starts with a job's id
         self.chosen, self._befores = gr.State(None), gr.State({})  # by each picture's path
         with gr.Row(visible=False, elem_classes="sends") as send_row:
             self.sends = send_buttons(kind)
         self._gallery.select(_choose, self._befores, self.chosen, **PRIVATE)
         outputs = [self._gallery, self._befores, self.chosen, send_row]
-        on(
-            [self.shown.change],
-            self._show,
-            {"shown": self.shown},
-            outputs,
-            trigger_mode="always_last",
-        )
+        inputs = {"shown": self.shown, "listed": self._befores, "chosen": self.chosen}
+        on([self.shown.change], self._show, inputs, outputs, trigger_mode="always_last")
         if before:
             self._add_slider(kind)
 
     def _show(self, values: Form, request: gr.Request) -> Any:
         if not values["shown"]:
-            return gr.skip()
+            return gr.update(value=None, selected_index=None), {}, None, gr.update(visible=False)
         visitor, store, job_id = visitor_of(request), self._studio.engine.store, values["shown"][0]
         batch, folder = store.jobs.spec(job_id).batch, store.history.folder(visitor)
         latest = store.jobs.results(job_id)[-_MOST_SHOWN:]
@@ -75,10 +70,13 @@ class Results:
             (self._studio.files.publish(visitor, path), _caption(batch, result))
             for path, result in results.items()
         ]
+        # The view follows the newest picture, unless the user has picked an earlier one.
+        is_picked = values["chosen"] in list(values["listed"])[:-1] and values["chosen"] in results
+        chosen = values["chosen"] if is_picked else next(reversed(results), None)
         return (
-            gr.update(value=captioned, selected_index=len(results) - 1 if results else None),
+            gr.update(value=captioned, selected_index=chosen and list(results).index(chosen)),
             {path: self._before_of(batch, result) for path, result in results.items()},
-            next(reversed(results), None),
+            chosen,
             gr.update(visible=bool(results)),
         )
 

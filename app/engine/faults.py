@@ -10,6 +10,7 @@ from app.engine.processes import WorkerFailed
 from app.errors import BadInput, DoesNotFit, StudioError, without_secrets
 from app.events import Failed, Notice
 
+NOT_MADE = "Not made: "
 _log = logging.getLogger(__name__)
 _MOST_IN_A_ROW = 3  # then the fault is not with single pictures
 
@@ -69,7 +70,7 @@ def fail_pictures(job: Job, pictures: Sequence[int], failure: Failed) -> None:
     if batch.variants > 1:
         names = ", ".join(batch.labels(pictures[0]))
         failure = Failed(f"{names}: {failure.message}", failure.bad_input)
-        job.emit(Notice(f"Not made: {failure.message}"))
+        job.emit(Notice(NOT_MADE + failure.message))
     job.failures |= dict.fromkeys(pictures, failure)
 
 

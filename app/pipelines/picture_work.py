@@ -1,5 +1,6 @@
 """A pipeline's work on pictures, as functions that a helper process can run."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -7,10 +8,11 @@ from PIL import Image
 
 from app.batches.batch import Grid
 from app.checkpoints import Stack
+from app.errors import BadInput
 from app.imaging import control as maps
 from app.imaging import views
 from app.imaging.grid import grid
-from app.imaging.metadata import Record, write_draft
+from app.imaging.metadata import Record, read_record, write_draft
 from app.imaging.reading import Picture, read_picture
 from app.pipelines.pipeline import Pipeline
 from app.prepared import Prepared
@@ -57,8 +59,14 @@ def finish(
 
 
 def finish_grid(layout: Grid, files: dict[int, Path], draft: Path) -> bytes:
-    """``files`` has those of its pictures that were made, by number."""
+    """``files`` has those of its pictures that were made, by number.
+
+    It gets the settings of the first, so that History finds it with them.
+    """
+    record = None
+    with contextlib.suppress(BadInput):  # they were saved without any
+        record = read_record(files[min(files)]) | {"grid": True}
     cells = {place: files[number] for place, number in layout.cells.items() if number in files}
     image = grid(layout.columns, layout.rows, cells)
-    write_draft(image, draft, None)
+    write_draft(image, draft, record)
     return views.thumbnail(image)

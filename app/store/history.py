@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -72,6 +73,7 @@ class History:
         self._readings: LRUCache[str, _Reading] = LRUCache(10_000)
         self._lock = threading.Lock()
         self.version = 0  # grows whenever anyone's index changes
+        self.removed: Counter[str] = Counter()  # by visitor, how many pictures have gone
 
     def folder(self, visitor: str) -> Path:
         return self._data_dir if visitor == OWNER else self._data_dir / "visitors" / visitor
@@ -197,12 +199,13 @@ class History:
             sql = "DELETE FROM pictures WHERE visitor = ? AND name = ?"
             connection.executemany(sql, ((visitor, name) for name in names))
         self.version += 1
+        self.removed[visitor] += len(names)
 
 
 def _condition(visitor: str, query: Query) -> tuple[str, list[Any]]:
     tests: list[tuple[str, Any]] = [("visitor = ?", visitor)]
     words = list(dict.fromkeys(indexing.folded(query.text).split()))[:_MOST_WORDS]
-    tests += [("instr(words, ?)", word) for word in words]
+    tests += [("instr(words, ?)", word.removesuffix(".png")) for word in words]
     chosen = {"task": query.task, "model": query.model, "starred": query.starred}
     tests += [(f"{column} = ?", value) for column, value in chosen.items() if value]
     return " AND ".join(test for test, _ in tests), [value for _, value in tests]

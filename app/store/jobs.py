@@ -18,12 +18,17 @@ KEPT_DAYS = 7  # after it has ended
 State = Literal["open", "done", "failed", "cancelled"]
 _log = logging.getLogger(__name__)
 _PROMPT_LENGTH = 200
-_ROW = """
+_LAST_KEPT = """
+    FROM results WHERE job = id AND EXISTS (
+        SELECT 1 FROM pictures WHERE (pictures.visitor, name) = (jobs.visitor, results.name)
+    ) ORDER BY saved DESC LIMIT 1
+"""
+_ROW = f"""
     SELECT id, visitor, task, prompt, pictures, source, rank, accepted, state, ended, message,
         seconds, notices,
         (SELECT count(*) FROM results WHERE job = id AND picture < pictures) AS made,
-        (SELECT max(saved) FROM results WHERE job = id) AS last_saved,
-        (SELECT name FROM results WHERE job = id ORDER BY saved DESC LIMIT 1) AS last_name
+        (SELECT saved {_LAST_KEPT}) AS last_saved,
+        (SELECT name {_LAST_KEPT}) AS last_name
     FROM jobs
 """
 
@@ -44,7 +49,7 @@ class JobRow:
     seconds: float
     notices: list[str]
     made: int
-    last_saved: float | None
+    last_saved: float | None  # of its latest picture that is still in History
     last_name: str | None
 
 

@@ -43,9 +43,12 @@ def test_every_generate_is_a_job_in_a_second_tab_and_after_a_reload(page, studio
     field(page, "Prompt").fill("twice")
     page.locator("#flux-generate").dblclick()
     expect(job(page, "twice")).to_have_count(2)
-    for left in (1, 0):
-        act(page, "twice", "Cancel")
-        expect(listed).to_have_count(3 + left)
+    act(page, "twice", "Cancel")
+    expect(listed).to_have_count(4)
+    act(page, "twice", "To front")
+    expect(listed.first).to_have_text("twice")
+    page.locator("#flux-cancel").dblclick()  # which is for one job
+    expect(listed).to_have_text(prompts)
 
     other = page.context.new_page()
     other.goto(studio.address)
@@ -74,6 +77,36 @@ def test_every_generate_is_a_job_in_a_second_tab_and_after_a_reload(page, studio
     expect(shown).to_be_visible()
     assert job(page, "blue 3").locator("img").evaluate("image => image.naturalWidth") == 64
 
+    press(page, "History", "tab")
+    field(page, "Search").fill(made["blue 3"].name)
+    expect(page.locator("#history .total")).to_have_text("1 picture")
+    page.locator("#history .thumbnail-item").click()
+    page.once("dialog", lambda dialog: dialog.accept())
+    press(page, "Delete")
+    expect(job(page, "blue 3").locator("img")).to_have_count(0)
+    press(page, "Flux ControlNet", "tab")
+    expect(shown).not_to_have_attribute("src", re.compile(made["blue 3"].name))
+
+
+def test_a_picked_picture_stays_in_view_while_its_job_goes_on(page):
+    strip, shown = page.locator("#flux-result .thumbnail-item"), page.locator("#flux-result img")
+    press(page, "Size and sampling")
+    field(page, "Seed").fill("7000")
+    press(page, "Batch")
+    slide(page, "Count", 64)
+    press(page, "Generate")
+    expect(strip.nth(1).locator("img")).to_have_attribute("src", re.compile(r"-70\d\d\.png"))
+    press(page, "Pause")
+    expect(page.locator("#flux-status")).to_contain_text("Paused by the owner")
+    page.wait_for_timeout(1000)  # for the last picture to be listed
+    strip.first.click()
+    picked, listed = strip.first.locator("img").get_attribute("src"), strip.count()
+    press(page, "Resume")
+    expect(strip.nth(listed)).to_be_attached()
+    press(page, "Cancel")
+    expect(page.locator("#flux-status")).to_contain_text("Cancelled. Finished pictures are kept.")
+    expect(shown.first).to_have_attribute("src", picked)
+
 
 def test_a_folder_with_a_sweep_then_one_of_its_pictures_restored_and_repeated(
     page, studio, tmp_path
@@ -93,11 +126,13 @@ def test_a_folder_with_a_sweep_then_one_of_its_pictures_restored_and_repeated(
     )
     press(page, "Generate")
     expect(page.locator("#inpaint-status")).to_contain_text("no mask for 'harbour.jpg'")
-    mask.save(tmp_path / "harbour-mask.png")
-    page.locator("#inpaint-files input[type=file]").first.set_input_files(
-        tmp_path / "harbour-mask.png"
-    )
-    expect(page.locator("#inpaint-batch")).to_contain_text("4 files")
+    for version in (Image.new("L", mask.size), mask):  # an empty mask, and then its correction
+        version.save(tmp_path / "harbour-mask.png")
+        with page.expect_file_chooser() as chooser:
+            press(page, "Add pictures")
+        chooser.value.set_files(tmp_path / "harbour-mask.png")
+        expect(page.locator("#inpaint-batch")).to_contain_text("4 files")
+    expect(page.locator(".toast-wrap")).to_contain_text("Replaced 1 mask")
     made = generate(page, studio, "inpaint", count=6)
     assert sorted(re.sub(r"-\d+\.png", "", path.name) for path in made) == [
         f"{name}-inpaint-{ending}"
@@ -107,6 +142,8 @@ def test_a_folder_with_a_sweep_then_one_of_its_pictures_restored_and_repeated(
 
     original = next(path for path in made if path.name.startswith("hill-inpaint-003"))
     press(page, "History", "tab")
+    field(page, "Search").fill("overnight")
+    expect(page.locator("#history .total")).to_have_text("6 pictures")
     field(page, "Search").fill("hill-inpaint-003")
     expect(page.locator("#history .total")).to_have_text("1 picture")
     page.locator("#history .thumbnail-item").click()

@@ -137,6 +137,7 @@ def test_a_wrong_type_gets_a_message_that_names_the_argument(visitors):
         ("flux_controlnet", {"prompt": 5}, "prompt is 5"),
         ("flux_controlnet", {"steps": "many"}, "steps is 'many'"),
         ("restyle", {"image": SCENE, "amount": 2}, "amount is 2"),
+        ("job", {"id": ""}, "^id is missing"),
         ("plan", {"assume_link": "pcie4"}, "Give assume_gpus too"),
         ("plan", {"assume_gpus": "2x3090", "assume_link": "usb"}, "'usb' is unknown. Use pcie3"),
         ("plan", {"assume_gpus": 2}, "assume gpus is 2"),
