@@ -63,6 +63,11 @@ class FairQueue(Generic[Item]):
         self._visitors.remove(job.visitor)
         self._visitors.append(job.visitor)
 
+    def give_turn_back(self, job: Item) -> None:
+        """For a picture that is to be tried again. It need not wait for a whole round."""
+        self._visitors.remove(job.visitor)
+        self._visitors.insert(0, job.visitor)
+
     def ahead(self, job: Item, picture: int = 0) -> Iterator[tuple[Item, int]]:
         """Each job with how many of its pictures start before one of this job's waiting ones.
 

@@ -295,6 +295,7 @@ class Scheduler:
                 return
             if may_retry:
                 job.pending.appendleft(index)
+                self.queue.give_turn_back(job)
             else:
                 self._give_up(job, index, error)
 

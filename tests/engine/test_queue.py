@@ -67,6 +67,12 @@ def test_a_job_at_the_front_goes_before_its_visitors_others_and_nobody_elses():
     assert list(served(queue)) == [other, second, first]
 
 
+def test_a_picture_that_is_tried_again_keeps_its_turn():
+    queue = queue_of(("a", "flux", 2), ("b", "flux", 1), ("c", "flux", 1))
+    queue.give_turn_back(next(served(queue)))
+    assert "".join(job.visitor for job in served(queue)) == "abc"
+
+
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.just("flux"), st.integers(1, 5)), min_size=1))
 def test_what_is_said_to_be_ahead_of_a_job_is_what_starts_before_it(waiting):
     queue = queue_of(*waiting)
