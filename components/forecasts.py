@@ -62,7 +62,10 @@ class Forecasts:
 
 def question_of(studio: Studio, tab: TaskTab, sizing: Form) -> Question:
     """Outlines stand in for the pictures, so that a large photo does not slow the forecast."""
-    values = {key: outline(studio, v) if isinstance(v, Path) else v for key, v in sizing.items()}
+    values = {
+        key: outline(studio.engine.pool, v) if isinstance(v, Path) else v
+        for key, v in sizing.items()
+    }
     return Question(tab.kind, tab.request_fields(values) | tab.sizing_prompts(values))
 
 

@@ -39,7 +39,7 @@ def picture_box(studio: Studio, label: str, hint: str, elem_id: str, height: int
         if path is None:  # it was cleared meanwhile
             return gr.skip()
         try:
-            outline(studio, path)
+            outline(studio.engine.pool, path)
             return _converted(studio, visitor_of(request), path) or gr.skip()
         except StudioError as cause:
             gr.Warning(escape(str(cause), quote=False))
@@ -63,9 +63,9 @@ def _converted(studio: Studio, visitor: str, path: Path) -> str | None:
     return None
 
 
-def outline(studio: Studio, path: Path) -> Image.Image:
+def outline(pool: PicturePool, path: Path) -> Image.Image:
     """A small blank picture of the same shape, which is all that a forecast needs of a photo."""
-    width, height = _upright_size(studio.engine.pool, path)
+    width, height = _upright_size(pool, path)
     ratio = Fraction(min(width, height), max(width, height)).limit_denominator(_OUTLINE_SIDE)
     short, long = (ratio or Fraction(1, _OUTLINE_SIDE)).as_integer_ratio()
     return Image.new("RGB", (short, long) if width < height else (long, short))

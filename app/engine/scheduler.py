@@ -147,7 +147,9 @@ class Scheduler:
             return
         except Exception as error:
             with self._changed:
-                if job.outcome or faults.may_try_again(job, index, error, self._fleet, None):
+                if index not in job.pending:  # it was cancelled or given up meanwhile
+                    return
+                if faults.may_try_again(job, index, error, self._fleet, None):
                     return
                 if faults.is_loss(error) or isinstance(error, DoesNotFit):
                     self.queue.served(job)
