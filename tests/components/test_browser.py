@@ -11,7 +11,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 from playwright.sync_api import expect
 
 from app import settings
-from app.imaging.metadata import read_record
+from app.imaging.metadata import read_record, write_png
 from app.settings import ASSETS
 from tests.checkpoints import hollow
 from tests.components.serving import Server
@@ -121,6 +121,8 @@ def test_a_first_prompt_needs_no_picture_and_pictures_can_come_and_go(page, stud
     upload(page, "top", redrawn)
     expect(page.locator("#flux-init img")).to_be_visible()
     page.locator("#flux-init").get_by_label("Remove Image").click()
+    elsewhere = read_record(redrawn) | {"inputs": {"init_image": "0" * 32}}
+    upload(page, "top", write_png(Image.open(redrawn), tmp_path / "elsewhere.png", elsewhere))
     expect(notice).to_contain_text("were used with an init image")
     upload(page, "flux-init", SHAPES)
     expect(notice).to_be_hidden()
