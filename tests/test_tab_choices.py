@@ -164,7 +164,8 @@ def test_auto_is_kept_on_virtual_gpus_where_the_page_starts_with_stages(tmp_path
     class Started(Exception):
         pass
 
-    def engine(chosen, host):
+    def engine(chosen, host, store):
+        store.close()
         raise Started(chosen)
 
     def page():

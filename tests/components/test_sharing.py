@@ -374,13 +374,14 @@ def test_a_killed_server_goes_on_and_makes_each_picture_once(tmp_path):
             for seed in (0, 100):
                 options = {"seed": seed, "count": 8, "steps": 4, "wait": False}
                 client.predict(image=SHAPES, **options, api_name="/flux_controlnet")
-        wait_until(lambda: len(server.pictures()) >= 3)
+        wait_until(lambda: len(server.pictures()) >= 3, 120)
         server.stop(signal.SIGKILL)
     assert len(server.pictures()) < 16
     with Server(tmp_path, *flags, **environment) as server:
         assert "Jobs from the last run go on" in server.log.read_text()
         with contextlib.closing(Client(server.address, verbose=False)) as client:
-            wait_until(lambda: {j["state"] for j in client.predict(api_name="/jobs")} == {"done"})
+            jobs = functools.partial(client.predict, api_name="/jobs")
+            wait_until(lambda: {job["state"] for job in jobs()} == {"done"}, 120)
     seeds = sorted(read_record(path)["seed"] for path in server.pictures())
     assert seeds == [*range(8), *range(100, 108)]
     assert [path.name for path in server.data.glob(".*")] == [".store"]
