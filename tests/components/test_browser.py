@@ -35,6 +35,8 @@ def press(page, name, role="button"):
     page.get_by_role(role, name=re.compile(rf"^{re.escape(name)}\W*$")).locator(
         "visible=true"
     ).first.click()
+    # Gradio resets the fields of a fold or tab just before it first paints them.
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
 
 
 def choose(page, label, option):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from app.engine import OWNER, fleet
 from app.engine.fair_queue import PATIENCE, FairQueue
 from app.errors import BadInput
-from app.events import Cancelled
+from app.events import Cancelled, Queued
 from app.planning import assumed
 from app.requests import Lora
 from app.settings import Hardware, Limits
@@ -173,6 +173,8 @@ def test_a_waiting_job_knows_its_place_and_can_be_cancelled(engines):
     first = engine.submit(jobs.flux(steps=150), "a")
     jobs.wait_until(lambda: first.running)
     second, third = engine.submit(jobs.flux(), "b"), engine.submit(jobs.flux(), "b")
+    # The next job in line says "Preparing" while it is planned.
+    jobs.wait_until(lambda: second.placed and isinstance(engine.progress(second), Queued))
     places = [engine.progress(job) for job in (second, third)]
     assert [place.position for place in places] == [1, 2]
     assert 0 < places[0].wait_seconds < places[1].wait_seconds
