@@ -36,8 +36,12 @@ _MAX_SESSIONS = 20_000
 
 class _Refused(Exception):
     def __init__(self, status: int, reason: str) -> None:
-        super().__init__(reason)
-        self.response: Response = JSONResponse({"detail": reason, "error": reason}, status)
+        self._status, self._reason = status, reason
+
+    def response(self, uploading: bool) -> Response:
+        if uploading:  # the page shows this answer as it is
+            return PlainTextResponse(self._reason, self._status)
+        return JSONResponse({"detail": self._reason, "error": self._reason}, self._status)
 
 
 class Guard:
@@ -86,9 +90,7 @@ class Guard:
                 if uploading:
                     self._admit_upload(request, visitor, stack)
             except _Refused as refusal:
-                if uploading:  # the page shows this answer as it is
-                    refusal.response = PlainTextResponse(str(refusal), refusal.response.status_code)
-                return await refusal.response(scope, receive, send)
+                return await refusal.response(uploading)(scope, receive, send)
             return await self._app(scope, receive, reply)
 
     def _admit_upload(self, request: Request, visitor: str, stack: contextlib.ExitStack) -> None:
