@@ -128,7 +128,6 @@ def _now() -> str:
 def _stem(source: Path) -> str:
     """A path is printed on a line of its own, so it gets no control character."""
     stem = re.sub("[\0-\x1f\x7f-\x9f\ud800-\udfff]", "_", source.stem).lstrip(".")
-    stem = re.sub(
-        r"^(\d{8})-(?=\d{6})", r"\1_", stem
-    )  # History would take it for the result's time
+    # History would take a leading date and time for the result's own.
+    stem = re.sub(r"^(\d{8})-(?=\d{6})", r"\1_", stem)
     return stem.encode()[:_LONGEST_STEM].decode(errors="ignore")
