@@ -1,23 +1,37 @@
-"""What routing adds to a step on one device.
+"""What routing adds to a picture, in Python.
 
-The difference between two whole runs drowns in noise, so this times the hooks themselves.
+The difference between two whole runs drowns in noise, so this times the hooks themselves. The
+bridge's cost is that of one small operation, times the number of operations that it sees.
 """
 
+import functools
 import threading
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
 
 from app.checkpoints import synthetic
 from app.commands.timed_rows import task_for
 from app.planning import assumed
 from app.protocol import Baseline
-from app.routing import route
+from app.routing import bridge_devices, route
 from app.routing.model import Router
 from app.worker.baselines import StockPipeline
 from app.worker.service import Channel
 
 spent_seconds: list[float] = []
+
+
+class Counter(TorchFunctionMode):
+    operations = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operations += 1
+        return func(*args, **(kwargs or {}))
 
 
 def timed(hook: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,10 +44,20 @@ def timed(hook: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def bridge_seconds_per_operation() -> float:
+    one, count = torch.ones(1), 20_000
+    measure = functools.partial(timeit.repeat, lambda: one + one, number=count)
+    with bridge_devices():
+        bridged = min(measure())
+    return (bridged - min(measure())) / count
+
+
 def main() -> None:
-    for name in ("_enter", "_leave"):
+    for name in ("enter", "leave", "read"):
         setattr(Router, name, timed(getattr(Router, name)))
     channel = Channel(lambda _: None, threading.Event())
+    each_seconds = bridge_seconds_per_operation()
+    print(f"The bridge adds {each_seconds * 1e6:.1f} microseconds to an operation")
     for kind in ("flux", "inpaint"):
         for title, stack in (
             ("demo", synthetic.demo(kind)),
@@ -43,12 +67,16 @@ def main() -> None:
             stock = StockPipeline(Baseline("one-device", stack, assumed([2**32], "cpu"), dtypes))
             stock.start(channel)
             route(stock.pipes.drawing(task_for(stack).inputs))
-            stock.run(task_for(stack), channel)
+            counter = Counter()
+            with counter:
+                stock.run(task_for(stack), channel)
             spent_seconds.clear()
             spans = [stock.run(task_for(stack), channel).denoising_span for _ in range(5)]
-            share = sum(spent_seconds) / sum(end - start for start, end in spans)
+            seconds = sum(end - start for start, end in spans)
             print(
-                f"{kind}, {title} model: all hooks of a picture take {share:.2%} of its denoising"
+                f"{kind}, {title} model: of a picture's denoising time, the hooks take "
+                f"{sum(spent_seconds) / seconds:.2%}, and the bridge would take "
+                f"{len(spans) * counter.operations * each_seconds / seconds:.2%}"
             )
 
 

@@ -3,8 +3,10 @@
 This package needs only torch, and imports itself relatively, so it works when copied alone.
 """
 
-from .layout import RoutingError, runs_on
+from .bridge import bridge_devices
+from .errors import RoutingError, RoutingWarning
 from .links import CorruptLinkWarning, link_is_sound
+from .offloading import runs_on
 from .pipeline import route, unroute
 from .table import Placement, placement
 
@@ -12,6 +14,8 @@ __all__ = [
     "CorruptLinkWarning",
     "Placement",
     "RoutingError",
+    "RoutingWarning",
+    "bridge_devices",
     "link_is_sound",
     "placement",
     "route",

@@ -1,37 +1,53 @@
 """What routing remembers while a pipeline or a model is being called, per thread."""
 
 import contextlib
+import inspect
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
-from .links import transfer
+from .links import any_link_is_corrupt, transfer
 
 
-@dataclass
+@dataclass(eq=False)
+class Owner:
+    """A routed pipeline, as its models see it."""
+
+    via_host: bool = False
+    strict: bool = False
+
+
 class Call:
     """One call of a model. It copies a tensor to a given device at most once."""
 
-    via_host: bool = False
-    caller_device: torch.device | None = None
-    # Weak, so that a copy is freed together with its original.
-    copies: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
-    # Where the first of several ControlNets left its residuals.
-    sum_devices: Any = None
-    gather_residuals: bool = False
+    def __init__(self, via_host: bool, router: Any = None) -> None:
+        self.via_host, self.router = via_host, router
+        self.caller_device: torch.device | None = None
+        self.copies: Any = None
+        # Where the first of several ControlNets left its residuals.
+        self.sum_devices: Any = None
+        self.gather_residuals = False
+        self.bridge: Any = None  # if this call opened one
 
     def send(self, value: Any, device: torch.device) -> Any:
         """Return ``value`` with every tensor in it on ``device``."""
         return map_tensors(lambda tensor: self._send_tensor(tensor, device), value)
 
+    def shared_copies(self) -> Any:
+        if self.copies is None:
+            # Weak, so that a copy is freed together with its original.
+            self.copies = torch.utils.weak.WeakIdKeyDictionary()
+        return self.copies
+
     def _send_tensor(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         if tensor.device == device:
             return tensor
-        copies = self.copies.setdefault(tensor, {})
+        if torch.compiler.is_dynamo_compiling():  # which can neither test a link nor keep a copy
+            return (tensor.cpu() if self.via_host or any_link_is_corrupt() else tensor).to(device)
+        copies = self.shared_copies().setdefault(tensor, {})
         key = device, _version(tensor)
         # A version that has moved on means that one side was changed in place.
         if key not in copies or _version(copies[key]):
@@ -41,7 +57,10 @@ class Call:
 
 class _State(threading.local):
     def __init__(self) -> None:
-        self.home: torch.device | None = None  # set while a routed pipeline is running
+        # These three are set while a routed pipeline is running.
+        self.owner: Owner | None = None
+        self.home: torch.device | None = None
+        self.whole_call: Call | None = None  # for copies that must last from step to step
         self.calls: list[Call] = []
 
 
@@ -49,13 +68,26 @@ state = _State()
 
 
 @contextlib.contextmanager
-def pipeline_call(home: torch.device) -> Iterator[None]:
-    outer = state.home, state.calls
-    state.home, state.calls = home, []
+def pipeline_call(owner: Owner, home: torch.device) -> Iterator[None]:
+    outer = dict(vars(state))
+    state.owner, state.home, state.whole_call, state.calls = owner, home, Call(owner.via_host), []
     try:
         yield
     finally:
-        state.home, state.calls = outer
+        vars(state).update(outer)
+
+
+def calling_pipeline_device() -> torch.device | None:
+    """The device of the pipeline whose method is running, if any. Only the stack shows one that
+    shares a model with a routed pipeline, and is not routed itself.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__", "").startswith("diffusers.pipelines."):
+            caller: Any = frame.f_locals.get("self")
+            if hasattr(type(caller), "_execution_device"):
+                return caller._execution_device
+    return None
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:

@@ -41,6 +41,10 @@ def check_links(devices: Iterable[torch.device]) -> None:
         link_is_sound(source, target)
 
 
+def any_link_is_corrupt() -> bool:
+    return not all(_verdicts.values())
+
+
 def transfer(tensor: torch.Tensor, target: torch.device, via_host: bool) -> torch.Tensor:
     between_gpus = not tensor.is_cpu and target.type != "cpu"
     if between_gpus and (via_host or not link_is_sound(tensor.device, target)):

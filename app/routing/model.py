@@ -2,210 +2,179 @@
 
 import functools
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from . import accelerate_hooks
-from .calls import Call, all_on, first_device, map_tensors, state
-from .layout import Layout
-from .seams import SEAMS
-from .wiring import Wiring, for_class
+from . import accelerate_hooks, caches, entries
+from .bridge import Bridge
+from .calls import (
+    Call,
+    Owner,
+    all_on,
+    calling_pipeline_device,
+    first_device,
+    map_tensors,
+    state,
+)
+from .components import Role
+from .errors import RoutingError
+from .layout import Layout, own_tensors
+from .probes import Probe, probes_of
+from .seams import send_joined
+from .versions import uncompiled
+from .wiring import Wiring
 
-Role = Literal["model", "text encoder", "controlnet", "controlnet sum"]
-_ATTRIBUTE = "_router"
-_ENTRY_METHODS = ("encode", "decode")
-_rewiring = threading.Lock()
-
-
-@dataclass(eq=False)
-class Owner:
-    """A routed pipeline, as its models see it."""
-
-    home: torch.device
-    via_host: bool
+_rewiring = threading.RLock()
 
 
 class Router:
+    """It holds no module, so a model that its pipeline drops is freed at once.
+
+    ``torch.compile`` traces the hooks, and with ``fullgraph=True`` allows no break in them. What
+    it cannot trace is therefore skipped while it does.
+    """
+
+    layout: Layout
+
     def __init__(self, model: nn.Module, name: str, role: Role) -> None:
-        self.model, self.name, self.role = model, name, role
+        self.name, self.role = name, role
         self.owners: list[Owner] = []
-        self.layout = Layout(model, name)
         self._inner: list[RemovableHandle] = []
-        self._probes: list[Callable[[], bool]] = []
+        self._probes: list[Probe] | None = None  # until it is wired
         self._input_device: torch.device | None = None
-        # Each net of a multi-ControlNet has a router of its own.
-        self._set_aside = [] if role == "controlnet sum" else accelerate_hooks.set_aside(model)
         self._outer = [
-            model.register_forward_pre_hook(self._enter, with_kwargs=True),
-            model.register_forward_hook(self._leave, always_call=True),
+            model.register_forward_pre_hook(self.enter, with_kwargs=True),
+            model.register_forward_hook(self.leave, always_call=True),
         ]
-        entries = [method for method in _ENTRY_METHODS if hasattr(model, method)]
-        wrappers: dict[str, Callable[..., Any]] = dict.fromkeys(entries, self._entry_method)
-        if role == "text encoder":
-            wrappers["to"] = self._to
-        self._shadowed = {name: vars(model).get(name) for name in wrappers}
-        for method, wrapper in wrappers.items():
-            original = getattr(model, method)
-            vars(model)[method] = functools.wraps(original)(functools.partial(wrapper, original))
-        vars(model)[_ATTRIBUTE] = self
-        self._class = type(model)
-        if entries and hasattr(self._class, "device"):
-            model.__class__ = _at_home(cast(Any, self._class))
-        self.rewire()
+        vars(model)[entries.ROUTER] = self
+        entries.install(model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model is wired at its first call, as weak references cannot be copied."""
+        return vars(self) | {"layout": None, "_probes": None}
 
     @staticmethod
     def of(model: nn.Module) -> "Router | None":
-        return vars(model).get(_ATTRIBUTE)
+        return vars(model).get(entries.ROUTER)
 
-    def release(self, owner: Owner) -> None:
+    def release(self, model: nn.Module, owner: Owner) -> None:
         """Remove every trace once no routed pipeline uses the model."""
         self.owners.remove(owner)
         if self.owners:
             return
         for handle in (*self._outer, *self._inner):
             handle.remove()
-        for name, shadowed in {**self._shadowed, _ATTRIBUTE: None}.items():
-            del vars(self.model)[name]
-            if shadowed is not None:
-                vars(self.model)[name] = shadowed
-        self.model.__class__ = self._class
-        accelerate_hooks.put_back(self._set_aside)
+        del vars(model)[entries.ROUTER]
+        entries.remove(model)
+        accelerate_hooks.put_back(model)
 
-    def refresh(self) -> None:
+    def refresh(self, model: nn.Module) -> None:
         """A LoRA replaces modules, and ``.to()`` moves them, without telling anyone."""
         with _rewiring:
-            if not all(holds() for holds in self._probes):
-                self.rewire()
+            if not self._probes_hold():
+                self.read(model)
 
-    def rewire(self) -> None:
-        if self.role == "controlnet sum":
-            return
-        self.layout = Layout(self.model, self.name)
-        wiring = Wiring(self.layout)
-        wiring.visit(self.model)
+    def _probes_hold(self) -> bool:
+        return self._probes is not None and all(holds() for holds in self._probes)
+
+    def read(self, model: nn.Module) -> None:
+        """Read the whole placement, and wire the model for it."""
+        with _rewiring:
+            layout = Layout(model, self.name)
+            accelerate_hooks.set_aside(model, layout.is_split)
+            if self._probes_hold() and layout == self.layout:
+                return
+            wiring = Wiring(layout)
+            if self.role != "controlnet sum":  # each of its nets has a router of its own
+                wiring.visit(model)
+            self.layout, self._probes = layout, probes_of(model, wiring)
+            self._hook_modules(model, wiring)
+
+    def _hook_modules(self, model: nn.Module, wiring: Wiring) -> None:
         for handle in self._inner:
             handle.remove()
-        self._probes = _probes(self.model, wiring)
-        self._input_device = wiring.inputs.pop(self.model, None)
+        self._input_device = wiring.inputs.pop(model, None)
         self._inner = []
         for module in dict.fromkeys([*wiring.inputs, *wiring.flowing]):
-            if module is not self.model:
+            if module is not model:
                 hook = functools.partial(self._move_inputs, wiring.inputs.get(module))
                 self._inner.append(module.register_forward_pre_hook(hook, with_kwargs=True))
         for targets, always in ((wiring.outputs, True), (wiring.gathered, False)):
             for module, device in targets.items():
                 move = functools.partial(self._move_outputs, device, always)
                 self._inner.append(module.register_forward_hook(move))
+        for layer, path in self.layout.emptied.items():
+            refuse = functools.partial(_refuse_if_empty, path)
+            self._inner.append(layer.register_forward_pre_hook(refuse))
 
     def _new_call(self) -> Call:
-        return Call(via_host=any(owner.via_host for owner in self.owners))
+        return Call(any(owner.via_host for owner in self.owners), self)
 
     def _call(self) -> Call:
         return state.calls[-1] if state.calls else self._new_call()
 
-    @torch.compiler.disable
-    def _enter(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def enter(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         call = self._new_call()
         call.caller_device = first_device((args, kwargs))
-        if state.calls:
-            call.copies = state.calls[-1].copies
         state.calls.append(call)
-        self.refresh()
+        if not torch.compiler.is_dynamo_compiling():
+            kwargs = self._begin(model, kwargs, call)
         return self._move_inputs(self._input_device, model, args, kwargs)
 
-    @torch.compiler.disable
-    def _leave(self, model: nn.Module, args: Any, output: Any) -> Any:
-        if not state.calls:
+    @uncompiled
+    def _begin(self, model: nn.Module, kwargs: dict[str, Any], call: Call) -> dict[str, Any]:
+        self.refresh(model)
+        if len(state.calls) > 1:
+            call.copies = state.calls[-2].shared_copies()
+        if state.home is None:  # a routed pipeline sees to both itself
+            if self.role == "text encoder":
+                call.caller_device = calling_pipeline_device() or call.caller_device
+            if self.layout.is_split and not all(owner.strict for owner in self.owners):
+                call.bridge = Bridge(call.via_host).__enter__()
+        return caches.prepare(self.layout, model, kwargs, call)
+
+    def leave(self, model: nn.Module, args: Any, output: Any) -> Any:
+        if not state.calls or state.calls[-1].router is not self:
             return output  # an earlier hook raised before ours ran
         call = state.calls.pop()
+        if call.bridge is not None:
+            call.bridge.__exit__(None, None, None)
         if self.role == "controlnet" and state.calls:
-            return _meet_earlier_residuals(state.calls[-1], output)
+            summing = state.calls[-1]
+            if summing.router.role == "controlnet sum":
+                return _meet_earlier_residuals(summing, output)
         if self.role.startswith("controlnet") and state.home is not None:
             return output  # the routed denoiser fetches each residual to where it is added
         # A pipeline hands token ids to the encoder's own device, so they do not show the caller's.
-        if self.role == "text encoder":
-            return call.send(output, state.home or self.owners[-1].home)
-        return call.send(output, call.caller_device) if call.caller_device else output
+        if self.role == "text encoder" and state.home is not None:
+            return call.send(output, state.home)
+        return output if call.caller_device is None else call.send(output, call.caller_device)
 
-    def _entry_method(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        output = None
-        try:
-            args, kwargs = self._enter(self.model, args, kwargs)
-            output = method(*args, **kwargs)
-        finally:
-            output = self._leave(self.model, args, output)
-        return output
-
-    @torch.compiler.disable
     def _move_inputs(
         self, device: torch.device | None, module: nn.Module, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         if device is not None and all_on((args, kwargs), device):
             return args, kwargs
         call = self._call()
-        if seam := for_class(SEAMS, module):
-            kwargs = dict(kwargs)
-            seam(self.layout, module, kwargs, call)
+        kwargs = send_joined(self.layout, module, kwargs, call)
         return (args, kwargs) if device is None else call.send((args, kwargs), device)
 
-    @torch.compiler.disable
     def _move_outputs(
         self, device: torch.device, always: bool, module: nn.Module, args: Any, output: Any
     ) -> Any:
         call = self._call()
         return call.send(output, device) if always or call.gather_residuals else output
 
-    def _to(self, to: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """After loading a LoRA, diffusers gathers the encoder on its first device by this call."""
-        model: Any = self.model
-        if args or kwargs != {"device": model.device, "dtype": model.dtype}:
-            return to(*args, **kwargs)
-        for layer in model.modules():
-            if hasattr(layer, "base_layer"):
-                weight = layer.get_base_layer().weight
-                layer.to(weight.device, weight.dtype)
-        return model
 
-
-@functools.cache
-def _at_home(base: Any) -> Any:
-    """A VAE class whose ``device`` is home while a routed pipeline runs.
-
-    Some pipelines copy latents to that device themselves, over a link that may be corrupt.
-    """
-    device = property(lambda vae: state.home or base.device.fget(vae))
-    return type(base)(base.__name__, (base,), {"__module__": base.__module__, "device": device})
-
-
-def _probes(model: nn.Module, wiring: Wiring) -> list[Callable[[], bool]]:
-    """Cheap checks that each wired module is still in the model and still on its device."""
-    probes: list[Callable[[], bool]] = []
-    for path, module in model.named_modules():
-        if module not in wiring.inputs:
-            continue
-        if path:
-            parent, _, name = path.rpartition(".")
-            siblings = model.get_submodule(parent)._modules
-            probes.append(functools.partial(_is_entry, siblings, name, module))
-        for layer in module.modules():
-            weight = layer._parameters.get("weight")
-            if weight is not None and weight.device == wiring.inputs[module]:  # not offloaded
-                probes.append(functools.partial(_weight_is_on, layer, weight.device))
-                break
-    return probes
-
-
-def _is_entry(modules: dict[str, Any], name: str, module: nn.Module) -> bool:
-    return modules.get(name) is module
-
-
-def _weight_is_on(layer: nn.Module, device: torch.device) -> bool:
-    return layer.weight.device == device
+def _refuse_if_empty(path: str, layer: nn.Module, args: Any) -> None:
+    if any(tensor.is_meta for tensor in own_tensors(layer)):
+        raise RoutingError(
+            f"{path} is on the meta device and has no weights, but this call uses it. "
+            "Load it first."
+        )
 
 
 def _meet_earlier_residuals(summing: Call, residuals: Any) -> Any:

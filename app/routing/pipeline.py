@@ -1,79 +1,146 @@
 """``route`` and ``unroute``: gives a pipeline a home device and a router for each model."""
 
+import contextlib
 import functools
+import inspect
+import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from .accelerate_hooks import refuse_whole_model_offload
-from .calls import pipeline_call
-from .layout import Layout, RoutingError
+from . import subclasses
+from .bridge import Bridge
+from .calls import Owner, pipeline_call, state
+from .components import is_denoiser, models
+from .errors import RoutingError, RoutingWarning
+from .idle_gpus import cpu_complaint
 from .links import check_links
-from .model import Owner, Role, Router
+from .loaders import check_loaded, kept_split
+from .model import Router
+from .versions import check_libraries
 
 Pipeline = TypeVar("Pipeline")
 _ATTRIBUTE = "_route"
+# By how their names begin: the methods that run models, and those that add layers to them.
+_RUNNING = ("__call__", "encode_", "decode_", "prepare_ip_adapter", "invert")
+_LOADING = ("load_lora_weights", "load_ip_adapter")
 
 
-@dataclass
 class _Route:
-    owner: Owner
-    chosen_home: torch.device | None = None
-    routers: list[Router] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.owner = Owner()
+        self.chosen_home: torch.device | None = None
+        # Weak, so that a component that is set to None frees its memory.
+        self.routers: WeakKeyDictionary[nn.Module, Router] = WeakKeyDictionary()
+        self._warned_for: Any = None
 
-    def follow(self, pipe: Any) -> torch.device:
-        """Catch up with components that were swapped or moved, and return the home device."""
-        current = list(models(pipe))
-        if [model for _, model, _ in current] != [router.model for router in self.routers]:
-            for name, model, _ in current:
-                refuse_whole_model_offload(model, name)
-                Layout(model, name)  # raises before anything has been changed
-            previous, self.routers = self.routers, []
-            for name, model, role in current:
-                self.routers.append(Router.of(model) or Router(model, name, role))
-                self.routers[-1].owners.append(self.owner)
-            for router in previous:
-                router.release(self.owner)
-        for router in self.routers:
-            router.refresh()
-        self.owner.home = self.chosen_home or self._default_home()
-        return self.owner.home
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"routers": dict(self.routers)}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        vars(self).update(stored, routers=WeakKeyDictionary(stored["routers"]))
+
+    def follow(self, pipe: Any, thoroughly: bool) -> None:
+        """Catch up with components that were swapped or moved."""
+        current = {model: (name, role) for name, model, role in models(pipe)}
+        for model, router in list(self.routers.items()):
+            if model not in current or _sums(router.role) != _sums(current[model][1]):
+                self.routers.pop(model).release(model, self.owner)
+        for model, (name, role) in current.items():
+            if model not in self.routers:
+                self.routers[model] = Router.of(model) or Router(model, name, role)
+                self.routers[model].owners.append(self.owner)
+            if thoroughly:
+                self.routers[model].read(model)
+            else:
+                self.routers[model].refresh(model)
 
     def devices(self) -> list[torch.device]:
         """Every device in use, the denoiser's first."""
-        routers = sorted(self.routers, key=lambda r: r.name not in ("transformer", "unet"))
-        return list(dict.fromkeys(d for r in routers for d in r.layout.devices(r.model)))
+        routers = [router for router in self.routers.values() if not _sums(router.role)]
+        routers.sort(key=lambda router: not is_denoiser(router.name))
+        return list(dict.fromkeys(d for router in routers for d in router.layout.all_devices))
 
-    def _default_home(self) -> torch.device:
+    def home(self) -> torch.device:
         # A GPU if there is one, since a GPU's generator cannot make noise on the CPU.
-        return next((d for d in self.devices() if d.type != "cpu"), torch.device("cpu"))
+        gpus = (device for device in self.devices() if device.type != "cpu")
+        return self.chosen_home or next(gpus, torch.device("cpu"))
+
+    def warn_of_idle_gpus(self, gpu: torch.device, stacklevel: int) -> None:
+        """Once for each placement."""
+        stepping = {
+            model: router
+            for model, router in self.routers.items()
+            if is_denoiser(router.name) or router.role == "controlnet"
+        }
+        placed = [router.layout.all_devices for router in stepping.values()]
+        if gpu.type != "cpu" and placed != self._warned_for:
+            self._warned_for = placed
+            for model, router in stepping.items():
+                if complaint := cpu_complaint(router.name, model, router.layout, gpu):
+                    warnings.warn(complaint, RoutingWarning, stacklevel=stacklevel + 1)
+
+    @contextlib.contextmanager
+    def running(self, pipe: Any) -> Iterator[None]:
+        self.follow(pipe, thoroughly=not self.owner.strict)
+        home = self.home()
+        is_forgotten = home.type == "cpu" and not self.chosen_home and torch.cuda.is_available()
+        self.warn_of_idle_gpus(torch.device("cuda:0") if is_forgotten else home, stacklevel=4)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(pipeline_call(self.owner, home))
+            if len({home, *self.devices()}) > 1 and not self.owner.strict:
+                stack.enter_context(Bridge(self.owner.via_host))
+            yield
+
+    @contextlib.contextmanager
+    def loading(self, pipe: Any) -> Iterator[None]:
+        self.follow(pipe, thoroughly=True)
+        before = {model: router.layout for model, router in self.routers.items()}
+        with contextlib.ExitStack() as stack:
+            for model, layout in before.items():
+                if layout.is_split:
+                    stack.enter_context(kept_split(model, layout))
+            yield
+        self.follow(pipe, thoroughly=True)
+        for model in before.keys() & self.routers.keys():
+            check_loaded(before[model], self.routers[model].layout)
+
+
+def _sums(role: str) -> bool:
+    return role == "controlnet sum"
 
 
 def route(
-    pipe: Pipeline, *, via_host: bool | None = None, home: torch.device | str | None = None
+    pipe: Pipeline,
+    *,
+    via_host: bool | None = None,
+    home: torch.device | str | None = None,
+    strict: bool | None = None,
 ) -> Pipeline:
     """Make a loaded diffusers pipeline run wherever its weights are. No weight is moved.
 
     ``via_host=True`` sends every GPU-to-GPU copy through host memory. ``home`` is the device for
-    the latents and the scheduler; by default, the denoiser's first GPU. Calling it again reads
-    the placement anew, and keeps the options that are not given.
+    the latents and the scheduler; by default, the denoiser's first GPU. With ``strict=True``,
+    tensors are copied only between modules, and any other meeting of two devices raises.
+    Calling it again reads the placement anew, and keeps the options that are not given.
     """
     if not isinstance(getattr(pipe, "components", None), dict):
         raise RoutingError(f"route() takes a diffusers pipeline, not a {type(pipe).__name__}.")
-    routed: _Route = vars(pipe).get(_ATTRIBUTE) or _Route(Owner(torch.device("cpu"), False))
-    if via_host is not None:
-        routed.owner.via_host = via_host
+    check_libraries(pipe)
+    routed: _Route = vars(pipe).get(_ATTRIBUTE) or _Route()
     if home is not None:
         routed.chosen_home = torch.empty(0, device=home).device
-    for router in routed.routers:
-        router.rewire()
-    routed.follow(pipe)
-    if _ATTRIBUTE not in vars(pipe):
-        vars(pipe)[_ATTRIBUTE] = routed
-        object.__setattr__(pipe, "__class__", _routed_class(type(pipe)))  # type: ignore[arg-type]
+    if via_host is not None:
+        routed.owner.via_host = via_host
+    if strict is not None:
+        routed.owner.strict = strict
+    vars(pipe)[_ATTRIBUTE] = routed
+    subclasses.extend(pipe, _members)
+    routed.follow(pipe, thoroughly=True)
+    routed.warn_of_idle_gpus(routed.home(), stacklevel=2)
     if not routed.owner.via_host:
         check_links(routed.devices())
     return pipe
@@ -82,63 +149,40 @@ def route(
 def unroute(pipe: Pipeline) -> Pipeline:
     """Undo ``route``. Models that another routed pipeline shares stay routed."""
     if routed := vars(pipe).pop(_ATTRIBUTE, None):
-        for router in routed.routers:
-            router.release(routed.owner)
-        object.__setattr__(pipe, "__class__", type(pipe).__base__)
+        while routed.routers:
+            model, router = routed.routers.popitem()
+            router.release(model, routed.owner)
+        subclasses.restore(pipe)
     return pipe
 
 
-def models(pipe: Any) -> Iterator[tuple[str, nn.Module, Role]]:
-    for name, component in pipe.components.items():
-        if not isinstance(component, nn.Module):
-            continue
-        model: Any = getattr(component, "_orig_mod", component)  # inside torch.compile's wrapper
-        if name == "controlnet" and hasattr(model, "nets"):
-            yield name, model, "controlnet sum"
-            for index, net in enumerate(model.nets):
-                yield f"{name}.nets.{index}", getattr(net, "_orig_mod", net), "controlnet"
-        elif name == "controlnet":
-            yield name, model, "controlnet"
-        else:
-            yield name, model, "text encoder" if name.startswith("text_encoder") else "model"
-
-
-@functools.cache
-def _routed_class(base: Any) -> type:
-    """A subclass, as Python finds ``__call__`` and properties on the class alone."""
-
+def _members(base: Any) -> dict[str, Any]:
     def execution_device(pipe: Any) -> torch.device:
-        if routed := vars(pipe).get(_ATTRIBUTE):
-            return routed.follow(pipe)
-        return base._execution_device.fget(pipe)  # made by type(pipe)(...), so not routed
+        routed: _Route | None = vars(pipe).get(_ATTRIBUTE)
+        if routed is None:  # made by type(pipe)(...)
+            return base._execution_device.fget(pipe)
+        if state.owner is routed.owner and state.home:
+            return state.home
+        routed.follow(pipe, thoroughly=False)
+        return routed.home()
 
-    def at_home(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
-            if _ATTRIBUTE not in vars(pipe):
+    def within(context: Callable[..., Any], name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(base, name))
+        def call(pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
+            method = getattr(base, name)  # now, in case the class has been patched since
+            routed: _Route | None = vars(pipe).get(_ATTRIBUTE)
+            if routed is None or (context is _Route.running and state.owner is routed.owner):
                 return method(pipe, *args, **kwargs)
-            with pipeline_call(pipe._execution_device):
+            with context(routed, pipe):
                 return method(pipe, *args, **kwargs)
 
         return call
 
-    def load_lora_weights(pipe: Any, *args: Any, **kwargs: Any) -> Any:
-        for name, model, _ in models(pipe):
-            if name in pipe._lora_loadable_modules and any(p.is_meta for p in model.parameters()):
-                raise RoutingError(
-                    f"{name} is partly offloaded by accelerate, so a LoRA cannot be loaded into "
-                    "it once it is routed. Load the LoRA before route()."
-                )
-        return base.load_lora_weights(pipe, *args, **kwargs)
-
-    members: dict[str, Any] = {
-        "__module__": base.__module__,
-        "__doc__": base.__doc__,
-        "_execution_device": property(execution_device),
-    }
-    for name in ("__call__", "encode_prompt"):
-        if any(name in vars(ancestor) for ancestor in base.__mro__):
-            members[name] = at_home(getattr(base, name))
-    if hasattr(base, "load_lora_weights"):
-        members["load_lora_weights"] = functools.wraps(base.load_lora_weights)(load_lora_weights)
-    return type(base)(base.__name__, (base,), members)
+    members: dict[str, Any] = {"_execution_device": property(execution_device)}
+    for name in dir(base):
+        if inspect.isfunction(inspect.getattr_static(base, name)):
+            if name.startswith(_RUNNING):
+                members[name] = within(_Route.running, name)
+            elif name in _LOADING:
+                members[name] = within(_Route.loading, name)
+    return members

@@ -11,6 +11,20 @@ import torch
 
 from .calls import Call
 from .layout import Layout
+from .wiring import for_class
+
+
+def send_joined(layout: Layout, module: Any, kwargs: dict[str, Any], call: Call) -> dict[str, Any]:
+    """Return ``kwargs`` with the arguments that ``module`` joins where it joins them."""
+    seam = for_class(_SEAMS, module)
+    if seam is None:
+        return kwargs
+    sent = dict(kwargs)
+    try:
+        seam(layout, module, sent, call)
+    except (AttributeError, LookupError):
+        return kwargs  # another version's class, or another caller's arguments
+    return sent
 
 
 def _flux_ids(layout: Layout, model: Any, kwargs: dict[str, Any], call: Call) -> None:
@@ -79,7 +93,7 @@ def _up_block(layout: Layout, block: Any, kwargs: dict[str, Any], call: Call) ->
     kwargs["res_hidden_states_tuple"] = _send_each(call, skips, devices[::-1])
 
 
-SEAMS: dict[str, Callable[..., None]] = {
+_SEAMS: dict[str, Callable[..., None]] = {
     "FluxTransformer2DModel": _flux,
     "FluxControlNetModel": _flux_ids,
     "Flux2Transformer2DModel": _flux_ids,

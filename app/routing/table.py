@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .layout import offload_device, own_tensors
-from .pipeline import models
+from .components import models
+from .layout import own_tensors
+from .offloading import offload_device
 
 
 class Row(NamedTuple):

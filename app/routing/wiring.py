@@ -27,7 +27,7 @@ class Wiring:
         devices = self.layout.devices(module)
         if not devices:
             return  # it has no tensors, so it computes wherever its inputs are
-        if isinstance(module, (nn.ModuleList, nn.ModuleDict)):
+        if is_container(module):
             for child in module.children():
                 self.visit(child, deliver_to)
             return
@@ -35,18 +35,33 @@ class Wiring:
             self.outputs[module] = deliver_to
         if len(devices) == 1:
             self.inputs[module] = devices[0]
-        elif flow := for_class(_FLOWS, module):
-            self.flowing.append(module)
-            flow(self, module)
-        else:
+        elif not self._flows(module):
             self.inputs[module] = devices[0]
             self.children(module, meet_on=devices[0])
+
+    def _flows(self, module: nn.Module) -> bool:
+        flow = for_class(_FLOWS, module)
+        if flow is None:
+            return False
+        try:
+            flow(self, module)
+        except (AttributeError, LookupError):
+            return False  # another version's class, or one with a part removed
+        self.flowing.append(module)
+        return True
 
     def children(
         self, module: nn.Module, meet_on: torch.device | None = None, free: Collection[str] = ()
     ) -> None:
         for name, child in module.named_children():
             self.visit(child, None if name in free else meet_on)
+
+
+def is_container(module: nn.Module) -> bool:
+    """Whether its own hooks never run. Attention processors replace ``__call__`` itself."""
+    is_list = isinstance(module, (nn.ModuleList, nn.ModuleDict))
+    is_processor = type(module).forward is nn.Module.forward and "forward" not in vars(module)
+    return is_list or is_processor
 
 
 def for_class(

@@ -82,7 +82,8 @@ class Runner(Service):
         hooks = hooks_of(setup.plan.strategy, self._peers) if self._peers else None
         self.networks.load(hooks, self._locks, channel.meter("Loading"))
         models, denoiser = self.networks.models, self.networks.models[stack.denoiser]
-        place = functools.partial(route, via_host=hardware.via_host, home=self._home)
+        # Strict, as the forecast counts only the copies between modules.
+        place = functools.partial(route, via_host=hardware.via_host, home=self._home, strict=True)
         self._pipes = Pipes(stack, models | helpers, self._home, place)
         vae = models["vae"]
         self._checks.guard_vae(vae, self.networks.dtype("vae"))

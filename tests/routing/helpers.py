@@ -2,6 +2,7 @@ import inspect
 
 import numpy as np
 import torch
+from accelerate import dispatch_model
 from torch import nn
 
 from tests import tiny
@@ -40,7 +41,7 @@ def run(pipe, **overrides):
     }
     if type(pipe).__name__ == "Flux2KleinPipeline":
         arguments["image"] = tiny.picture(64, 64)  # it refuses a smaller one
-    return pipe(**{k: v for k, v in arguments.items() if k in accepted} | overrides).images
+    return pipe(**{k: v for k, v in arguments.items() if k in accepted} | overrides)[0]
 
 
 def assert_same(actual, expected):
@@ -57,8 +58,10 @@ def pieces(module, depth):
     """Modules that can each be put on a device, looking ``depth`` levels down."""
     is_list = isinstance(module, nn.ModuleList)
     children = [child for child in module.children() if list(child.parameters())]
-    if not children or (depth == 0 and not is_list) or module._parameters or module._buffers:
+    if not children or (depth <= 0 and not is_list):
         return [module]
+    if module._parameters or module._buffers:  # all of it moves, and then each child again
+        return [module, *(piece for child in children for piece in pieces(child, depth - 1))]
     return [piece for child in children for piece in pieces(child, depth - (not is_list))]
 
 
@@ -71,6 +74,40 @@ def spread(pipe):
     """Every model cut in two, and no two models on the same pair of cards."""
     for index, model in enumerate(networks(pipe)):
         cut(model, len(pieces(model, 3)) // 2, index, (index + 3) % 8, depth=3)
+    return pipe
+
+
+def scatter(pipe, draw, depths=(0, 1, 1, 2, 3, 9)):
+    """Every model cut at up to six random places, at any depth, over some GPUs and the CPU."""
+    devices = ["cpu", *map(gpu, range(draw.randint(2, 8)))]
+    for model in networks(pipe):
+        parts = pieces(model, draw.choice(depths))
+        cuts = draw.sample(range(len(parts)), min(len(parts), draw.randint(1, 6)))
+        device = draw.choice(devices)
+        for index, part in enumerate(parts):
+            device = draw.choice(devices) if index in cuts else device
+            part.to(device)
+    return pipe
+
+
+def denoiser(pipe):
+    return pipe.unet if hasattr(pipe, "unet") else pipe.transformer
+
+
+def dispatch(model, share=0.5, first="vgpu:0", second="vgpu:1"):
+    """Cuts it between two of its blocks, as ``device_map`` does, with accelerate's hooks."""
+    names = [name for name, _ in model.named_parameters(recurse=False)]
+    for name, child in model.named_children():
+        is_list = isinstance(child, nn.ModuleList)
+        names += [f"{name}.{index}" for index in range(len(child))] if is_list else [name]
+    blocks = [index for index, name in enumerate(names) if "." in name] or range(len(names))
+    start = blocks[int(share * len(blocks))]
+    devices = {name: first if index < start else second for index, name in enumerate(names)}
+    dispatch_model(model, devices, main_device=first)
+
+
+def with_cut_denoiser(pipe, **options):
+    dispatch(denoiser(pipe.to(gpu(0))), **options)
     return pipe
 
 

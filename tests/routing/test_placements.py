@@ -1,5 +1,9 @@
-"""Any placement gives the picture that one device gives."""
+"""Any placement gives the picture that one device gives.
 
+Routing is strict here, as in the app: otherwise the bridge would hide a fault in the wiring.
+"""
+
+import functools
 import random
 
 import diffusers
@@ -7,11 +11,14 @@ import numpy as np
 import pytest
 import torch
 
-from app.routing import route, unroute
+from app import routing
+from app.routing import unroute
 from app.worker import virtual
 from tests import tiny
-from tests.routing.helpers import assert_same, cut, gpu, networks, pieces, run, spread
+from tests.routing.helpers import assert_same, cut, gpu, networks, pieces, run, scatter, spread
 
+pytestmark = pytest.mark.filterwarnings("ignore::app.routing.RoutingWarning")
+route = functools.partial(routing.route, strict=True)
 MIXED = "Expected all tensors to be on the same device"
 
 
@@ -85,14 +92,7 @@ def test_random_placements(machine, name):
     steps = {"num_inference_steps": 2 if name.startswith("inpaint") else 1}
     expected = run(pipe, **steps)
     for _ in range(25):
-        devices = ["cpu", *map(gpu, range(draw.randint(2, 8)))]
-        for model in networks(pipe):
-            parts = pieces(model, draw.choice([0, 1, 1, 2, 3, 9]))
-            cuts = draw.sample(range(len(parts)), min(len(parts), draw.randint(1, 6)))
-            device = draw.choice(devices)
-            for index, part in enumerate(parts):
-                device = draw.choice(devices) if index in cuts else device
-                part.to(device)
+        scatter(pipe, draw)
         assert_same(run(route(pipe), **steps), expected)
 
 

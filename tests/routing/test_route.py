@@ -1,10 +1,11 @@
 """What route() promises besides the picture."""
 
 import copy
-import shutil
-import subprocess
-import sys
-from pathlib import Path
+import functools
+import gc
+import pickle
+import re
+import warnings
 
 import diffusers
 import numpy as np
@@ -12,9 +13,9 @@ import pytest
 import torch
 from accelerate import dispatch_model
 
-import app.routing
-from app.routing import CorruptLinkWarning, RoutingError, placement, route, unroute
+from app.routing import CorruptLinkWarning, RoutingError, RoutingWarning, placement, route, unroute
 from tests import tiny
+from tests.routing import helpers
 from tests.routing.helpers import assert_same, cut, gpu, networks, run, spread, weight_devices
 
 
@@ -30,7 +31,7 @@ def dispatched(pipe, last="vgpu:1"):
 
 def traces(pipe):
     return [
-        (set(vars(module)) - {"forward"}, len(module._forward_pre_hooks))
+        (type(module), dict(vars(module)), len(module._forward_pre_hooks))
         for model in networks(pipe)
         for module in model.modules()
     ]
@@ -42,6 +43,7 @@ def between_gpus(machine):
 
 def test_unroute_undoes_any_number_of_routes(machine):
     pipe = dispatched(tiny.flux())
+    pipe.vae.decode = functools.partial(pipe.vae.decode)
     before, weights = traces(pipe), weight_devices(pipe)
     assert route(route(pipe)) is pipe
     assert weight_devices(pipe) == weights
@@ -102,17 +104,27 @@ def test_blocks_that_accelerate_offloaded_keep_working(machine):
     pipe.controlnet.to(gpu(5))
     assert_same(run(pipe), expected)
     assert "offloaded, runs on vgpu:0" in str(placement(pipe))
-    with pytest.raises(RoutingError, match="transformer is partly offloaded"):
-        pipe.load_lora_weights(tiny.lora(tiny.flux()))
 
 
-def test_whole_model_offload_is_refused_by_name(machine):
-    pipe = tiny.inpaint()
-    pipe.enable_model_cpu_offload(device="vgpu:0")
-    before = traces(pipe)
-    with pytest.raises(RoutingError, match=r"vae is offloaded by enable_model_cpu_offload"):
-        route(pipe)
-    assert traces(pipe) == before
+@pytest.mark.usefixtures("detected")
+def test_a_lora_loads_into_blocks_that_accelerate_offloaded():
+    stock, pipe = tiny.flux(), route(dispatched(tiny.flux(), last="cpu"))
+    lora = tiny.lora(stock)
+    for each in (stock, pipe):
+        each.load_lora_weights(dict(lora))
+    assert_same(run(pipe), run(stock))
+
+
+def test_a_lora_that_diffusers_would_lose_is_refused_by_name(machine):
+    stock, pipe = tiny.flux(), route(dispatched(tiny.flux(), last="cpu"))
+    pipe.hf_device_map = {"transformer": "cpu", "vae": 0}  # as a pipeline's own device_map sets
+    lora = tiny.lora(stock)
+    with pytest.raises(RoutingError, match=r"transformer\.transformer_blocks\.0\S+ lost its"):
+        pipe.load_lora_weights(dict(lora))
+    pipe.unload_lora_weights()
+    for each in (stock, pipe):
+        each.load_lora_weights({k: v for k, v in lora.items() if ".transformer_blocks" not in k})
+    assert_same(run(pipe), run(stock))
 
 
 def test_a_model_is_not_a_pipeline():
@@ -181,8 +193,87 @@ def test_placement_lists_runs_of_blocks(machine):
     assert sum(row.size_bytes for row in table.rows) == held
 
 
-def test_the_package_imports_when_copied_alone(tmp_path):
-    shutil.copytree(Path(app.routing.__file__).parent, tmp_path / "copied")
-    script = "import copied, sys; print({'app', 'diffusers'} & set(sys.modules))"
-    out = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
-    assert out.strip() == "set()"
+def test_a_pipeline_that_shares_two_text_encoders_needs_no_routing(machine):
+    pipe = tiny.inpaint(4)
+    other = tiny.quiet(diffusers.StableDiffusionXLPipeline(**pipe.components))
+    expected = run(other)
+    pipe.to(gpu(0)).text_encoder_2.to(gpu(1))
+    route(pipe)
+    assert_same(run(other), expected)
+
+
+def test_part_of_a_model_may_be_moved_after_routing(machine):
+    pipe = tiny.flux()
+    expected = run(pipe)
+    route(pipe.to(gpu(0)))
+    pipe.transformer.single_transformer_blocks.to(gpu(1))
+    machine.reset_counters()
+    assert_same(run(pipe), expected)
+    assert machine.cards[1].flops
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("name", ["text_encoder_2", "vae", "unet"])
+def test_a_dropped_component_frees_its_cards_at_once(machine, no_collector, name):
+    pipe = tiny.inpaint().to(gpu(0))
+    cut(getattr(pipe, name).to(gpu(1)), 1, first=1, second=2)
+    run(route(pipe, home=gpu(0)))
+    assert machine.cards[2].allocated_bytes
+    setattr(pipe, name, None)
+    assert [card.allocated_bytes for card in machine.cards[1:3]] == [0, 0]
+
+
+def test_a_dropped_pipeline_frees_its_cards_at_once(machine, no_collector):
+    run(route(spread(tiny.inpaint())))  # diffusers' own hooks hold a Flux transformer in a cycle
+    assert not any(card.allocated_bytes for card in machine.cards)
+
+
+def test_an_emptied_layer_is_named_only_when_a_call_needs_it(machine):
+    pipe = tiny.flux()
+    expected = run(pipe, output_type="latent")
+    route(spread(pipe)).vae.decoder.to("meta")
+    assert_same(run(pipe, output_type="latent").cpu(), expected)
+    with pytest.raises(RoutingError, match=r"vae\.decoder\.conv_in is on the meta device"):
+        run(pipe)
+
+
+def test_a_layer_may_have_its_bias_on_another_gpu(machine):
+    pipe = tiny.flux()
+    expected, layer = run(pipe), pipe.to(gpu(0)).transformer.proj_out
+    layer.bias = torch.nn.Parameter(layer.bias.to(gpu(1)), requires_grad=False)
+    assert_same(run(route(pipe)), expected)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda p: pickle.loads(pickle.dumps(p))])
+def test_a_copy_is_routed_by_itself(machine, duplicate):
+    pipe = tiny.flux()
+    expected = run(route(pipe))
+    twin = duplicate(pipe)
+    unroute(pipe)
+    assert_same(run(spread(twin)), expected)
+    assert traces(unroute(twin))[0][0] is diffusers.AutoencoderKL
+    assert not any(count for *_, count in traces(twin))
+
+
+def test_a_denoiser_on_the_cpu_is_warned_of_once(machine):
+    pipe = tiny.flux().to(gpu(0))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", RoutingWarning)
+        pipe.text_encoder_2.to("cpu")
+        run(route(pipe))
+        assert not caught
+        pipe.transformer.single_transformer_blocks.to("cpu")
+        run(pipe), run(pipe)
+        pipe.transformer.to("cpu")
+        run(route(pipe))
+    part, whole = (str(warning.message) for warning in caught)
+    assert re.match(r"\d+% of transformer computes on the CPU while vgpu:0 waits", part)
+    assert whole.startswith("transformer computes on the CPU")
+    assert {warning.filename for warning in caught} <= {__file__, helpers.__file__}

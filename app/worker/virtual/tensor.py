@@ -39,9 +39,9 @@ class VirtualTensor(torch.Tensor):
     accesses: Accesses
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, host: torch.Tensor, index: int | None = None, **options: Any) -> Any:
-        if index is None:  # accelerate rebuilds a parameter as type(old)(value)
-            return torch.nn.Parameter(host, **options)
+    def __new__(cls, host: torch.Tensor, index: int | None = None, /, **options: Any) -> Any:
+        if index is None:  # accelerate rebuilds a parameter as type(old)(value, **vars(old))
+            return torch.nn.Parameter(host, options.get("requires_grad", True))
         accesses = machine.charge(host.untyped_storage(), index)
         self = torch.Tensor._make_wrapper_subclass(
             cls,

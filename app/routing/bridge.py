@@ -1,0 +1,70 @@
+"""Lets an operation that meets two devices run, by copying its operands to one of them.
+
+Hooks see only what passes in and out of modules. A replaced ``forward``, a step cache or a
+callback joins tensors in between, at places that cannot be known beforehand.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from .calls import map_tensors
+from .links import transfer
+
+
+class Bridge(TorchFunctionMode):
+    """It acts only after an operation has failed, so it cannot change what already works."""
+
+    def __init__(self, via_host: bool) -> None:
+        super().__init__()
+        self._via_host = via_host
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        try:
+            return func(*args, **kwargs)
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except RuntimeError:  # each kernel words it differently, so the operands decide
+            device = _meeting_device(func, args, kwargs)
+            if device is None:
+                raise
+        args, kwargs = map_tensors(
+            lambda t: t if t.device == device else transfer(t, device, self._via_host),
+            (args, kwargs),
+        )
+        return func(*args, **kwargs)
+
+
+def bridge_devices(*, via_host: bool = False) -> Bridge:
+    """A ``with`` block in which code of your own may mix tensors from several devices."""
+    return Bridge(via_host)
+
+
+def _meeting_device(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.device | None:
+    operands = _tensors((args, kwargs))
+    devices = {tensor.device for tensor in operands}
+    if len(devices) < 2 or torch.device("meta") in devices:
+        return None
+    # What is written to must stay, or the result would land in a copy.
+    if written := _tensors(kwargs.get("out")):
+        return written[0].device
+    if getattr(func, "__name__", "").endswith("_"):  # add_, __iadd__, __setitem__
+        return operands[0].device
+    heaviest = max(operands, key=lambda t: (isinstance(t, nn.Parameter), not t.is_cpu, t.numel()))
+    return heaviest.device
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, torch.Tensor) else []

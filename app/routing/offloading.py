@@ -1,0 +1,49 @@
+"""Where a module computes if its weights only visit a device for each call."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from .versions import require
+
+_RUNS_ON = "_routing_runs_on"
+
+
+def runs_on(module: nn.Module, device: torch.device | str) -> None:
+    """Declare that a hook of your own brings this module's weights to ``device`` for each call."""
+    setattr(module, _RUNS_ON, torch.device(device))
+
+
+def offload_device(module: nn.Module) -> torch.device | None:
+    """The device that this module's weights visit for each call, if they live elsewhere."""
+    attributes = vars(module)
+    if "_hf_hook" in attributes:
+        for hook in accelerate_parts(attributes["_hf_hook"]):
+            # Of the hooks that name a device, only device_map's can say that they do not offload.
+            device = getattr(hook, "execution_device", None)
+            if device is not None and getattr(hook, "offload", True):
+                return numbered(device)
+    if hook := diffusers_hooks(module).get("group_offloading"):
+        return numbered(require(hook, "group.onload_device", "diffusers"))
+    return attributes.get(_RUNS_ON)
+
+
+def accelerate_parts(hook: Any) -> list[Any]:
+    """The single hooks in one of accelerate's, which may be a nested sequence."""
+    if not hasattr(hook, "hooks"):
+        return [hook]
+    return [part for inner in hook.hooks for part in accelerate_parts(inner)]
+
+
+def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
+    registry = vars(module).get("_diffusers_hook")
+    return registry.hooks if registry else {}
+
+
+def numbered(device: torch.device | str | int) -> torch.device:
+    """The device as tensors report it: ``cuda`` becomes ``cuda:0``."""
+    device = torch.device(device)
+    if device.type != "cpu" and device.index is None:
+        return torch.empty(0, device=device).device
+    return device

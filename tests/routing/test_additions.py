@@ -1,0 +1,195 @@
+"""What people add to a pipeline survives ``route`` and ``unroute``, and works across a cut."""
+
+import functools
+import types
+
+import numpy as np
+import pytest
+import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
+
+from app.routing import bridge_devices, route, unroute
+from tests import tiny
+from tests.routing import families
+from tests.routing.additions import ADDITIONS, PIPELINES, Script, load_ip_adapter, quantise
+from tests.routing.helpers import (
+    assert_same,
+    denoiser,
+    gpu,
+    run,
+    spread,
+    weight_devices,
+    with_cut_denoiser,
+)
+
+MIXED = "Expected all tensors to be on the same device"
+
+
+@functools.cache
+def on_one_device(name, addition=None):
+    script = Script(PIPELINES[name][0]())
+    if addition:
+        ADDITIONS[addition](script)
+    return script.draw()
+
+
+@pytest.mark.parametrize(
+    ("name", "addition"),
+    [
+        *(("flux", a) for a in ("first block", "magcache", "replaced forward", "ip-adapter")),
+        ("wan", "seacache"),
+    ],
+)
+def test_what_joins_tensors_across_a_cut_gives_the_one_device_picture(machine, name, addition):
+    expected = on_one_device(name, addition)
+    assert np.abs(expected - on_one_device(name)).max() > 1e-3
+    script = Script(with_cut_denoiser(PIPELINES[name][0](), share=0.4))
+    ADDITIONS[addition](script)
+    with pytest.raises(RuntimeError, match=MIXED):
+        script.draw()
+    denoiser(script.pipe)._reset_stateful_cache()
+    route(script.pipe)
+    assert_same(script.draw(), expected)
+
+
+@pytest.mark.parametrize("addition", ["layerwise casting", "taylorseer", "fastercache", "pyramid"])
+@pytest.mark.parametrize("is_routed_first", [False, True])
+def test_what_wraps_forward_survives_route_and_unroute(machine, addition, is_routed_first):
+    expected = on_one_device("flux", addition)
+    assert np.abs(expected - on_one_device("flux")).max() > 1e-3
+    script = Script(with_cut_denoiser(families.flux()))
+    if is_routed_first:
+        route(script.pipe)
+    ADDITIONS[addition](script)
+    for change in (route, unroute):
+        change(script.pipe)
+        assert_same(script.draw(), expected)
+
+
+def test_a_cache_may_be_disabled_after_routing(machine):
+    script = Script(with_cut_denoiser(families.flux()))
+    ADDITIONS["taylorseer"](script)
+    route(script.pipe).transformer.disable_cache()
+    assert_same(script.draw(), on_one_device("flux"))
+
+
+def test_the_text_cache_knows_each_prompt_by_one_address(machine):
+    script, seen = Script(route(families.nucleus().to(gpu(0)), home=gpu(1))), []
+    ADDITIONS["text cache"](script)
+
+    def keep(model, args, kwargs):
+        seen.append(kwargs["encoder_hidden_states"])  # so that no address is used twice
+
+    script.pipe.transformer.register_forward_pre_hook(keep, with_kwargs=True)
+    assert_same(script.draw(), on_one_device("nucleus"))
+    assert (len(seen), len({tensor.data_ptr() for tensor in seen})) == (6, 2)
+
+
+def test_a_users_own_accelerate_hook_and_vae_wrapper_stay(machine):
+    class Halve(ModelHook):
+        def post_forward(self, module, output):
+            return output / 2
+
+    def add(pipe):
+        add_hook_to_module(pipe.transformer.proj_out, Halve(), append=True)
+        decode = pipe.vae.decode
+        pipe.vae.decode = lambda latents, **options: decode(-latents, **options)
+        return pipe
+
+    expected = run(add(families.flux()))
+    for order in ((add, route), (route, add)):
+        pipe = order[1](order[0](with_cut_denoiser(families.flux())))
+        assert_same(run(pipe), expected)
+        assert_same(run(unroute(pipe)), expected)
+
+
+def test_an_ip_adapter_joins_a_split_unet_where_it_lies(machine):
+    script = Script(route(with_cut_denoiser(tiny.inpaint()), strict=True))
+    before = weight_devices(script.pipe)
+    load_ip_adapter(script)
+    assert set(before) < set(weight_devices(script.pipe))
+    crossing = [m for path, m in script.pipe.unet.named_modules() if path.endswith("attn2")]
+    devices = [(m.to_q.weight.device, m.processor.to_k_ip[0].weight.device) for m in crossing]
+    assert set(devices) == {(gpu(0), gpu(0)), (gpu(1), gpu(1))}
+    assert_same(script.draw(), on_one_device("sdxl", "ip-adapter"))
+
+
+def test_a_users_own_move_gathers_a_split_model(machine):
+    unet = route(spread(tiny.inpaint())).unet
+    unet.to(device=unet.device, dtype=unet.dtype)
+    assert len({weight.device for weight in unet.parameters()}) == 1
+
+
+@pytest.mark.filterwarnings("ignore::app.routing.RoutingWarning")
+def test_diffusers_own_gguf_weights_on_the_cpu_beside_a_gpu(machine):
+    script = Script(families.flux().to(gpu(0)))
+    script.pipe.transformer.transformer_blocks[2:].to("cpu")
+    route(script.pipe)
+    quantise(script)
+    assert_same(script.draw(), on_one_device("flux", "gguf"))
+
+
+def test_a_text_encoder_answers_its_caller_on_the_callers_device(machine):
+    pipe = route(spread(families.flux()), home=gpu(7))
+    for device in (pipe.text_encoder_2.device, gpu(6), torch.device("cpu")):
+        ids = torch.ones(1, 4, dtype=torch.long).to(device)
+        assert pipe.text_encoder_2(ids)[0].device == device
+
+
+def test_the_denoiser_of_a_users_own_loop_may_have_any_forward(machine):
+    def forward(self, hidden_states):
+        start = self.x_embedder(hidden_states)
+        return self.proj_out(start) - start @ self.x_embedder.weight
+
+    pipe, states = families.flux(), torch.rand(1, 4, 16)
+    expected = forward(pipe.transformer, states)
+    model = route(with_cut_denoiser(pipe)).transformer
+    model.forward = types.MethodType(forward, model)
+    assert_same(model(states), expected)
+    with pytest.raises(RuntimeError, match=MIXED):  # the bridge has ended with the call
+        states.to(gpu(0)) + states.to(gpu(1))
+    route(pipe, strict=True)
+    with pytest.raises(RuntimeError, match=MIXED):
+        model(states)
+
+
+def test_a_callback_and_clip_skip_may_reach_other_gpus(machine):
+    def drawn(pipe, shift):
+        def add(pipe, step, timestep, tensors):
+            tensors["latents"] += shift
+            return tensors
+
+        return run(pipe, callback_on_step_end=add, clip_skip=0)
+
+    shift = torch.rand(1, 4, 4, 4)
+    expected = drawn(tiny.inpaint(), shift)
+    assert_same(drawn(route(spread(tiny.inpaint())), shift.to(gpu(7))), expected)
+
+
+def test_the_bridge_writes_in_place_and_hides_no_other_error(machine):
+    small, large = torch.zeros(2, device=gpu(0)), torch.ones(3, 2, device=gpu(1))
+    weight = torch.nn.Parameter(torch.ones(1, 2, device=gpu(2)), requires_grad=False)
+    with bridge_devices(via_host=True):
+        assert (small + large).device == gpu(1)
+        assert torch.nn.functional.linear(large, weight).device == gpu(2)
+        small += large[0]
+        small[:1].mul_(large[0, :1] * 5)
+        torch.add(large[0], small, out=small)
+        with pytest.raises(RuntimeError, match="must match the size"):
+            small + large.T
+    assert small.tolist() == [6, 2]
+    assert all("cpu" in link for link in machine.copied_bytes)
+
+
+@pytest.mark.parametrize("is_routed_first", [False, True])
+def test_a_denoiser_compiles_as_one_graph(is_routed_first):
+    def compile_whole(pipe):
+        pipe.transformer = torch.compile(pipe.transformer, backend="eager", fullgraph=True)
+
+    pipe = families.flux()
+    for step in (route, compile_whole) if is_routed_first else (compile_whole, route):
+        step(pipe)
+    try:
+        assert_same(Script(pipe).draw(), on_one_device("flux"))
+    finally:
+        torch.compiler.reset()
