@@ -57,10 +57,11 @@ class Call:
 
 class _State(threading.local):
     def __init__(self) -> None:
-        # These three are set while a routed pipeline is running.
+        # These four are set while a routed pipeline is running.
         self.owner: Owner | None = None
         self.home: torch.device | None = None
         self.whole_call: Call | None = None  # for copies that must last from step to step
+        self.is_bridged = False
         self.calls: list[Call] = []
 
 

@@ -19,6 +19,7 @@ from .calls import (
     map_tensors,
     state,
 )
+from .compiled import is_compiled
 from .components import Role
 from .errors import RoutingError
 from .layout import Layout, own_tensors
@@ -129,12 +130,18 @@ class Router:
         self.refresh(model)
         if len(state.calls) > 1:
             call.copies = state.calls[-2].shared_copies()
-        if state.home is None:  # a routed pipeline sees to both itself
-            if self.role == "text encoder":
-                call.caller_device = calling_pipeline_device() or call.caller_device
-            if self.layout.is_split and not all(owner.strict for owner in self.owners):
-                call.bridge = Bridge(call.via_host).__enter__()
+        if self.role == "text encoder" and state.home is None:
+            call.caller_device = calling_pipeline_device() or call.caller_device
+        if self._needs_bridge(model):
+            call.bridge = Bridge(call.via_host).__enter__()
         return caches.prepare(self.layout, model, kwargs, call)
+
+    def _needs_bridge(self, model: nn.Module) -> bool:
+        """In a user's own loop, or beside a compiled model, no pipeline has opened one."""
+        owners = [state.owner] if state.owner else self.owners
+        if state.is_bridged or all(owner.strict for owner in owners):
+            return False
+        return self.layout.is_split and not is_compiled(model)
 
     def leave(self, model: nn.Module, args: Any, output: Any) -> Any:
         if not state.calls or state.calls[-1].router is not self:

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from . import subclasses
+from . import compiled, subclasses
 from .bridge import Bridge
 from .calls import Owner, pipeline_call, state
 from .components import is_denoiser, models
@@ -92,8 +92,15 @@ class _Route:
         with contextlib.ExitStack() as stack:
             stack.enter_context(pipeline_call(self.owner, home))
             if len({home, *self.devices()}) > 1 and not self.owner.strict:
-                stack.enter_context(Bridge(self.owner.via_host))
+                stack.enter_context(self._bridge(pipe))
             yield
+
+    def _bridge(self, pipe: Any) -> contextlib.AbstractContextManager[Any]:
+        for name, component in pipe.components.items():
+            if isinstance(component, nn.Module) and compiled.is_compiled(component):
+                return compiled.blaming(name)
+        state.is_bridged = True  # until this call of the pipeline ends
+        return Bridge(self.owner.via_host)
 
     @contextlib.contextmanager
     def loading(self, pipe: Any) -> Iterator[None]:

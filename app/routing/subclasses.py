@@ -12,7 +12,8 @@ _MADE_FROM = "_routing_members"
 
 def extend(instance: Any, members: Members) -> None:
     if not hasattr(type(instance), _MADE_FROM):
-        object.__setattr__(instance, "__class__", _subclass(type(instance), members))
+        base: Any = type(instance)
+        object.__setattr__(instance, "__class__", _subclass(base, members))
 
 
 def restore(instance: Any) -> None:

@@ -29,6 +29,8 @@ def check_libraries(pipe: Any) -> None:
     require(torch, "utils.weak.WeakIdKeyDictionary", "torch")
     require(torch, "compiler.is_dynamo_compiling", "torch")
     require(torch, "Tensor._version", "torch")
+    for name in ("_modules", "_compiled_call_impl"):
+        require(nn.Identity(), name, "torch")
     if any(base.__module__.startswith("diffusers.") for base in type(pipe).__mro__):
         require(type(pipe), "_execution_device", "diffusers")
     # A library that was never imported has hooked nothing. Each is tried on a spare layer.

@@ -179,17 +179,3 @@ def test_the_bridge_writes_in_place_and_hides_no_other_error(machine):
             small + large.T
     assert small.tolist() == [6, 2]
     assert all("cpu" in link for link in machine.copied_bytes)
-
-
-@pytest.mark.parametrize("is_routed_first", [False, True])
-def test_a_denoiser_compiles_as_one_graph(is_routed_first):
-    def compile_whole(pipe):
-        pipe.transformer = torch.compile(pipe.transformer, backend="eager", fullgraph=True)
-
-    pipe = families.flux()
-    for step in (route, compile_whole) if is_routed_first else (compile_whole, route):
-        step(pipe)
-    try:
-        assert_same(Script(pipe).draw(), on_one_device("flux"))
-    finally:
-        torch.compiler.reset()

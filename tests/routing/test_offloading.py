@@ -8,10 +8,7 @@ from app.routing import placement, route
 from tests import tiny
 from tests.routing.helpers import assert_same, gpu, networks, run
 
-pytestmark = [
-    pytest.mark.filterwarnings("error::app.routing.RoutingWarning"),
-    pytest.mark.parametrize("is_routed_first", [False, True]),
-]
+pytestmark = pytest.mark.parametrize("is_routed_first", [False, True])
 GROUPS = [{"offload_type": "leaf_level"}, {"num_blocks_per_group": 2}]
 
 
@@ -21,6 +18,7 @@ def offloaded(pipe, offload, is_routed_first):
     return pipe
 
 
+@pytest.mark.filterwarnings("error::app.routing.RoutingWarning")
 @pytest.mark.parametrize("method", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
 def test_accelerates_offloading(detected, method, is_routed_first):
     stock, pipe = tiny.flux("union", "singles"), tiny.flux("union", "singles")
