@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 LIMIT_SECONDS = 570
 CAPS_GIB = (None, 24, 12)
 LEAST_HIDDEN = 0.5
-TESTS = ("-q", "-m", "cuda", "tests/cuda", "tests/routing/test_placements.py")
+TESTS = ("-q", "-m", "cuda", "tests/cuda", "tests/routing")
 _PACKAGES = {
     **{name: name for name in ("accelerate", "diffusers", "hypothesis", "peft", "platformdirs")},
     **{name: name for name in ("gguf", "psutil", "pytest", "torch", "transformers")},

@@ -4,6 +4,7 @@ Hooks see only what passes in and out of modules. A replaced ``forward``, a step
 callback joins tensors in between, at places that cannot be known beforehand.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,14 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .calls import map_tensors
+from .containers import map_tensors
 from .links import transfer
+
+_IN_PLACE = re.compile(r"[a-z]\w*_|__i\w+__|__setitem__")  # add_, __iadd__
 
 
 class Bridge(TorchFunctionMode):
-    """It acts only after an operation has failed, so it cannot change what already works."""
+    """It acts only after an operation has failed, so one that works is run as it was asked."""
 
     def __init__(self, via_host: bool) -> None:
         super().__init__()
@@ -56,7 +59,7 @@ def _meeting_device(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.devic
     # What is written to must stay, or the result would land in a copy.
     if written := _tensors(kwargs.get("out")):
         return written[0].device
-    if getattr(func, "__name__", "").endswith("_"):  # add_, __iadd__, __setitem__
+    if _IN_PLACE.fullmatch(getattr(func, "__name__", "")):
         return operands[0].device
     heaviest = max(operands, key=lambda t: (isinstance(t, nn.Parameter), not t.is_cpu, t.numel()))
     return heaviest.device

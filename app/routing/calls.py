@@ -1,14 +1,16 @@
 """What routing remembers while a pipeline or a model is being called, per thread."""
 
 import contextlib
-import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
 
+from .callers import frames
+from .containers import Copied, map_tensors
 from .links import any_link_is_corrupt, transfer
 
 
@@ -31,10 +33,15 @@ class Call:
         self.sum_devices: Any = None
         self.gather_residuals = False
         self.bridge: Any = None  # if this call opened one
+        self.frame: FrameType | None = None  # that runs the model
 
-    def send(self, value: Any, device: torch.device) -> Any:
+    def end(self) -> None:
+        if self.bridge is not None:
+            self.bridge.__exit__(None, None, None)
+
+    def send(self, value: Any, device: torch.device, copied: Copied | None = None) -> Any:
         """Return ``value`` with every tensor in it on ``device``."""
-        return map_tensors(lambda tensor: self._send_tensor(tensor, device), value)
+        return map_tensors(lambda tensor: self._send_tensor(tensor, device), value, copied)
 
     def shared_copies(self) -> Any:
         if self.copies is None:
@@ -63,6 +70,7 @@ class _State(threading.local):
         self.whole_call: Call | None = None  # for copies that must last from step to step
         self.is_bridged = False
         self.calls: list[Call] = []
+        self.copied: list[tuple[Any, Copied]] = []  # by running module, if it got any copies
 
 
 state = _State()
@@ -71,66 +79,19 @@ state = _State()
 @contextlib.contextmanager
 def pipeline_call(owner: Owner, home: torch.device) -> Iterator[None]:
     outer = dict(vars(state))
-    state.owner, state.home, state.whole_call, state.calls = owner, home, Call(owner.via_host), []
+    state.owner, state.home, state.whole_call = owner, home, Call(owner.via_host)
+    state.calls, state.copied = [], []
     try:
         yield
     finally:
         vars(state).update(outer)
 
 
-def calling_pipeline_device() -> torch.device | None:
-    """The device of the pipeline whose method is running, if any. Only the stack shows one that
-    shares a model with a routed pipeline, and is not routed itself.
-    """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__", "").startswith("diffusers.pipelines."):
-            caller: Any = frame.f_locals.get("self")
-            if hasattr(type(caller), "_execution_device"):
-                return caller._execution_device
-    return None
-
-
-def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """Apply ``function`` to the tensors in nested containers, keeping those it leaves unchanged."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if isinstance(value, (list, tuple)):
-        items = [map_tensors(function, item) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, dict):
-        entries = {key: map_tensors(function, item) for key, item in value.items()}
-        if all(entries[key] is item for key, item in value.items()):
-            return value
-        # The output classes of diffusers and transformers are dataclasses as well as dicts.
-        return type(value)(**entries) if hasattr(value, "__dataclass_fields__") else entries
-    if type(value).__name__ == "DiagonalGaussianDistribution":
-        parameters = function(value.parameters)
-        if parameters is not value.parameters:
-            return type(value)(parameters, value.deterministic)
-    return value
-
-
-def all_on(value: Any, device: torch.device) -> bool:
-    if isinstance(value, torch.Tensor):
-        return value.device == device
-    if isinstance(value, (list, tuple, dict)):
-        items = value.values() if isinstance(value, dict) else value
-        return all(all_on(item, device) for item in items)
-    return True
-
-
-def first_device(value: Any) -> torch.device | None:
-    if isinstance(value, torch.Tensor):
-        return value.device
-    if isinstance(value, dict):
-        # Keyword order is the caller's choice, and a timestep is often left on the CPU.
-        value = [value.get("hidden_states"), value.get("sample"), *value.values()]
-    if isinstance(value, (list, tuple)):
-        return next(filter(None, map(first_device, value)), None)
-    return None
+def end_interrupted_calls() -> None:
+    """torch runs no hook after Ctrl-C, so the call that it stopped is still listed."""
+    while state.calls and state.calls[-1].frame and state.calls[-1].frame not in frames():
+        state.calls.pop().end()
+        state.copied = []
 
 
 def _version(tensor: torch.Tensor) -> int:

@@ -4,31 +4,50 @@ diffusers places the new layers by ``model.to(device=model.device, dtype=model.d
 would gather all the others on that device too.
 """
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import nn
 
+from .callers import frames
+from .entries import ROUTER
 from .errors import RoutingError
 from .layout import Layout
 from .wiring import is_container
 
 
-@contextlib.contextmanager
-def kept_split(model: nn.Module, before: Layout) -> Iterator[None]:
-    shadowed = vars(model).get("to")  # accelerate has its own
-    ours = functools.wraps(model.to)(functools.partial(_to, model, before, model.to))
-    vars(model)["to"] = ours
-    try:
-        yield
-    finally:
-        if vars(model).get("to") is ours:
-            del vars(model)["to"]
-            if shadowed:
-                vars(model)["to"] = shadowed
+class _To:
+    """Stands in for a model's ``to``, without keeping the model alive."""
+
+    __name__ = "to"
+
+    def __init__(self, model: nn.Module, shadowed: Any) -> None:
+        self._model, self.shadowed = ref(model), shadowed
+        # accelerate wraps ``to`` as well, and by this mark removes its wrapper with its hooks.
+        self._accelerate_added_attribute = hasattr(shadowed, "_accelerate_added_attribute")
+
+    def __reduce__(self) -> Any:
+        return _To, (self._model(), self.shadowed)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self._model()
+        router = vars(model).get(ROUTER)
+        is_loading = router and router.layout and any(frames("diffusers.loaders."))
+        if is_loading and not args and kwargs.get("device") == model.device:
+            _place_new_layers(model, router.layout, router.layout.device(model))
+            return type(model).to(model, dtype=kwargs.get("dtype"))
+        return (self.shadowed or type(model).to.__get__(model))(*args, **kwargs)
+
+
+def keep_split(model: nn.Module, is_split: bool) -> None:
+    current = vars(model).get("to")
+    if is_split and not isinstance(current, _To):
+        vars(model)["to"] = _To(model, current)
+    elif not is_split and isinstance(current, _To):
+        del vars(model)["to"]
+        if current.shadowed:
+            vars(model)["to"] = current.shadowed
 
 
 def check_loaded(before: Layout, after: Layout) -> None:
@@ -40,13 +59,6 @@ def check_loaded(before: Layout, after: Layout) -> None:
                 "Unload the adapter. Then give that model room on a GPU, or load the pipeline "
                 "without a device_map and call enable_sequential_cpu_offload()."
             )
-
-
-def _to(model: Any, before: Layout, to: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs.get("device") != model.device:
-        return to(*args, **kwargs)
-    _place_new_layers(model, before, before.device(model))
-    return type(model).to(model, dtype=kwargs.get("dtype"))
 
 
 def _place_new_layers(module: nn.Module, before: Layout, device: torch.device) -> None:

@@ -29,6 +29,14 @@ def offload_device(module: nn.Module) -> torch.device | None:
     return attributes.get(_RUNS_ON)
 
 
+def answers_on_its_gpu(model: nn.Module) -> bool:
+    """Model and group offloading fetch a call's inputs, and leave its outputs where they are."""
+    hooks = accelerate_parts(vars(model).get("_hf_hook"))
+    if any(hasattr(hook, "execution_device") and not hasattr(hook, "offload") for hook in hooks):
+        return True
+    return any("group_offloading" in diffusers_hooks(module) for module in model.modules())
+
+
 def accelerate_parts(hook: Any) -> list[Any]:
     """The single hooks in one of accelerate's, which may be a nested sequence."""
     if not hasattr(hook, "hooks"):

@@ -13,12 +13,12 @@ from torch import nn
 
 from . import compiled, subclasses
 from .bridge import Bridge
-from .calls import Owner, pipeline_call, state
+from .calls import Owner, end_interrupted_calls, pipeline_call, state
 from .components import is_denoiser, models
 from .errors import RoutingError, RoutingWarning
 from .idle_gpus import cpu_complaint
 from .links import check_links
-from .loaders import check_loaded, kept_split
+from .loaders import check_loaded
 from .model import Router
 from .versions import check_libraries
 
@@ -85,6 +85,7 @@ class _Route:
 
     @contextlib.contextmanager
     def running(self, pipe: Any) -> Iterator[None]:
+        end_interrupted_calls()
         self.follow(pipe, thoroughly=not self.owner.strict)
         home = self.home()
         is_forgotten = home.type == "cpu" and not self.chosen_home and torch.cuda.is_available()
@@ -106,11 +107,7 @@ class _Route:
     def loading(self, pipe: Any) -> Iterator[None]:
         self.follow(pipe, thoroughly=True)
         before = {model: router.layout for model, router in self.routers.items()}
-        with contextlib.ExitStack() as stack:
-            for model, layout in before.items():
-                if layout.is_split:
-                    stack.enter_context(kept_split(model, layout))
-            yield
+        yield
         self.follow(pipe, thoroughly=True)
         for model in before.keys() & self.routers.keys():
             check_loaded(before[model], self.routers[model].layout)
@@ -131,7 +128,8 @@ def route(
 
     ``via_host=True`` sends every GPU-to-GPU copy through host memory. ``home`` is the device for
     the latents and the scheduler; by default, the denoiser's first GPU. With ``strict=True``,
-    tensors are copied only between modules, and any other meeting of two devices raises.
+    tensors are copied only between modules, any other meeting of two devices raises, and only
+    moves of whole components are sure to be noticed.
     Calling it again reads the placement anew, and keeps the options that are not given.
     """
     if not isinstance(getattr(pipe, "components", None), dict):
@@ -160,6 +158,7 @@ def unroute(pipe: Pipeline) -> Pipeline:
             model, router = routed.routers.popitem()
             router.release(model, routed.owner)
         subclasses.restore(pipe)
+        end_interrupted_calls()
     return pipe
 
 
@@ -168,9 +167,9 @@ def _members(base: Any) -> dict[str, Any]:
         routed: _Route | None = vars(pipe).get(_ATTRIBUTE)
         if routed is None:  # made by type(pipe)(...)
             return base._execution_device.fget(pipe)
-        if state.owner is routed.owner and state.home:
-            return state.home
         routed.follow(pipe, thoroughly=False)
+        if state.owner is routed.owner:
+            state.home = routed.home()  # a subclass may move itself within its call
         return routed.home()
 
     def within(context: Callable[..., Any], name: str) -> Callable[..., Any]:

@@ -1,12 +1,14 @@
 """What people add to a pipeline survives ``route`` and ``unroute``, and works across a cut."""
 
+import collections
 import functools
-import types
 
+import diffusers
 import numpy as np
 import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
+from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 
 from app.routing import bridge_devices, route, unroute
 from tests import tiny
@@ -129,30 +131,6 @@ def test_diffusers_own_gguf_weights_on_the_cpu_beside_a_gpu(machine):
     assert_same(script.draw(), on_one_device("flux", "gguf"))
 
 
-def test_a_text_encoder_answers_its_caller_on_the_callers_device(machine):
-    pipe = route(spread(families.flux()), home=gpu(7))
-    for device in (pipe.text_encoder_2.device, gpu(6), torch.device("cpu")):
-        ids = torch.ones(1, 4, dtype=torch.long).to(device)
-        assert pipe.text_encoder_2(ids)[0].device == device
-
-
-def test_the_denoiser_of_a_users_own_loop_may_have_any_forward(machine):
-    def forward(self, hidden_states):
-        start = self.x_embedder(hidden_states)
-        return self.proj_out(start) - start @ self.x_embedder.weight
-
-    pipe, states = families.flux(), torch.rand(1, 4, 16)
-    expected = forward(pipe.transformer, states)
-    model = route(with_cut_denoiser(pipe)).transformer
-    model.forward = types.MethodType(forward, model)
-    assert_same(model(states), expected)
-    with pytest.raises(RuntimeError, match=MIXED):  # the bridge has ended with the call
-        states.to(gpu(0)) + states.to(gpu(1))
-    route(pipe, strict=True)
-    with pytest.raises(RuntimeError, match=MIXED):
-        model(states)
-
-
 def test_a_callback_and_clip_skip_may_reach_other_gpus(machine):
     def drawn(pipe, shift):
         def add(pipe, step, timestep, tensors):
@@ -179,3 +157,26 @@ def test_the_bridge_writes_in_place_and_hides_no_other_error(machine):
             small + large.T
     assert small.tolist() == [6, 2]
     assert all("cpu" in link for link in machine.copied_bytes)
+
+
+def test_a_processor_may_keep_state_in_its_callers_dict(machine):
+    class Remembering(FluxAttnProcessor):
+        def __call__(self, attn, hidden_states, text=None, mask=None, rotary=None, store=None):
+            store[id(attn)].append(hidden_states)
+            return super().__call__(attn, sum(store[id(attn)]), text, mask, rotary)
+
+    def drawn(pipe):
+        pipe.transformer.set_attn_processor(Remembering())
+        store = collections.defaultdict(list)
+        picture = run(pipe, joint_attention_kwargs={"store": store}, num_inference_steps=3)
+        assert [len(states) for states in store.values()] == [3] * 8
+        return picture
+
+    assert_same(drawn(route(with_cut_denoiser(families.flux()))), drawn(families.flux()))
+
+
+def test_a_lora_loaded_through_a_sharing_pipeline_moves_no_weight(machine):
+    pipe = route(spread(families.flux()))
+    before = weight_devices(pipe)
+    diffusers.FluxImg2ImgPipeline(**pipe.components).load_lora_weights(tiny.lora(pipe))
+    assert weight_devices(pipe) == before

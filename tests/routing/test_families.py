@@ -8,7 +8,7 @@ import pytest
 from app.routing import route
 from tests.routing import families
 from tests.routing.families import draw
-from tests.routing.helpers import assert_same, scatter, with_cut_denoiser
+from tests.routing.helpers import assert_same, gpu, scatter, with_cut_denoiser
 
 pytestmark = pytest.mark.filterwarnings("ignore::app.routing.RoutingWarning")
 CONTROLLED = [families.sdxl_union, families.sd3_controlnet, families.qwen_controlnet]
@@ -22,5 +22,15 @@ def test_a_device_map_and_random_placements(machine, make):
     if make in CONTROLLED:
         assert np.abs(draw(pipe, controlnet_conditioning_scale=0.0) - expected).max() > 1e-2
     assert_same(draw(route(with_cut_denoiser(make()))), expected)
-    for _ in range(3):
-        assert_same(draw(route(scatter(pipe, chance))), expected)
+    for strict in (False, True, True):
+        assert_same(draw(route(scatter(pipe, chance), strict=strict)), expected)
+
+
+@pytest.mark.parametrize("knows_its_state", [True, False])
+def test_a_video_vae_keeps_its_earlier_frames_across_a_cut(machine, knows_its_state):
+    pipe = families.wan()
+    expected = draw(pipe, num_frames=9)
+    pipe.to(gpu(0)).vae.decoder.up_blocks[1:].to(gpu(1))
+    if not knows_its_state:
+        pipe.vae._skip_keys = None
+    assert_same(draw(route(pipe), num_frames=9), expected)

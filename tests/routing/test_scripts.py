@@ -67,6 +67,7 @@ BEFORE = [
 ]
 # On a placement that needs routing, these work only with it.
 NEED_ROUTING = {"lora", "ip-adapter", "dropped encoder", "emptied encoder", "draw"}
+MORE_STEPS = [("unroute", "route"), ("unroute", "route"), ("route", "draw")]
 
 
 def random_script(seed):
@@ -77,20 +78,24 @@ def random_script(seed):
     for other in chance.choices(PIPELINES[name][1], k=3):
         if other not in added and all(len(group & {*added, other}) < 2 for group in EXCLUSIVE):
             added.append(other)
-    steps = [*added, "place", "route", *chance.sample(["unroute", "route", "draw"], 2)]
+    steps = [*added, "place", "route", *chance.choice(MORE_STEPS)]
+    # The first round cuts the denoiser. Later ones take any placement.
+    placement = chance.choice(list(PLACEMENTS)[-3:] if seed < len(PAIRS) else list(PLACEMENTS))
     while True:
         chance.shuffle(steps)
-        if is_in_order(steps):
-            return name, chance.choice(list(PLACEMENTS)), steps
+        if is_in_order(steps, needs_routing=placement != "one gpu"):
+            return name, placement, steps
 
 
-def is_in_order(steps):
+def is_in_order(steps, needs_routing):
     present = [pair for pair in BEFORE if set(pair) <= set(steps)]
     if any(steps.index(first) > steps.index(second) for first, second in present):
         return False
     is_routed = is_placed = False
     for step in [*steps, "draw"]:
-        if step in NEED_ROUTING and is_placed and not is_routed:
+        if step in NEED_ROUTING and is_placed and needs_routing and not is_routed:
+            return False
+        if step == "unroute" and not is_routed:
             return False
         is_routed = {"route": True, "unroute": False}.get(step, is_routed)
         is_placed = is_placed or step == "place"
@@ -105,7 +110,7 @@ def play(name, steps, actions):
     return script.draw()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SCRIPTS", len(PAIRS)))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SCRIPTS", len(PAIRS) + 10))))
 def test_any_order_on_any_placement(machine, seed):
     name, placement, steps = random_script(seed)
     print(name, placement, steps)

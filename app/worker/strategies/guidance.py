@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from app.checkpoints import Stack
-from app.routing.calls import map_tensors
+from app.routing.containers import map_tensors
 from app.worker.strategies.hooks import Hooks
 
 
