@@ -23,7 +23,7 @@ from app.routing.model import Router
 from app.worker.baselines import StockPipeline
 from app.worker.service import Channel
 
-spent_seconds: list[float] = []
+spent_seconds: dict[str, float] = dict.fromkeys(("enter", "leave", "read"), 0.0)
 
 
 class Counter(TorchFunctionMode):
@@ -38,7 +38,7 @@ def timed(hook: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         start = time.perf_counter()
         result = hook(*args, **kwargs)
-        spent_seconds.append(time.perf_counter() - start)
+        spent_seconds[hook.__name__] += time.perf_counter() - start
         return result
 
     return call
@@ -53,7 +53,7 @@ def bridge_seconds_per_operation() -> float:
 
 
 def main() -> None:
-    for name in ("enter", "leave", "read"):
+    for name in spent_seconds:
         setattr(Router, name, timed(getattr(Router, name)))
     channel = Channel(lambda _: None, threading.Event())
     each_seconds = bridge_seconds_per_operation()
@@ -70,13 +70,15 @@ def main() -> None:
             counter = Counter()
             with counter:
                 stock.run(task_for(stack), channel)
-            spent_seconds.clear()
+            spent_seconds.update(dict.fromkeys(spent_seconds, 0.0))
             spans = [stock.run(task_for(stack), channel).denoising_span for _ in range(5)]
             seconds = sum(end - start for start, end in spans)
+            hooks_seconds = spent_seconds["enter"] + spent_seconds["leave"]
             print(
                 f"{kind}, {title} model: of a picture's denoising time, the hooks take "
-                f"{sum(spent_seconds) / seconds:.2%}, and the bridge would take "
-                f"{len(spans) * counter.operations * each_seconds / seconds:.2%}"
+                f"{hooks_seconds / seconds:.2%}, and the bridge would take "
+                f"{len(spans) * counter.operations * each_seconds / seconds:.2%}. Reading the "
+                f"placement takes {1000 * spent_seconds['read'] / len(spans):.0f} ms a picture."
             )
 
 

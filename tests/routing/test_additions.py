@@ -50,7 +50,7 @@ def test_what_joins_tensors_across_a_cut_gives_the_one_device_picture(machine, n
     with pytest.raises(RuntimeError, match=MIXED):
         script.draw()
     denoiser(script.pipe)._reset_stateful_cache()
-    route(script.pipe)
+    route(script.pipe, strict=addition == "ip-adapter")  # which hooks alone must see to
     assert_same(script.draw(), expected)
 
 

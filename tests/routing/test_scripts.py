@@ -81,9 +81,10 @@ def random_script(seed):
     steps = [*added, "place", "route", *chance.choice(MORE_STEPS)]
     # The first round cuts the denoiser. Later ones take any placement.
     placement = chance.choice(list(PLACEMENTS)[-3:] if seed < len(PAIRS) else list(PLACEMENTS))
+    encodes_ahead = any(addition.endswith("encoder") for addition in added)  # perhaps on the CPU
     while True:
         chance.shuffle(steps)
-        if is_in_order(steps, needs_routing=placement != "one gpu"):
+        if is_in_order(steps, needs_routing=placement != "one gpu" or encodes_ahead):
             return name, placement, steps
 
 
