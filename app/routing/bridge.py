@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .containers import map_tensors
+from .containers import map_tensors, tensors_in
 from .links import transfer
 
 _IN_PLACE = re.compile(r"[a-z]\w*_|__i\w+__|__setitem__")  # add_, __iadd__
@@ -52,22 +52,14 @@ def bridge_devices(*, via_host: bool = False) -> Bridge:
 
 
 def _meeting_device(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.device | None:
-    operands = _tensors((args, kwargs))
+    operands = list(tensors_in((args, kwargs)))
     devices = {tensor.device for tensor in operands}
     if len(devices) < 2 or torch.device("meta") in devices:
         return None
     # What is written to must stay, or the result would land in a copy.
-    if written := _tensors(kwargs.get("out")):
+    if written := list(tensors_in(kwargs.get("out"))):
         return written[0].device
     if _IN_PLACE.fullmatch(getattr(func, "__name__", "")):
         return operands[0].device
     heaviest = max(operands, key=lambda t: (isinstance(t, nn.Parameter), not t.is_cpu, t.numel()))
     return heaviest.device
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in _tensors(item)]
-    return [value] if isinstance(value, torch.Tensor) else []

@@ -1,12 +1,20 @@
 """Tensors in nested lists, tuples and dicts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 # A caller's list or dict, the one that a module got in its place, and that one's first items.
 Copied = list[tuple[Any, Any, Any]]
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (list, tuple, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
 
 
 def map_tensors(

@@ -168,9 +168,10 @@ def _members(base: Any) -> dict[str, Any]:
         if routed is None:  # made by type(pipe)(...)
             return base._execution_device.fget(pipe)
         routed.follow(pipe, thoroughly=False)
+        home = routed.home()
         if state.owner is routed.owner:
-            state.home = routed.home()  # a subclass may move itself within its call
-        return routed.home()
+            state.home = home  # a subclass may move itself within its call
+        return home
 
     def within(context: Callable[..., Any], name: str) -> Callable[..., Any]:
         @functools.wraps(getattr(base, name))

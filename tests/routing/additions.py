@@ -22,8 +22,8 @@ class Script:
     pipe: diffusers.DiffusionPipeline
     arguments: dict = field(default_factory=dict)  # that the additions need in each call
 
-    def draw(self, **more):
-        return families.draw(self.pipe, **{"num_inference_steps": STEPS} | self.arguments | more)
+    def draw(self):
+        return families.draw(self.pipe, **{"num_inference_steps": STEPS} | self.arguments)
 
 
 def cast_layerwise(script):

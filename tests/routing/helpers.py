@@ -7,6 +7,8 @@ from torch import nn
 
 from tests import tiny
 
+MIXED = "Expected all tensors to be on the same device"
+
 
 def gpu(index):
     return torch.device("vgpu", index)

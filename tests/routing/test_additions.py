@@ -15,6 +15,7 @@ from tests import tiny
 from tests.routing import families
 from tests.routing.additions import ADDITIONS, PIPELINES, Script, load_ip_adapter, quantise
 from tests.routing.helpers import (
+    MIXED,
     assert_same,
     denoiser,
     gpu,
@@ -23,8 +24,6 @@ from tests.routing.helpers import (
     weight_devices,
     with_cut_denoiser,
 )
-
-MIXED = "Expected all tensors to be on the same device"
 
 
 @functools.cache

@@ -9,9 +9,8 @@ import torch
 from app.routing import route, unroute
 from tests import tiny
 from tests.routing import families
-from tests.routing.helpers import assert_same, dispatch, gpu, run, spread, with_cut_denoiser
+from tests.routing.helpers import MIXED, assert_same, dispatch, gpu, run, spread, with_cut_denoiser
 
-MIXED = "Expected all tensors to be on the same device"
 IDS = torch.ones(1, 4, dtype=torch.long)
 
 

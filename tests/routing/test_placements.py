@@ -15,11 +15,21 @@ from app import routing
 from app.routing import unroute
 from app.worker import virtual
 from tests import tiny
-from tests.routing.helpers import assert_same, cut, gpu, networks, pieces, run, scatter, spread
+from tests.routing import families
+from tests.routing.helpers import (
+    MIXED,
+    assert_same,
+    cut,
+    gpu,
+    networks,
+    pieces,
+    run,
+    scatter,
+    spread,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::app.routing.RoutingWarning")
 route = functools.partial(routing.route, strict=True)
-MIXED = "Expected all tensors to be on the same device"
 
 
 def sdxl_controlled(count=1):
@@ -67,7 +77,7 @@ def test_stock_diffusers_fails_with_a_cut_transformer_beside_a_controlnet(machin
 
 
 def test_a_pipeline_that_copies_to_its_vae_itself_avoids_a_corrupt_link(machine):
-    pipe = tiny.quiet(diffusers.FluxPipeline(**tiny.flux_parts()))
+    pipe = families.flux()
     expected = run(pipe)
     pipe.to(gpu(0)).vae.to(gpu(1))
     machine.corrupt_links.add((0, 1))

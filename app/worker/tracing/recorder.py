@@ -17,10 +17,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from app.planning.graph import BETWEEN
+from app.routing.containers import tensors_in
 from app.worker.kernels import ATTENTION, aten, has_kernel, is_bound_by_memory, touched_bytes
 from app.worker.tracing import shapes
 from app.worker.tracing.network import Units
-from app.worker.tracing.shapes import tensors_in
 
 
 @dataclass(eq=False)

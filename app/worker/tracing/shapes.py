@@ -13,14 +13,6 @@ from app.worker.kernels import FUSED, aten, flops_of, fused_result
 _seen: dict[Any, tuple[Any, int]] = {}
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (list, tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
-
-
 @contextlib.contextmanager
 def fused(handle: Callable[..., torch.Tensor]) -> Iterator[None]:
     """Hands over whole the operations that a GPU fuses, which torch would take apart here."""
