@@ -47,25 +47,23 @@ PLACEMENTS = {
     "cut denoiser": lambda pipe, chance: with_cut_denoiser(pipe, share=chance.random()),
     "scattered": lambda pipe, chance: scatter(pipe, chance, depths=(0, 1, 2)),
 }
-# diffusers supports these on no placement, or only in the order given.
+# These exclude each other, or fail in the other order, without route too.
 EXCLUSIVE = [
     set(CACHES),
-    {"gguf", "layerwise casting", "fused projections"},
+    {"gguf", "layerwise casting"},  # the stand-in for a GGUF weight cannot be cast
     {"dropped encoder", "emptied encoder"},
-    {"ip-adapter", "fused projections"},
 ]
 BEFORE = [
-    ("lora", "dropped encoder"),
-    ("lora", "emptied encoder"),
     ("lora", "layerwise casting"),
     ("layerwise casting", "ip-adapter"),
     ("gguf", "lora"),
-    ("fused projections", "lora"),
+    ("fused projections", "gguf"),
+    ("fused projections", "ip-adapter"),
     ("fused projections", "layerwise casting"),
     ("place", "emptied encoder"),
     ("place", "gguf"),  # on a virtual GPU they cannot be moved
 ]
-# On a placement that needs routing, these work only with it.
+# Unrouted, encoding and drawing fail on a split model, and the loaders undo its placement.
 NEED_ROUTING = {"lora", "ip-adapter", "dropped encoder", "emptied encoder", "draw"}
 MORE_STEPS = [("unroute", "route"), ("unroute", "route"), ("route", "draw")]
 
@@ -124,3 +122,15 @@ def test_any_order_on_any_placement(machine, seed):
     expected = play(name, steps, one_device)
     assert np.isfinite(expected).all()
     assert_same(play(name, steps, several), expected)
+
+
+@pytest.mark.usefixtures("detected")
+@pytest.mark.parametrize("name", ["flux controlnet", "sdxl"])
+@pytest.mark.parametrize("adapter", ["lora", "ip-adapter"])
+def test_an_adapter_loaded_between_the_device_map_and_route(name, adapter):
+    steps = ["place", adapter, "route"]
+    several = ADDITIONS | {
+        "place": lambda script: mapped(script.pipe, random.Random(1)),
+        "route": lambda script: route(script.pipe),
+    }
+    assert_same(play(name, steps, several), play(name, steps, ADDITIONS))
