@@ -2,12 +2,12 @@
 
 import hashlib
 import hmac
-import os
 import re
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
+from app import drafts
 from app.engine import OWNER
 from app.errors import BadInput
 from app.settings import Settings
@@ -105,9 +105,8 @@ def _secret(path: Path) -> bytes:
         if path.is_file() and len(secret := path.read_bytes()) == _SECRET_BYTES:
             return secret
         secret = secrets.token_bytes(_SECRET_BYTES)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(secret)
+        with drafts.replacing(path, 0o600) as draft:
+            draft.write_bytes(secret)
     except OSError as error:
         raise BadInput(f"--data-dir {path.parent} cannot be written: {error.strerror}.") from None
     return secret

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from app import drafts
 from app.engine import OWNER
 from app.errors import BadInput, StudioError
 from app.units import GIB
@@ -43,11 +44,14 @@ class Files:
         self._uploaders.setdefault(os.path.realpath(path), set()).add(visitor)
 
     def may_read(self, visitor: str, path: str) -> bool:
-        if "\0" in path or not Path(path).is_absolute():
+        """The text alone must pass first. On Windows, resolving a path can log in to its host."""
+        given = Path(path)
+        if "\0" in path or ".." in given.parts or not self._is_own(visitor, given):
             return False
-        real = os.path.realpath(path)
-        own = self.root if visitor == OWNER else self._folder(visitor)
-        return Path(real).is_relative_to(own) or visitor in self._uploaders.get(real, ())
+        try:
+            return self._is_own(visitor, Path(os.path.realpath(given)))
+        except ValueError:  # it cannot be encoded
+            return False
 
     def withdraw(self, visitor: str, path: Path) -> None:
         """Removes an upload, unless another visitor has sent the same."""
@@ -69,8 +73,7 @@ class Files:
             with self.draft(visitor) as draft:
                 shutil.copyfile(path, draft)
                 with self._removing:
-                    target.parent.mkdir(exist_ok=True)
-                    draft.replace(target)
+                    drafts.commit(draft, target)
         return str(target)
 
     def unpublish(self, visitor: str, path: Path) -> None:
@@ -116,6 +119,10 @@ class Files:
     def close(self) -> None:
         self._closed.set()
         shutil.rmtree(self.root, ignore_errors=True)
+
+    def _is_own(self, visitor: str, path: Path) -> bool:
+        own = self.root if visitor == OWNER else self._folder(visitor)
+        return path.is_relative_to(own) or visitor in self._uploaders.get(str(path), ())
 
     def _folder(self, visitor: str) -> Path:
         return self.root / "for" / visitor

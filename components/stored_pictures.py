@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from cachetools import LRUCache
 from pydantic import BaseModel, Field
 
+from app import drafts
 from app.engine import Engine
 from app.errors import BadInput
 from app.imaging import views
@@ -56,11 +57,10 @@ class StoredPictures:
 
     def path(self, visitor: str, file: Any) -> Path:
         """``file`` has a digest and a name."""
-        found = self._store.inputs.find(visitor, file.digest)
+        found = self._store.inputs.find(visitor, file.digest, file.name)
         if found is None:
             raise BadInput(f"'{file.name}' is no longer stored. Add it again.")
-        # One content may be stored under several names.
-        return next((path for path in found.parent.iterdir() if path.name == file.name), found)
+        return found
 
     def size(self, visitor: str, path: Path, role: str = "image") -> Size:
         """Of the upright picture."""
@@ -89,7 +89,7 @@ class StoredPictures:
     ) -> Any:
         with self._files.draft(visitor) as draft:
             answer = self._pool.read(write, path, draft, *more)
-            draft.replace(copy)
+            drafts.commit(draft, copy)
         return answer
 
     def _copy(self, visitor: str, path: Path, suffix: str) -> Path:

@@ -4,13 +4,12 @@ import contextlib
 import hashlib
 import json
 import math
-import os
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from app import monitor
+from app import drafts, monitor
 from app.planning import Host, Link
 from app.planning.cards import CardSpeeds, Trial
 from app.settings import cache_dir
@@ -68,11 +67,9 @@ def save(path: Path, speeds: Speeds) -> None:
         "no_peer_access": speeds.no_peer_access,
         "corrections": [(f, s, sorted(c), x) for (f, s, c), x in speeds.corrections.items()],
     }
-    with contextlib.suppress(OSError):  # they are measured again next time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}.tmp")
+    # If this fails, they are measured again next time.
+    with contextlib.suppress(OSError), drafts.replacing(path) as draft:
         draft.write_text(json.dumps(stored))
-        draft.replace(path)
 
 
 def _rate(value: Any) -> float:

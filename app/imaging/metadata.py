@@ -1,13 +1,13 @@
 """A picture's settings inside its PNG. docs/formats.md describes both chunks."""
 
 import json
-import os
 import uuid
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, PngImagePlugin
 
+from app import drafts
 from app.errors import BadInput
 from app.imaging.parameters import parameters_text
 from app.imaging.png_text import read_texts
@@ -21,12 +21,9 @@ _OF_OTHER_TOOLS = ("parameters", "prompt", "workflow", "invokeai_metadata", "sd-
 
 def write_png(image: Image.Image, path: Path, record: Record | None) -> Path:
     """Appears whole or not at all, and never replaces a file. Returns the name that it got."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
+    with drafts.draft_in(path.parent) as draft:
         write_draft(image, draft, record)
-        return draft.replace(free_name(path))
-    finally:
-        draft.unlink(missing_ok=True)
+        return drafts.commit(draft, free_name(path))
 
 
 def free_name(path: Path) -> Path:
@@ -34,18 +31,15 @@ def free_name(path: Path) -> Path:
 
 
 def write_draft(image: Image.Image, draft: Path, record: Record | None) -> None:
-    """It is on the disk when this returns."""
     info = PngImagePlugin.PngInfo()
     if record is not None:
         info.add_text(KEY, json.dumps({"version": VERSION, **record}))
         info.add_text("parameters", parameters_text(record))
-    draft.parent.mkdir(parents=True, exist_ok=True)
+    drafts.make_folder(draft.parent)
     with draft.open("wb") as file:
         level = 6 if image.width * image.height < 5e6 else 2  # a photo would take ten seconds
         profile = image.info.get("icc_profile")
         image.save(file, "PNG", pnginfo=info, compress_level=level, icc_profile=profile)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def read_record(path: Path) -> Record:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import json
-import os
 import threading
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from typing import Any
 import cachetools
 from pydantic import TypeAdapter, ValidationError
 
+from app import drafts
 from app.families.family import Shapes
 from app.planning.profile import Design, Profile, Subject
 from app.settings import ASSETS, cache_dir
@@ -76,12 +76,9 @@ def _find(key: _Key) -> Any:
 def keep(key: _Key, found: Profile | Shapes) -> None:
     with _recent_lock:
         _recent[key] = found
-    path = _cache_path(key)
-    with contextlib.suppress(OSError):  # it is traced again at the next start
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}.tmp")
+    # If this fails, it is traced again at the next start.
+    with contextlib.suppress(OSError), drafts.replacing(_cache_path(key)) as draft:
         draft.write_bytes(_JSON[type(key)].dump_json(found))
-        draft.replace(path)
 
 
 def shipped(key: _Key) -> Any:

@@ -3,13 +3,13 @@
 import difflib
 import os
 import shutil
-import tempfile
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import tomlkit
 from tomlkit.exceptions import ParseError, TOMLKitError
 
+from app import drafts
 from app.errors import BadInput, StudioError
 from app.settings.fields import OPTIONS, Hardware
 from app.settings.option import options_of
@@ -59,18 +59,10 @@ def _replace(path: Path, text: str) -> None:
     if exists and not (path.is_file() and os.access(path, os.W_OK)):
         raise OSError(0, "it is read-only, or not a plain file")
     newline = "\r\n" if exists and b"\r\n" in path.read_bytes() else "\n"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}-")
-    try:
-        with os.fdopen(descriptor, "w", encoding="utf-8", newline=newline) as file:
-            file.write(text)
-            file.flush()
-            os.fsync(descriptor)
+    with drafts.replacing(path, 0o600) as draft:
+        draft.write_text(text, encoding="utf-8", newline=newline)
         if exists:
             shutil.copymode(path, draft)
-        Path(draft).replace(path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
 
 
 def _text(path: Path) -> str:

@@ -1,18 +1,19 @@
 """Jobs' own copies of their input pictures: by visitor, then by the digest of their bytes."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
 import shutil
 import threading
 import time
-import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from app import drafts
 from app.imaging.reading import read_picture
 from app.options import PictureSource
 from app.units import GIB
@@ -33,17 +34,37 @@ def digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:_DIGITS]
 
 
+def _is_whole(copy: Path) -> bool:
+    """A power cut or a bad disk may have emptied it, or changed it."""
+    try:
+        found = copy.stat()
+        return _digest_of_version(copy, found.st_size, found.st_ctime_ns) == copy.parent.name
+    except OSError:
+        return False
+
+
+@functools.lru_cache(maxsize=2**13)
+def _digest_of_version(path: Path, size_bytes: int, changed_ns: int) -> str:
+    return digest_of(path)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if not drafts.is_draft(path))
+
+
+def _copy(file: Path, target: Path) -> None:
+    with drafts.replacing(target) as draft:
+        shutil.copyfile(file, draft)
+
+
 def _link_or_copy(file: Path, target: Path) -> None:
+    drafts.make_folder(target.parent)
     try:
         target.hardlink_to(file)
-    except FileExistsError:
-        return
-    except OSError:  # a disk without hard links
-        try:
-            shutil.copyfile(file, target)
-        except OSError:
-            target.unlink(missing_ok=True)
-            raise
+        drafts.sync_folder(target.parent)
+    except OSError:  # it is there already, or the disk has no hard links
+        if not _is_whole(target):
+            _copy(file, target)
 
 
 class Inputs:
@@ -56,23 +77,24 @@ class Inputs:
 
     def take(self, visitor: str, source: PictureSource) -> Path:
         """The copy, which is held until it is released. Raises OSError."""
-        (self._root / visitor).mkdir(parents=True, exist_ok=True)
-        draft = self._root / f"{uuid.uuid4().hex}.part"
-        try:
+        with drafts.draft_in(self._root) as draft:
             if isinstance(source, Path):
                 shutil.copyfile(source, draft)
             else:
                 read_picture(source).image().save(draft, "PNG", compress_level=1)
             name = source.name if isinstance(source, Path) else "picture.png"
             copy = self._root / visitor / digest_of(draft) / name
-            with self._lock:
-                copy.parent.mkdir(exist_ok=True)
-                if not copy.exists():
-                    draft.replace(copy)
-                self._held[copy.parent] += 1
+            self.hold([copy])  # first, so that nothing removes its folder meanwhile
+            try:
+                if not _is_whole(copy):
+                    drafts.commit(draft, copy)
+                for other in _files_in(copy.parent):  # open jobs may have it under other names
+                    if not _is_whole(other):
+                        _copy(copy, other)
+            except BaseException:
+                self.release([copy])
+                raise
             return copy
-        finally:
-            draft.unlink(missing_ok=True)
 
     def hold(self, copies: Iterable[Path]) -> None:
         with self._lock:
@@ -91,23 +113,27 @@ class Inputs:
         with contextlib.suppress(OSError):
             os.utime(copy.parent)
 
-    def find(self, visitor: str, digest: object) -> Path | None:
-        """Only among a visitor's own, as a PNG that names an input may have been passed on."""
+    def find(self, visitor: str, digest: object, name: str = "") -> Path | None:
+        """Only among a visitor's own, as a PNG that names an input may have been passed on.
+
+        One content may be stored under several names, of which ``name`` is preferred.
+        """
         if not (isinstance(digest, str) and re.fullmatch(f"[0-9a-f]{{{_DIGITS}}}", digest)):
             return None
-        return min((self._root / visitor / digest).glob("*"), default=None)
+        copies = _files_in(self._root / visitor / digest)
+        copies.sort(key=lambda copy: copy.name != name)
+        return next(filter(_is_whole, copies), None)
 
     def share(self, visitor: str, other: str) -> None:
         """Lets ``other`` find all that this visitor has stored so far. Raises OSError."""
         for file in list((self._root / visitor).glob("*/*")):
             link = self._root / other / file.parent.name / file.name
             with self._lock, contextlib.suppress(FileNotFoundError):  # it has just been pruned
-                link.parent.mkdir(parents=True, exist_ok=True)
                 _link_or_copy(file, link)
 
     def remove_drafts(self) -> None:
         """Only before any job is accepted."""
-        for draft in self._root.glob("*.part"):
+        for draft in self._root.glob(f"*{drafts.SUFFIX}"):
             draft.unlink()
 
     def prune(self, owner: str, visitor_bytes: int) -> None:

@@ -12,6 +12,7 @@ from typing import Self
 
 import filelock
 
+from app import drafts
 from app.errors import StudioError
 from app.imaging.metadata import free_name
 from app.store.database import Database
@@ -53,7 +54,7 @@ class Store:
         """The lasting store of a folder, or if that cannot be had, a temporary one."""
         lock = filelock.FileLock(data_dir / FOLDER / "lock", thread_local=False)
         try:
-            (data_dir / FOLDER).mkdir(parents=True, exist_ok=True)
+            drafts.make_folder(data_dir / FOLDER)
             with contextlib.ExitStack() as undo:
                 lock.acquire(blocking=False)
                 undo.callback(lock.release)
@@ -89,11 +90,13 @@ class Store:
 
         The row comes first. With it the picture counts as made, and a restart does the renaming.
         """
+        draft = self.draft(job, picture, path.parent)
+        drafts.sync(draft)
         with self._naming:
             path = free_name(path)
             self.jobs.add_result(job, Result(picture, path.name, seed))
             try:
-                return self.draft(job, picture, path.parent).replace(path)
+                return drafts.commit(draft, path)
             except OSError:
                 self.jobs.remove_result(job, picture)
                 raise
@@ -130,7 +133,8 @@ class Store:
                 if (match := _DRAFT.fullmatch(draft.name)) and self.jobs.find(match[1]):
                     names = {r.picture: r.name for r in self.jobs.results(match[1])}
                     if name := names.get(int(match[2])):
-                        self.history.add(visitor, draft.replace(free_name(draft.with_name(name))))
+                        path = drafts.commit(draft, free_name(draft.with_name(name)))
+                        self.history.add(visitor, path)
                     else:
                         draft.unlink()
 

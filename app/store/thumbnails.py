@@ -4,8 +4,9 @@ import contextlib
 import hashlib
 import os
 import time
-import uuid
 from pathlib import Path
+
+from app import drafts
 
 _KEPT_DAYS = 30
 
@@ -20,11 +21,8 @@ class Thumbnails:
         return None
 
     def keep(self, picture: Path, data: bytes) -> None:
-        draft = self._root / f"{uuid.uuid4().hex}.part"
-        with contextlib.suppress(OSError):
-            self._root.mkdir(exist_ok=True)
+        with contextlib.suppress(OSError), drafts.replacing(self._path(picture)) as draft:
             draft.write_bytes(data)
-            draft.replace(self._path(picture))
 
     def remove(self, picture: Path) -> None:
         """Before the picture itself."""

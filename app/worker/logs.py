@@ -10,12 +10,14 @@ from pathlib import Path
 from app.errors import without_tokens
 
 _MOST_BYTES = 5 * 2**20  # then it becomes the one older file that is kept
+# diffusers ends this warning with the words that did not fit.
+_QUOTED_PROMPT = re.compile(r"(your input was truncated[^:]*):.*", re.DOTALL)
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        """People paste this into bug reports, and the libraries quote prompts in it."""
-        text = without_tokens(super().format(record))
+        """People paste this into bug reports, and it outlasts a deleted picture."""
+        text = _QUOTED_PROMPT.sub(r"\1", without_tokens(super().format(record)))
         return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 

@@ -222,11 +222,11 @@ def test_values_that_are_not_finite_name_their_stage(engines, models, tmp_path, 
 
 
 def test_a_full_disk_keeps_the_finished_pictures(engines, monkeypatch, tmp_path):
-    engine, sync, calls = engines(1), os.fsync, []
+    engine, sync = engines(1), os.fsync
 
     def fills_up(descriptor):
-        calls.append(sync(descriptor))
-        if len(calls) > 1:
+        sync(descriptor)
+        if list(tmp_path.glob("data/*.png")):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:

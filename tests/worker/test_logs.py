@@ -10,6 +10,10 @@ logs.start(pathlib.Path(sys.argv[1]))
 from huggingface_hub.utils import logging
 logs.take_over_libraries()
 logging.get_logger("huggingface_hub.x").warning("a library's advice \\x1b[2J hf_secretsecret")
+logging.get_logger("huggingface_hub.x").warning(
+    "The following part of your input was truncated because CLIP can only handle sequences up to"
+    " 77 tokens: ['a long prompt: its secret end']"
+)
 warnings.warn("a deprecation", FutureWarning)
 os.write(1, b"NCCL WARN something")
 try:
@@ -25,7 +29,7 @@ def run(log):
     return subprocess.run(command, cwd=root, capture_output=True, text=True, check=True)
 
 
-def test_the_log_gets_tracebacks_and_warnings_but_no_token_and_stays_small(tmp_path):
+def test_the_log_gets_tracebacks_and_warnings_but_no_token_or_prompt_and_stays_small(tmp_path):
     (log := tmp_path / "workers.log").write_bytes(b"x" * 6 * 2**20)
     done, text = run(log), log.read_text()
     assert (done.stdout, done.stderr) == ("", "")
