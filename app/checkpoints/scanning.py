@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from app.checkpoints.headers import read_metadata
 from app.checkpoints.kinds import identify, identify_file
 from app.checkpoints.sources import folder_source
+from app.checkpoints.versions import Version, version_of
 from app.errors import StudioError
 from app.requests import WEIGHT_SUFFIXES
 from app.settings import cache_dir
@@ -21,8 +22,6 @@ from app.settings import cache_dir
 MAX_DEPTH = 8
 SUFFIXES = (*WEIGHT_SUFFIXES, ".ckpt", ".pt", ".pth", ".bin")  # the last are listed as unusable
 _WEIGHTS_OF_A_FOLDER = ("diffusion_pytorch_model.", "model.")
-
-Version = tuple[int, int, int]  # a file's size, and when its content and its permissions changed
 
 
 @dataclass(frozen=True)
@@ -64,8 +63,7 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[Found]:
             if entry.is_dir():
                 yield from _walk(entry.path, f"{name}/", (*above, real))
             elif name.lower().endswith(SUFFIXES) and (entry.is_file() or entry.is_symlink()):
-                found = entry.stat()
-                yield Found(name, entry.path, (found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+                yield Found(name, entry.path, version_of(entry.stat()))
         except OSError:
             yield Found(name, entry.path, None)
 

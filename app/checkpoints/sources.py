@@ -12,10 +12,12 @@ from typing import Any
 import huggingface_hub
 
 from app.checkpoints import hub, hub_cache
+from app.checkpoints.versions import Version, version_of
 from app.errors import ModelError
 from app.requests import WEIGHT_SUFFIXES
 
 _MARKERS = ("model_index.json", "config.json")
+_LOADED_SUFFIXES = (*WEIGHT_SUFFIXES, ".json", ".txt", ".model", ".jinja")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,12 +26,23 @@ class Source:
     sizes: Mapping[str, int] = field(repr=False)
     folder: Path | None = None
     commit: str | None = None
+    # Of the user's own files that may be loaded. A commit's files never change.
+    versions: Mapping[str, Version] = field(default_factory=dict, repr=False)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Source) or (self.name, self.commit) != (other.name, other.commit):
             return False
         # A commit is the same whether the Hub or the cache lists it, so a loaded model stays.
-        return bool(self.commit) or (self.folder, self.sizes) == (other.folder, other.sizes)
+        return bool(self.commit) or (self.folder, self.versions) == (other.folder, other.versions)
+
+    def is_rewritten(self, file: str) -> bool:
+        """Since it was listed. One that is deleted is not: a worker keeps what it has opened."""
+        if not self.folder or file not in self.versions:
+            return False
+        try:
+            return version_of((self.folder / file).stat()) != self.versions[file]
+        except OSError:
+            return False
 
     @property
     def is_single_file(self) -> bool:
@@ -85,7 +98,7 @@ def open_source(reference: str) -> Source:
         if path.is_dir():
             return folder_source(path.resolve().name, path)
         if path.is_file():
-            return Source(path.name, {path.name: path.stat().st_size}, path.absolute().parent)
+            return _local_source(path.name, path.absolute().parent, [path.name])
         if path.is_symlink():
             raise ModelError(f"{path.name} is a link to a file that is not there. Mend the link.")
     if not re.fullmatch(hub.REPO_PATTERN, reference) or path.suffix.lower() in WEIGHT_SUFFIXES:
@@ -98,8 +111,24 @@ def open_source(reference: str) -> Source:
 
 def folder_source(name: str, folder: Path) -> Source:
     files = [file for pattern in ("*", "*/*") for file in folder.glob(pattern) if file.is_file()]
-    sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in sorted(files)}
-    return Source(name, sizes, folder.absolute())
+    names = [file.relative_to(folder).as_posix() for file in sorted(files)]
+    return _local_source(name, folder.absolute(), names)
+
+
+def _local_source(name: str, folder: Path, files: Sequence[str]) -> Source:
+    found = {file: version_of((folder / file).stat()) for file in files}
+    sizes = {file: version.size_bytes for file, version in found.items()}
+    versions = {file: v for file, v in found.items() if file.lower().endswith(_LOADED_SUFFIXES)}
+    return Source(name, sizes, folder, versions=versions)
+
+
+def local_versions(reference: str) -> tuple[Version, ...]:
+    """Of the files in a model's folder. Empty for a catalog name or a Hub id."""
+    path = local_path(reference)
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_dir():
+            return tuple(folder_source(path.name, path).versions.values())
+    return ()
 
 
 def cached_source(repo: str) -> Source | None:

@@ -31,6 +31,10 @@ class Part:
         assert self.source is not None
         return self.files[0].rpartition("/")[2] if self.single_file else self.source.name
 
+    @property
+    def is_rewritten(self) -> bool:
+        return self.source is not None and any(map(self.source.is_rewritten, self.files))
+
     def stored(self) -> dict[str, Stored]:
         """Its weights, without the prefix. The files are downloaded if need be."""
         assert self.source is not None

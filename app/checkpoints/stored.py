@@ -13,6 +13,7 @@ from cachetools import LRUCache, cached
 
 from app.checkpoints.headers import Entry, read_entries
 from app.checkpoints.sources import incomplete
+from app.checkpoints.versions import version_of
 from app.errors import ModelError
 
 FP8, SCALED_FP8, NF4 = "fp8", "scaled fp8", "NF4"
@@ -61,7 +62,7 @@ def read_stored(path: Path, owner: str | None = None) -> Mapping[str, Stored]:
         found = path.stat()
     except OSError as error:
         raise ModelError(f"{path.name} cannot be read: {error.strerror}.") from None
-    return _read(path, owner, (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+    return _read(path, owner, version_of(found))
 
 
 @cached(LRUCache(32), key=lambda path, _, version: (path, version), lock=threading.Lock())

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from cachetools import LRUCache
 from PIL import Image
 
+from app.checkpoints.sources import local_versions
 from app.engine.processes import Workers, ignore
 from app.imaging import control as maps
 from app.imaging.reading import Picture
@@ -23,6 +24,7 @@ class ControlMaps:
         self._settings = settings
         self._kept: LRUCache[object, Image.Image] = LRUCache(_KEPT)
         self._depth: Workers | None = None
+        self._depth_versions: object = ()  # of the files that it has loaded
         self._depth_lock = threading.RLock()
 
     def make(
@@ -46,7 +48,8 @@ class ControlMaps:
             thresholds = control.canny_low, control.canny_high
             made = maps.simple_map(region, control.preprocess or "none", thresholds)
             return maps.padded(made, size)
-        key = hashlib.sha256(region.tobytes()).digest(), region.size, size
+        versions = local_versions(self._settings.depth_model)
+        key = hashlib.sha256(region.tobytes()).digest(), region.size, size, versions
         with self._depth_lock:
             if key not in self._kept:
                 answers = self.depth_model(update).run(region, update)
@@ -57,8 +60,10 @@ class ControlMaps:
     def depth_model(self, update: Callable[[Update], None] = ignore) -> Workers:
         """Downloaded and started, if need be."""
         with self._depth_lock:
-            if self._depth is None or self._depth.dead:
+            versions = local_versions(self._settings.depth_model)
+            if self._depth is None or self._depth.dead or versions != self._depth_versions:
                 self.close()
+                self._depth_versions = versions
                 self._depth = Workers(
                     [Depth(self._settings.depth_model)], self._settings.hang_seconds
                 )

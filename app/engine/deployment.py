@@ -9,9 +9,16 @@ from pathlib import Path
 
 from app.checkpoints import Selection, Stack
 from app.engine.processes import Abandoned, Workers, ignore, never
+from app.errors import StudioError
 from app.planning import Host, Plan
 from app.protocol import Load, Share, Update
 from app.settings import Hardware
+
+
+class FilesRewritten(StudioError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} keeps changing. Try again when it has been written to its end.")
+        self.name = name
 
 
 @dataclass(eq=False)
@@ -50,6 +57,13 @@ class Deployment:
     @property
     def cards(self) -> frozenset[int]:
         return frozenset(self.needed_bytes)
+
+    def check_files(self) -> None:
+        """After a picture. Streamed weights are read in each step, so it may have some of each."""
+        for part in self.stack.networks.values():
+            if part.is_rewritten:
+                self.retired = True
+                raise FilesRewritten(part.name)
 
     def expect(self, plan: Plan, host: Host) -> None:
         """Take note of a job's plan on this placement, and of the host that it was made for."""

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from app.engine.deployment import Deployment
+from app.engine.deployment import Deployment, FilesRewritten
 from app.engine.fleet import Fleet
 from app.engine.job import Job
 from app.engine.processes import WorkerFailed
@@ -18,7 +18,11 @@ _MOST_IN_A_ROW = 3  # then the fault is not with single pictures
 def may_try_again(
     job: Job, picture: int, error: Exception, fleet: Fleet, deployment: Deployment | None
 ) -> bool:
-    """After the first loss of a worker, and the first time that memory runs out."""
+    """After the first loss of a worker or change of a file, and when memory first runs out."""
+    if isinstance(error, FilesRewritten):
+        job.losses[picture] += 1
+        job.emit(Notice(f"{error.name} was overwritten. The remaining pictures use the new file."))
+        return job.losses[picture] == 1
     if not isinstance(error, WorkerFailed):
         return False
     if error.failure.is_loss:

@@ -9,6 +9,7 @@ from cachetools import LRUCache
 from app.checkpoints import Part, Stack
 from app.checkpoints.download import missing_files
 from app.checkpoints.locate import locate
+from app.checkpoints.versions import version_of
 from app.engine.processes import WorkerFailed, ask_once
 from app.errors import ModelError
 from app.families.family import Shapes
@@ -73,5 +74,4 @@ def _design(part: Part) -> Design:
 def _version(part: Part, file: str) -> object:
     assert part.source is not None
     path = part.source.path(file)
-    found = path.stat()
-    return path, found.st_size, found.st_mtime_ns
+    return path, version_of(path.stat())

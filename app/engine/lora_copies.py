@@ -9,6 +9,7 @@ from pathlib import Path
 
 from app.checkpoints.headers import read_shapes
 from app.checkpoints.loras.keys import peft_config
+from app.checkpoints.versions import version_of
 from app.errors import BadInput
 from app.store import Store
 
@@ -78,6 +79,5 @@ class LoraCopies:
 
 
 def _version(path: Path) -> str:
-    found = [file.stat() for file in (path, peft_config(path)) if file]
-    identity = path, [(f.st_ino, f.st_size, f.st_mtime_ns, f.st_ctime_ns) for f in found]
+    identity = path, [version_of(file.stat()) for file in (path, peft_config(path)) if file]
     return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]

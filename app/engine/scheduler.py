@@ -234,7 +234,9 @@ class Scheduler:
 
         answers = None
         try:
-            answers = group.run(task, relay, lambda: job.outcome is not None)
+            drawn = group.run(task, relay, lambda: job.outcome is not None)
+            placed.deployment.check_files()
+            answers = drawn
         except Exception as error:
             self._drawing_failed(job, index, error, placed)
         with self._changed:  # the GPUs go on while the picture is saved

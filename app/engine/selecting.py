@@ -7,6 +7,8 @@ from pathlib import Path
 from cachetools import LRUCache
 from PIL import Image
 
+from app.checkpoints.sources import local_versions
+from app.checkpoints.versions import version_of
 from app.engine.picture_pool import PicturePool
 from app.engine.processes import WorkerFailed, Workers, ignore
 from app.errors import BadInput, StudioError
@@ -32,6 +34,7 @@ class Selector:
         # Apart from the turn, so that an unload does not wait for a download.
         self._helper_lock = threading.Lock()
         self._helper: Workers | None = None
+        self._helper_versions: object = ()  # of the files that it has loaded
         self._closed = False
 
     def select(
@@ -72,8 +75,7 @@ class Selector:
 
     def _click(self, path: Path, point: Point) -> Click:
         pixels = self._pool.pixels(path)  # first, as it explains a file that is not there
-        stat = path.stat()
-        key = path, stat.st_mtime_ns, stat.st_size
+        key = path, version_of(path.stat())
         if key not in self._pictures:
             self._pictures[key] = self._pool.run(pixels, reduced, path)
         picture, (width, height) = self._pictures[key]
@@ -105,10 +107,12 @@ class Selector:
         with self._helper_lock:
             if self._closed:
                 raise StudioError("The server is stopping. Click again when it has started.")
-            if self._helper and not self._helper.dead:
+            versions = local_versions(self._settings.select_model)
+            if self._helper and not self._helper.dead and versions == self._helper_versions:
                 return self._helper, False
             if self._helper:
                 self._helper.close()
+            self._helper_versions = versions
             setup = Select(self._settings.select_model)
             self._helper = Workers([setup], self._settings.hang_seconds)
             return self._helper, True
