@@ -10,28 +10,21 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from .containers import map_tensors, tensors_in
-from .links import transfer
+from .detour import Detour
+from .links import any_link_is_corrupt, transfer
 
 _IN_PLACE = re.compile(r"[a-z]\w*_|__i\w+__|__setitem__")  # add_, __iadd__
 
 
-class Bridge(TorchFunctionMode):
+class Bridge(Detour):
     """It acts only after an operation has failed, so one that works is run as it was asked."""
 
-    def __init__(self, via_host: bool) -> None:
-        super().__init__()
-        self._via_host = via_host
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
-            return func(*args, **kwargs)
+    def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         try:
+            if self.via_host or any_link_is_corrupt():
+                return super().run(func, args, kwargs)
             return func(*args, **kwargs)
         except torch.cuda.OutOfMemoryError:
             raise
@@ -40,7 +33,7 @@ class Bridge(TorchFunctionMode):
             if device is None:
                 raise
         args, kwargs = map_tensors(
-            lambda t: t if t.device == device else transfer(t, device, self._via_host),
+            lambda t: t if t.device == device else transfer(t, device, self.via_host),
             (args, kwargs),
         )
         return func(*args, **kwargs)

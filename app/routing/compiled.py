@@ -1,6 +1,6 @@
 """Compiled models, which run without the bridge.
 
-Under any function mode ``torch.compile`` cannot trace ``Tensor.unflatten``, and so no Flux block.
+The bridge runs an operation again after it has failed, which a compiled graph cannot do.
 """
 
 import contextlib

@@ -41,6 +41,10 @@ def check_links(devices: Iterable[torch.device]) -> None:
         link_is_sound(source, target)
 
 
+def is_known_corrupt(source: torch.device, target: torch.device) -> bool:
+    return not _verdicts.get((source, target), True)
+
+
 def any_link_is_corrupt() -> bool:
     return not all(_verdicts.values())
 

@@ -15,9 +15,10 @@ from . import compiled, subclasses
 from .bridge import Bridge
 from .calls import Owner, end_interrupted_calls, pipeline_call, state
 from .components import is_denoiser, models
+from .detour import Detour
 from .errors import RoutingError, RoutingWarning
 from .idle_gpus import cpu_complaint
-from .links import check_links
+from .links import any_link_is_corrupt, check_links
 from .loaders import check_loaded
 from .model import Router
 from .versions import check_libraries
@@ -92,8 +93,13 @@ class _Route:
         self.warn_of_idle_gpus(torch.device("cuda:0") if is_forgotten else home, stacklevel=4)
         with contextlib.ExitStack() as stack:
             stack.enter_context(pipeline_call(self.owner, home))
-            if len({home, *self.devices()}) > 1 and not self.owner.strict:
-                stack.enter_context(self._bridge(pipe))
+            if len(devices := {home, *self.devices()}) > 1:
+                if not self.owner.via_host:
+                    check_links(devices)  # a component may have moved since route()
+                if not self.owner.strict:
+                    stack.enter_context(self._bridge(pipe))
+                if not state.is_bridged and (self.owner.via_host or any_link_is_corrupt()):
+                    stack.enter_context(Detour(self.owner.via_host))
             yield
 
     def _bridge(self, pipe: Any) -> contextlib.AbstractContextManager[Any]:

@@ -14,9 +14,6 @@ BLOCKS = ("Flux2TransformerBlock", "Flux2SingleTransformerBlock")
 
 
 def adapt(stack: Stack, parts: dict[str, Any], home: torch.device | None) -> dict[str, Any]:
-    if home is not None:
-        # The pipeline copies these statistics itself, perhaps over a link that corrupts data.
-        parts["vae"].bn.cpu()
     return parts
 
 
