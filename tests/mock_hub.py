@@ -22,6 +22,7 @@ class MockHub:
         self.repos, self.gated, self.downloads = {}, set(), []
         self.cut_once = set()  # files whose first transfer breaks off half way
         self.refused = set()
+        self.stalled = {}  # a file, and the event that its transfer waits for half way
         self.down = False
         self.requests = []
         self.heads, self.history = {}, {}  # each repository's latest commit; earlier ones' files
@@ -107,6 +108,9 @@ class _Handler(BaseHTTPRequestHandler):
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
         sent = len(data) // 2 if file in hub.cut_once else None
         hub.cut_once.discard(file)
+        if (go_on := hub.stalled.get(file)) and not go_on.is_set():
+            self._answer(200, headers, data, len(data) // 2)
+            return go_on.wait(60)
         return self._answer(206 if start else 200, headers, data[start:], sent)
 
     def _answer(self, status, headers=None, body=b"", sent=None):

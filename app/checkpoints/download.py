@@ -1,8 +1,6 @@
 """Downloads the files that some parts need, and no others, reporting bytes as they come."""
 
-import contextlib
 import shutil
-import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,13 +9,11 @@ from huggingface_hub import constants
 from huggingface_hub.utils import tqdm
 
 from app import catalog
-from app.checkpoints import hub_cache
+from app.checkpoints import hub_cache, part_files
 from app.checkpoints.sources import Source, cached_source
 from app.checkpoints.stack import Part, Stack
 from app.errors import StudioError
 from app.units import transfer_text
-
-_ABANDONED_SECONDS = 3600
 
 
 def missing_files(parts: Iterable[Part]) -> list[tuple[Source, str]]:
@@ -68,17 +64,25 @@ def download(parts: Iterable[Part], report: Callable[[int, int], None]) -> None:
     if not files:
         return
     total, done = sum(source.sizes[file] for source, file in files), 0
-    _make_room(total, {source.name for source, _ in files})
+    part_files.remove_abandoned()
+    _check_room(total)
 
     report(0, total)
     for source, file in files:
         size = source.sizes[file]
-        source.path(file, _progress_class(done, done + size, lambda now: report(now, total)))
+        with part_files.noting() as note_part:
+            bars = _progress_class(done, done + size, note_part, lambda now: report(now, total))
+            source.path(file, bars)
         done += size
         report(done, total)
+    for repo, commit in {(source.name, source.commit) for source, _ in files}:
+        if commit:
+            hub_cache.name_main(repo, commit)
 
 
-def _progress_class(start: int, end: int, report: Callable[[int], None]) -> type[tqdm]:
+def _progress_class(
+    start: int, end: int, begin: Callable[[], None], report: Callable[[int], None]
+) -> type[tqdm]:
     """Bars for one file. They report how far the furthest of them has ever come.
 
     Xet drives two, for the bytes received and the bytes written, and a retry may wind one back.
@@ -89,6 +93,7 @@ def _progress_class(start: int, end: int, report: Callable[[int], None]) -> type
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs | {"disable": True})
             self.received = 0
+            begin()
 
         def update(self, n: float | None = 1) -> None:
             nonlocal furthest
@@ -99,13 +104,7 @@ def _progress_class(start: int, end: int, report: Callable[[int], None]) -> type
     return Bar
 
 
-def _make_room(needed_bytes: int, repos: set[str]) -> None:
-    # A worker that is ended mid-download leaves a part file, which the Hub client never reuses.
-    for repo in repos:
-        for part in (hub_cache.repo_folder(repo) / "blobs").glob("*.incomplete"):
-            with contextlib.suppress(OSError):
-                if time.time() - part.stat().st_mtime > _ABANDONED_SECONDS:
-                    part.unlink()
+def _check_room(needed_bytes: int) -> None:
     if (free_bytes := free_disk_bytes()) < needed_bytes:
         raise StudioError(
             f"The download is {transfer_text(needed_bytes)} and the disk has "

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -93,19 +92,13 @@ def snapshots(repo: str) -> list[Snapshot]:
     return found
 
 
-def settle_main(repo: str) -> None:
-    """Points refs/main, which programs follow offline, at the fullest snapshot if none loses."""
-    if not (found := snapshots(repo)):
-        return
-    with contextlib.suppress(OSError):  # the cache may be read-only
-        fullest, main = found[0], _refs(repo).get("main")
-        before = next((held.loaded_files for held in found if held.commit == main), set())
-        if fullest.commit != main and before <= fullest.loaded_files:
-            ref = repo_folder(repo) / "refs" / "main"
-            ref.parent.mkdir(exist_ok=True)
-            written = ref.with_name(f"main.{uuid.uuid4().hex[:8]}.tmp")
-            written.write_text(fullest.commit)
-            written.replace(ref)
+def name_main(repo: str, commit: str) -> None:
+    """Lets other programs find our download offline. A ref that is there may be theirs."""
+    ref = repo_folder(repo) / "refs" / "main"
+    with contextlib.suppress(OSError):  # it is there, or the cache is read-only
+        ref.parent.mkdir(exist_ok=True)
+        with ref.open("x") as file:
+            file.write(commit)
 
 
 def has_blob(repo: str, blob: str | None) -> bool:

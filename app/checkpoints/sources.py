@@ -54,14 +54,11 @@ class Source:
             raise incomplete(self.name, f"{file} is missing")
         if self.folder:
             return self.folder / file
-        was_cached = self.has_locally(file)
         with hub.errors_explained(self.name):
             # By commit: asked for a branch, the client moves refs/main before it has the files.
             path = huggingface_hub.hf_hub_download(
                 self.name, file, revision=self.commit, tqdm_class=progress_class
             )
-        if not was_cached:
-            hub_cache.settle_main(self.name)
         return Path(path)
 
     def has_locally(self, file: str) -> bool:
@@ -161,7 +158,6 @@ def hub_source(repo: str, wanted: Callable[[Collection[str]], Collection[str]]) 
 
     ``wanted`` picks what the caller needs from a commit's files, or nothing if they will not do.
     """
-    hub_cache.settle_main(repo)
     held = hub_cache.snapshots(repo)
     usable = next((snapshot for snapshot in held if wanted(snapshot.sizes)), None)
     pinned = next((snapshot for snapshot in (usable, *held) if snapshot and snapshot.weights), None)

@@ -14,6 +14,7 @@ from concurrent import futures
 from typing import Any
 
 from app import protocol
+from app.checkpoints import part_files
 from app.engine import launching
 from app.errors import BadInput, StudioError
 from app.events import Progress
@@ -179,6 +180,7 @@ class Workers:
                 resource.close()
             self._processes, self._connections, self._threads = [], [], []
             self.reports = [None] * len(self.reports)
+        part_files.remove_abandoned()  # a process that is killed cannot remove its own
 
     def _spawn(self, context: Any, rank: int, setup: protocol.Setup) -> None:
         ours, theirs = context.Pipe()

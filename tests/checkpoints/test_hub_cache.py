@@ -78,18 +78,31 @@ def test_a_cached_model_outlives_its_repository(hub, cached):
 
 
 @pytest.mark.parametrize("down", [False, True])
-def test_a_ref_that_was_left_at_an_empty_snapshot_is_put_back(hub, cached, down):
+def test_a_ref_that_another_program_moved_stays_and_the_cached_model_is_still_used(
+    hub, cached, down
+):
     listed = describe(Selection("sdxl-inpaint"))
     parameters = dict.fromkeys(listed.networks, 10**9)
     expected_bytes, before = download.download_bytes(listed, parameters), offline_unet()
-    hub.commit(REPO, {"README.md": b"new"})
+    latest = hub.commit(REPO, {"README.md": b"new"})
     huggingface_hub.hf_hub_download(REPO, "model_index.json")
     with pytest.raises(FileNotFoundError):
         offline_unet()
     assert download.download_bytes(listed, parameters) == expected_bytes
     hub.down = down
-    assert restarted() == cached
-    assert offline_unet() == before
+    assert (stack := restarted()) == cached
+    fetch(stack.parts)
+    assert stack.networks["unet"].source.path(UNET).read_bytes() == before
+    assert (hub_cache.repo_folder(REPO) / "refs" / "main").read_text() == latest
+
+
+def test_a_download_leaves_the_ref_of_another_program(hub, models):
+    hub.add(REPO, models / "inpaint")
+    huggingface_hub.hf_hub_download(REPO, "model_index.json")
+    latest = hub.commit(REPO, {UNET: weights(1)})
+    fetch(restarted().parts)
+    assert restarted().networks["unet"].source.commit == latest
+    assert (hub_cache.repo_folder(REPO) / "refs" / "main").read_text() == COMMIT
 
 
 def test_new_weights_are_taken_once_the_owner_has_fetched_them(hub, cached):
