@@ -57,6 +57,17 @@ WRITTEN = {
 }
 
 
+def test_a_word_is_read_in_any_case(tmp_path):
+    (file := tmp_path / "c.toml").write_text(
+        'strategy = "TENSOR"\ngpus = "All"\ndtype = " BFloat16"\npin = {VAE = 1}'
+    )
+    read = settings.load({"config": str(file)}, {"SHARD_PREFER": "Throughput"}).hardware
+    assert read == Hardware(
+        strategy="tensor", dtype="bfloat16", prefer="throughput", pin={"vae": 1}
+    )
+    assert parser().parse_args(["generate", "inpaint", "--sampler", "DDIM"]).sampler == "ddim"
+
+
 @pytest.fixture
 def file(tmp_path):
     return tmp_path / "mine.toml"

@@ -101,6 +101,7 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
 def add_link_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--assume-link",
+        type=str.lower,
         choices=LINKS,
         help="the link between the assumed cards (default: pcie3, or the tier's own)",
     )
@@ -122,18 +123,20 @@ def _add_flag(
 ) -> None:
     """Its value stays None unless it is given, so that the field alone holds the default."""
     if option.value_type is bool:
-        parser.add_argument(flag, action="store_const", const=True, help=option.description)
+        text = option.description + (" (default: on)" if option.default else "")
+        parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         return
     if option.is_picture and takes_many:
         action = _AppendPictures if repeats else _Pictures
         text = f"{option.description}; several files or a folder make a batch"
         parser.add_argument(flag, action=action, nargs="+", type=Path, metavar="FILE", help=text)
         return
+    value_type = str if option.shown.as_text else option.value_type
     has_default = option.default and isinstance(option.default, str | int | float)
     parser.add_argument(
         flag,
         action="append" if repeats else "store",
-        type=str if option.shown.as_text else option.value_type,
+        type=str.lower if option.choices else value_type,
         choices=option.choices or None,
         metavar=option.metavar,
         help=option.description + (f" (default: {option.default})" if has_default else ""),

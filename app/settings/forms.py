@@ -29,6 +29,10 @@ def _from_text(parse: Callable[[str], Any]) -> Reader:
     return lambda value: parse(value) if isinstance(value, str) else value
 
 
+def _word(text: str) -> str:
+    return text.strip().lower()
+
+
 def _items(value: Any) -> Any:
     if isinstance(value, str):
         return tuple(item.strip() for item in value.split(",") if item.strip())
@@ -36,7 +40,7 @@ def _items(value: Any) -> Any:
 
 
 def _switch(value: Any) -> Any:
-    return _SWITCH_WORDS.get(str(value).lower(), value)
+    return _SWITCH_WORDS.get(_word(str(value)), value)
 
 
 def _size(value: Any) -> Any:
@@ -48,7 +52,7 @@ _whole = _from_text(int)
 
 
 def _gpus(value: Any) -> Any:
-    if value == "all":
+    if _from_text(_word)(value) == "all":
         return None
     indices = _items(value) if isinstance(value, str | list) else [value]
     return tuple(dict.fromkeys(_whole(index) for index in indices))
@@ -95,7 +99,7 @@ def number(metavar: str) -> Form:
 
 
 def one_of(choices: tuple[str, ...]) -> Form:
-    return Form("|".join(choices), ", ".join(choices), choices=choices)
+    return Form("|".join(choices), ", ".join(choices), _from_text(_word), choices)
 
 
 def cards(default_bytes: int) -> Form:
@@ -123,7 +127,9 @@ SWITCH = Form(None, "true or false (or 1 or 0)", _switch)
 SIZE = Form("SIZE", "an amount of memory, such as 24GiB", _size)
 GPUS = Form("0,2", "GPU numbers such as 0,2, or all", _gpus)
 CAPS = Form("GPU=SIZE,...", "GPU numbers with sizes, such as 0=20GiB", _pairs(int, _size))
-PINS = Form("COMPONENT=GPU,...", "components with GPU numbers, such as vae=1", _pairs(str, _whole))
+PINS = Form(
+    "COMPONENT=GPU,...", "components with GPU numbers, such as vae=1", _pairs(_word, _whole)
+)
 LOGIN = Form("USER:PASSWORD", "the form USER:PASSWORD", _from_text(_login))
 FOLDERS = Form("DIR", "a path, in quotes, or a list of them", _folders, repeats=True)
 NAMES = Form("X,...", "a list of names", _items)
