@@ -19,6 +19,10 @@ class DoesNotFit(BadInput):
     """No plan fits the selected GPUs, or the strategy cannot work on them."""
 
 
+class CannotWrite(StudioError):
+    """A folder is full or read-only. The same will work once that is mended."""
+
+
 def without_tokens(text: str) -> str:
     return re.sub(r"\bhf_\w{8,}", "[token]", text)
 

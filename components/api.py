@@ -17,7 +17,7 @@ from app.engine import plans
 from app.errors import BadInput
 from app.options import CONFIG, Options, Switch, Text, Whole
 from app.planning import LINKS, Host, named_host
-from app.requests import FluxRequest, Request
+from app.requests import NO_CONTROLNET, FluxRequest, Request
 from app.settings import Hardware
 from components import api_jobs
 from components.api_arguments import Argument, arguments_of, fields_of
@@ -164,6 +164,11 @@ def _plan(studio: Studio, query: _PlanQuery, owner: bool) -> dict[str, Any]:
     values: dict[str, Any] = {"model": query.model, "size": query.size}
     if query.controlnet and "controls" in pipelines.request_type(query.pipeline).options():
         values["controls"] = [{"controlnet": query.controlnet}]
+    elif query.controlnet not in (None, NO_CONTROLNET):
+        raise BadInput(
+            f"The {query.pipeline} pipeline takes no ControlNet. Leave controlnet out, or plan "
+            f"for {FluxRequest.kind}."
+        )
     subject = engine.subject(query.pipeline, values, owner, typical=True)
     host = _assumed_gpus(query)
     planner = engine.planner(subject, Hardware() if host else engine.hardware, host)

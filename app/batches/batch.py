@@ -6,7 +6,7 @@ Pictures are numbered by source, then by the second sweep, the first sweep, the 
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from app.batches.slots import pictures_of, with_slots
 from app.batches.sweeps import LORA_WEIGHT, MOST_SWEEPS, Sweep, sweepable
 from app.errors import BadInput
 from app.requests import Request
+from app.settings.rendering import Rendering
 
 
 class Position(NamedTuple):
@@ -36,6 +37,7 @@ class Batch:
     sources: tuple[Mapping[str, Path], ...] = ()  # each by slot; its first file names the results
     sweeps: tuple[Sweep, ...] = ()
     notices: tuple[str, ...] = ()
+    rendering: Rendering = field(default_factory=Rendering)
 
     def __post_init__(self) -> None:
         names = [sweep.name for sweep in self.sweeps]

@@ -4,13 +4,13 @@ import contextlib
 import functools
 import hashlib
 import os
-import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from app import drafts
 from app.checkpoints.headers import read_metadata
 from app.checkpoints.kinds import identify, identify_file
 from app.checkpoints.sources import folder_source
@@ -132,11 +132,9 @@ class Verdicts:
         if not self._is_changed:
             return
         self._is_changed = False
-        with contextlib.suppress(OSError):  # the headers are then read again at the next start
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            draft = self._file.with_suffix(f".{os.getpid()}-{threading.get_ident()}.tmp")
+        # If this fails, the headers are read again at the next start.
+        with contextlib.suppress(OSError), drafts.replacing(self._file) as draft:
             draft.write_bytes(_FILE.dump_json((_rules(), dict(self._known))))
-            draft.replace(self._file)
 
 
 @functools.cache

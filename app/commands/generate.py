@@ -10,7 +10,7 @@ from app.batches import Batch
 from app.batches.slots import slots_in
 from app.batches.sources import Many, batch_of
 from app.commands.printer import Printer
-from app.commands.repeating import values_from
+from app.commands.repeating import rendering_from, values_from
 from app.commands.shared import find_gpus, values_of
 from app.engine import Engine, Job, saving
 from app.engine.resolve import Resolver
@@ -24,7 +24,7 @@ def run(options: Namespace, settings: Settings) -> int:
     task = pipelines.request_type(options.task)
     values: Values = values_of(options)
     if options.repeated:
-        values = values_from(options.repeated, task, values, settings.hardware)
+        values = values_from(options.repeated, task, values, settings)
     has_many = any(isinstance(picture, Many) for _, picture in slots_in(task, values))
     if has_many or options.repeated:  # no example stands in
         batch = batch_of(task, values, options.sweep)
@@ -34,6 +34,8 @@ def run(options: Namespace, settings: Settings) -> int:
         settings, host = find_gpus(settings)
         values = _demo_values(task, values, settings) if settings.demo else values
         batch = batch_of(task, values, options.sweep)
+    if options.repeated:
+        batch = replace(batch, rendering=rendering_from(options.repeated, settings))
     if batch.pictures > 1 and "prefer" not in settings.given:
         settings = replace(settings, hardware=replace(settings.hardware, prefer="throughput"))
     if any(path.is_file() for path in (options.out, *options.out.parents)):

@@ -4,26 +4,34 @@ from pathlib import Path
 from typing import Any
 
 from app.batches.slots import fields_with, role_of, slots_in
+from app.checkpoints.library import Library
+from app.checkpoints.resolve import PARTS
 from app.commands.shared import say_note
 from app.errors import BadInput
 from app.imaging.metadata import Record, read_record
 from app.options import Options
-from app.pipelines.records import input_digests, request_of
+from app.pipelines.records import (
+    found_parts,
+    input_digests,
+    parts_on_offer,
+    rendering_of,
+    request_of,
+)
 from app.requests import NO_CONTROLNET, Request, Values
-from app.settings import Hardware
+from app.settings import Settings
+from app.settings.rendering import Rendering
 from app.store.history import OWNER
 from app.store.inputs import Inputs, digest_of
 from app.store.store import FOLDER
 
 
-def values_from(png: Path, task: type[Request], given: Values, hardware: Hardware) -> Values:
+def values_from(png: Path, task: type[Request], given: Values, settings: Settings) -> Values:
     if not png.is_file():
         raise BadInput(f"--from {png} is not a file. Check the path.")
     record = read_record(png)
     if (request := request_of(record)).kind != task.kind:
         raise BadInput(f"'{png.name}' was made by `generate {request.kind}`. Use that command.")
-    _note_hardware(record, hardware)
-    values = _laid_over(task, _fields(request), given)
+    values = _laid_over(task, _fields(request) | _parts_here(record, settings), given)
     present, store = dict(slots_in(task, values)), Inputs(png.parent / FOLDER / "inputs")
     found = {}
     for slot, digest in input_digests(record, request).items():
@@ -77,9 +85,17 @@ def _is_still_used(slot: str, values: Values, given: Values) -> bool:
     return name not in given
 
 
-def _note_hardware(record: Record, hardware: Hardware) -> None:
-    run = record.get("run")
-    for name in ("fp8", "block_cache"):
-        if isinstance(run, dict) and run.get(name, 0) != getattr(hardware, name):
-            flag = f"--{name.replace('_', '-')}"
-            say_note(f"The picture was made with another {flag} setting, so this one will differ.")
+def rendering_from(png: Path, settings: Settings) -> Rendering:
+    """A flag or a variable wins over the picture, and the picture over the config file."""
+    recorded, typed = rendering_of(read_record(png)), settings.given - settings.from_file
+    return Rendering(**{n: value for n, value in recorded.given.items() if n not in typed})
+
+
+def _parts_here(record: Record, settings: Settings) -> dict[str, str]:
+    """The folders may by now hold others, which a search would prefer."""
+    if not (parts := found_parts(record)):
+        return {}
+    here = parts_on_offer(parts, Library(settings), owner=True)
+    for part in parts.keys() - here.keys():
+        say_note(f"The picture's {PARTS[part]}, {parts[part]!r}, is not here, so it may differ.")
+    return here

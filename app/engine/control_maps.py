@@ -24,7 +24,7 @@ class ControlMaps:
         self._settings = settings
         self._kept: LRUCache[object, Image.Image] = LRUCache(_KEPT)
         self._depth: Workers | None = None
-        self._depth_versions: object = ()  # of the files that it has loaded
+        self._depth_versions: object = ()  # the model that it has loaded, and its files
         self._depth_lock = threading.RLock()
 
     def make(
@@ -43,30 +43,31 @@ class ControlMaps:
         control: Control,
         size: maps.Size,
         update: Callable[[Update], None] = ignore,
+        depth_model: str | None = None,
     ) -> Image.Image:
+        """``depth_model`` is a job's own, in place of the server's."""
         if control.preprocess != "depth":
             thresholds = control.canny_low, control.canny_high
             made = maps.simple_map(region, control.preprocess or "none", thresholds)
             return maps.padded(made, size)
-        versions = local_versions(self._settings.depth_model)
+        model = depth_model or self._settings.depth_model
+        versions = model, local_versions(model)
         key = hashlib.sha256(region.tobytes()).digest(), region.size, size, versions
         with self._depth_lock:
             if key not in self._kept:
-                answers = self.depth_model(update).run(region, update)
+                answers = self.depth_model(model, update).run(region, update)
                 assert answers is not None
                 self._kept[key] = maps.padded(answers[0], size)
             return self._kept[key]
 
-    def depth_model(self, update: Callable[[Update], None] = ignore) -> Workers:
+    def depth_model(self, model: str, update: Callable[[Update], None] = ignore) -> Workers:
         """Downloaded and started, if need be."""
         with self._depth_lock:
-            versions = local_versions(self._settings.depth_model)
+            versions = model, local_versions(model)
             if self._depth is None or self._depth.dead or versions != self._depth_versions:
                 self.close()
                 self._depth_versions = versions
-                self._depth = Workers(
-                    [Depth(self._settings.depth_model)], self._settings.hang_seconds
-                )
+                self._depth = Workers([Depth(model)], self._settings.hang_seconds)
                 self._depth.started(update)
             return self._depth
 

@@ -1,8 +1,11 @@
 """What the page, the API and ``generate`` ask for: jobs, their state, and plans."""
 
+import contextlib
 import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from cachetools import LRUCache
@@ -10,7 +13,7 @@ from cachetools import LRUCache
 from app import pipelines
 from app.batches import Batch
 from app.checkpoints.library import Choice
-from app.engine import faults, plans, summaries
+from app.engine import faults, job_settings, plans, summaries
 from app.engine.admission import Admission
 from app.engine.control_maps import ControlMaps
 from app.engine.fleet import Fleet
@@ -20,16 +23,20 @@ from app.engine.picture_pool import PicturePool
 from app.engine.preparing import Preparer
 from app.engine.processes import ignore
 from app.engine.resolve import Chosen, Resolved, Resolver
+from app.engine.result_quota import ResultQuota
 from app.engine.saving import Saver
 from app.engine.scheduler import Scheduler
 from app.engine.selecting import Selector
 from app.engine.summaries import Counts, Summary
 from app.errors import BadInput, StudioError
 from app.events import Cancelled, Done, Failed, Notice, Progress, Queued
+from app.imaging.metadata import read_record
+from app.pipelines import records
 from app.planning import Host, Planner
 from app.protocol import Update
 from app.requests import Request, Values
 from app.settings import Hardware, Settings
+from app.settings.rendering import Rendering
 from app.store import OWNER, Store
 from app.store.jobs import KEPT_DAYS, JobRow
 from app.store.specs import Spec
@@ -71,8 +78,10 @@ class Engine:
             Saver(self.store, self.pool, None if settings.no_metadata else self.public_name),
             self.store.jobs,
             self.is_new,
-            lambda job: self._intake.release(job.spec),
+            self._release,
+            waits_for_the_disk=store is not None,  # nobody watches `generate` to mend its disk
         )
+        self._quota = ResultQuota(settings.limits, self.store.history.visitors_folder)
         self._queue = self._scheduler.queue
         self._admission = Admission(settings.limits, self._changed, self._queue.jobs, self.is_new)
         if self.store.lasting:
@@ -91,31 +100,31 @@ class Engine:
         """Raises BadInput for a request that is wrong or over a limit."""
         batch = request if isinstance(request, Batch) else Batch(request)
         with self._admission.place(visitor) as joined:
-            spec, needs = self._intake.accept(batch, visitor, previews, update)
-            job = self._job(secrets.token_hex(8), visitor, spec, needs, needs.notices, folder)
-            self._join(
-                job,
-                joined,
-                lambda: self.store.jobs.add(job.id, visitor, spec, job.rank, job.notices),
-            )
+            hardware = self.hardware
+            spec, needs = self._intake.accept(batch, visitor, hardware, previews, update)
+            job = self._job(secrets.token_hex(8), visitor, spec, needs.notices, folder)
+            with self._joining(job, needs, hardware, joined):
+                self.store.jobs.add(job.id, visitor, spec, job.rank, job.notices)
         return job
 
     def retry(self, job_id: object, visitor: str) -> Job:
         """Makes the pictures that a failed or cancelled job lacks, with the same seeds."""
         row, stored = self.row(job_id, visitor), self.store.jobs
 
-        def reopen() -> None:
-            if self.row(row.id, visitor).state not in ("failed", "cancelled"):
-                raise BadInput("Only a failed or cancelled job can be tried again.")
-            if self.find(row.id):
-                raise BadInput("That job is still stopping. Try again in a moment.")
-            stored.reopen(row.id, spec, job.rank)
-            job.skip(result.picture for result in stored.results(row.id))
-
         with self._admission.place(visitor) as joined:
             spec, needs = self._intake.accept_again(stored.spec(row.id), ignore)
-            job = self._job(row.id, visitor, spec, needs, needs.notices)
-            self._join(job, joined, reopen)
+            if row.state == "failed" and not row.made:  # other settings may be the remedy
+                rendering = Rendering(depth_model=spec.batch.rendering.depth_model)
+                spec = replace(spec, batch=replace(spec.batch, rendering=rendering))
+            job = self._job(row.id, visitor, spec, needs.notices)
+            job.skip(result.picture for result in stored.results(row.id) if result.seed is not None)
+            with self._joining(job, needs, self.hardware, joined):
+                if self.row(row.id, visitor).state not in ("failed", "cancelled"):
+                    raise BadInput("Only a failed or cancelled job can be tried again.")
+                if self.find(row.id):
+                    raise BadInput("That job is still stopping. Try again in a moment.")
+                stored.reopen(row.id, job.spec, job.rank)
+                job.skip(result.picture for result in stored.results(row.id))
         return job
 
     def row(self, job_id: object, visitor: str) -> JobRow:
@@ -158,7 +167,11 @@ class Engine:
         return counts
 
     def cancel(self, job: Job) -> None:
-        self._scheduler.decide(job, Cancelled())
+        """Raises StudioError if the disk takes no note of it, as a restart would run the job."""
+        with self._changed:
+            if not job.outcome:
+                self.store.jobs.cancel(job.id)
+            self._scheduler.decide(job, Cancelled())
 
     def to_front(self, job: Job) -> None:
         with self._changed:
@@ -211,6 +224,17 @@ class Engine:
         """For this machine, unless another ``host`` is given."""
         return self.fleet.planner(subject.stack, subject.work, hardware, host)
 
+    def unusual(self, rendering: Rendering, task: str, values: Values, owner: bool) -> Rendering:
+        """Those of a picture's settings that a new job with these fields would not get."""
+        try:
+            stack = self.recommended(task, values, owner).stack
+        except StudioError:  # its model is not here
+            return rendering
+        depth_model = self.public_name(self.settings.depth_model)
+        return job_settings.differences(
+            rendering, self.hardware, stack, self.fleet.host, depth_model
+        )
+
     def set_hardware(self, hardware: Hardware, visitor: str = OWNER) -> None:
         """For jobs submitted from now on."""
         require_owner(visitor, "change the hardware settings")
@@ -256,30 +280,62 @@ class Engine:
         job_id: str,
         visitor: str,
         spec: Spec,
-        needs: Needs | None,
         notices: Sequence[str],
         folder: Path | None = None,
     ) -> Job:
         folder = folder or self.store.history.folder(visitor)
-        job = Job(job_id, visitor, spec, needs, self.hardware, folder)
+        job = Job(job_id, visitor, spec, self.hardware, folder)
         for text in notices:
             job.emit(Notice(text))
         return job
 
-    def _join(self, job: Job, joined: Callable[[], None], record: Callable[[], None]) -> None:
-        """A job is stored before it counts as accepted."""
-        with self._changed:
-            try:
+    @contextlib.contextmanager
+    def _joining(
+        self, job: Job, needs: Needs, hardware: Hardware, joined: Callable[[], None]
+    ) -> Iterator[None]:
+        """Its body stores the job, which only then counts as accepted."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._intake.release, job.spec)
+            self._equip(job, needs, hardware)
+            stored_bytes = Counter[str]() if job.visitor == OWNER else self._quota.stored_bytes()
+            with self._changed:
                 if self._scheduler.closed:
                     raise StudioError("The server is stopping. Ask again when it has started.")
+                if job.visitor != OWNER:
+                    self._quota.check(job, self._queue.jobs, stored_bytes)
                 job.rank = self._queue.next_rank()
-                record()
-            except BaseException:
-                self._intake.release(job.spec)
-                raise
-            joined()
-            self._queue.add(job)
-            self._scheduler.settle(job)
+                yield
+                undo.pop_all()
+                joined()
+                self._queue.add(job)
+                self._scheduler.settle(job)
+
+    def _equip(self, job: Job, needs: Needs, hardware: Hardware) -> None:
+        """Gives it the hardware for its own settings, and last of all the needs to start with."""
+        if job.batch.rendering.dtype is None:
+            self._complete_rendering(job, needs, hardware)
+        rendering, host = job.batch.rendering, self.fleet.host
+        job.hardware = job_settings.hardware_for(rendering, hardware, needs.stack, host)
+        if job.hardware != hardware:
+            own = job_settings.in_words(replace(rendering, depth_model=None))
+            job.emit(Notice(f"This job has its own settings, not the server's: {own}."))
+        job.known_needs = needs if job.visitor == OWNER else self._intake.measured(job.spec, needs)
+
+    def _complete_rendering(self, job: Job, needs: Needs, hardware: Hardware) -> None:
+        """For a job that was stored without. A picture that it has made says what it had."""
+        spec = job.spec
+        for result in self.store.jobs.results(job.id):
+            with contextlib.suppress(BadInput):
+                rendering = records.rendering_of(read_record(job.folder / result.name))
+                spec = replace(spec, batch=replace(spec.batch, rendering=rendering))
+                break
+        job.revise(self._intake.with_rendering(spec, needs, hardware, owner=True)[0])
+        with contextlib.suppress(StudioError):  # the next start then does the same
+            self.store.jobs.set_spec(job.id, job.spec)
+
+    def _release(self, job: Job) -> None:
+        self._intake.release(job.spec)
+        self.store.eraser.job_ended(job.id, job.visitor)
 
     def _resume(self) -> None:
         """Their models are looked up in the background, so that the page comes up first."""
@@ -287,7 +343,7 @@ class Engine:
         with self._changed:
             for row in stored.open():
                 try:
-                    job = self._job(row.id, row.visitor, stored.spec(row.id), None, row.notices)
+                    job = self._job(row.id, row.visitor, stored.spec(row.id), row.notices)
                 except StudioError as error:
                     stored.end(row.id, Failed(str(error)))
                     continue
@@ -302,7 +358,7 @@ class Engine:
         for job in jobs:
             try:
                 if not job.outcome:
-                    job.known_needs = self._intake.needs_of(job.spec)
+                    self._equip(job, self._intake.needs_of(job.spec), self.hardware)
             except Exception as error:
                 self._scheduler.decide(job, faults.failure_of(job, error))
             with self._changed:

@@ -9,7 +9,7 @@ from pathlib import Path
 from app.batches import Batch
 from app.batches.slots import pictures_of, role_of, with_slots
 from app.checkpoints import hub_loras
-from app.engine import plans, workloads
+from app.engine import job_settings, plans, workloads
 from app.engine.control_maps import ControlMaps
 from app.engine.fleet import Fleet
 from app.engine.job import Needs
@@ -22,6 +22,7 @@ from app.errors import BadInput
 from app.imaging.control import largest_size
 from app.planning import Workload
 from app.protocol import Update
+from app.settings import Hardware
 from app.store import OWNER, Store
 from app.store.specs import Spec
 
@@ -41,7 +42,12 @@ class Intake:
         self.lora_copies = LoraCopies(store)
 
     def accept(
-        self, batch: Batch, visitor: str, previews: bool, update: Callable[[Update], None]
+        self,
+        batch: Batch,
+        visitor: str,
+        hardware: Hardware,
+        previews: bool,
+        update: Callable[[Update], None],
     ) -> tuple[Spec, Needs]:
         """Raises BadInput. What it returns holds its copies until it is released."""
         resolver, owner = self._resolver, visitor == OWNER
@@ -51,17 +57,44 @@ class Intake:
         chosen = resolver.seeded(resolver.choose(batch.request, owner))
         loras = resolver.loras(chosen, owner)
         request = replace(chosen.request, prompts=loras.prompts, loras=())
-        spec = Spec(replace(batch, request=request), loras.by_prompt, {}, previews)
-        needs, uses_depth = self._needs(spec, loras)
+        parts = {name: getattr(chosen.selection, name) for name in chosen.found}
+        spec = Spec(replace(batch, request=request), loras.by_prompt, {}, previews, parts)
+        needs = self._needs(spec, loras)
+        spec, notices = self.with_rendering(spec, needs, hardware, owner)
         for slot, picture in batch.files():
             self._pool.size(picture, role_of(slot))
         with contextlib.ExitStack() as undo:
             spec = replace(spec, batch=self._with_copies(spec.batch, visitor, undo))
-            if uses_depth:  # now, or its download would hold the queue up
-                self._maps.depth_model(update)
+            if model := spec.batch.rendering.depth_model:
+                self._maps.depth_model(model, update)  # or its download would hold the queue up
             spec = replace(spec, lora_copies=self._copy_loras(loras, update))
             undo.pop_all()
-        return spec, replace(needs, notices=(*batch.notices, *needs.notices))
+        return spec, replace(needs, notices=(*batch.notices, *needs.notices, *notices))
+
+    def with_rendering(
+        self, spec: Spec, needs: Needs, hardware: Hardware, owner: bool
+    ) -> tuple[Spec, list[str]]:
+        """With the server's settings for those that it leaves open, and notices."""
+        asked, resolver, depth_model = spec.batch.rendering, self._resolver, None
+        if needs.uses_depth:
+            depth_model = job_settings.depth_model(
+                asked.depth_model,
+                resolver.settings.depth_model,
+                resolver.library.public_name,
+                owner,
+            )
+        asked = replace(asked, depth_model=depth_model)
+        rendering, notices = job_settings.completed(asked, hardware, needs.stack, self._fleet.host)
+        return replace(spec, batch=replace(spec.batch, rendering=rendering)), notices
+
+    def measured(self, spec: Spec, needs: Needs) -> Needs:
+        """With the size of its results, for which it reads its pictures' headers."""
+        batch, pixels = spec.batch, needs.work.width * needs.work.height
+        for variant in range(batch.variants):
+            with contextlib.suppress(BadInput):  # that file's pictures will fail
+                canvas = needs.pipeline.canvas_pixels(batch.variant(variant), self._pool.size)
+                pixels = max(pixels, canvas)
+        return replace(needs, result_pixels=pixels)
 
     def hold(self, spec: Spec) -> None:
         """For a job that was accepted before a restart."""
@@ -85,15 +118,15 @@ class Intake:
     def needs_of(self, spec: Spec) -> Needs:
         """Of a stored job. Its LoRAs are read from its own copies."""
         request, resolver = spec.batch.request, self._resolver
-        sizes = resolver.lora_sizes(resolver.choose(request, True), spec.loras, spec.lora_copies)
-        return self._needs(spec, RequestLoras(request.prompts, spec.loras, sizes))[0]
+        chosen = resolver.choose(request, True)
+        sizes = resolver.lora_sizes(chosen, spec.loras, spec.lora_copies)
+        return self._needs(spec, RequestLoras(request.prompts, spec.loras, sizes))
 
     def release(self, spec: Spec) -> None:
         self._store.inputs.release(_files(spec))
         self.lora_copies.release(spec.lora_copies.values())
 
-    def _needs(self, spec: Spec, loras: RequestLoras) -> tuple[Needs, bool]:
-        """Also whether it makes a depth map."""
+    def _needs(self, spec: Spec, loras: RequestLoras) -> Needs:
         batch, works, notices, uses_depth = spec.batch, [], list[str](), False
         selections = set()
         for variant in _each_value_once(batch):
@@ -110,8 +143,9 @@ class Intake:
             )
         fullest = max(selections, key=lambda selection: len(selection.controlnets))
         work = replace(workloads.covering(works), previews=spec.previews)
-        needs = Needs(fullest, sample.pipeline, work, loras.sizes, tuple(notices))
-        return needs, uses_depth
+        return Needs(
+            fullest, sample.pipeline, work, loras.sizes, sample.stack, uses_depth, tuple(notices)
+        )
 
     def _sample(self, spec: Spec, variant: int, loras: RequestLoras) -> Resolved:
         """With stand-ins for its pictures."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from app.checkpoints import Selection
+from app.checkpoints import Selection, Stack
 from app.checkpoints.loras.sizes import LoraSizes
 from app.events import Ending, Event, Failed, Notice, Progress
 from app.pipelines import Pipeline
@@ -30,7 +30,10 @@ class Needs:
     pipeline: Pipeline[Any, Any]
     work: Workload  # enough for any of them
     lora_sizes: LoraSizes
+    stack: Stack
+    uses_depth: bool
     notices: tuple[str, ...] = ()
+    result_pixels: int = 0  # of its largest picture; known for a visitor's job
 
 
 class Placed(NamedTuple):
@@ -47,13 +50,13 @@ class Job:
         job_id: str,
         visitor: str,
         spec: Spec,
-        needs: Needs | None,
         hardware: Hardware,
         folder: Path,
     ) -> None:
-        """After a restart, ``needs`` comes later."""
+        """It can start once the engine has given it its ``known_needs``."""
         self.id, self.visitor, self.spec, self.batch = job_id, visitor, spec, spec.batch
-        self.known_needs, self.hardware, self.folder = needs, hardware, folder
+        self.hardware, self.folder = hardware, folder
+        self.known_needs: Needs | None = None
         self.rank = 0
         self.made: set[int] = set()
         self.pending = deque(range(self.batch.pictures))
@@ -85,6 +88,9 @@ class Job:
     def models(self) -> tuple[object, Hardware]:
         """Jobs that differ in this need different things loaded."""
         return self.known_needs and self.known_needs.selection, self.hardware
+
+    def revise(self, spec: Spec) -> None:
+        self.spec, self.batch = spec, spec.batch
 
     def skip(self, made: Iterable[int]) -> None:
         """The pictures and grids that it made in an earlier run."""

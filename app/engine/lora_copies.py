@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from app import drafts
 from app.checkpoints.headers import read_shapes
 from app.checkpoints.loras.keys import peft_config
 from app.checkpoints.versions import version_of
@@ -64,11 +65,11 @@ class LoraCopies:
             with self._counting:
                 self._users[copy] += 1
             try:
-                if not copy.exists():
-                    copy.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(source, copy)
-                    if config := peft_config(source):
-                        shutil.copyfile(config, copy.with_name(config.name))
+                # A power cut may have cut an earlier copy short.
+                if not copy.exists() or copy.stat().st_size != source.stat().st_size:
+                    for file in filter(None, (peft_config(source), source)):
+                        with drafts.replacing(copy.with_name(file.name)) as draft:
+                            shutil.copyfile(file, draft)
                     if _version(source) != version:
                         raise BadInput(f"LoRA {source.name} is being written. Try again shortly.")
                     read_shapes(copy)

@@ -79,7 +79,8 @@ class Preparer:
         def prepare(pipeline: Pipeline[Any, Any], request: Request, stack: Stack) -> Prepared:
             inputs, unmade = self.inputs(pipeline, request, stack)
             for blank, region, control in unmade:
-                blank.paste(self._maps.of_region(region, control, blank.size, job.emit))
+                model = job.batch.rendering.depth_model
+                blank.paste(self._maps.of_region(region, control, blank.size, job.emit, model))
             return inputs
 
         request = job.batch.variant(variant)
@@ -87,7 +88,8 @@ class Preparer:
             request.prompts, variant_loras(job.spec, variant), job.needs.lora_sizes
         )
         # Its names were looked up for its visitor when it was accepted.
-        resolved = self._resolver.complete(self._resolver.choose(request, True), loras, prepare)
+        chosen = self._resolver.choose(request, True)
+        resolved = self._resolver.complete(chosen, loras, prepare)
         self._resolver.check_size(resolved.inputs.size, resolved.stack)
         resolved.pipeline.check_job(resolved.inputs)
         for text in resolved.notices:

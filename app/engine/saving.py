@@ -14,7 +14,7 @@ from app.batches.slots import pictures_of
 from app.engine.job import Job
 from app.engine.picture_pool import PicturePool
 from app.engine.resolve import Resolved
-from app.errors import StudioError
+from app.errors import CannotWrite, StudioError
 from app.events import Saved
 from app.imaging import grid
 from app.imaging.metadata import Record, write_png
@@ -23,6 +23,8 @@ from app.planning import Plan
 from app.store import Store
 
 _LONGEST_STEM = 150  # in bytes, of a file name's 255
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_OF_THE_NAME = (errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)  # waiting would not help
 
 
 class Saver:
@@ -93,11 +95,11 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        remedy = "Free some space" if full else "Check the output folder"
-        raise StudioError(
-            f"The picture could not be saved: {error.strerror}. {remedy} and try again; earlier "
-            "pictures are kept."
+        remedy = "Free some space" if error.errno in _FULL else "Check the output folder"
+        kind = CannotWrite if error.errno and error.errno not in _OF_THE_NAME else StudioError
+        raise kind(
+            f"The picture could not be saved: {error.strerror}. {remedy}; earlier pictures are "
+            "kept."
         ) from None
 
 
@@ -116,6 +118,8 @@ def _record(
         "fp8": job.hardware.fp8,
         "block_cache": job.hardware.block_cache,
     }
+    if depth_model := job.batch.rendering.depth_model:
+        record["run"]["depth_model"] = public_name(depth_model)
     if resolved.found:
         record["run"]["parts"] = dict(resolved.found)
     return record

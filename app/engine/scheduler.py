@@ -1,6 +1,8 @@
 """Sees each picture of the queue through its preparation, a worker, and onto the disk."""
 
 import contextlib
+import functools
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,12 +17,15 @@ from app.engine.preparing import Preparer
 from app.engine.processes import Abandoned, Workers
 from app.engine.resolve import Resolved
 from app.engine.saving import Saver
-from app.errors import DoesNotFit
-from app.events import Done, Ending, Notice, Progress
+from app.errors import CannotWrite, DoesNotFit
+from app.events import Done, Ending, Notice, Progress, Saved
 from app.protocol import Draw, Drawn, Update
 from app.store.jobs import Jobs
 
 _MOST_UNSAVED = 4  # drawn pictures, beyond which the GPUs wait for the disk
+_HELD_SECONDS = 1.0  # at least, between two tries to save
+_HELD_SHARE = 0.1  # at most, of the time spent on those tries
+_log = logging.getLogger(__name__)
 
 
 class Scheduler:
@@ -35,6 +40,7 @@ class Scheduler:
         stored: Jobs,
         is_new: Callable[[str], bool],
         release: Callable[[Job], None],
+        waits_for_the_disk: bool,
     ) -> None:
         self._changed, self._fleet, self._preparer = changed, fleet, preparer
         self._saver, self._stored, self._release = saver, stored, release
@@ -46,8 +52,15 @@ class Scheduler:
         self.downloading: list[object] = []  # the ``models`` of jobs
         self._one_download = threading.Lock()  # so that each sees the disk's true free space
         self._unsaved = 0
+        self._waits_for_the_disk = waits_for_the_disk
+        self._blocked: dict[object, Progress] = {}  # each save that the disk refuses, with why
         self.thread = threading.Thread(target=self._schedule, daemon=True)
         self.thread.start()
+
+    @property
+    def held(self) -> Progress | None:
+        """Why no picture starts, while one cannot be saved."""
+        return next(iter(self._blocked.values()), None)
 
     def decide(self, job: Job, outcome: Ending) -> None:
         """Stored at once, though its pictures may take a moment to stop."""
@@ -112,7 +125,7 @@ class Scheduler:
         return None
 
     def _next_job(self) -> Job | None:
-        if self.paused or self._unsaved >= _MOST_UNSAVED:
+        if self.paused or self.held or self._unsaved >= _MOST_UNSAVED:
             return None
         loaded = [(d.selection, d.hardware) for d in self._fleet.deployments if not d.retired]
         return self.queue.peek(loaded)
@@ -245,9 +258,11 @@ class Scheduler:
             self._changed.notify_all()
         with self._running(job):
             try:
-                if answers:
-                    assert answers[0].image is not None
-                    saved = self._saver.picture(job, index, resolved, placed.plan, answers[0].image)
+                if not answers:
+                    return
+                assert answers[0].image is not None
+                drawing = job, index, resolved, placed.plan, answers[0].image
+                if saved := self._saved(job, functools.partial(self._saver.picture, *drawing)):
                     self._count(job, index, placed, answers)
                     job.emit(saved)
                     if picture.alone and group is placed.deployment.groups[0]:
@@ -261,8 +276,33 @@ class Scheduler:
             job.emit(Progress("Making the grid"))
             for source in range(job.batch.grids):
                 is_wanted = not job.outcome and job.batch.pictures + source not in job.made
-                if is_wanted and (saved := self._saver.grid(job, source)):
+                save = functools.partial(self._saver.grid, job, source)
+                if is_wanted and (saved := self._saved(job, save)):
                     job.emit(saved)
+
+    def _saved(self, job: Job, save: Callable[[], Saved | None]) -> Saved | None:
+        """A full or read-only folder holds the queue, until it is mended or the job has ended."""
+        try:
+            while True:
+                began = time.monotonic()
+                try:
+                    return save()
+                except CannotWrite as error:
+                    if not self._waits_for_the_disk:
+                        raise
+                    held = Progress(f"The queue is held, and will go on by itself. {error}")
+                seconds = max(_HELD_SECONDS, (time.monotonic() - began) / _HELD_SHARE)
+                with self._changed:
+                    if not self.held:
+                        _log.warning(held.stage)
+                    self._blocked[save] = held
+                    job.emit(held)
+                    if self._changed.wait_for(lambda: job.outcome, seconds):
+                        return None
+        finally:
+            with self._changed:
+                self._blocked.pop(save, None)
+                self._changed.notify_all()
 
     @contextlib.contextmanager
     def _running(self, job: Job) -> Iterator[None]:

@@ -41,12 +41,16 @@ def summary_of(row: JobRow, job: Job | None, scheduler: Scheduler) -> Summary:
         return Summary(row, "running", row.notices, Progress("Finishing"))
     progress = progress_of(job, scheduler)
     is_running = bool(job.running or scheduler.placing is job or job.started)
-    state: State = "running" if is_running and progress is not PAUSED else "waiting"
-    left = None if scheduler.paused else _wait(job, len(job.pending), scheduler)[1]
+    is_running &= progress is not PAUSED and not scheduler.held
+    state: State = "running" if is_running else "waiting"
+    is_stopped = scheduler.paused or scheduler.held
+    left = None if is_stopped else _wait(job, len(job.pending), scheduler)[1]
     return Summary(row, state, list(job.notices), progress, left)
 
 
 def progress_of(job: Job, scheduler: Scheduler) -> Progress | Queued:
+    if scheduler.held:
+        return scheduler.held
     if job.running or scheduler.placing is job or job.models in scheduler.downloading:
         return job.progress
     if scheduler.paused:

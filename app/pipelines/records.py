@@ -1,16 +1,20 @@
 """A request as a PNG records it, and back. docs/formats.md lists the keys."""
 
 from collections.abc import Callable, Mapping
+from pathlib import PureWindowsPath
 from typing import Any
 
 from PIL import Image
 
 from app.batches.slots import pictures_of
+from app.checkpoints.library import Library
+from app.checkpoints.resolve import PARTS
 from app.errors import BadInput
 from app.imaging.metadata import Record
 from app.options import Options
 from app.pipelines import request_type
 from app.requests import Request
+from app.settings.rendering import Rendering
 
 _OF_THE_JOB = ("prompts", "count")  # a picture has one prompt, and no count
 _BLANK = Image.new("RGB", (1, 1))
@@ -59,6 +63,37 @@ def request_of(record: Record) -> Request:
         raise BadInput("The picture's settings are damaged. Use the PNG as it was saved.") from None
 
 
+def rendering_of(record: Record) -> Rendering:
+    run = _table(record, "run")
+    dtypes = _table(run, "dtypes")
+    denoiser = dtypes.get("transformer") or dtypes.get("unet")
+    return Rendering.of(run | {"dtype": denoiser, "depth_model": _name(run.get("depth_model"))})
+
+
+def found_parts(record: Record) -> dict[str, str]:
+    """By component, the names of the files that completed its single-file model."""
+    parts = _table(_table(record, "run"), "parts")
+    return {part: name for part, name in parts.items() if part in PARTS and isinstance(name, str)}
+
+
+def parts_on_offer(parts: Mapping[str, str], library: Library, owner: bool) -> dict[str, str]:
+    return {
+        part: name
+        for part, name in parts.items()
+        if any(choice.name == name for choice in library.of_kind(part, owner=owner))
+    }
+
+
+def _table(record: Record, key: str) -> Record:
+    return value if isinstance(value := record.get(key), dict) else {}
+
+
+def _name(model: Any) -> Any:
+    """We store no path. One from a stranger could make Windows log in to the host that it names."""
+    is_path = isinstance(model, str) and PureWindowsPath(model).root
+    return PureWindowsPath(model).name or None if is_path else model
+
+
 def input_digests(record: Record, request: Request) -> dict[str, str | None]:
     """By slot, the pictures that its request had. An older PNG has no digests."""
     digests = record.get("inputs")
@@ -80,5 +115,6 @@ def _known(holder: type[Options], record: Mapping[str, Any]) -> dict[str, Any]:
             values[name] = [_BLANK] * min(record.get(f"{name}_count", most), most)
         elif name in record and not (option.is_picture or name in _OF_THE_JOB):
             group = option.group
-            values[name] = [_known(group, item) for item in record[name]] if group else record[name]
+            value = _name(record[name]) if option.model else record[name]
+            values[name] = [_known(group, item) for item in value] if group else value
     return values

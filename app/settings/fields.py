@@ -145,6 +145,18 @@ class Limits(_Checked):
         SERVE_ONLY,
         Field(description="most that one visitor's uploads may take (default: 1GiB)"),
     ] = GIB
+    max_visitor_results: Annotated[
+        _Bytes,
+        forms.SIZE,
+        SERVE_ONLY,
+        Field(description="most that one visitor's pictures may take (default: 2GiB)"),
+    ] = 2 * GIB
+    max_shared_results: Annotated[
+        _Bytes,
+        forms.SIZE,
+        SERVE_ONLY,
+        Field(description="most that all visitors' pictures may take together (default: 10GiB)"),
+    ] = 10 * GIB
     max_queue: Annotated[_QueueLimit, Field(description="most jobs waiting in all")] = 100
     max_visitor_queue: Annotated[
         _QueueLimit, Field(description="most jobs waiting for one visitor")

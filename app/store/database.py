@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from app.errors import BadInput, StudioError
+from app.errors import BadInput, CannotWrite, StudioError
 
 VERSION = 1
 _SCHEMA = f"""
@@ -37,6 +37,12 @@ COMMIT;
 """
 _NO_VERSION = 100  # from here on, the number is damage
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+_UNWRITABLE = (
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_READONLY,
+    sqlite3.SQLITE_CANTOPEN,
+)
 
 
 class _Damaged(Exception):
@@ -64,13 +70,21 @@ class Database:
                 yield self._connection
         except sqlite3.Error as error:
             remedy = "Check that its disk has room and can be written"
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGED:
+            if (code := getattr(error, "sqlite_errorcode", 0) & 0xFF) in _DAMAGED:
                 remedy = "Restart the app, which sets it aside"
-            raise StudioError(f"The database in --data-dir failed: {error}. {remedy}.") from None
+            kind = CannotWrite if code in _UNWRITABLE else StudioError
+            raise kind(f"The database in --data-dir failed: {error}. {remedy}.") from None
 
     def run(self, sql: str, *values: Any) -> list[Any]:
         with self.transaction() as connection:
             return connection.execute(sql, values).fetchall()
+
+    def purge(self) -> None:
+        """Leaves no trace of deleted rows, in the file's free pages or in its log."""
+        for statement in ("VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)"):
+            # VACUUM needs room. Without it, secure_delete has still overwritten the rows.
+            with self._lock, contextlib.suppress(sqlite3.Error):
+                self._connection.execute(statement).fetchall()
 
     def close(self) -> None:
         with self._lock:
@@ -78,6 +92,9 @@ class Database:
 
 
 def _connect(path: Path | None) -> sqlite3.Connection:
+    is_new = path is not None and not path.exists()
+    if path and not is_new and not path.stat().st_size:  # SQLite would take it for a new one
+        raise _Damaged
     connection = sqlite3.connect(path or ":memory:", check_same_thread=False)
     try:
         if not (version := _checked_version(connection)):
@@ -87,12 +104,15 @@ def _connect(path: Path | None) -> sqlite3.Connection:
                 "The store in --data-dir was written by a newer Shard Studio. Upgrade, or choose "
                 "another --data-dir."
             )
-        # A commit then outlives a killed process, and does not wait for the disk.
+        # A commit waits for the disk, so that an accepted job outlasts a power cut.
         connection.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON;"
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;"
+            "PRAGMA secure_delete = ON;"
         )
     except BaseException:
         connection.close()
+        if path and is_new:  # or the next start would report it as damaged
+            path.unlink(missing_ok=True)
         raise
     connection.row_factory = sqlite3.Row
     return connection

@@ -72,11 +72,12 @@ class History:
         self._stars, self._thumbnails = stars, thumbnails
         self._readings: LRUCache[str, _Reading] = LRUCache(10_000)
         self._lock = threading.Lock()
+        self.visitors_folder = data_dir / "visitors"
         self.version = 0  # grows whenever anyone's index changes
         self.removed: Counter[str] = Counter()  # by visitor, how many pictures have gone
 
     def folder(self, visitor: str) -> Path:
-        return self._data_dir if visitor == OWNER else self._data_dir / "visitors" / visitor
+        return self._data_dir if visitor == OWNER else self.visitors_folder / visitor
 
     def path(self, visitor: str, name: object) -> Path:
         """A name from a page is only looked up in the index."""

@@ -1,6 +1,7 @@
 """What the index of History knows of a PNG, read from the file alone."""
 
 import contextlib
+import functools
 import os
 import re
 import time
@@ -64,6 +65,27 @@ def entry_of(path: Path) -> Entry | None:
         prompt[:_SHOWN_LENGTH],
         folded(f"{prompt[:_SEARCHED_LENGTH]} {path.stem}"),
     )
+
+
+def input_digests(path: Path) -> frozenset[str]:
+    """Of the stored inputs that a picture was made from."""
+    try:
+        inputs = read_record(path).get("inputs")
+    except BadInput:
+        return frozenset()
+    digests = inputs.values() if isinstance(inputs, dict) else ()
+    return frozenset(digest for digest in digests if isinstance(digest, str))
+
+
+def all_input_digests(folder: Path) -> set[str]:
+    """From the files themselves, since the index may be behind them."""
+    found = (_inputs_of_version(str(folder), *file) for file in versions(folder).items())
+    return set().union(*found)
+
+
+@functools.lru_cache(maxsize=2**15)
+def _inputs_of_version(folder: str, name: str, version: tuple[int, int]) -> frozenset[str]:
+    return input_digests(Path(folder, name))
 
 
 def folded(text: str) -> str:

@@ -118,11 +118,25 @@ class Inputs:
 
         One content may be stored under several names, of which ``name`` is preferred.
         """
-        if not (isinstance(digest, str) and re.fullmatch(f"[0-9a-f]{{{_DIGITS}}}", digest)):
-            return None
-        copies = _files_in(self._root / visitor / digest)
-        copies.sort(key=lambda copy: copy.name != name)
+        copies = sorted(self.copies(visitor, digest), key=lambda copy: copy.name != name)
         return next(filter(_is_whole, copies), None)
+
+    def copies(self, visitor: str, digest: object) -> list[Path]:
+        """Whole or not."""
+        if not (isinstance(digest, str) and re.fullmatch(f"[0-9a-f]{{{_DIGITS}}}", digest)):
+            return []
+        return _files_in(self._root / visitor / digest)
+
+    def is_held(self, visitor: str, digest: str) -> bool:
+        with self._lock:
+            return bool(self._held[self._root / visitor / digest])
+
+    def remove(self, visitor: str, digest: str) -> None:
+        """Unless a job holds it."""
+        folder = self._root / visitor / digest
+        with self._lock:
+            if not self._held[folder]:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def share(self, visitor: str, other: str) -> None:
         """Lets ``other`` find all that this visitor has stored so far. Raises OSError."""

@@ -10,6 +10,7 @@ from app.batches.slots import fields_with, pictures_of, slots_in, with_slots
 from app.errors import StudioError
 from app.pipelines import request_type
 from app.requests import Lora
+from app.settings.rendering import Rendering
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Spec:
     loras: tuple[tuple[Lora, ...], ...]  # by prompt
     lora_copies: Mapping[str, Path]  # by source
     previews: bool = False
+    # By component, the files that were found for its model. None if they are yet to be sought.
+    parts: Mapping[str, str] | None = None
 
 
 def to_json(spec: Spec, root: Path) -> str:
@@ -35,6 +38,8 @@ def to_json(spec: Spec, root: Path) -> str:
         "loras": [[asdict(lora) for lora in own] for own in spec.loras],
         "lora_copies": relative(spec.lora_copies),
         "previews": spec.previews,
+        "rendering": spec.batch.rendering.given,
+        "parts": spec.parts,
     }
     return json.dumps(stored, default=Path.as_posix)
 
@@ -50,8 +55,10 @@ def from_json(text: str, root: Path) -> Spec:
             task(**fields_with(fields, absolute(dict(slots_in(task, fields))))),
             tuple(map(absolute, stored["sources"])),
             tuple(Sweep(sweep["name"], tuple(sweep["values"])) for sweep in stored["sweeps"]),
+            rendering=Rendering(**stored.get("rendering", {})),
         )
         loras = tuple(tuple(Lora(**lora) for lora in own) for own in stored["loras"])
-        return Spec(batch, loras, absolute(stored["lora_copies"]), stored["previews"])
+        copies = absolute(stored["lora_copies"])
+        return Spec(batch, loras, copies, stored["previews"], stored.get("parts"))
     except (ValueError, KeyError, TypeError, AttributeError):
         raise StudioError("The stored job is damaged. Ask for it again.") from None

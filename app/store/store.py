@@ -1,6 +1,7 @@
 """Opens the store, finishes what a killed server left half done, and prunes."""
 
 import contextlib
+import errno
 import logging
 import re
 import shutil
@@ -16,6 +17,7 @@ from app import drafts
 from app.errors import StudioError
 from app.imaging.metadata import free_name
 from app.store.database import Database
+from app.store.erasing import Eraser
 from app.store.history import OWNER, History
 from app.store.inputs import Inputs
 from app.store.jobs import Jobs, Result
@@ -40,6 +42,7 @@ class Store:
         self.history = History(
             self._database, data_dir, data_dir / FOLDER / "stars", self.thumbnails
         )
+        self.eraser = Eraser(self._database, self.jobs, self.inputs, self.history, self.thumbnails)
         self.notices: list[str] = []  # for the owner
         self._naming, self._closed = threading.Lock(), threading.Event()
         if aside := self._database.set_aside:
@@ -76,11 +79,10 @@ class Store:
 
     def space_error(self, what: str, error: OSError) -> StudioError:
         place = "--data-dir" if self.lasting else "the temporary folder"
-        remedy = "" if self.lasting else ", or point TMPDIR elsewhere"
-        return StudioError(
-            f"{what} could not be copied to {place}: {error.strerror}. Free some space "
-            f"there{remedy}."
-        )
+        is_closed = isinstance(error, PermissionError) or error.errno == errno.EROFS
+        remedy = "Make it writable" if is_closed else "Free some space there"
+        remedy += "" if self.lasting else ", or point TMPDIR elsewhere"
+        return StudioError(f"{what} could not be copied to {place}: {error.strerror}. {remedy}.")
 
     def draft(self, job: str, picture: int, folder: Path) -> Path:
         return folder / f".{job}-{picture}.part"
@@ -107,6 +109,7 @@ class Store:
         def prune() -> None:
             while True:
                 try:
+                    self.jobs.write_endings()
                     self.jobs.forget_old()
                     self.inputs.prune(OWNER, visitor_bytes)
                     self.thumbnails.prune()
@@ -119,6 +122,7 @@ class Store:
 
     def close(self) -> None:
         self._closed.set()
+        self.jobs.write_endings()
         self._database.close()
         if self._lock:
             self._lock.release()

@@ -1,0 +1,121 @@
+"""Delete removes all that belongs to one picture alone. The pictures are saved without a worker."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+
+from app.batches import Batch
+from app.engine.job import Job
+from app.events import Cancelled, Done
+from app.imaging.metadata import write_draft
+from app.pipelines import records
+from app.store import OWNER, Store
+from app.store.inputs import digest_of
+from tests import jobs, tiny
+from tests.jobs import wait_until
+
+
+@pytest.fixture
+def engine(engines, tmp_path):
+    engine = engines(store=Store.open(tmp_path / "data"))
+    engine.pause(True)
+    return engine
+
+
+@pytest.fixture
+def photos(tmp_path):
+    paths = [tmp_path / f"photo{name}.png" for name in ("zero", "one")]
+    for seed, path in enumerate(paths):
+        tiny.picture(seed=seed).save(path)
+    return paths
+
+
+def save(engine, job: Job, index):
+    store, position = engine.store, job.batch.position(index)
+    request = job.batch.variant(position.variant)
+    record = records.record_of(request, request.prompts[position.prompt], 0, (32, 32), str)
+    record["inputs"] = {"image": request.image.parent.name, "mask": request.mask.parent.name}
+    write_draft(tiny.picture(seed=5), store.draft(job.id, index, job.folder), record)
+    path = store.publish(job.id, index, 0, job.folder / f"{request.image.stem}-{index}.png")
+    store.history.add(job.visitor, path)
+    for shown in (path, request.image):
+        store.thumbnails.keep(shown, f"thumbnail of {shown.name}".encode())
+    return path.name
+
+
+def made(engine, request, visitor=OWNER):
+    job = engine.submit(request, visitor)
+    names = [save(engine, job, index) for index in range(job.batch.pictures)]
+    engine._scheduler.decide(job, Done())
+    return names
+
+
+def traces(engine, *secrets):
+    """The files of --data-dir that hold a text or a file's bytes, or are named after a text."""
+    wanted = [s.read_bytes() if isinstance(s, Path) else s.encode() for s in secrets]
+    found = []
+    for file in filter(Path.is_file, engine.store.root.parent.rglob("*")):
+        with contextlib.suppress(FileNotFoundError):
+            if any(secret in file.name.encode() + file.read_bytes() for secret in wanted):
+                found.append(file.name)
+    return found
+
+
+def test_nothing_is_left_of_a_picture_and_a_shared_input_goes_with_the_last(engine, photos):
+    prompt = "zebrasecret " * 300  # it overflows a page of the database
+    [first] = made(engine, jobs.inpaint(image=photos[0], prompts=(prompt,)))
+    [second] = made(engine, jobs.inpaint(image=photos[0], prompts=("othersecret",)))
+    sent_on = engine.store.inputs.take(OWNER, engine.store.history.path(OWNER, first))
+    engine.store.inputs.release([sent_on])
+    assert len(traces(engine, "zebrasecret")) >= 3
+    engine.store.eraser.delete(OWNER, first)
+    assert traces(engine, "zebrasecret") == []
+    assert [summary.row.prompt for summary in engine.summaries(OWNER, 9)] == ["othersecret"]
+    [third] = made(engine, jobs.inpaint(image=photos[0]))
+    engine.store._database.run("DELETE FROM jobs")  # as after seven days
+    engine.store.eraser.delete(OWNER, second)
+    assert traces(engine, photos[0]) == [photos[0].name]
+    engine.store.eraser.delete(OWNER, third)
+    assert traces(engine, photos[0], "photozero", "othersecret") == []
+    assert list(engine.store.root.glob("inputs/*/*")) == []
+
+
+def test_a_batch_loses_the_prompt_and_the_photo_that_only_deleted_pictures_had(engine, photos):
+    request = jobs.inpaint(image=photos[0], prompts=("zebrasecret", "a dog"))
+    names = made(engine, Batch(request, tuple({"image": photo} for photo in photos)))
+    for name in names[:2]:
+        engine.store.eraser.delete(OWNER, name)
+    assert traces(engine, photos[0], "photozero") == []
+    assert traces(engine, "zebrasecret")
+    engine.store.eraser.delete(OWNER, names[2])
+    assert traces(engine, "zebrasecret") == []
+    [summary] = engine.summaries(OWNER, 9)
+    assert (summary.row.prompt, summary.row.last_name) == ("a dog", names[3])
+    assert engine.store.jobs.spec(summary.row.id).batch.variant(1).image.read_bytes() == (
+        photos[1].read_bytes()
+    )
+
+
+def test_an_open_job_keeps_what_it_needs_until_it_ends(engine, photos):
+    job = engine.submit(jobs.inpaint(image=photos[0], prompts=("zebrasecret",), count=2))
+    engine.store.eraser.delete(OWNER, save(engine, job, 0))
+    assert job.batch.request.image.exists()
+    assert [result.picture for result in engine.store.jobs.results(job.id)] == [0]  # not made again
+    engine._scheduler.decide(job, Cancelled())
+    wait_until(lambda: not traces(engine, "zebrasecret", photos[0]))
+
+
+def test_what_a_waiting_job_a_form_or_another_visitor_has_stays(engine, photos):
+    made(engine, jobs.inpaint(image=photos[1]), "visitor")
+    waiting = engine.submit(jobs.inpaint(image=photos[0]))
+    eraser, in_form = engine.store.eraser, [digest_of(photos[1])]
+    assert not eraser.delete(OWNER, *made(engine, jobs.inpaint(image=photos[0])), in_form)
+    assert eraser.delete(OWNER, *made(engine, jobs.inpaint(image=photos[1])), in_form)
+    assert all(file.exists() for _, file in waiting.batch.files())
+    assert engine.store.inputs.find(OWNER, *in_form)
+    eraser.left_the_form(OWNER, in_form)
+    assert [bool(engine.store.inputs.find(v, *in_form)) for v in (OWNER, "visitor")] == [
+        False,
+        True,
+    ]
