@@ -22,7 +22,7 @@ _ROLES = {
     "diff_bias": r"diff_b|b_norm",
     "new_weight": r"weight|scale",
     **{
-        name: name
+        name: name if name == "alpha" else name + _ADAPTER
         for name in (
             *("alpha", "lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b"),
             *("lokr_t2", "hada_w1_a", "hada_w1_b", "hada_t1", "hada_w2_a", "hada_w2_b", "hada_t2"),
@@ -33,6 +33,11 @@ _KEY = re.compile(
     r"(?P<layer>.+?)\.(?:" + "|".join(f"(?P<{role}>{ends})" for role, ends in _ROLES.items()) + ")"
 )
 _MARK = re.compile(r"lora\d?[_.]|\.lokr_|\.hada_|\.oft_|\.diff(_b)?$")
+# What torch.compile, distributed training, checkpointing and PEFT add to a layer's name.
+_WRAPPERS = re.compile(
+    r"(?:^|(?<=[._]))"
+    r"(?:_?(?:orig_mod|(?:fsdp|checkpoint)_wrapped_module)|module|base_model[._]model)[._]"
+)
 # Early diffusers kept LoRAs in attention processors.
 _EARLY = (
     (re.compile(r"_processor_to_out_lora$"), "_to_out_0"),
@@ -62,9 +67,13 @@ class Update:
     is_kronecker: bool = False
 
     @property
+    def unwrapped_name(self) -> str:
+        return _WRAPPERS.sub("", self.name)
+
+    @property
     def flat_name(self) -> str:
         """Trainers write dots or underscores."""
-        name = self.name.replace(".", "_").replace("__", "_").replace("base_model_model_", "")
+        name = self.unwrapped_name.replace(".", "_").replace("__", "_")
         for pattern, replacement in _EARLY if name.endswith("_lora") else ():
             name = pattern.sub(replacement, name)
         return name

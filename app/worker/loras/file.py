@@ -1,17 +1,14 @@
 """The values of a LoRA file, and how strongly its trainer meant each update to act."""
 
-import json
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from app.checkpoints.headers import read_entries, read_metadata
-from app.checkpoints.loras.keys import Factor, Update, peft_config
-from app.errors import BadInput
+from app.checkpoints.headers import read_entries
+from app.checkpoints.loras.keys import Factor, Update, updates_in
 from app.worker.loras.layers import Delta, KroneckerDelta, Region, taken
+from app.worker.loras.strengths import scales_of
 from app.worker.weights import MappedFile
 
 Place = Callable[[torch.Tensor], torch.Tensor]  # copies a tensor to where it is kept
@@ -21,7 +18,7 @@ class LoraFile:
     def __init__(self, path: Path) -> None:
         self._entries, self._file = read_entries(path), MappedFile(path)
         self.shapes = {key: entry.shape for key, entry in self._entries.items()}
-        self._settings = _peft_settings(path)
+        self._scales = scales_of(path, updates_in(self.shapes)[0], self.tensor)
 
     def tensor(self, key: str) -> torch.Tensor:
         return self._file.tensor(self._entries[key])
@@ -43,19 +40,7 @@ class LoraFile:
         return Delta(factors, scale)
 
     def scale(self, update: Update) -> float:
-        if not update.rank:
-            return 1.0
-        if "alpha" in update.keys:
-            return float(self.tensor(update.keys["alpha"]).flatten()[0]) / update.rank
-        name = update.name.removeprefix("base_model.model.")
-        component, _, path = name.partition(".")
-        settings = self._settings.get(component) or self._settings.get("", {})
-        if (alpha := settings.get("lora_alpha")) is None:
-            return 1.0
-        for end, own in (settings.get("alpha_pattern") or {}).items():
-            if f".{path}".endswith(f".{end}") or name == end:
-                alpha = own
-        return alpha / (math.sqrt(update.rank) if settings.get("use_rslora") else update.rank)
+        return self._scales[update.name]
 
     def _matrices(self, factor: Factor) -> list[torch.Tensor]:
         left = self.tensor(factor.left).flatten(1)
@@ -70,22 +55,3 @@ class LoraFile:
     def _whole(self, factor: Factor) -> torch.Tensor:
         first, *others = self._matrices(factor)
         return first.float() @ others[0].float() if others else first
-
-
-def _peft_settings(path: Path) -> Mapping[str, dict[str, Any]]:
-    """By component. diffusers keeps PEFT's settings in the file, and PEFT itself beside it."""
-    try:
-        if config := peft_config(path):
-            return {"": dict(json.loads(config.read_bytes()))}
-        settings: dict[str, dict[str, Any]] = {}
-        for key, value in json.loads(
-            read_metadata(path).get("lora_adapter_metadata", "{}")
-        ).items():
-            component, _, name = key.rpartition(".")
-            settings.setdefault(component, {})[name] = value
-    except (ValueError, TypeError, AttributeError):
-        raise BadInput(
-            f"The PEFT settings of LoRA {path.name} cannot be read, and they say how strong it is. "
-            "Download it again."
-        ) from None
-    return settings
