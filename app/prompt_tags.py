@@ -1,9 +1,10 @@
 """``<lora:name:0.6>`` in a prompt, as Automatic1111 and Forge write it."""
 
 import re
+from collections.abc import Container
 from typing import NamedTuple
 
-_TAG = re.compile(r"<(?:lora|lyco):([^:<>]+)(?::([^<>]*))?>")
+_TAG = re.compile(r"<(?:lora|lyco):([^:<>]*+)(?::([^<>]*+))?>", re.IGNORECASE)
 
 
 class LoraTag(NamedTuple):
@@ -16,8 +17,20 @@ def split_tags(prompt: str) -> tuple[str, list[LoraTag]]:
     """The prompt without its tags, and the tags. A prompt that has none stays as it is."""
     if not (tags := [_tag(name, values) for name, values in _TAG.findall(prompt)]):
         return prompt, []
-    words = (text.strip(" ") for text in _TAG.sub("\0", prompt).split("\0"))
-    return " ".join(filter(None, words)), tags
+    return without_tags(prompt, {tag.name for tag in tags}), tags
+
+
+def without_tags(prompt: str, names: Container[str]) -> str:
+    """Without the tags of these names. One space takes their place between two words."""
+    pieces, start = [], 0
+    for found in _TAG.finditer(prompt):
+        if found[1].strip() in names:
+            pieces.append(prompt[start : found.start()])
+            start = found.end()
+    if not pieces:
+        return prompt
+    words = (text.strip(" ") for text in [*pieces, prompt[start:]])
+    return " ".join(filter(None, words))
 
 
 def _tag(name: str, text: str) -> LoraTag:

@@ -2,17 +2,26 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from app.checkpoints.resolve import PARTS, Selection, unchecked
+from app.checkpoints.stack import Stack
 from app.errors import ModelError
+
+Check = Callable[[Stack], object]  # raises ModelError if one of its files lacks a weight
 
 # What the published files are called. A fine-tune has the same shapes, but gives other pictures.
 _USUAL = re.compile(r"ae\b|flux.*vae|sdxl.?vae|clip.[lg]\.|t5.?xxl|t5.v1.1.xxl|qwen", re.IGNORECASE)
 
 
-def found_parts(selection: Selection, files_of: Callable[[str], Sequence[Path]]) -> dict[str, Path]:
-    """By component. ``files_of`` lists the lone files that hold one."""
+def found_parts(
+    selection: Selection, files_of: Callable[[str], Sequence[Path]], check: Check
+) -> dict[str, Path]:
+    """By component. ``files_of`` lists the lone files that hold one.
+
+    A file that would not load is passed over, as the user did not ask for it.
+    """
     stack, found = unchecked(selection), {}
     if selection.base or not stack.networks[stack.denoiser].single_file:
         return {}
@@ -23,7 +32,7 @@ def found_parts(selection: Selection, files_of: Callable[[str], Sequence[Path]])
         for file in sorted(filter(Path.is_file, files_of(name)), key=_preference):
             if lookalike and re.search(lookalike, _title(file), re.IGNORECASE):
                 continue
-            if _suits(selection.with_parts({name: str(file)}), name):
+            if _suits(selection.with_parts({name: str(file)}), name, check):
                 found[name] = file
                 break
     return found
@@ -39,9 +48,12 @@ def _preference(file: Path) -> tuple[bool, int, str]:
     return not _USUAL.match(file.name), -file.stat().st_size, file.name
 
 
-def _suits(selection: Selection, component: str) -> bool:
+def _suits(selection: Selection, component: str, check: Check) -> bool:
     try:
         stack = unchecked(selection)
+        if stack.family.part_fault(component, stack.configs):
+            return False
+        check(replace(stack, networks={component: stack.networks[component]}))
     except ModelError:
         return False
-    return not stack.family.part_fault(component, stack.configs)
+    return True

@@ -20,6 +20,7 @@ from app.settings import Settings
 # Of the files that are new, the largest. So the models are listed at once, and the LoRAs follow.
 _READ_AT_ONCE = 200
 _BATCH = 250
+_MOST_CANDIDATES = 5
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,14 @@ class Lookup(NamedTuple):
     is_guess: bool = False  # another file is as likely, or the name has another folder
     refusal: str = ""  # for the owner, why the file of that name cannot be used
     unsuited: Choice | None = None  # that file, whether it is of another kind or of none
+    rivals: tuple[Choice, ...] = ()  # the other files that are as likely as ``choice``
+
+    @property
+    def candidates(self) -> str:
+        """For a message."""
+        names = [choice.name for choice in (self.choice, *self.rivals) if choice]
+        more = len(names) - _MOST_CANDIDATES
+        return ", ".join(names[:_MOST_CANDIDATES]) + f" and {more} more" * (more > 0)
 
 
 class Library:
@@ -108,8 +117,18 @@ class Library:
             self._take(unread)
         listed = self.of_kind(*kinds, owner=owner)
         alike = [c for c in listed if _is_alike(c.name, name)]
-        found = _closest(name, alike or [c for c in listed if c.alias == name], family)
+        found = _closest(name, alike or [c for c in listed if name and c.alias == name], family)
         return self._unsuited(name) if owner and not found.choice else found
+
+    def named_now(
+        self, name: str, kinds: Sequence[str], family: str | None = None, *, owner: bool
+    ) -> Lookup:
+        """For a job. A trainer or a download may have written the file since the last scan."""
+        found = self.named(name, kinds, family, owner=owner)
+        if owner and (found.is_guess or not found.choice):
+            self.scan()
+            return self.named(name, kinds, family, owner=owner)
+        return found
 
     def lone_files(self, component: str) -> list[Path]:
         self.read_all()
@@ -179,8 +198,14 @@ def _closest(name: str, alike: Sequence[Choice], family: str | None) -> Lookup:
 
     if (best := max(alike, key=rank, default=None)) is None:
         return Lookup(None)
-    has_rival = any(choice is not best and rank(choice) == rank(best) for choice in alike)
-    return Lookup(best, has_rival or not all(folders_agree(best)))
+    # Two tools' folders often have links to one file.
+    target = os.path.realpath(best.reference)
+    rivals = tuple(
+        choice
+        for choice in alike
+        if rank(choice) == rank(best) and os.path.realpath(choice.reference) != target
+    )
+    return Lookup(best, bool(rivals) or not all(folders_agree(best)), rivals=rivals)
 
 
 def _is_alike(name: str, other: str) -> bool:

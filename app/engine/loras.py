@@ -48,7 +48,7 @@ def loras_of(
     for prompt in request.prompts:
         words, tags = split_tags(prompt)
         check_lora_count(len(tags))
-        tagged = {lora.source: lora for tag in tags if (lora := _of_tag(tag, named, notices))}
+        tagged = {lora.source: lora for lora in (_of_tag(tag, named, notices) for tag in tags)}
         loras = (*(lora for lora in given if lora.source not in tagged), *tagged.values())
         check_lora_count(len(loras))
         prompts.append(words)
@@ -82,16 +82,32 @@ def check_lora_count(count: int) -> None:
         )
 
 
-def _of_tag(tag: LoraTag, named: Callable[[str], Lookup], notices: list[str]) -> Lora | None:
-    found = named(tag.name)
-    if (choice := found.choice or found.unsuited) is None:  # that one is refused by its true name
-        notices.append(
-            f"The tag for LoRA {tag.name} is left out, as none of that name is on offer. Correct "
-            "the name, or remove the tag."
+def tag_fault(name: str, found: Lookup) -> str | None:
+    """Why a tag names no single file, with the remedy."""
+    if found.rivals:
+        return (
+            f"The tag for LoRA {name} could mean any of {found.candidates}. Write one of these "
+            "names in it, or remove the tag."
         )
-        return None
     if found.is_guess:
-        notices.append(f"The tag for LoRA {tag.name} is taken to mean {choice.name}.")
+        return (
+            f"The tag for LoRA {name} names no file in that folder. Write {found.candidates} in "
+            "it if you mean that one, or remove the tag."
+        )
+    if not (found.choice or found.unsuited):
+        return (
+            f"The tag for LoRA {name} names no file that is on offer. Correct the name, put the "
+            "file under --models-dir, or remove the tag."
+        )
+    return None
+
+
+def _of_tag(tag: LoraTag, named: Callable[[str], Lookup], notices: list[str]) -> Lora:
+    found = named(tag.name)
+    if fault := tag_fault(tag.name, found):
+        raise BadInput(fault)
+    choice = found.choice or found.unsuited  # that one is refused by its true name
+    assert choice is not None
     if tag.has_more:
         notices.append(f"The tag for LoRA {tag.name} has several weights. Only the UNet's is used.")
     try:

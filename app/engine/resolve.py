@@ -18,12 +18,13 @@ from app.checkpoints.resolve import PARTS
 from app.checkpoints.scanning import SUFFIXES
 from app.checkpoints.sources import local_path
 from app.engine.layouts import Layouts
-from app.engine.loras import RequestLoras, check_lora_count, loras_of, sizes_of_copies
+from app.engine.loras import RequestLoras, check_lora_count, loras_of, sizes_of_copies, tag_fault
 from app.errors import BadInput
 from app.imaging.control import Size
 from app.pipelines.pipeline import MakeMap, Pipeline
 from app.planning import Workload
 from app.prepared import Prepared
+from app.prompt_tags import split_tags
 from app.requests import MAX_SEED, Lora, Request
 from app.settings import Settings
 
@@ -66,8 +67,13 @@ class Resolver:
         default = catalog.default(*kinds, demo=self.settings.demo).name
         return sorted(self.library.of_kind(*kinds, owner=owner), key=lambda c: c.name != default)
 
-    def reference(self, name: str | None, task_or_kind: str, owner: bool) -> str:
-        """A visitor's text is only looked up in a list; it never reaches the disk or the Hub."""
+    def reference(
+        self, name: str | None, task_or_kind: str, owner: bool, family: str | None = None
+    ) -> str:
+        """A visitor's text is only looked up in a list; it never reaches the disk or the Hub.
+
+        Of two files with one name, that for ``family`` is meant.
+        """
         listed = self.choices(task_or_kind, owner)
         kinds = pipelines.kinds_of(task_or_kind) or (task_or_kind,)
         if not name:
@@ -79,10 +85,16 @@ class Resolver:
         if owner and (reference := self.library.reference(name)) != name:
             return reference
         # As other tools name a file: without the folder of its kind.
-        is_file_name = name.lower().endswith(SUFFIXES) and not (owner and _is_path(name))
-        found = self.library.named(name, kinds, owner=owner) if is_file_name else Lookup(None)
+        is_as_in_a_tag = task_or_kind == "lora" and "/" not in name
+        is_file_name = is_as_in_a_tag or name.lower().endswith(SUFFIXES)
+        found = Lookup(None)
+        if is_file_name and not (owner and (_is_path(name) or local_path(name).is_absolute())):
+            found = self.library.named_now(name, kinds, family, owner=owner)
+        if found.rivals:
+            raise BadInput(f"{name} could mean any of {found.candidates}. Give one of these names.")
         choice = found.choice or found.unsuited
-        if choice and f"/{choice.name}".endswith(f"/{name}"):
+        is_end = choice and f"/{choice.name}".endswith(f"/{name}")
+        if choice and (is_end or (is_as_in_a_tag and not name.lower().endswith(SUFFIXES))):
             return choice.reference
         if owner:
             return name
@@ -90,7 +102,8 @@ class Resolver:
 
     def choose(self, request: Request, owner: bool) -> Chosen:
         """Reads the models' configuration, and no picture."""
-        task = request.kind
+        task, loras = request.kind, request.loras
+        request = replace(request, loras=())  # which are looked up once the family is known
         request = request.with_models(lambda name, kind: self.reference(name, kind or task, owner))
         assert request.model is not None
         selection = Selection(
@@ -100,10 +113,15 @@ class Resolver:
             kinds=pipelines.kinds_of(task),
             **{name: getattr(request, name) for name in PARTS},
         )
-        files = found_parts(selection, self.library.lone_files) if self.settings.models_dir else {}
+        files = {}
+        if self.settings.models_dir:
+            files = found_parts(selection, self.library.lone_files, self.check_files)
         selection = selection.with_parts({name: str(file) for name, file in files.items()})
         found = {name: self.library.public_name(str(file)) for name, file in files.items()}
         stack = describe(selection)
+        sources = (self.reference(lora.source, "lora", owner, stack.family.name) for lora in loras)
+        loras = tuple(replace(lora, source=s) for lora, s in zip(loras, sources, strict=True))
+        request = replace(request, loras=loras)
         return Chosen(request, selection, stack, pipelines.pipeline_for(task, stack), found)
 
     def resolve(self, request: Request, owner: bool, make_map: MakeMap) -> Resolved:
@@ -127,8 +145,21 @@ class Resolver:
 
     def loras(self, chosen: Chosen, owner: bool) -> RequestLoras:
         family = chosen.stack.family.name
-        named = functools.partial(self.library.named, kinds=["lora"], family=family, owner=owner)
+        named = functools.partial(
+            self.library.named_now, kinds=["lora"], family=family, owner=owner
+        )
         return loras_of(chosen.request, chosen.stack, self._layouts, named)
+
+    def tag_faults(self, prompt: str, family: str | None, owner: bool) -> dict[str, str]:
+        """By name, the prompt's tags that name no single LoRA for this family, with the reason."""
+        faults = {}
+        for name in list(dict.fromkeys(tag.name for tag in split_tags(prompt)[1]))[:_MOST_LISTED]:
+            found = self.library.named_now(name, ["lora"], family, owner=owner)
+            if fault := tag_fault(name, found):
+                faults[name] = fault
+            elif not (found.choice and found.choice.suits(family)):
+                faults[name] = found.refusal or f"{name} is not a LoRA for this model."
+        return faults
 
     def lora_sizes(
         self, chosen: Chosen, by_prompt: Iterable[Iterable[Lora]], copies: Mapping[str, Path]

@@ -75,7 +75,7 @@ def test_only_the_owner_hears_why_a_named_file_cannot_be_used(tmp_path):
     hollow.write(tmp_path / "sd15.safetensors", {"input_blocks.0.0.weight": (1,)})
     library = Library(Settings(models_dir=tmp_path))
     assert "Stable Diffusion 1.5" in library.named("sd15", ["sdxl"], owner=True).refusal
-    assert library.named("sd15", ["sdxl"], owner=False) == (None, False, "", None)
+    assert library.named("sd15", ["sdxl"], owner=False) == library_module.Lookup(None)
 
 
 def test_a_name_that_is_not_utf_8_is_listed_as_text(tmp_path):

@@ -108,7 +108,7 @@ def test_sdxl_reads_weights_breaks_and_prompts_of_any_length(engines):
 
 
 def test_each_prompt_of_a_list_gets_the_loras_of_its_tags(engines):
-    prompts = "a <lora:flux-lora-1:0.5> cat", "a cat <lora:gone:1>", "<lyco:FLUX-LORA-1>a cat"
+    prompts = "a <lora:flux-lora-1:0.5> cat", "a cat", "<lyco:FLUX-LORA-1>a cat"
     events = list(engines().submit(jobs.flux(prompts=prompts)).events())
     saved = sorted((e for e in events if isinstance(e, Saved)), key=lambda e: e.picture)
     pipes = with_loras("flux", (0.5,))[0], tiny.flux(), with_loras("flux", (1.0,))[0]
@@ -119,7 +119,6 @@ def test_each_prompt_of_a_list_gets_the_loras_of_its_tags(engines):
             "a cat",
             weights,
         )
-    assert any("LoRA gone is left out" in e.text for e in events if isinstance(e, Notice))
 
 
 def test_a_visitors_tag_reaches_only_what_is_offered(models):
@@ -132,7 +131,9 @@ def test_a_visitors_tag_reaches_only_what_is_offered(models):
         return [(resolver.library.public_name(o.source), o.weight) for o in resolved.inputs.loras]
 
     assert loras("<lora:flux-lora-2>", owner=True) == [("flux-lora-2.safetensors", 1)]
-    assert loras(f"<lora:flux-lora-2> <lora:{models}/flux-lora-2.safetensors>") == []
+    for name in ("flux-lora-2", f"{models}/flux-lora-2.safetensors"):
+        with pytest.raises(BadInput, match="names no file that is on offer"):
+            loras(f"<lora:{name}>")
     assert loras("<lora:flux-lora-1:0.3>", loras=(Lora(offer[2]),)) == [(offer[2], 0.3)]
     for tag, words in (("x", "weight 'x' is not a number"), ("9", "from -4 to 4"), ("nan", "-4")):
         with pytest.raises(BadInput, match=words):
