@@ -153,6 +153,14 @@ def _vae(prefix: str, names: Shapes) -> Iterator[Held]:
         "force_upcast": True,  # it may be the stock SDXL one, which overflows float16
     }
     class_name = "AutoencoderKLFlux2" if "bn.running_mean" in names else "AutoencoderKL"
+    # The original code numbers the decoder's levels from the finest, and diffusers in turn.
+    ups = [
+        f"up.{n}.block" if is_original else f"up_blocks.{count - 1 - n}.resnets"
+        for n in range(count)
+    ]
+    decoder_widths = [names[f"decoder.{up}.0.conv1.weight"][0] for up in ups]
+    if class_name == "AutoencoderKLFlux2" and decoder_widths != widths:
+        config["decoder_block_out_channels"] = decoder_widths
     yield Held("vae", class_name, prefix, config)
 
 

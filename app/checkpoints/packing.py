@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import gguf
 
-from app.checkpoints.stored import FP8, GGUF_FORMS, NF4, SCALED_FP8, Stored
+from app.checkpoints.stored import FP8, GGUF_FORMS, NF4, NVFP4, SCALED_FP8, Stored
 from app.families.family import Config
 
 # The classes whose blocks stay packed. Any other is unpacked as it loads.
@@ -40,7 +40,7 @@ class Cost(NamedTuple):
 _COSTS = {
     FP8: Cost(0, 3),
     SCALED_FP8: Cost(0, 7),
-    NF4: Cost(6, 23),
+    **dict.fromkeys((NF4, NVFP4), Cost(6, 23)),
     "Q8_0": Cost(3, 7),
     **dict.fromkeys(("Q4_0", "Q4_1", "Q4_K", "Q2_K"), Cost(6, 15)),
     **dict.fromkeys(("Q6_K", "Q5_K", "Q3_K"), Cost(8, 24)),
@@ -104,7 +104,9 @@ def packing_of(weights: Mapping[str, Stored]) -> Packing | None:
         path: Rates(rate(groups[path, False]), rate(groups[path, True])) for path, _ in list(groups)
     }
     others = (w for name, w in weights.items() if name not in kept and w.form not in (None, FP8))
-    nested = (w.extras["absmax"] for w in kept.values() if "nested_absmax" in w.extras)
+    # The scales of these are worked out as they load, in float32.
+    rescaled = (w for w in kept.values() if w.form == NVFP4 or "nested_absmax" in w.extras)
+    scale_count = sum(math.prod(weight.shape) // weight.block for weight in rescaled)
     return Packing(
         _title(forms.most_common(1)[0][0]),
         max(blocks.values()),
@@ -115,7 +117,7 @@ def packing_of(weights: Mapping[str, Stored]) -> Packing | None:
             round(sum(_COSTS[form].traffic * n for form, n in forms.items()) / forms.total()),
         ),
         blocks,
-        sum(math.prod(w.shape) for w in others) + sum(2 * entry.shape[0] for entry in nested),
+        sum(math.prod(w.shape) for w in others) + 2 * scale_count,
     )
 
 

@@ -31,6 +31,8 @@ def networks_of(source: Source) -> dict[str, Held]:
 def part_in_file(source: Source, held: Held, template: Part) -> Part:
     """``template`` gives the settings that no shape tells, such as a VAE's scale."""
     config = {**template.config, **held.config}
+    if config.get("decoder_block_out_channels") and "decoder_block_out_channels" not in held.config:
+        del config["decoder_block_out_channels"]  # only the template has a small decoder
     width = held.config.get("hidden_size")
     if held.class_name.startswith("CLIP") and width and width != template.config.get("hidden_size"):
         config["num_attention_heads"] = max(1, width // _CLIP_HEAD_WIDTH)

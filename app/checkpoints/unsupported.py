@@ -1,40 +1,57 @@
 """Files that people keep beside their models, and that cannot be loaded, by their true names."""
 
+import re
+
 from app.errors import ModelError
 from app.families.family import Shapes, denoiser_shapes
 
 _FLUX = "Use a FLUX.1 or FLUX.2 klein model."
 _SDXL = "Use an SDXL, FLUX.1 or FLUX.2 klein model."
+_ONLY_FLUX = "Only Flux takes ControlNets here."
+_QWEN3 = "klein needs plain Qwen3, such as qwen_3_4b."
 _OTHER = "It has no use here."
-# The start of a tensor's name that gives the file away, what it then is, and the remedy.
+# The start of a tensor's name that no other family has, what the file then is, and the remedy.
 _MARKS = (
     ("distilled_guidance_layer.", "a Chroma model", _FLUX),
-    ("txt_in.individual_token_refiner.", "a HunyuanVideo model", _FLUX),
+    ("txt_in.individual_token_refiner.", "a Hunyuan model", _FLUX),
     ("joint_blocks.", "a Stable Diffusion 3 model", _SDXL),
-    ("transformer_blocks.0.img_mod.", "a Qwen-Image model", _FLUX),
-    ("double_stream_blocks.", "a HiDream model", _FLUX),
-    ("cap_embedder.", "a Z-Image or Lumina model", _FLUX),
-    ("blocks.0.cross_attn.", "a Wan or another video model", _FLUX),
+    *((mark, "a Krea 2 model", _FLUX) for mark in ("txtfusion.projector.", "text_fusion.")),
+    ("txt_in.text_norm.", "a Qwen-Image-2.1 model", _FLUX),
+    ("double_stream_blocks.0.block.", "a HiDream model", _FLUX),
+    ("control_all_x_embedder.", "a ControlNet for Z-Image", _ONLY_FLUX),
+    ("cap_pad_token", "a Z-Image model", _FLUX),
+    ("head.modulation", "a Wan model", _FLUX),
     ("edm_mean", "a Playground 2.5 model", _SDXL),
     ("edm_vpred.", "a CosXL model", _SDXL),
     *(
-        (mark, "a ControlNet for SDXL or SD 1.5", "Only Flux takes ControlNets here.")
+        (mark, "a ControlNet for SDXL or SD 1.5", _ONLY_FLUX)
         for mark in ("control_model.", "zero_convs.", "controlnet_down_blocks.", "lora_controlnet")
     ),
     *(
-        (mark, "UMT5, the text encoder of video models", "Flux needs t5xxl.")
+        (mark, "a UMT5 text encoder", "Flux needs t5xxl.")
         for mark in (
             "encoder.block.1.layer.0.SelfAttention.relative_attention_bias.",
             "enc.blk.1.attn_rel_b.",
         )
     ),
     ("blk.0.attn_q.", "a language model in GGUF", "For klein, use Qwen3 in safetensors."),
-    *((mark, "an IP-Adapter", _OTHER) for mark in ("ip_adapter", "image_proj.")),
+    # The next two have all the layers of klein's text encoder, and would give other pictures.
+    *((mark, "a Qwen-VL model", _QWEN3) for mark in ("visual.merger.", "model.visual.merger.")),
+    ("model.layers.0.pre_feedforward_layernorm.", "a Gemma model", _QWEN3),
+    ("ip_adapter", "an IP-Adapter", _OTHER),
     ("redux_up.", "Flux Redux", _OTHER),
     *((mark, "an upscaler", _OTHER) for mark in ("conv_first.", "model.1.sub.")),
-    *((mark, "a textual inversion", _OTHER) for mark in ("emb_params", "clip_g", "string_to_")),
+    *((mark, "a textual inversion", _OTHER) for mark in ("emb_params", "clip_g\n", "string_to_")),
 )
 _REFINER_LABEL_WIDTH, _FLUX2_DEV_TEXT_WIDTH, _FLEX2_CHANNELS = 2560, 15360, 196
+_QWEN_IMAGE_TEXT_WIDTH = 3584
+# A layer by which a network is known in any quantisation, and the releases of it that load.
+_RELEASES = (
+    (r"(double|single_transformer)_blocks\.0\.", "bf16, fp8, GGUF or NF4"),
+    (r"encoder\.block\.0\.|enc\.blk\.0\.", "fp16, fp8 or GGUF"),
+    (r"layers\.0\.self_attn\.q_norm", "bf16 or fp8 safetensors"),
+    (r"(input|down)_blocks\.|token_embedding|decoder\.conv_in", "fp16"),
+)
 
 
 def refuse_known(name: str, shapes: Shapes) -> None:
@@ -42,8 +59,24 @@ def refuse_known(name: str, shapes: Shapes) -> None:
         raise ModelError(f"{name} is {found[0]}, which is not supported. {found[1]}")
 
 
+def quantisation_refusal(name: str, shapes: Shapes, scheme: str) -> ModelError:
+    """It advises another release only if that would load."""
+    refuse_known(name, shapes)
+    text = "\n".join(shapes)
+    for mark, releases in _RELEASES:
+        if re.search(mark, text):
+            return ModelError(
+                f"{name} is quantised as {scheme}, which is not supported. Use its {releases} "
+                "release."
+            )
+    return ModelError(
+        f"{name} is no model of SDXL or Flux, nor a part of one, and is quantised as {scheme}, "
+        f"which is not supported. {_SDXL}"
+    )
+
+
 def _what(names: Shapes) -> tuple[str, str] | None:
-    text = "\n" + "\n".join(names)
+    text = "\n" + "".join(f"{name}\n" for name in names)
     for mark, title, remedy in _MARKS:
         if f"\n{mark}" in text:
             return title, remedy
@@ -56,9 +89,17 @@ def _what(names: Shapes) -> tuple[str, str] | None:
             return "the SDXL refiner", "Use an SDXL base or inpainting model."
         if first[1:2] == (8,):
             return "an SDXL model for editing (InstructPix2Pix)", "Edit with klein or Kontext."
-    if names.get("txt_in.weight", ())[1:] == (_FLUX2_DEV_TEXT_WIDTH,):
+    if names.get("txt_norm.weight") == (_QWEN_IMAGE_TEXT_WIDTH,) and ".img_mod." in text:
+        if "\ncontrolnet_blocks." in text:
+            return "a ControlNet for Qwen-Image", _ONLY_FLUX
+        return "a Qwen-Image model", _FLUX
+    if "\ncap_embedder." in text and "\nnoise_refiner." in text:
+        return "a Z-Image or Lumina model", _FLUX
+    text_input = names.get("txt_in.weight") or names.get("context_embedder.weight", ())
+    if "\ndouble_stream_modulation_img." in text and text_input[1:] == (_FLUX2_DEV_TEXT_WIDTH,):
         return "FLUX.2 dev", _FLUX
-    if (names.get("img_in.weight") or names.get("x_embedder.weight", ()))[1:] == (_FLEX2_CHANNELS,):
+    picture_input = names.get("img_in.weight") or names.get("x_embedder.weight", ())
+    if "\nsingle_" in text and picture_input[1:] == (_FLEX2_CHANNELS,):
         return "Flex.2", _FLUX
     if "\nvision_model." in text and "\ntext_model." not in text:
         return "a vision encoder", _OTHER

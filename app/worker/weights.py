@@ -9,7 +9,7 @@ import torch
 from app.checkpoints import Part
 from app.checkpoints.headers import Entry
 from app.checkpoints.locate import Location, locate
-from app.checkpoints.stored import FP8, NF4, SCALED_FP8, Stored, read_stored
+from app.checkpoints.stored import FP8, NF4, NVFP4, NVFP4_TILE, SCALED_FP8, Stored, read_stored
 from app.families.family import Shapes
 from app.worker.packed import Packed, Values, joined_rows
 
@@ -29,6 +29,7 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+_FP4_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # the highest of the four bits is the sign
 
 
 class MappedFile:
@@ -48,6 +49,8 @@ class MappedFile:
         data = self._flat(weight.data, torch.uint8)
         if weight.form == NF4:
             return self._nf4(weight, data)
+        if weight.form == NVFP4:
+            return self._nvfp4(weight, data)
         if weight.form == SCALED_FP8:
             scales = self.tensor(weight.extras["scales"]).float().reshape(-1, 1).expand(rows, 1)
             tensors = {"data": data.view(rows, -1), "scales": scales}
@@ -71,6 +74,23 @@ class MappedFile:
             return (table.view(256, 2)[data.int()].flatten() * each).view(rows, columns)
         tensors = {"data": data.view(rows, -1), "scales": scales.float().view(rows, -1)}
         return Packed(NF4, torch.Size(weight.shape), tensors | {"table": table})
+
+    def _nvfp4(self, weight: Stored, data: torch.Tensor) -> Values:
+        """It unpacks as NF4 does, with other values in the table."""
+        (rows, columns), (height, width) = weight.shape, NVFP4_TILE
+        padded_rows, padded_columns = weight.extras["scales"].shape
+        scales = self._flat(weight.extras["scales"], torch.float8_e4m3fn).float()
+        # As cuBLAS wants them: tile after tile, and in a tile the rows 0, 32, 64, 96, 1, 33, ...
+        tiles = scales.view(padded_rows // height, padded_columns // width, 32, height // 32, width)
+        scales = tiles.permute(0, 3, 2, 1, 4).reshape(padded_rows, padded_columns)
+        overall = self.tensor(weight.extras["overall"]).float().reshape(())
+        code = torch.tensor([*_FP4_MAGNITUDES, *(-value for value in _FP4_MAGNITUDES)])
+        tensors = {
+            "data": data.view(rows, -1),
+            "scales": scales[:rows, : columns // weight.block] * overall,
+            "table": torch.cartesian_prod(code, code).flatten(),
+        }
+        return Packed(NF4, torch.Size(weight.shape), tensors)
 
     def _flat(self, entry: Entry, dtype: torch.dtype) -> torch.Tensor:
         count = (entry.end - entry.start) // dtype.itemsize

@@ -320,7 +320,31 @@ def _nf4(nested):
     return quantise
 
 
+def _nvfp4(key, tensor):
+    """As ComfyUI writes it. The place of each scale is that in cuBLAS's manual."""
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values, blocks = torch.cat([values, -values]), tensor.view(len(tensor), -1, 16)
+    overall = tensor.abs().max() / (6 * 448)
+    scales = (blocks.abs().amax(2) / 6 / overall).clamp(max=448).to(torch.float8_e4m3fn)
+    each = scales.float()[..., None] * overall
+    codes = ((blocks / each)[..., None] - values).abs().argmin(-1)
+    height, width = -(-len(scales) // 128) * 128, -(-scales.shape[1] // 4) * 4
+    row, column = torch.arange(len(scales))[:, None], torch.arange(scales.shape[1])
+    tile = row // 128 * (width // 4) + column // 4
+    tiled = torch.zeros(height * width)
+    tiled[512 * tile + 16 * (row % 32) + 4 * (row % 128 // 32) + column % 4] = scales.float()
+    pairs = codes.view(len(tensor), -1, 2)
+    own = {
+        "weight": (16 * pairs[..., 0] + pairs[..., 1]).byte(),
+        "weight_scale": tiled.view(height, width).to(torch.float8_e4m3fn),
+        "weight_scale_2": overall,
+        "comfy_quant": torch.tensor([*b'{"format": "nvfp4"}']).byte(),
+    }
+    return under(key.removesuffix("weight"), own), (values[codes] * each).view(tensor.shape)
+
+
 _QUANTISERS = {
+    "nvfp4": _nvfp4,
     "fp8": _fp8,
     "scaled": _scaled("scale_weight"),
     "scaled, newer names": _scaled("weight_scale"),

@@ -28,7 +28,7 @@ from tests.checkpoints.originals import original_flux, save
 from tests.planning import traced
 from tests.planning.counting import SILENT
 
-FORMS = ("gguf", "fp8", "scaled", "scaled, newer names", "nf4", "nf4, nested")
+FORMS = ("gguf", "fp8", "scaled", "scaled, newer names", "nf4", "nf4, nested", "nvfp4")
 
 
 def wide_flux():

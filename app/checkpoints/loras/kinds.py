@@ -1,21 +1,26 @@
 """Which family a LoRA is for, without a model to hold it against."""
 
 import re
+from collections.abc import Iterable
 
-from app.checkpoints.loras.keys import updates_in
+from app.checkpoints.loras.keys import Update, updates_in
 from app.errors import ModelError
 from app.families import FAMILIES
 from app.families.family import Shapes
 
 TEXT_PREFIX = re.compile(r"(lora_te\d?|text_encoder(_2|s)?|te\d?|clip_[lg]|t5)_")
+# Each line is a layer's name and the width of its input. A mark is one that no other family has.
 _OTHERS = {
-    r"joint_blocks": "Stable Diffusion 3",
-    r"transformer_blocks_59_|transformer_blocks_\d+_(img|txt)_m": "Qwen-Image",
-    r"(?<!transformer_)blocks_\d+_(cross_attn|attn2)": "Wan",
-    r"double_blocks_19_": "HunyuanVideo",
-    r"layers_\d+_(attention|adaLN)": "Z-Image",
-    r"(put|up|down)_blocks_": "Stable Diffusion 1.5 or 2",
+    r"joint_blocks_": "Stable Diffusion 3",
+    r"transformer_blocks_59_\w+ 3072|transformer_blocks_\d+_(img|txt)_m": "Qwen-Image",
+    r"(txt|text_)fusion_|blocks_\d+_attn_w[qkv] 6144": "Krea 2",
+    r"blocks_\d+_(cross_attn_[qkvo]|ffn_0|ffn_net_0_proj) (1536|3072|5120)": "Wan",
+    r"double_blocks_19_": "a Hunyuan model",
+    r"layers_\d+_attention_\w+ 3840": "Z-Image",
+    r"(put|up|down)_blocks_\w+_attn2_to_k (768|1024)": "Stable Diffusion 1.5 or 2",
 }
+# Many families have layers with the other names of Flux.
+_SURE_MARKS = re.compile(r"(single|double|put|up|down)_(transformer_)?blocks_|mid(dle)?_block_")
 _CONTROL_FIRST_LAYER = 3072, 128
 _OTHER_METHODS = {".oft_": "OFT", ".a1.weight": "GLoRA", ".on_input": "IA3"}
 
@@ -47,8 +52,17 @@ def lora_families(name: str, shapes: Shapes) -> tuple[str, ...]:
                 "supported. Use a ControlNet."
             )
         return families
-    other = next((title for mark, title in _OTHERS.items() if re.search(mark, text)), None)
+    lines = "\n".join(f"{layer} {shape[1]}" for layer, shape in of_denoiser.items())
+    remedy = "Choose one for SDXL, FLUX.1 or FLUX.2 klein."
+    for mark, title in _OTHERS.items():
+        if re.search(mark, lines):
+            raise ModelError(f"LoRA {name} was made for {title}, which is not supported. {remedy}")
     raise ModelError(
-        f"LoRA {name} was made for {other or 'another model'}, which is not supported. Choose one "
-        "for SDXL, FLUX.1 or FLUX.2 klein."
+        f"LoRA {name} was made for another model, or has a layout that is not known. "
+        f"One of its layers is {updates[-1].name}. {remedy}"
     )
+
+
+def tells_its_family(updates: Iterable[Update]) -> bool:
+    """Whether what ``lora_families`` gives may be named as the one that it was made for."""
+    return any(_SURE_MARKS.search(update.flat_name) for update in updates)

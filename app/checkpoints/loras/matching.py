@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from app.checkpoints.loras.keys import Update, updates_in
-from app.checkpoints.loras.kinds import TEXT_PREFIX, lora_families
+from app.checkpoints.loras.kinds import TEXT_PREFIX, lora_families, tells_its_family
 from app.checkpoints.names import Origin, origins
 from app.checkpoints.stack import Stack
 from app.errors import BadInput
@@ -64,10 +64,10 @@ class Layers:
     def match(self, name: str, shapes: Shapes) -> Match:
         """Raises BadInput for a LoRA that was made for another model."""
         families = lora_families(name, shapes)
-        if self._family.name not in families:
+        updates, left_out = updates_in(shapes)
+        if self._family.name not in families and tells_its_family(updates):
             titles = " or ".join(family.title for family in FAMILIES if family.name in families)
             raise self._refusal(name, f"it is for {titles}")
-        updates, left_out = updates_in(shapes)
         placed = []
         for update in updates:
             targets = next(self._candidates(update.flat_name), None)
@@ -75,11 +75,11 @@ class Layers:
                 placed.append((update, targets))
             # Only blocks count: a LoRA for dev suits schnell, which has no guidance embedding.
             elif not targets and "block" in update.name and not TEXT_PREFIX.match(update.flat_name):
-                raise self._refusal(name, f"this one has no {update.name}")
+                raise self._unknown_layer(name, update.name)
             else:
                 left_out += update.keys.values()
         if not placed:
-            raise self._refusal(name, f"this one has no layer for {left_out[0]}, nor for the rest")
+            raise self._unknown_layer(name, f"for {left_out[0]}, nor for the rest")
         shared = all(_suits_both_fluxes(targets[0]) for _, targets in placed)
         return Match(placed, left_out, shared and len(families) > 1)
 
@@ -124,6 +124,12 @@ class Layers:
             if math.prod(magnitude) != (channels if update.scales_inputs(shapes) else rows):
                 raise self._refusal(name, f"the DoRA scales of {update.name} are {magnitude}")
         return True
+
+    def _unknown_layer(self, name: str, layer: str) -> BadInput:
+        return BadInput(
+            f"LoRA {name} was made for another model, or has a layout that is not known: this "
+            f"model has no layer {layer}. Choose one for {self._family.title}."
+        )
 
     def _refusal(self, name: str, fault: str) -> BadInput:
         return BadInput(
