@@ -94,11 +94,7 @@ class Soak:
         for visitor in self.visitors:  # new visitors could fill only half of the queue
             visitor.call("flux_controlnet", prompt="first", steps=1)
         with ThreadPoolExecutor(2 * VISITORS + JOBS + 1) as pool:
-            pages = [
-                pool.submit(self._watch, visitor, name)
-                for visitor in self.visitors
-                for name in ("panel", "queue")
-            ]
+            pages = [pool.submit(self._watch, visitor) for visitor in self.visitors]
             killer = pool.submit(self._kill)
             try:
                 for wish in self.wishes:
@@ -123,19 +119,22 @@ class Soak:
         if is_full:
             self.seconds[name].append(time.perf_counter() - start)
 
-    def _watch(self, visitor: Visitor, name: str) -> None:
-        """As an open page polls. The queue's answer may set its timer."""
-        session, period = uuid.uuid4().hex, 1.0
+    def _watch(self, visitor: Visitor) -> None:
+        """As an open page polls."""
+        address, period = f"/studio/live?session_hash={uuid.uuid4().hex}", 1.0
+        versions: dict[str, str] = {}
         self._over.wait(random.random())
         while not self._over.wait(period):
             with contextlib.suppress(*_LOST):
-                with self._timed(name):
-                    answer, *more = visitor.call(name, session)
-                if more and isinstance(more[0], float):
-                    period = more[0]
-                if name == "panel":
-                    number = answer.partition(" job")[0].rpartition(">")[2]
-                    self._jobs = int(number) if number.isdecimal() else 0
+                with self._timed("panel and queue"):
+                    sent = visitor.http.post(address, json={"versions": versions})
+                answer = sent.raise_for_status().json()
+                period = 0.4 if answer["isBusy"] else 1.0
+                for part in answer["parts"]:
+                    versions[part["name"]] = part["version"]
+                    if part["name"] == "panel.value":
+                        number = part["value"].partition(" job")[0].rpartition(">")[2]
+                        self._jobs = int(number) if number.isdecimal() else 0
 
     def _ask(self, wish: Wish, pool: ThreadPoolExecutor) -> None:
         """Until the server has the job. After a kill, the client looks before it asks again."""
@@ -283,7 +282,7 @@ def main() -> int:
             server.stop()
     is_missed = any(verdict[0].isupper() for verdict in verdicts)
     is_missed |= soak.kills != {"worker": WORKER_KILLS, "server": SERVER_KILLS}
-    for name in ("panel", "queue", "cancel", "refusal"):
+    for name in ("panel and queue", "cancel", "refusal"):
         seconds = soak.seconds[name]
         middle, slow = statistics.median(seconds), statistics.quantiles(seconds, n=20)[-1]
         figures = f"median {1000 * middle:.0f} ms, 95th percentile {1000 * slow:.0f} ms"

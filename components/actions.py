@@ -22,17 +22,11 @@ element.addEventListener("click", (event) => {
   if (reveals) setTimeout(reveal, 600);  // once the server has filled it
 });
 """
-_WHILE_VISIBLE = """
-const timer = setInterval(() => {
-  if (!element.isConnected) clearInterval(timer);
-  else if (element.offsetParent && !document.hidden) trigger("input");
-}, 1500);
-"""
 
 
-def action_list(elem_id: str, *, polls: bool = False) -> Any:
-    """Its ``click`` has the action. If it polls, its ``input`` fires while it can be seen."""
-    return gr.HTML(elem_id=elem_id, js_on_load=_SCRIPT + _WHILE_VISIBLE * polls)
+def action_list(elem_id: str) -> Any:
+    """Its ``click`` has the action."""
+    return gr.HTML(elem_id=elem_id, js_on_load=_SCRIPT)
 
 
 def button(action: str, subject: str, content: str, **attributes: str | bool) -> str:

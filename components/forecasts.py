@@ -1,5 +1,6 @@
 """Keeps the panel's forecast in step with the settings of the tab that was last in use."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import gradio as gr
@@ -8,8 +9,12 @@ from app.engine.resolve import Resolved
 from app.errors import StudioError, without_secrets
 from app.planning import Plan
 from app.requests import Values
+from components import live
+from components.live import Part, Poll
+from components.sessions import PerPage
 from components.studio import PRIVATE, Form, Studio, is_owner, on
 from components.task_tab import TaskTab
+from components.widgets import hidden
 
 
 class Question(NamedTuple):
@@ -19,42 +24,55 @@ class Question(NamedTuple):
     fields: Values
 
 
+@dataclass(eq=False)
+class _Forecast:
+    """That of one open page."""
+
+    answer: Plan | str | None = None  # a plan, or why there is none
+
+
 class Forecasts:
     def __init__(self, studio: Studio, first_task: str) -> None:
         self._studio = studio
         self.task = gr.State(first_task)  # of the tab in use; whoever switches tabs sets it
         self.question = gr.State(Question(first_task, {}))
-        self.answer = gr.State(None)  # a Plan, or why there is none
+        self._forecasts = PerPage(_Forecast)
         self._changes = 0  # of the machine, from any page
-        self.conditions = gr.State(self.conditions_now())  # the panel keeps it current
+        self._conditions = hidden()
 
-    def conditions_now(self) -> tuple[int, str]:
-        """When this changes, every open page asks again."""
-        return self._changes, repr(self._studio.engine.hardware)
+    def answer_for(self, session: str) -> Plan | str | None:
+        return self._forecasts.of(session).answer
+
+    def conditions(self, poll: Poll) -> Part:
+        """A page asks when it opens, and again whenever the machine changes."""
+        machine = self._changes, repr(self._studio.engine.hardware)
+        return live.signal(self._conditions, (machine, self._forecasts.of(poll.session)))
 
     def renew_on(self, trigger: Any) -> None:
-        def renew() -> tuple[int, str]:
+        def renew() -> None:
             self._changes += 1
-            return self.conditions_now()
 
-        trigger(renew, None, self.conditions, **PRIVATE)
+        live.refresh_after(trigger(renew, **PRIVATE))
 
-    def follow(self, tab: TaskTab, frame: Any, blocks: Any) -> None:
+    def follow(self, tab: TaskTab, frame: Any) -> None:
         """``frame`` is its gr.Tab."""
 
-        def update(values: Form, request: gr.Request) -> tuple[Any, Any]:
+        def update(values: Form, request: gr.Request) -> Any:
             if values["task"] != tab.kind:  # restoring a PNG reports changes in every tab
-                return gr.skip(), gr.skip()
+                return gr.skip()
+            forecast = self._forecasts.of(request.session_hash)
             try:
                 question = Question(tab.kind, tab.sizing_fields(values))
             except StudioError as cause:
-                return gr.skip(), without_secrets(str(cause))
-            return question, self._answer(question, request)
+                forecast.answer = without_secrets(str(cause))
+                return gr.skip()
+            forecast.answer = self._answer(question, request)
+            return question
 
-        inputs, outputs = tab.sizing | {"task": self.task}, [self.question, self.answer]
-        changes = [self.task.change, self.conditions.change, blocks.load]
+        inputs = tab.sizing | {"task": self.task}
+        changes = [self.task.change, self._conditions.change]
         changes += [w.blur if key == "prompt" else w.change for key, w in tab.sizing.items()]
-        on(changes, update, inputs, outputs, trigger_mode="always_last")
+        live.refresh_after(on(changes, update, inputs, self.question, trigger_mode="always_last"))
         frame.select(lambda: tab.kind, None, self.task, **PRIVATE)
 
     def _answer(self, question: Question, request: gr.Request) -> Plan | str:

@@ -17,7 +17,7 @@ from app.engine import OWNER
 from app.errors import BadInput, StudioError
 from app.settings import is_loopback
 from app.units import MIB
-from components import picture_routes
+from components import live, picture_routes
 from components.access import COOKIE, OWNER_HEADER, Access, Caller
 from components.account import ENDED_HEADER, Account, wrong_key_text
 from components.files import Files
@@ -124,13 +124,14 @@ class Guard:
             return _replay(await _body(request), request.receive)
         if _PAGES.fullmatch(route) or _PLAIN.fullmatch(route):
             return None
+        if route in ("queue/data", live.PATH):
+            for session in request.query_params.getlist("session_hash"):
+                self._claim(session, caller)
+            return None
         if route == "upload" or route.startswith(f"/{picture_routes.PREFIX}"):
             return None
         if route.startswith("file="):
             self._check_file(caller.visitor, route.removeprefix("file="))
-        elif route == "queue/data":
-            for session in request.query_params.getlist("session_hash"):
-                self._claim(session, caller)
         elif request.method == "POST" and _WITH_BODY.fullmatch(route):
             body = await _body(request)
             self._check_body(body, caller)

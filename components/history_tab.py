@@ -14,14 +14,16 @@ from app.errors import BadInput
 from app.imaging.metadata import read_record, read_settings
 from app.imaging.parameters import parameters_text
 from app.store.history import Key, Listed, Page, Query
+from components import live
 from components.actions import action_list, action_of, button
+from components.live import Live, Part, Poll
 from components.picture_routes import address
 from components.results import SENDS
 from components.studio import PRIVATE, Studio, explained, named, visitor_of
+from components.widgets import hidden
 
 PAGE = 24
 _FIRST_LOOK_SECONDS = 0.5  # a small folder has been read by then
-_WHOLE_SECONDS = 6  # answers can overtake each other, so the page is sent again this often
 _ALL_MODELS = "All models", ""
 
 
@@ -33,12 +35,13 @@ class _Place:
     start: Key | None = None  # None follows the newest
     next_start: Key | None = None
     chosen: str | None = None
-    version: object = None  # of the index, as it was last shown
     models: list[str] = field(default_factory=list)
 
 
 class HistoryTab:
-    def __init__(self, studio: Studio, tab: Any, task_titles: Mapping[str, str]) -> None:
+    def __init__(
+        self, studio: Studio, tab: Any, task_titles: Mapping[str, str], feed: Live
+    ) -> None:
         self._history, self._files = studio.engine.store.history, studio.files
         self._place, self.chosen = gr.State(_Place()), gr.State(None)
         tasks = [("All tasks", ""), *((title, task) for task, title in task_titles.items())]
@@ -51,10 +54,8 @@ class HistoryTab:
                 ),
                 "starred": gr.Checkbox(label="Starred only", scale=1, min_width=130),
             }
-        self._list, self._details = (
-            action_list("history", polls=True),
-            action_list("history-details"),
-        )
+        self._list, self._details = action_list("history"), action_list("history-details")
+        self._changed, self._acted = hidden(), gr.State(0.0)
         with gr.Row(
             visible=False, elem_id="history-actions", elem_classes="sends"
         ) as self._actions:
@@ -64,28 +65,37 @@ class HistoryTab:
                 for task, label in SENDS.items()
             }
         self._wire(tab)
+        feed.add(self._parts)
+
+    def _parts(self, poll: Poll) -> list[Part]:
+        if not poll.shows_history:
+            return []
+        history = self._history
+        history.follow(poll.visitor)
+        return [live.signal(self._changed, (history.version, history.has_been_read(poll.visitor)))]
 
     def _wire(self, tab: Any) -> None:
         def look(data: dict[Any, Any], request: gr.Request) -> Any:
             self._history.follow(visitor_of(request)).wait(_FIRST_LOOK_SECONDS)
-            return self._shown(data, visitor_of(request), always=True)
-
-        def poll(data: dict[Any, Any], request: gr.Request) -> Any:
-            return self._shown(data, visitor_of(request), always=False)
+            return self._shown(data, visitor_of(request))
 
         def act(data: dict[Any, Any], event: gr.EventData, request: gr.Request) -> Any:
             with explained():
                 self._act(data[self._place], *action_of(event), visitor_of(request))
-            return self._shown(data, visitor_of(request), always=True)
+            return self._shown(data, visitor_of(request)) | {self._acted: time.monotonic()}
 
         inputs = {self._place, *self.filters.values()}
         outputs = [self._list, self._details, self._actions, self.chosen, self.restore]
         outputs.append(self.filters["model"])
         changes = [tab.select, *(widget.change for widget in self.filters.values())]
+        # It is drawn once more after an action, whose answer an older one may have overtaken.
+        changes += [self._changed.change, self._acted.change]
         gr.on(changes, look, inputs, outputs, trigger_mode="always_last", **PRIVATE)
-        self._list.input(poll, inputs, outputs, **PRIVATE)
         clicks = [self._list.click, self._details.click]
-        gr.on(clicks, act, inputs, outputs, trigger_mode="multiple", **PRIVATE)
+        acted = gr.on(
+            clicks, act, inputs, [*outputs, self._acted], trigger_mode="multiple", **PRIVATE
+        )
+        live.refresh_after(acted)
 
     def _act(self, place: _Place, action: str, name: str, visitor: str) -> None:
         history = self._history
@@ -103,15 +113,11 @@ class HistoryTab:
             self._files.unpublish(visitor, history.path(visitor, name))
             history.delete(visitor, name)
 
-    def _shown(self, data: dict[Any, Any], visitor: str, always: bool) -> Any:
+    def _shown(self, data: dict[Any, Any], visitor: str) -> Any:
         history, place, values = self._history, data[self._place], named(self.filters, data)
         text, task, model = (str(values[name] or "") for name in ("text", "task", "model"))
         query = Query(text, task, model, bool(values["starred"]))
-        history.follow(visitor)
         is_read = history.has_been_read(visitor)
-        version = history.version, is_read, query, time.monotonic() // _WHOLE_SECONDS
-        if version == place.version and not always:
-            return gr.skip()
         if query != place.query:
             place.query, place.start = query, None
         with explained():
@@ -128,7 +134,7 @@ class HistoryTab:
         if models != place.models:
             choices = [_ALL_MODELS, *((name, name) for name in models)]
             updates[self.filters["model"]] = gr.update(choices=choices)
-        place.version, place.models = version, models
+        place.models = models
         return updates
 
     def _page(self, place: _Place, visitor: str) -> Page:

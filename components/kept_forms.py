@@ -13,6 +13,7 @@ def keep(studio: Studio, blocks: Any, name: str, form: Form) -> None:
     # The demo's models, sizes and steps would be wrong for real models.
     place = f"shardstudio.{'demo.' * studio.settings.demo}form.{name}"
     widgets = list(kept.values())
-    in_browser([blocks.load], script("kept-forms", "load", place, list(kept)), widgets, widgets)
+    ids = {key: widget._id for key, widget in kept.items()}
+    in_browser([blocks.load], script("kept-forms", "load", place, ids), widgets, widgets)
     for key, widget in kept.items():  # one by one, as reading them all would slow typing down
         in_browser([widget.change], script("kept-forms", "save", place, key), widget)

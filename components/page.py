@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from app import catalog
 from app.settings import ASSETS
-from components import api, canvas_routes, kept_forms, picture_routes, side
+from components import api, canvas_routes, front_end, kept_forms, live, picture_routes, side
 from components.banner import banner_html
 from components.edit_tab import EditTab
 from components.filling import Filler
@@ -37,10 +37,6 @@ def look() -> dict[str, Any]:
     }
 
 
-def routes(studio: Studio) -> list[Route]:
-    return [*picture_routes.routes(studio), *canvas_routes.routes(studio)]
-
-
 def _theme() -> Any:
     """System fonts, so that loading the page asks nothing of any other server."""
     return gr.themes.Base(
@@ -52,7 +48,8 @@ def _theme() -> Any:
     ).set(body_text_color_subdued="*neutral_500", body_text_color_subdued_dark="*neutral_400")
 
 
-def build(studio: Studio) -> Any:
+def build(studio: Studio) -> tuple[Any, list[Route]]:
+    """The Blocks, and the routes that they need beside Gradio's."""
     with gr.Blocks(title="Shard Studio", analytics_enabled=False, fill_width=True) as blocks:
         widget("page", "page-script")
         if banner := banner_html(studio):
@@ -66,39 +63,44 @@ def build(studio: Studio) -> Any:
             )
         forecasts = Forecasts(studio, _TASK_TABS[0].task.kind)
         tabs: dict[str, TaskTab] = {}
-        queue = QueueView(studio)
+        queue, feed = QueueView(studio), live.Live()
         with gr.Row(elem_id="body"):
             with gr.Column(min_width=0, elem_id="main"), gr.Tabs() as switch:
                 for tab_type in _TASK_TABS:
                     with _tab(tab_type.title, tab_type.task.kind) as frame:
                         tab = tab_type(studio, queue)
-                    forecasts.follow(tab, frame, blocks)
+                    forecasts.follow(tab, frame)
                     kept_forms.keep(studio, blocks, tab.kind, tab.form)
                     tabs[tab.kind] = tab
                 with _tab("History", "history") as frame:
-                    history = HistoryTab(studio, frame, {kind: t.title for kind, t in tabs.items()})
+                    titles = {kind: tab.title for kind, tab in tabs.items()}
+                    history = HistoryTab(studio, frame, titles, feed)
                 kept_forms.keep(studio, blocks, "history", history.filters)
                 with gr.Tab("Models", id="models") as frame:
                     models = ModelsTab(studio, frame)
                 with gr.Tab("Hardware", id="hardware") as frame:
                     hardware = HardwareTab(studio, frame, forecasts.question)
             with gr.Column(min_width=0, elem_id="side"):
-                side.lay_out(studio, blocks, forecasts, queue)
+                side.lay_out(studio, blocks, forecasts, queue, feed)
         gr.HTML(_licences(studio), elem_id="licences")
         forecasts.renew_on(hardware.applied.success)
         forecasts.renew_on(models.refreshed.success)
         filler = Filler(studio, tabs, switch, forecasts.task)
-        queue.wire(blocks, filler.switch_to, filler.switches)
+        queue.wire(feed, filler.switch_to, filler.switches)
         _for_the_owner(studio, blocks, tabs, store_notices)
         for task, tab in tabs.items():
             filler.send_from(tab.results.viewer)
             filler.send_on(history.sends[task], history.chosen, task)
         filler.restore_on(restore.upload, restore, restored)
         filler.restore_on(history.restore.click, history.chosen, restored)
+        live.start_on(blocks.load)
         api.add_endpoints(studio, blocks)
     intercept(blocks, keep_conversions)
     without_deep_links(blocks)
-    return blocks
+    front_end.load_tree_script()
+    blocks.queue(api_open=False, default_concurrency_limit=None)
+    front_end.poll_less_often(blocks)
+    return blocks, [*picture_routes.routes(studio), *canvas_routes.routes(studio), feed.route()]
 
 
 def _tab(title: str, name: str) -> Any:

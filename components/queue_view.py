@@ -5,7 +5,7 @@ A page keeps nothing of a job itself, so a reload and a second tab show the same
 
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,14 +15,14 @@ from app.batches import Batch
 from app.engine.summaries import Summary
 from app.errors import StudioError
 from app.events import Notice, Progress
-from components import job_html
+from components import job_html, live
 from components.actions import action_list, action_of
+from components.live import Live, Part, Poll
 from components.results import Results, Shown
+from components.sessions import PerPage
 from components.studio import PRIVATE, Form, Studio, error, explained, named, visitor_of
 
 Updates = dict[Any, Any]  # by component
-_BUSY_SECONDS, _IDLE_SECONDS = 0.5, 1.0
-_WHOLE_SECONDS = 5  # answers can be lost or overtake each other, so all is sent again this often
 _DOUBLE_CLICK_SECONDS = 0.7
 _MOST_ENDED = 8
 
@@ -37,8 +37,6 @@ class _Page:
     asked: dict[str, tuple[str, float]] = field(
         default_factory=dict
     )  # picked in the list, and when
-    sent: dict[int, object] = field(default_factory=dict)  # by component, its value's hash
-    sent_whole: float = 0.0
     cancelled: float = 0.0
 
 
@@ -46,18 +44,18 @@ class QueueView:
     def __init__(self, studio: Studio) -> None:
         """Make it before the tabs. ``render`` lays it out, and ``wire`` completes it."""
         self._studio, self._engine = studio, studio.engine
-        self._page, self._timer = gr.State(_Page()), gr.Timer(_IDLE_SECONDS)
+        self._pages = PerPage(_Page)
         self._results: dict[str, Results] = {}
         self._statuses: dict[str, Any] = {}
-        self._changes: list[Any] = []  # events after which the view is out of date
-        self._sending = threading.Lock()
+        self._clicking = threading.Lock()
 
     def render(self) -> None:
         self._list = action_list("queue")
 
     def add_tab(self, task: str, results: Results, status: Any, cancel: Any) -> None:
-        def stop(page: _Page, request: gr.Request) -> None:
-            with self._sending:
+        def stop(request: gr.Request) -> None:
+            page = self._pages.of(request.session_hash)
+            with self._clicking:
                 if time.monotonic() < page.cancelled + _DOUBLE_CLICK_SECONDS:
                     return
                 page.cancelled = time.monotonic()
@@ -68,7 +66,7 @@ class QueueView:
                 self._engine.cancel(job)
 
         self._results[task], self._statuses[task] = results, status
-        self._changes.append(cancel.click(stop, self._page, trigger_mode="multiple", **PRIVATE))
+        live.refresh_after(cancel.click(stop, trigger_mode="multiple", **PRIVATE))
 
     def start_on(
         self, trigger: Any, task: str, form: Form, make_batch: Callable[[Form, str], Batch]
@@ -76,7 +74,7 @@ class QueueView:
         """``make_batch`` also gets the visitor."""
 
         def start(data: dict[Any, Any], request: gr.Request) -> None:
-            page = data[self._page]
+            page = self._pages.of(request.session_hash)
 
             def update(event: Progress | Notice) -> None:
                 if isinstance(event, Progress):
@@ -93,23 +91,18 @@ class QueueView:
             finally:
                 page.arriving.pop(task, None)
 
-        inputs = {*form.values(), self._page}
-        self._changes.append(trigger(start, inputs, trigger_mode="multiple", **PRIVATE))
+        live.refresh_after(trigger(start, set(form.values()), trigger_mode="multiple", **PRIVATE))
 
-    def wire(self, blocks: Any, switch_to: Callable[[str], Updates], switch: Sequence[Any]) -> None:
-        def act(page: _Page, event: gr.EventData, request: gr.Request) -> Any:
+    def wire(self, feed: Live, switch_to: Callable[[str], Updates], switch: Sequence[Any]) -> None:
+        def act(event: gr.EventData, request: gr.Request) -> Any:
+            page = self._pages.of(request.session_hash)
             with explained():
                 task = self._act(page, *action_of(event), visitor_of(request))
             return switch_to(task) if task else gr.skip()
 
         options = PRIVATE | {"api_name": "queue_action", "trigger_mode": "multiple"}
-        self._changes.append(self._list.click(act, self._page, list(switch), **options))
-        outputs = [self._list, self._timer, *self._statuses.values()]
-        outputs += [part for tab in self._results.values() for part in (tab.viewer, tab.shown)]
-        refresh = self._refresh, self._page, outputs
-        self._timer.tick(*refresh, api_name="queue", **PRIVATE)
-        for trigger in (blocks.load, *(event.then for event in self._changes)):
-            trigger(*refresh, trigger_mode="always_last", **PRIVATE)
+        live.refresh_after(self._list.click(act, None, list(switch), **options))
+        feed.add(self._parts)
 
     def _act(self, page: _Page, action: str, job_id: str, visitor: str) -> str | None:
         """Returns the task whose tab to open, if any."""
@@ -133,35 +126,21 @@ class QueueView:
             engine.to_front(job)
         return None
 
-    def _refresh(self, page: _Page, request: gr.Request) -> Any:
-        engine, visitor = self._engine, visitor_of(request)
+    def _parts(self, poll: Poll) -> Iterator[Part]:
+        engine, visitor, page = self._engine, poll.visitor, self._pages.of(poll.session)
         try:
             jobs = engine.summaries(visitor, _MOST_ENDED)
         except StudioError as cause:
-            return self._news(page, {self._list: job_html.refusal_html(str(cause))})
-        is_busy = page.arriving or any(_is_at_work(job) for job in jobs)
-        values = {
-            self._list: job_html.queue_html(jobs, visitor, engine.paused, engine.counts()),
-            self._timer: _BUSY_SECONDS if is_busy else _IDLE_SECONDS,
-        }
+            yield Part(self._list, job_html.refusal_html(str(cause)))
+            return
+        poll.is_busy = bool(page.arriving) or any(_is_at_work(job) for job in jobs)
+        yield Part(self._list, job_html.queue_html(jobs, visitor, engine.paused, engine.counts()))
         deleted = engine.store.history.removed[visitor]
         for task, results in self._results.items():
             own = [job for job in jobs if job.row.task == task]
-            values[self._statuses[task]] = _status(page, task, own)
-            values[results.shown] = _shown(own, page.asked.get(task), deleted)
-            values[results.viewer] = job_html.preview_of(_leading(own))
-        return self._news(page, values)
-
-    def _news(self, page: _Page, values: Mapping[Any, Any]) -> Any:
-        """Only what this page does not show yet."""
-        with self._sending:
-            if time.monotonic() > page.sent_whole + _WHOLE_SECONDS:
-                page.sent, page.sent_whole = {}, time.monotonic()
-            news = {c: v for c, v in values.items() if page.sent.get(c._id) != hash(v)}
-            page.sent |= {component._id: hash(value) for component, value in news.items()}
-        for viewer in news.keys() & {results.viewer for results in self._results.values()}:
-            news[viewer] = gr.update(answer=news[viewer])
-        return news or gr.skip()
+            yield Part(self._statuses[task], _status(page, task, own))
+            yield results.part(_shown(own, page.asked.get(task), deleted), visitor)
+            yield Part(results.viewer, job_html.preview_of(_leading(own)), prop="answer")
 
 
 def _is_at_work(job: Summary) -> bool:

@@ -6,14 +6,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gradio as gr
-
 from app.batches import Batch
 from app.imaging.views import SCREEN_SIDE
 from app.requests import EditRequest, FluxRequest, InpaintRequest
 from app.store.jobs import Result
+from components.live import Part
 from components.picture_routes import address
-from components.studio import Form, Studio, on, visitor_of
+from components.studio import Studio
 from components.widgets import widget
 
 # A request's own picture, and the margins round it in a result; or None, if it was cropped to fit.
@@ -50,12 +49,11 @@ class Results:
         self._studio, self._before = studio, before
         settings |= {"sends": SENDS, "screenSide": SCREEN_SIDE}
         self.viewer = widget("viewer", f"{kind}-result", **settings)
-        self.shown = gr.State(Shown())  # the queue's view sets it
-        inputs = {"shown": self.shown}
-        on([self.shown.change], self._show, inputs, self.viewer, trigger_mode="always_last")
 
-    def _show(self, values: Form, request: gr.Request) -> str:
-        shown, visitor = values["shown"], visitor_of(request)
+    def part(self, shown: Shown, visitor: str) -> Part:
+        return Part(self.viewer, (shown, visitor), lambda: self._value(shown, visitor))
+
+    def _value(self, shown: Shown, visitor: str) -> str:
         latest = (p for job, _ in shown.jobs for p in self._pictures_of(job, visitor))
         pictures = list(islice(latest, _MOST_SHOWN))
         if shown.asked and all(picture["job"] != shown.asked[0] for picture in pictures):

@@ -86,18 +86,18 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
         engine.fleet.measurements.start(settings.hardware)
         watcher = stack.enter_context(contextlib.closing(Watcher(engine)))
         studio = Studio(settings, engine, watcher, files)
-        blocks = page.build(studio)
+        blocks, routes = page.build(studio)
         uploads = Uploads(files, settings.limits.max_visitor_uploads, engine.is_new)
         guard = Middleware(Guard, rules, files, uploads, Account(rules, store.inputs))
         try:
-            _, address, link = blocks.queue(api_open=False, default_concurrency_limit=None).launch(
+            _, address, link = blocks.launch(
                 server_name=settings.host,
                 server_port=settings.port
                 if "port" in settings.given or settings.on_space
                 else None,
                 share=settings.share and not settings.on_space,
                 auth=rules.login,
-                app_kwargs={"middleware": [guard], "routes": page.routes(studio)},
+                app_kwargs={"middleware": [guard], "routes": routes},
                 # Gradio runs no more events than this at once, and each waiting call is one.
                 max_threads=settings.limits.max_queue + _OTHER_EVENTS,
                 max_file_size=settings.limits.max_upload,

@@ -5,6 +5,7 @@ from typing import Any
 import gradio as gr
 
 from components.forecasts import Forecasts
+from components.live import Live, Part, Poll
 from components.panel import panel_html
 from components.queue_view import QueueView
 from components.studio import PRIVATE, Studio, explained, is_owner, visitor_of
@@ -15,7 +16,9 @@ _FOLD = (
 )
 
 
-def lay_out(studio: Studio, blocks: Any, forecasts: Forecasts, queue: QueueView) -> None:
+def lay_out(
+    studio: Studio, blocks: Any, forecasts: Forecasts, queue: QueueView, feed: Live
+) -> None:
     with gr.Row(elem_id="side-top"):
         gr.HTML(_FOLD, js_on_load=None, apply_default_css=False)
         look = {"size": "sm", "scale": 0, "min_width": 0, "visible": not studio.settings.shared}
@@ -23,8 +26,9 @@ def lay_out(studio: Studio, blocks: Any, forecasts: Forecasts, queue: QueueView)
     panel = gr.HTML(panel_html(studio.watcher.status(), None), elem_id="panel")
     queue.render()
 
-    async def tick(planned: Any) -> tuple[str, Any]:  # async, so that it never queues for a thread
-        return panel_html(studio.watcher.status(), planned), forecasts.conditions_now()
+    def parts(poll: Poll) -> list[Part]:
+        html = panel_html(studio.watcher.status(), forecasts.answer_for(poll.session))
+        return [Part(panel, html), forecasts.conditions(poll)]
 
     def unloaded(request: gr.Request) -> None:
         with explained():
@@ -33,13 +37,6 @@ def lay_out(studio: Studio, blocks: Any, forecasts: Forecasts, queue: QueueView)
     def show_unload(request: gr.Request) -> Any:
         return gr.update(visible=is_owner(request))
 
-    gr.Timer(1).tick(
-        tick,
-        forecasts.answer,
-        [panel, forecasts.conditions],
-        api_name="panel",
-        api_visibility="undocumented",
-        show_progress="hidden",
-    )
+    feed.add(parts)
     blocks.load(show_unload, None, unload, **PRIVATE)
     forecasts.renew_on(unload.click(unloaded, api_name="unload", **PRIVATE).success)

@@ -192,8 +192,10 @@ def test_a_cancelled_call_leaves_no_picture(visitors, space):
     job = client.submit(image=SHAPES, steps=150, count=8, api_name="/flux_controlnet")
     wait_until(lambda: any("Step" in output[1]["status"] for output in job.outputs()))
     job.cancel()
-    owner, _ = visitors(headers=OWNER)
-    wait_until(lambda: "1 job" not in owner.predict(api_name="/panel"))
+    panel = f"{space.address}/studio/live?session_hash=watching"
+    wait_until(
+        lambda: "1 job" not in httpx.post(panel, json={}, headers=OWNER).raise_for_status().text
+    )
     assert len(list(space.data.glob("visitors/*/*.png"))) == before
 
 
