@@ -78,9 +78,7 @@ def test_a_cached_model_outlives_its_repository(hub, cached):
 
 
 @pytest.mark.parametrize("down", [False, True])
-def test_a_ref_that_another_program_moved_stays_and_the_cached_model_is_still_used(
-    hub, cached, down
-):
+def test_a_ref_that_another_program_moved_stays_and_the_model_is_still_used(hub, cached, down):
     listed = describe(Selection("sdxl-inpaint"))
     parameters = dict.fromkeys(listed.networks, 10**9)
     expected_bytes, before = download.download_bytes(listed, parameters), offline_unet()
@@ -90,7 +88,8 @@ def test_a_ref_that_another_program_moved_stays_and_the_cached_model_is_still_us
         offline_unet()
     assert download.download_bytes(listed, parameters) == expected_bytes
     hub.down = down
-    assert (stack := restarted()) == cached
+    stack = restarted()
+    assert stack == cached
     fetch(stack.parts)
     assert stack.networks["unet"].source.path(UNET).read_bytes() == before
     assert (hub_cache.repo_folder(REPO) / "refs" / "main").read_text() == latest
