@@ -50,9 +50,7 @@ def pytest_runtest_setup(item):
 def pytest_collection_finish():
     from app.engine import processes
 
-    # Hundreds of forks would each import it. The app cannot ask for this: the fork server looks
-    # in the current folder first, where a user may have an app.py of their own.
-    processes._PRELOADED.append("app.protocol")
+    processes._PRELOADED.append("tests.preloaded")
     gc.freeze()  # so that collections pass over the millions of objects that torch and Gradio hold
 
 

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import flop_registry
 
 aten = torch.ops.aten
 ATTENTION = aten.scaled_dot_product_attention.default
+LINEAR = aten.linear.default
 # One kernel each on a GPU. Taken apart, they would seem to need a score matrix and wide copies.
 FUSED = (ATTENTION, aten.rms_norm.default)
 _ALLOCATING = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten._unsafe_view}
@@ -26,6 +27,8 @@ def fused_result(operation: Any, args: Any) -> torch.Tensor:
 def flops_of(operation: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
     if operation is ATTENTION:
         return 4 * args[0].numel() * args[1].shape[-2]
+    if operation is LINEAR:
+        return 2 * result.numel() * args[0].shape[-1]
     count = flop_registry.get(operation.overloadpacket)
     return count(*args, **kwargs, out_val=result) if count else 0
 

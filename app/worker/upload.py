@@ -51,7 +51,10 @@ class Staging:
         self._lock = threading.Lock()
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        target, source = torch.atleast_1d(target), torch.atleast_1d(source)
+        if source.nbytes <= len(self._buffers[0]):
+            with self._lock:
+                self._send(target, source)
+            return
         row_bytes = source.nbytes // len(source)
         rows = len(self._buffers[0]) // row_bytes
         if not rows:  # one row is larger than a buffer

@@ -37,6 +37,21 @@ def test_a_cpu_generator_cannot_fill_a_card(machine):
         torch.randn(2, device="vgpu:0", generator=torch.Generator())
 
 
+@pytest.mark.parametrize("weightless", [False, True])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_linear_layer_costs_what_its_parts_do(weightless, has_bias):
+    def counted(linear):
+        card = virtual.install([2**30], weightless=weightless).cards[0]
+        result = linear(*(tensor.to("vgpu:0") for tensor in arguments))
+        return result.cpu(), card.flops, card.peak_bytes
+
+    arguments = [torch.rand(2, 512, 8), torch.rand(1024, 8), *[torch.rand(1024)] * has_bias]
+    whole, *costs = counted(torch.nn.functional.linear)
+    parts, *expected = counted(torch.ops.aten.linear.default.decompose)
+    assert torch.equal(whole, parts)
+    assert costs == expected
+
+
 def test_weightless_cards_count_memory_and_flops_without_values():
     card = virtual.install([2**40], weightless=True).cards[0]
     square = torch.empty(2**17, 2**17, device="vgpu:0")

@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from app.planning.graph import BETWEEN
 from app.routing.containers import tensors_in
+from app.worker import shapes
 from app.worker.kernels import ATTENTION, aten, has_kernel, is_bound_by_memory, touched_bytes
-from app.worker.tracing import shapes
 from app.worker.tracing.network import Units
 
 

@@ -9,10 +9,10 @@ import torch
 from torch.utils import backend_registration
 
 from app.planning import Host
-from app.worker.kernels import FUSED, aten
+from app.worker.kernels import FUSED, LINEAR, aten
 from app.worker.virtual import streams
 from app.worker.virtual.machine import Machine, VirtualCard, machine
-from app.worker.virtual.tensor import DEVICE_TYPE, copy, run
+from app.worker.virtual.tensor import DEVICE_TYPE, copy, linear, run
 
 _libraries: list[torch.library.Library] = []  # a registration ends when its library is collected
 _ALLOCATOR_FUNCTIONS = (
@@ -129,4 +129,5 @@ def _register() -> None:
         kernels.impl(op, functools.partial(run, op), "PrivateUse1")
     for op in FUSED:
         kernels.impl(op, functools.partial(run, op), "AutogradPrivateUse1")
+    kernels.impl(LINEAR, linear, "AutogradPrivateUse1")
     _libraries.extend((fallback, kernels))

@@ -1,13 +1,15 @@
 """A tensor that reports ``vgpu:N``, and how operations on it run."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from app.worker.kernels import FUSED, aten, flops_of, fused_result, has_kernel
+from app.worker import shapes
+from app.worker.kernels import LINEAR, aten, flops_of, has_kernel
 from app.worker.virtual import launches, streams
 from app.worker.virtual.machine import machine
 from app.worker.virtual.streams import Accesses
@@ -18,7 +20,6 @@ WEIGHTLESS_FROM = 2**20
 
 _INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default}
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select}  # for the card
-_layouts: dict[Any, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 # By address, as the dispatcher hands a generator on in a new Python object.
 _generators: weakref.WeakValueDictionary[int, "Generator"] = weakref.WeakValueDictionary()
 
@@ -42,17 +43,7 @@ class VirtualTensor(torch.Tensor):
     def __new__(cls, host: torch.Tensor, index: int | None = None, /, **options: Any) -> Any:
         if index is None:  # accelerate rebuilds a parameter as type(old)(value, **vars(old))
             return torch.nn.Parameter(host, options.get("requires_grad", True))
-        accesses = machine.charge(host.untyped_storage(), index)
-        self = torch.Tensor._make_wrapper_subclass(
-            cls,
-            host.shape,
-            strides=host.stride(),
-            storage_offset=host.storage_offset(),
-            dtype=host.dtype,
-            device=torch.device(DEVICE_TYPE, index),
-        )
-        self.host, self.accesses = host, accesses
-        return self
+        return _on_card(host, index, machine.charge(host.untyped_storage(), index))
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -93,7 +84,43 @@ class VirtualTensor(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return run(func, *args, **(kwargs or {}))
+        if not _traits(func).is_view or not isinstance(args[0], VirtualTensor):
+            return run(func, *args, **(kwargs or {}))
+        # Half of all operations are views, which need no check and launch nothing.
+        base = args[0]
+        views = func(base.host, *_map(_host, args[1:]), **(kwargs or {}))
+        return _map(lambda view: _on_card(view, base.device.index, base.accesses), views)
+
+
+def _on_card(host: torch.Tensor, index: int, accesses: Accesses) -> VirtualTensor:
+    tensor: Any = torch.Tensor._make_wrapper_subclass(
+        VirtualTensor,
+        host.shape,
+        host.stride(),
+        host.storage_offset(),
+        dtype=host.dtype,
+        device=_device(index),
+    )
+    tensor.host, tensor.accesses = host, accesses
+    return tensor
+
+
+@functools.cache
+def _device(index: int) -> torch.device:
+    return torch.device(DEVICE_TYPE, index)
+
+
+class _Traits(NamedTuple):
+    is_view: bool
+    writes_first: bool  # into its first argument
+    has_kernel: bool
+    waits: bool
+
+
+@functools.cache
+def _traits(func: Any) -> _Traits:
+    writes_first = func._schema.is_mutable and func._schema.arguments[0].is_write
+    return _Traits(func.is_view, writes_first, has_kernel(func), func.overloadpacket in _WAITING)
 
 
 class PinnedTensor(torch.Tensor):
@@ -133,6 +160,13 @@ def pinned(buffer: torch.Tensor) -> torch.Tensor:
     return PinnedTensor(buffer, Accesses(None))
 
 
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    """In one step where torch would only add views round its product, and take four."""
+    if x.is_contiguous() and weight.dim() == 2 and x.dim() > 1:
+        return run(LINEAR, x, weight, bias)
+    return LINEAR.decompose(x, weight, bias)
+
+
 def run(func: Any, *args: Any, **kwargs: Any) -> Any:
     """Run one aten operation whose inputs or output are on a virtual GPU."""
     if func is aten.copy_.default:
@@ -146,7 +180,7 @@ def run(func: Any, *args: Any, **kwargs: Any) -> Any:
         tensors.append(tensor)
         return _host(tensor)
 
-    args = _map(unwrap, args)
+    traits, args = _traits(func), _map(unwrap, args)
     kwargs = {name: _map(unwrap, value) for name, value in kwargs.items()}
     device = _common_device(func, tensors)
     weightless = machine.weightless and (
@@ -166,21 +200,21 @@ def run(func: Any, *args: Any, **kwargs: Any) -> Any:
     out = _run_on_shapes(func, args, kwargs) if weightless else func(*args, **kwargs)
     flops = flops_of(func, args, kwargs, out)
     machine.card(index).flops += flops
-    if func._schema.is_mutable and func._schema.arguments[0].is_write and torch.is_tensor(out):
+    if traits.writes_first and isinstance(out, torch.Tensor):
         launches.kernel(index, func, tensors, tensors[:1], flops)
         return tensors[0]
     made = []
 
     def wrap(value: torch.Tensor) -> torch.Tensor:
-        if not func.is_view and not value.is_meta and _storage_device(value.shape) == "meta":
+        if machine.weightless and not traits.is_view and value.numel() >= WEIGHTLESS_FROM:
             value = _meta(value)
-        made.append(VirtualTensor(value, index))
+        made.append(_on_card(value, index, machine.charge(value.untyped_storage(), index)))
         return made[-1]
 
     out = _map(wrap, out)
-    if has_kernel(func):
+    if traits.has_kernel:
         launches.kernel(index, func, tensors, made, flops)
-    if func.overloadpacket in _WAITING:
+    if traits.waits:
         streams.current(index).synchronize()
     return out
 
@@ -238,47 +272,33 @@ def _common_device(func: Any, tensors: list[torch.Tensor]) -> torch.device | Non
 
 def _is_slow_on_small_inputs(func: Any, args: Any) -> bool:
     """These can take seconds in half precision on a CPU, for values that are then dropped."""
+    if func is LINEAR:
+        return args[0].shape[:-1].numel() * len(args[1]) >= WEIGHTLESS_FROM
     if func is aten.addmm.default or func is aten.mm.default:
         return args[-2].shape[0] * args[-1].shape[1] >= WEIGHTLESS_FROM
     return func is aten.convolution.default
 
 
 def _run_on_shapes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if func is aten._local_scalar_dense.default:
-        return torch.zeros((), dtype=args[0].dtype).item()
     if func is aten.all.default:  # so that a check for finite values passes
         return torch.tensor(True)
     args = _map(_meta, args)
     kwargs = {name: _map(_meta, value) for name, value in kwargs.items()}
-    if func in FUSED:
-        return fused_result(func, args)
-    if func.is_view or func._schema.is_mutable or func is aten._unsafe_view.default:
+    if func.is_view or func is aten._unsafe_view.default:
         return func(*args, **kwargs)
-    # Meta kernels are slow Python, and a model repeats the same few shapes in every block.
-    key = (func, repr(_map(_layout, (args, tuple(kwargs.items())))))
-    if key in _layouts:
-        shape, stride, dtype = _layouts[key]
-        return torch.empty_strided(shape, stride, dtype=dtype, device="meta")
-    out = func(*args, **kwargs)
-    if torch.is_tensor(out):
-        _layouts[key] = _layout(out)
-    return out
+    return shapes.run(func, args, kwargs)[0]
 
 
 def _map(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, (list, tuple)):
-        return type(value)([_map(function, item) for item in value])
+        return type(value)([item if type(item) is int else _map(function, item) for item in value])
     return value
 
 
 def _host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.host if isinstance(tensor, (VirtualTensor, PinnedTensor)) else tensor
-
-
-def _layout(tensor: torch.Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype]:
-    return tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _meta(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,19 @@
+"""What the tests' fork server does once, so that hundreds of workers need not.
+
+The app cannot ask for this: the fork server looks in the current folder first, where a user may
+have an app.py of their own.
+"""
+
+import diffusers
+import transformers
+
+import app.worker.main
+import app.worker.runner
+import app.worker.tracing  # noqa: F401
+from app.worker import virtual
+
+virtual.install([])  # registers the backend with torch
+for name in ("Flux2KleinPipeline", "FluxPipeline", "FluxKontextPipeline", "FluxFillPipeline"):
+    getattr(diffusers, name)  # both libraries import a class when it is first named
+for name in ("Qwen3ForCausalLM", "T5EncoderModel", "CLIPTokenizer", "T5Tokenizer"):
+    getattr(transformers, name)
