@@ -1,6 +1,7 @@
 """Downloads the files that some parts need, and no others, reporting bytes as they come."""
 
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,15 +28,22 @@ def missing_files(parts: Iterable[Part]) -> list[tuple[Source, str]]:
 
 def download_bytes(stack: Stack, parameters: Mapping[str, int]) -> int:
     """What a first job would fetch. For catalog models it is an estimate, made offline."""
-    size = sum(source.sizes[file] for source, file in missing_files(stack.parts))
+    return missing_bytes(stack, parameters).total()
+
+
+def missing_bytes(stack: Stack, parameters: Mapping[str, int]) -> Counter[str]:
+    """The same, by catalog name or Hub id."""
+    sizes: Counter[str] = Counter()
+    for source, file in missing_files(stack.parts):
+        sizes[source.name] += source.sizes[file]
     for name, part in stack.networks.items():
         if part.catalog_entry and part.single_file:
-            size += part.file_bytes or 0
+            sizes[part.catalog_entry] += part.file_bytes or 0
         elif part.catalog_entry:
             entry = catalog.CATALOG[part.catalog_entry]
             in_files = parameters[name] + entry.unloaded_parameters.get(name, 0)
-            size += _not_cached_bytes(entry, name, in_files)
-    return size
+            sizes[entry.name] += _not_cached_bytes(entry, name, in_files)
+    return +sizes
 
 
 def _not_cached_bytes(entry: catalog.Entry, component: str, parameters: int) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -98,11 +99,19 @@ def _explained(repo: str, error: Exception) -> StudioError:
             f"{repo} was not found, on the Hub or as a folder. Check the spelling; a private "
             "model needs HF_TOKEN."
         )
+    if huggingface_hub.is_offline_mode():
+        return Unreachable(f"{repo} is not all on this disk. {offline_text()}")
     cause = f"HTTP {status}" if status else type(error).__name__
     return Unreachable(
         f"{repo} could not be downloaded ({cause}). Check the connection and HF_TOKEN, "
         "then try again; finished files are kept."
     )
+
+
+def offline_text() -> str:
+    """The client reads either variable."""
+    name = "HF_HUB_OFFLINE" if os.environ.get("HF_HUB_OFFLINE") else "TRANSFORMERS_OFFLINE"
+    return f"{name} is set, so nothing can be downloaded. Unset it and start again."
 
 
 def _sentence(answer: hub_errors.HfHubHTTPError) -> str:

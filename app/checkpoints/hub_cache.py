@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -90,6 +90,10 @@ def snapshots(repo: str) -> list[Snapshot]:
         if found[index].is_fuller_than(found[0]):
             found.insert(0, found.pop(index))
     return found
+
+
+def is_cached(repo: str, files: Iterable[str]) -> bool:
+    return any(held.sizes.keys() >= set(files) for held in snapshots(repo))
 
 
 def name_main(repo: str, commit: str) -> None:

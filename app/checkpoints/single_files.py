@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from app import catalog
 from app.checkpoints.contents import Held
+from app.checkpoints.hub import Unreachable
+from app.checkpoints.hub_cache import is_cached
 from app.checkpoints.kinds import held_in
 from app.checkpoints.packing import PACKED_CLASSES, assumed_packing, packing_of
 from app.checkpoints.sources import Source, cached_source, folder_source, hub_file, hub_files
@@ -69,9 +71,18 @@ def _tokenizer(name: str, tokenizer: OpenTokenizer, base_repo: str, offline: boo
     part = Part(tokenizer.class_name, tokenizer.options, files=tokenizer.files, single_file=True)
     if (ASSETS / tokenizer.source).is_dir():
         return replace(part, source=folder_source("the app's assets", ASSETS / tokenizer.source))
-    if offline:
-        return replace(part, files=())
     cached, in_base = cached_source(base_repo), tuple(f"{name}/{file}" for file in part.files)
     if cached and all(file in cached.sizes for file in in_base):  # so that it works offline
         return replace(part, source=hub_files(base_repo, in_base), files=in_base)
-    return replace(part, source=hub_files(tokenizer.source, part.files))
+    if offline and not is_cached(tokenizer.source, part.files):
+        return replace(part, files=())
+    try:
+        return replace(part, source=hub_files(tokenizer.source, part.files))
+    except Unreachable as error:
+        raise Unreachable(
+            f"{tokenizer_title(part)} is missing, as no single file holds one. {error}"
+        ) from None
+
+
+def tokenizer_title(part: Part) -> str:
+    return f"{part.class_name.removesuffix('Tokenizer')}'s tokenizer"
