@@ -13,6 +13,7 @@ from app.errors import BadInput
 from app.settings import Settings
 
 COOKIE = "shard_visitor"
+LOGOUT_COOKIE = "shard_logout"  # new at each logout, so that a page can tell that there was one
 OWNER_HEADER = "x-shard-owner"
 _SECRET_BYTES = 32
 _COOKIE_SECONDS = 365 * 24 * 3600
@@ -61,6 +62,11 @@ class Access:
         if caller.is_owner and self.shared:
             parts.append(self._sign(self._as_owner(caller.browser)))
         return self.cookie_header(COOKIE, ".".join(parts), _COOKIE_SECONDS)
+
+    def cookies_after_logout(self) -> list[str]:
+        """The browser becomes a visitor that nobody has been."""
+        mark = self.cookie_header(LOGOUT_COOKIE, _new_name(), _COOKIE_SECONDS)
+        return [self.set_cookie(Caller(_new_name())), mark]
 
     def cookie_header(self, name: str, value: str, seconds: int) -> str:
         scope = "SameSite=None; Secure; Partitioned" if self.embedded else "SameSite=Lax"

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import re
 from dataclasses import replace
 from html import escape
 
-from gradio.route_utils import is_cross_origin_browser_request
+from gradio.route_utils import get_hostname, is_cross_origin_browser_request
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
@@ -14,7 +15,7 @@ from starlette.types import Message, Send
 from app.engine import OWNER
 from app.settings import ASSETS
 from app.store.inputs import Inputs
-from components.access import Access, Caller
+from components.access import LOGOUT_COOKIE, Access, Caller
 
 # assets/head-access.html reads these two headers, and asks this route.
 ENDED_HEADER = "x-shard-ended"
@@ -22,12 +23,17 @@ _ROLE_HEADER = "x-shard-role"
 _PROBE = "/studio/cookie"
 _LOGIN_COOKIES = "access-token-"  # how the names of Gradio's two begin
 _log = logging.getLogger(__name__)
-_WRONG_KEY_PAGE = """<!doctype html>
+_SAME_FOR_ALL = ("/assets/", "/static/", "/studio/page/")
+_PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>Shard Studio</title>
 <meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">
 <body style="max-width: 34em; margin: 4em auto; padding: 0 1em; font: 16px/1.5 system-ui">
-<h1>Shard Studio</h1><p role="alert">{}</p><p><a href="./">Go on without it</a></p>
+<h1>Shard Studio</h1><p role="alert">{}</p><p>{}</p>
 """
+_LOG_OUT_QUESTION = _PAGE.format(
+    "Another site sent you here. Do you want to log out?",
+    '<a href="logout">Log out</a> or <a href="./">stay logged in</a>',
+)
 
 
 def wrong_key_text(access: Access) -> str:
@@ -50,7 +56,7 @@ class Account:
         if path == "/" and self._access.shared and "owner" in request.query_params:
             return await self._become_owner(request.query_params["owner"], caller)
         if path == "/logout":
-            return self._log_out(request, caller)
+            return self._log_out(request)
         if path == _PROBE:
             return JSONResponse({"kept": caller.has_cookie}, headers={"cache-control": "no-store"})
         return None
@@ -70,15 +76,18 @@ class Account:
                 if lacks_script:
                     del headers["content-length"]
             elif lacks_script:
-                message["body"] = message["body"].replace(b"</head>", self._script + b"</head>", 1)
+                script = self._script.replace(b"LAST_LOGOUT", _last_logout(request).encode())
+                message["body"] = message["body"].replace(b"</head>", script + b"</head>", 1)
                 lacks_script = False
             await send(message)
 
         return reply
 
     def _add_headers(self, headers: MutableHeaders, request: Request, caller: Caller) -> None:
-        if request.scope["path"].startswith(("/assets/", "/static/")):  # those are cached
+        if request.scope["path"].startswith(_SAME_FOR_ALL):  # those are cached
             return
+        # Clear-Site-Data would not do, as browsers ignore it over plain HTTP.
+        headers["cache-control"] = "no-store"
         if self._access.embedded:
             headers.raw[:] = [(name, _partitioned(name, value)) for name, value in headers.raw]
         if request.method == "POST":
@@ -88,7 +97,8 @@ class Account:
 
     async def _become_owner(self, key: str, caller: Caller) -> Response:
         if not self._access.is_owner_key(key):
-            return HTMLResponse(_WRONG_KEY_PAGE.format(escape(wrong_key_text(self._access))), 403)
+            link = '<a href="./">Go on without it</a>'
+            return HTMLResponse(_PAGE.format(escape(wrong_key_text(self._access)), link), 403)
         try:
             await asyncio.to_thread(self._inputs.share, caller.browser, OWNER)
         except OSError as error:  # an open form then says that its picture is no longer stored
@@ -97,16 +107,35 @@ class Account:
         # Redirected, so that the key does not stay in the address bar.
         return RedirectResponse("./", 303, {"set-cookie": cookie})
 
-    def _log_out(self, request: Request, caller: Caller) -> Response:
+    def _log_out(self, request: Request) -> Response:
         """Gradio's own route would log out everyone, since they all have one user name."""
-        response = RedirectResponse("./", 303)
+        if not self._access.needs_cookies:
+            return RedirectResponse("./", 303)
+        if _is_sent_by_another_site(request):  # a visitor's History goes with the cookie
+            return HTMLResponse(_LOG_OUT_QUESTION, headers={"x-frame-options": "DENY"})
+        headers = {"clear-site-data": '"cache"', "cache-control": "no-store"}
+        response, cookies = RedirectResponse("./", 303, headers), []
         for name, token in request.cookies.items():
-            if name.startswith(_LOGIN_COOKIES) and request.app.tokens.pop(token, None):
-                response.headers.append("set-cookie", self._access.cookie_header(name, "", 0))
-        if caller.is_owner and self._access.shared:
-            cookie = self._access.set_cookie(replace(caller, is_owner=False))
+            if name.startswith(_LOGIN_COOKIES) and name.endswith(request.app.cookie_id):
+                request.app.tokens.pop(token, None)
+                cookies.append(self._access.cookie_header(name, "", 0))
+        for cookie in (*cookies, *self._access.cookies_after_logout()):
             response.headers.append("set-cookie", cookie)
         return response
+
+
+def _last_logout(request: Request) -> str:
+    """It goes into a script."""
+    mark = request.cookies.get(LOGOUT_COOKIE, "")
+    return mark if re.fullmatch("[0-9a-f]{32}", mark) else ""
+
+
+def _is_sent_by_another_site(request: Request) -> bool:
+    headers = request.headers
+    if "sec-fetch-site" in headers or "referer" not in headers:
+        return is_cross_origin_browser_request(request)
+    own = (get_hostname(headers.get(name, "")) for name in ("host", "x-forwarded-host"))
+    return get_hostname(headers["referer"]) not in own  # over plain HTTP, that is all there is
 
 
 def _partitioned(header: bytes, value: bytes) -> bytes:

@@ -40,7 +40,8 @@ def _machine_html(settings: Settings, has_fault: bool) -> str:
 def _account_html(settings: Settings) -> str:
     """Every visitor gets the same page, so its script says whether this one is the owner."""
     owner = "<b>You are the owner.</b> " * settings.shared
-    link = '<a href="logout" target="_self">Log out</a>'
+    title = "This browser forgets its forms, and a visitor's History. Download what you want first."
+    link = f'<a href="logout" target="_self" title="{title}">Log out</a>'
     if settings.has_login:
         return f'<div class="account"><span class="for-owner">{owner}</span>{link}</div>'
     return owner and f'<div class="account for-owner">{owner}{link}</div>'

@@ -1,6 +1,7 @@
 """The files that the server hands out, each to one visitor, and their removal."""
 
 import contextlib
+import filecmp
 import hashlib
 import os
 import shutil
@@ -8,7 +9,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -21,6 +22,7 @@ from app.units import GIB
 _SWEEP_SECONDS = 300
 _KEPT_SECONDS = 24 * 3600  # an open page still needs its uploads
 _KEPT_BYTES = 10 * GIB
+_SHOWN = "shown-"
 
 
 def no_room(what: str, cause: str | None = "No space left on device") -> StudioError:
@@ -28,6 +30,13 @@ def no_room(what: str, cause: str | None = "No space left on device") -> StudioE
         f"{what} could not be written to the server's temporary folder: {cause}. Free some space "
         "there, or point TMPDIR elsewhere."
     )
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    try:
+        return filecmp.cmp(one, other, shallow=False)
+    except OSError:
+        return False
 
 
 class Files:
@@ -76,19 +85,34 @@ class Files:
                     drafts.commit(draft, target)
         return str(target)
 
-    def unpublish(self, visitor: str, path: Path) -> None:
-        with contextlib.suppress(OSError):
-            self._copy_of(visitor, path).unlink()
+    def remove_copies(self, visitor: str, originals: Sequence[Path]) -> None:
+        """Of a result or a stored input that is about to be deleted, and what was made of it."""
+        uploads = [Path(path) for path, who in self._uploaders.copy().items() if visitor in who]
+        own = list(self._folder(visitor).rglob("*"))
+        for original in originals:
+            for upload in uploads:
+                if _is_same(upload, original):
+                    self.withdraw(visitor, upload)
+            views = (self.view_of(visitor, original, suffix) for suffix in ("png", "webp"))
+            for path in (*views, *(path for path in own if _is_same(path, original))):
+                self._remove(path)
+        # Nothing says which picture a control map is of. A page has those that it shows.
+        for path in self._folder(visitor).glob(f"{_SHOWN}*"):
+            self._remove(path)
+
+    def view_of(self, visitor: str, stored_input: Path, suffix: str) -> Path:
+        """Where its copy for the browser belongs."""
+        return self.root / f"{visitor}-{stored_input.parent.name}.{suffix}"
 
     def show(self, visitor: str, image: Image.Image) -> str:
-        with self.draft(visitor) as path:
+        with self.draft(visitor, _SHOWN) as path:
             image.save(path, compress_level=1)
         return str(path)
 
     @contextlib.contextmanager
-    def draft(self, visitor: str) -> Iterator[Path]:
+    def draft(self, visitor: str, prefix: str = "") -> Iterator[Path]:
         """A new PNG's path, for this visitor."""
-        path = self._folder(visitor) / f"{uuid.uuid4().hex}.png"
+        path = self._folder(visitor) / f"{prefix}{uuid.uuid4().hex}.png"
         try:
             with self._removing:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -111,14 +135,17 @@ class Files:
             kept_bytes += size
             if kept_bytes > _KEPT_BYTES or time.time() - changed > _KEPT_SECONDS:
                 self._uploaders.pop(str(path), None)
-                with self._removing, contextlib.suppress(OSError):
-                    path.unlink()
-                    if path.parent != self.root:
-                        path.parent.rmdir()
+                self._remove(path)
 
     def close(self) -> None:
         self._closed.set()
         shutil.rmtree(self.root, ignore_errors=True)
+
+    def _remove(self, path: Path) -> None:
+        with self._removing, contextlib.suppress(OSError):
+            path.unlink()
+            if path.parent != self.root:
+                path.parent.rmdir()
 
     def _is_own(self, visitor: str, path: Path) -> bool:
         own = self.root if visitor == OWNER else self._folder(visitor)

@@ -10,11 +10,13 @@ from typing import Any
 import gradio as gr
 
 from app.engine.loras import MOST_LORAS
-from app.imaging.metadata import read_record
+from app.imaging.metadata import Record, read_record
 from app.pipelines import records, restoring
+from app.requests import Request
+from components import restored_settings
 from components.actions import action_of
 from components.queue_view import Updates
-from components.studio import PRIVATE, Studio, error, explained, is_owner, named, visitor_of
+from components.studio import PRIVATE, Form, Studio, error, explained, is_owner, named, visitor_of
 from components.task_tab import TaskTab
 from components.widgets import holds_generate
 
@@ -75,12 +77,21 @@ class Filler:
         request = restored.request
         if (tab := self._tabs.get(request.kind)) is None:
             raise error(f"The page has no tab for {request.kind}. Use the command line for it.")
-        digests = {} if restored.tool else records.input_digests(read_record(path), request)
+        record = {} if restored.tool else read_record(path)
+        digests = {} if restored.tool else records.input_digests(record, request)
         find_input = functools.partial(engine.store.inputs.find, visitor)
         inputs = {slot: find_input(digest) for slot, digest in digests.items() if digest}
         values = tab.restore(request, inputs, visitor, named(tab.inputs, data))
+        values |= self._servers_settings(record, request, is_owner(caller))
         gr.Info(_restored_text(sum(map(bool, inputs.values())), len(digests)))
         return restored, tab.updates(values) | self.switch_to(tab.kind)
+
+    def _servers_settings(self, record: Record, request: Request, owner: bool) -> Form:
+        """The values for what the picture got from its server, and not from its request."""
+        engine, models = self._studio.engine, {"model": request.model, "base": request.base}
+        rendering = engine.unusual(records.rendering_of(record), request.kind, models, owner)
+        parts = records.parts_on_offer(records.found_parts(record), engine.resolver.library, owner)
+        return restored_settings.value_of(rendering) | parts
 
 
 def _restored_text(stored: int, used: int) -> str:

@@ -9,7 +9,8 @@ from app.engine.resolve import Resolved
 from app.errors import StudioError, without_secrets
 from app.planning import Plan
 from app.requests import Values
-from components import live
+from app.settings.rendering import Rendering
+from components import live, restored_settings
 from components.live import Part, Poll
 from components.sessions import PerPage
 from components.studio import PRIVATE, Form, Studio, is_owner, on
@@ -63,23 +64,25 @@ class Forecasts:
             forecast = self._forecasts.of(request.session_hash)
             try:
                 question = Question(tab.kind, tab.sizing_fields(values))
+                rendering = restored_settings.rendering_in(values)
             except StudioError as cause:
                 forecast.answer = without_secrets(str(cause))
                 return gr.skip()
-            forecast.answer = self._answer(question, request)
+            forecast.answer = self._answer(question, rendering, request)
             return question
 
-        inputs = tab.sizing | {"task": self.task}
-        changes = [self.task.change, self._conditions.change]
+        restored = tab.form[restored_settings.KEY]
+        inputs = tab.sizing | {"task": self.task, restored_settings.KEY: restored}
+        changes = [self.task.change, self._conditions.change, restored.change]
         changes += [w.blur if key == "prompt" else w.change for key, w in tab.sizing.items()]
         live.refresh_after(on(changes, update, inputs, self.question, trigger_mode="always_last"))
         frame.select(lambda: tab.kind, None, self.task, **PRIVATE)
 
-    def _answer(self, question: Question, request: gr.Request) -> Plan | str:
+    def _answer(self, question: Question, rendering: Rendering, request: gr.Request) -> Plan | str:
         engine = self._studio.engine
         try:
             subject = subject_of(self._studio, question, is_owner(request))
-            return engine.planner(subject, engine.hardware).plan()
+            return engine.planner(subject, engine.hardware_for(rendering, subject)).plan()
         except StudioError as cause:
             return without_secrets(str(cause))
 

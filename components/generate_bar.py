@@ -2,7 +2,7 @@
 
 import gradio as gr
 
-from components import batch_fold
+from components import batch_fold, restored_settings
 from components.studio import Form
 
 
@@ -15,6 +15,7 @@ class GenerateBar:
                 with gr.Row(elem_classes="batch-notice"):
                     batch = gr.HTML(elem_id=f"{kind}-batch")
                     clear = gr.Button("Clear the batch", size="sm", scale=0, min_width=0)
+                restored_settings.lay_out(kind, form)
             with gr.Row():
                 self.generate = gr.Button(
                     "Generate",

@@ -17,7 +17,7 @@ from app.engine import OWNER
 from app.errors import BadInput, StudioError
 from app.settings import is_loopback
 from app.units import MIB
-from components import live, picture_routes
+from components import api_calls, live, picture_routes, proxies
 from components.access import COOKIE, OWNER_HEADER, Access, Caller
 from components.account import ENDED_HEADER, Account, wrong_key_text
 from components.files import Files
@@ -41,8 +41,8 @@ class _Refused(Exception):
     def __init__(self, status: int, reason: str, headers: dict[str, str] | None = None) -> None:
         self._status, self._reason, self._headers = status, reason, headers
 
-    def response(self, uploading: bool) -> Response:
-        if uploading:  # the page shows this answer as it is
+    def response(self, as_text: bool) -> Response:
+        if as_text:
             return PlainTextResponse(self._reason, self._status)
         content = {"detail": self._reason, "error": self._reason}
         return JSONResponse(content, self._status, self._headers)
@@ -72,13 +72,19 @@ class Guard:
                 if uploading:
                     self._admit_upload(request, caller.visitor, stack)
             except _Refused as refusal:
-                return await refusal.response(uploading)(scope, receive, send)
+                # The page shows an upload's answer as it is, and so does a browser a page's.
+                as_text = uploading or request.headers.get("accept", "").startswith("text/html")
+                return await refusal.response(as_text)(scope, receive, send)
             scope.setdefault("state", {})["visitor"] = caller.visitor
             send = self._account.replying(request, caller, send)
             return await self._app(scope, receive, self._replying(route, caller.visitor, send))
 
     def _caller(self, request: Request) -> Caller:
         access = self._access
+        # Gradio asks for that route itself, through whatever proxy the environment names.
+        is_open = access.shared or request.scope["path"] == f"{_API}startup-events"
+        if not is_open and (reason := proxies.refusal(request)):
+            raise _Refused(403, reason)
         if access.shared and (key := request.headers.get(OWNER_HEADER)):
             if not access.is_owner_key(key):
                 raise _Refused(403, wrong_key_text(access))
@@ -124,17 +130,21 @@ class Guard:
             return _replay(await _body(request), request.receive)
         if _PAGES.fullmatch(route) or _PLAIN.fullmatch(route):
             return None
+        if route.startswith(f"/{picture_routes.PREFIX}") and route != live.PATH:
+            return None  # these check the login themselves
+        if await picture_routes.is_logged_out(request):  # before anything is done for it
+            raise _Refused(401, "Log in first.")
         if route in ("queue/data", live.PATH):
             for session in request.query_params.getlist("session_hash"):
                 self._claim(session, caller)
             return None
-        if route == "upload" or route.startswith(f"/{picture_routes.PREFIX}"):
+        if route == "upload":
             return None
         if route.startswith("file="):
             self._check_file(caller.visitor, route.removeprefix("file="))
         elif request.method == "POST" and _WITH_BODY.fullmatch(route):
             body = await _body(request)
-            self._check_body(body, caller)
+            self._check_body(request.app.get_blocks(), route, body, caller)
             return _replay(body, request.receive)
         elif request.method == "GET" and (match := _WITH_SESSION.fullmatch(route)):
             self._claim(match[1], caller)
@@ -142,16 +152,23 @@ class Guard:
             raise _Refused(404, "Not Found")
         return None
 
-    def _check_body(self, body: bytes, caller: Caller) -> None:
+    def _check_body(self, blocks: Any, route: str, body: bytes, caller: Caller) -> None:
         try:
             content = json.loads(body)
             session, paths = content.get("session_hash"), list(_paths(content))
         except (ValueError, AttributeError, RecursionError):
             raise _Refused(400, "The body must be a JSON object.") from None
         if session is not None:
+            if not str(session).isprintable():
+                raise _Refused(422, "In the body, session_hash is wrong. Use letters and digits.")
             self._claim(str(session), caller)
         for path in paths:
             self._check_file(caller.visitor, path)
+        try:
+            api_calls.check(blocks, route, content)
+        except BadInput as error:
+            status = 404 if isinstance(error, api_calls.NoSuchEndpoint) else 422
+            raise _Refused(status, str(error)) from None
 
     def _check_file(self, visitor: str, path: object) -> None:
         if not (isinstance(path, str) and self._files.may_read(visitor, path)):

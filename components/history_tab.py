@@ -14,7 +14,7 @@ from app.errors import BadInput
 from app.imaging.metadata import read_record, read_settings
 from app.imaging.parameters import parameters_text
 from app.store.history import Key, Listed, Page, Query
-from components import live
+from components import form_inputs, live
 from components.actions import action_list, action_of, button
 from components.live import Live, Part, Poll
 from components.picture_routes import address
@@ -40,9 +40,10 @@ class _Place:
 
 class HistoryTab:
     def __init__(
-        self, studio: Studio, tab: Any, task_titles: Mapping[str, str], feed: Live
+        self, studio: Studio, tab: Any, task_titles: Mapping[str, str], feed: Live, in_forms: Any
     ) -> None:
-        self._history, self._files = studio.engine.store.history, studio.files
+        self._history, self._eraser = studio.engine.store.history, studio.engine.store.eraser
+        self._in_forms = in_forms
         self._place, self.chosen = gr.State(_Place()), gr.State(None)
         tasks = [("All tasks", ""), *((title, task) for task, title in task_titles.items())]
         with gr.Row(elem_id="history-filters"):
@@ -81,7 +82,7 @@ class HistoryTab:
 
         def act(data: dict[Any, Any], event: gr.EventData, request: gr.Request) -> Any:
             with explained():
-                self._act(data[self._place], *action_of(event), visitor_of(request))
+                self._act(data, *action_of(event), visitor_of(request))
             return self._shown(data, visitor_of(request)) | {self._acted: time.monotonic()}
 
         inputs = {self._place, *self.filters.values()}
@@ -93,12 +94,17 @@ class HistoryTab:
         gr.on(changes, look, inputs, outputs, trigger_mode="always_last", **PRIVATE)
         clicks = [self._list.click, self._details.click]
         acted = gr.on(
-            clicks, act, inputs, [*outputs, self._acted], trigger_mode="multiple", **PRIVATE
+            clicks,
+            act,
+            {*inputs, self._in_forms},
+            [*outputs, self._acted],
+            trigger_mode="multiple",
+            **PRIVATE,
         )
         live.refresh_after(acted)
 
-    def _act(self, place: _Place, action: str, name: str, visitor: str) -> None:
-        history = self._history
+    def _act(self, data: dict[Any, Any], action: str, name: str, visitor: str) -> None:
+        history, place = self._history, data[self._place]
         if action == "older":
             place.start = place.next_start or place.start
         elif action == "newer" and place.start:
@@ -110,8 +116,11 @@ class HistoryTab:
         elif action in ("star", "unstar"):
             history.star(visitor, name, action == "star")
         elif action == "delete":
-            self._files.unpublish(visitor, history.path(visitor, name))
-            history.delete(visitor, name)
+            in_forms = form_inputs.digests_in(data[self._in_forms])
+            if self._eraser.delete(visitor, name, in_forms):
+                gr.Info(
+                    "Deleted. A tab still has one of its pictures, which goes when you take it out."
+                )
 
     def _shown(self, data: dict[Any, Any], visitor: str) -> Any:
         history, place, values = self._history, data[self._place], named(self.filters, data)

@@ -8,7 +8,16 @@ from starlette.routing import Route
 
 from app import catalog
 from app.settings import ASSETS
-from components import api, canvas_routes, front_end, kept_forms, live, picture_routes, side
+from components import (
+    api,
+    canvas_routes,
+    form_inputs,
+    front_end,
+    kept_forms,
+    live,
+    picture_routes,
+    side,
+)
 from components.banner import banner_html
 from components.edit_tab import EditTab
 from components.filling import Filler
@@ -74,7 +83,8 @@ def build(studio: Studio) -> tuple[Any, list[Route]]:
                     tabs[tab.kind] = tab
                 with _tab("History", "history") as frame:
                     titles = {kind: tab.title for kind, tab in tabs.items()}
-                    history = HistoryTab(studio, frame, titles, feed)
+                    in_forms = form_inputs.follow(studio, tabs.values())
+                    history = HistoryTab(studio, frame, titles, feed, in_forms)
                 kept_forms.keep(studio, blocks, "history", history.filters)
                 with gr.Tab("Models", id="models") as frame:
                     models = ModelsTab(studio, frame)

@@ -63,7 +63,8 @@ class QueueView:
             own = (job for job in jobs if job.batch.request.kind == task and not job.outcome)
             # A job that was accepted a moment ago may not be in the status line yet.
             if job := next((job for job in own if page.leading.get(task) in (job.id, None)), None):
-                self._engine.cancel(job)
+                with explained():
+                    self._engine.cancel(job)
 
         self._results[task], self._statuses[task] = results, status
         live.refresh_after(cancel.click(stop, trigger_mode="multiple", **PRIVATE))

@@ -64,7 +64,7 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
                 finding = pool.submit(_find_gpus, settings, over.is_set)
                 from starlette.middleware import Middleware
 
-                from components import page
+                from components import launching, page
                 from components.account import Account
                 from components.guard import Guard
                 from components.studio import Studio
@@ -81,6 +81,7 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
         store = Store.open(settings.data_dir)
         for notice in store.notices:
             _warn(notice)
+        store.eraser.remove_copies = files.remove_copies
         engine = Engine(settings, host, store=store)
         stack.callback(engine.close)
         engine.fleet.measurements.start(settings.hardware)
@@ -89,6 +90,7 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
         blocks, routes = page.build(studio)
         uploads = Uploads(files, settings.limits.max_visitor_uploads, engine.is_new)
         guard = Middleware(Guard, rules, files, uploads, Account(rules, store.inputs))
+        launching.wait_as_long_as_it_takes()
         try:
             _, address, link = blocks.launch(
                 server_name=settings.host,
@@ -112,6 +114,7 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
                 **page.look(),
                 prevent_thread_lock=True,
                 quiet=True,
+                _frontend=False,  # or it exits unless the page answers it within three seconds
             )
         except OSError:
             raise BadInput(

@@ -69,17 +69,19 @@ class StoredPictures:
         return size or self._make_screen_copy(visitor, path, role)
 
     def screen_copy(self, visitor: str, path: Path) -> Path:
-        if not (copy := self._copy(visitor, path, "webp")).exists():
+        if not (copy := self._files.view_of(visitor, path, "webp")).exists():
             self._make_screen_copy(visitor, path)
         return copy
 
     def full_copy(self, visitor: str, path: Path) -> Path:
-        if not (copy := self._copy(visitor, path, "png")).exists():
+        if not (copy := self._files.view_of(visitor, path, "png")).exists():
             self._make(visitor, copy, views.full_copy, path)
         return copy
 
     def _make_screen_copy(self, visitor: str, path: Path, role: str = "image") -> Size:
-        size = self._make(visitor, self._copy(visitor, path, "webp"), views.screen_copy, path, role)
+        size = self._make(
+            visitor, self._files.view_of(visitor, path, "webp"), views.screen_copy, path, role
+        )
         with self._lock:
             self._sizes[path.parent.name] = size
         return size
@@ -91,6 +93,3 @@ class StoredPictures:
             answer = self._pool.read(write, path, draft, *more)
             drafts.commit(draft, copy)
         return answer
-
-    def _copy(self, visitor: str, path: Path, suffix: str) -> Path:
-        return self._files.root / f"{visitor}-{path.parent.name}.{suffix}"

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,7 +16,7 @@ from app.engine.resolve import Chosen
 from app.errors import BadInput, StudioError
 from app.prompt_lists import split_prompts
 from app.requests import Request
-from components import batch_fold, common_settings, examples
+from components import batch_fold, common_settings, examples, restored_settings
 from components.fields import Fields
 from components.generate_bar import GenerateBar
 from components.lora_rows import lora_rows, loras_in, rows_for
@@ -116,7 +117,7 @@ class TaskTab(ABC):
         batch = batch_of(self.task, fields, batch_fold.sweeps_of(values))
         if values["files"] and not batch.sources:
             raise BadInput("This model takes no picture here. Clear the batch, or choose another.")
-        return batch
+        return replace(batch, rendering=restored_settings.rendering_in(values))
 
     def _with_files(self, values: Form, visitor: str) -> Form:
         """With paths for its pictures. A batch's files take the place of one."""

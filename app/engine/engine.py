@@ -224,6 +224,12 @@ class Engine:
         """For this machine, unless another ``host`` is given."""
         return self.fleet.planner(subject.stack, subject.work, hardware, host)
 
+    def hardware_for(self, rendering: Rendering, subject: Resolved) -> Hardware:
+        """That of a new job which asks for these settings."""
+        hardware, stack, host = self.hardware, subject.stack, self.fleet.host
+        rendering, _ = job_settings.completed(rendering, hardware, stack, host)
+        return job_settings.hardware_for(rendering, hardware, stack, host)
+
     def unusual(self, rendering: Rendering, task: str, values: Values, owner: bool) -> Rendering:
         """Those of a picture's settings that a new job with these fields would not get."""
         try:

@@ -118,7 +118,7 @@ class Intake:
     def needs_of(self, spec: Spec) -> Needs:
         """Of a stored job. Its LoRAs are read from its own copies."""
         request, resolver = spec.batch.request, self._resolver
-        chosen = resolver.choose(request, True)
+        chosen = resolver.choose(request, True, spec.parts)
         sizes = resolver.lora_sizes(chosen, spec.loras, spec.lora_copies)
         return self._needs(spec, RequestLoras(request.prompts, spec.loras, sizes))
 
@@ -152,7 +152,7 @@ class Intake:
         request, resolver = spec.batch.variant(variant), self._resolver
         request = with_slots(request, dict.fromkeys(pictures_of(request), plans.square_stand_in()))
         sample = resolver.complete(
-            resolver.seeded(resolver.choose(request, True)),
+            resolver.seeded(resolver.choose(request, True, spec.parts)),
             replace(loras, by_prompt=variant_loras(spec, variant)),
             lambda *arguments: self._preparer.inputs(*arguments)[0],
         )

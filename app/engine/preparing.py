@@ -88,7 +88,7 @@ class Preparer:
             request.prompts, variant_loras(job.spec, variant), job.needs.lora_sizes
         )
         # Its names were looked up for its visitor when it was accepted.
-        chosen = self._resolver.choose(request, True)
+        chosen = self._resolver.choose(request, True, job.spec.parts)
         resolved = self._resolver.complete(chosen, loras, prepare)
         self._resolver.check_size(resolved.inputs.size, resolved.stack)
         resolved.pipeline.check_job(resolved.inputs)

@@ -100,8 +100,13 @@ class Resolver:
             return name
         raise BadInput(_not_offered_text(task_or_kind, listed))
 
-    def choose(self, request: Request, owner: bool) -> Chosen:
-        """Reads the models' configuration, and no picture."""
+    def choose(
+        self, request: Request, owner: bool, parts: Mapping[str, str] | None = None
+    ) -> Chosen:
+        """Reads the models' configuration, and no picture.
+
+        ``parts`` are the files that were found for a job when it was accepted.
+        """
         task, loras = request.kind, request.loras
         request = replace(request, loras=())  # which are looked up once the family is known
         request = request.with_models(lambda name, kind: self.reference(name, kind or task, owner))
@@ -113,8 +118,8 @@ class Resolver:
             kinds=pipelines.kinds_of(task),
             **{name: getattr(request, name) for name in PARTS},
         )
-        files = {}
-        if self.settings.models_dir:
+        files = {name: Path(file) for name, file in (parts or {}).items()}
+        if parts is None and self.settings.models_dir:
             files = found_parts(selection, self.library.lone_files, self.check_files)
         selection = selection.with_parts({name: str(file) for name, file in files.items()})
         found = {name: self.library.public_name(str(file)) for name, file in files.items()}

@@ -10,8 +10,9 @@ import pytest
 from playwright.sync_api import expect
 
 from app.settings import ASSETS
-from app.store.inputs import Inputs
+from app.store.inputs import Inputs, digest_of
 from components import access
+from tests.components.driving import SHAPES, field, generate, slide, start_flux
 from tests.components.serving import Server
 
 pytestmark = pytest.mark.xdist_group("browser")  # so that they share one browser
@@ -85,7 +86,7 @@ def ownership(page):
 
 
 def status_of(page, address):
-    return page.evaluate("async a => (await fetch(a, {cache: 'no-store'})).status", address)
+    return page.evaluate("async a => (await fetch(a)).status", address)
 
 
 def test_a_login_holds_in_a_frame_without_third_party_cookies_and_ends_there(space, framed):
@@ -143,18 +144,30 @@ def test_an_open_tab_goes_on_when_its_browser_becomes_the_owner(public, context)
 
     page.get_by_role("link", name="Log out").click()
     page.wait_for_function("document.documentElement.dataset.role === 'visitor'")
-    assert [status_of(page, address) for address in addresses] == [200, 200, 404]
+    assert [status_of(page, address) for address in addresses] == [404, 403, 404]
 
 
-def test_logging_out_ends_ownership_in_every_tab(public, context):
+def test_logging_out_leaves_nothing_of_the_owner_in_any_tab(public, context):
     first = opened(context, f"{public.address}/?owner=the-key")
-    second = opened(context, public.address)
     expect(ownership(first)).to_be_visible()
+    start_flux(first, "zebrasecret")
+    slide(first, "Steps", 1)
+    (made,) = generate(first, public, "flux")
+    picture = first.locator("#flux-result .surface > img").get_attribute("src")
+    second = opened(context, public.address)
+    expect(field(second, "Prompt")).to_have_value("zebrasecret")
     second.get_by_role("link", name="Log out").click()
-    expect(first.get_by_role("alertdialog")).to_contain_text("no longer the owner")
-    second.close()
+    second.wait_for_function("document.documentElement.dataset.role === 'visitor'")
+    expect(first.get_by_role("alertdialog")).to_contain_text("You are logged out")
+    expect(first.locator("img, textarea")).to_have_count(0)
     first.get_by_role("link", name="Reload").click()
-    expect_running(first)
+    for page in (second, first):
+        expect_running(page)
+        expect(field(page, "Prompt")).to_have_value("")
+        assert status_of(page, picture) == 404  # not from the browser's cache either
+        seen = page.content() + page.evaluate("JSON.stringify([localStorage, sessionStorage])")
+        assert [t for t in ("zebrasecret", made.name, digest_of(SHAPES)) if t in seen] == []
+    second.close()
     first.get_by_role("tab", name="Hardware").click()
     expect(first.locator("#hardware-apply")).to_have_text("Only the owner can apply these")
     expect(ownership(first)).to_be_hidden()
@@ -169,12 +182,15 @@ def test_the_next_login_is_not_the_owner_and_others_stay_logged_in(space, contex
         expect(ownership(page)).to_be_visible()
         cookies = "; ".join(f"{c['name']}={c['value']}" for c in context.cookies())
         opened(context, f"{space.address}/logout").close()
-        expect(page.get_by_role("alertdialog")).to_contain_text("no longer the owner")
+        expect(page.get_by_role("alertdialog")).to_contain_text("You are logged out")
         page.get_by_role("link", name="Reload").click()
         log_in(page)
         expect(page.locator("html")).to_have_attribute("data-role", "visitor")
+        before = {c["value"] for c in context.cookies()}
         opened(context, f"{space.address}/logout").close()
         expect(page.get_by_role("alertdialog")).to_contain_text("You are logged out")
+        assert not before & {c["value"] for c in context.cookies()}  # a visitor is forgotten too
+        assert httpx.get(f"{space.address}/gradio_api/file=//host/share").status_code == 401
         assert other.get("config").status_code == 200
         assert httpx.get(f"{space.address}/config", headers={"cookie": cookies}).status_code == 401
 

@@ -1,0 +1,47 @@
+"""Restore and Delete, in Chromium."""
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from app.imaging.metadata import read_record, write_png
+from app.store.inputs import digest_of
+from tests import tiny
+from tests.components.driving import field, generate, press, reload, upload
+from tests.components.serving import ROOT
+from tests.jobs import wait_until
+
+pytestmark = pytest.mark.xdist_group("browser")
+
+
+def test_restore_brings_the_servers_settings_back_and_delete_leaves_nothing(page, studio, tmp_path):
+    record = read_record(ROOT / "tests/released/flux.png") | {"prompt": "zebrasecret", "steps": 2}
+    record["run"]["block_cache"] = 0.25
+    png = write_png(Image.new("RGB", (8, 8)), tmp_path / "made.png", record)
+    tiny.picture(seed=77).save(photo := tmp_path / "photo.png")
+    notice = page.locator("#flux-rendering")
+    upload(page, "top", png)
+    expect(notice).to_have_text("As in the restored picture: first-block caching 0.25.")
+    upload(page, "flux-image", photo)
+    expect(page.locator("#flux-maps img")).to_have_count(1)
+    reload(page)
+    expect(notice).to_be_in_viewport()
+    (made,) = generate(page, studio, "flux")
+    assert read_record(made)["run"]["block_cache"] == 0.25
+    press(page, "Use the server's settings")
+    expect(notice).to_be_hidden()
+
+    press(page, "History", "tab")
+    page.locator(f'#history [data-action=choose][data-subject="{made.name}"]').click()
+    page.once("dialog", lambda question: question.accept())
+    press(page, "Delete")
+    expect(page.get_by_text("A tab still has one of its pictures")).to_be_visible()
+    expect(page.locator("#queue")).not_to_contain_text("zebrasecret")
+    stored = studio.data / ".store/inputs/owner" / digest_of(photo)
+    assert (made.exists(), stored.exists()) == (False, True)
+    press(page, "Flux ControlNet", "tab")
+    expect(field(page, "Prompt")).to_have_value("zebrasecret")
+    tiny.picture(seed=78).save(other := tmp_path / "other.png")
+    upload(page, "flux-image", other)
+    wait_until(lambda: not stored.exists())
+    assert not any(b"zebrasecret" in f.read_bytes() for f in studio.data.glob(".store/store.db*"))
