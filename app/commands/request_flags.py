@@ -78,9 +78,10 @@ def _add_generate_flags(parser: argparse.ArgumentParser, task: type[Request]) ->
     parser.add_argument(
         "--from",
         dest="repeated",
-        metavar="PNG",
+        metavar="PICTURE",
         type=Path,
-        help="repeat this picture; other flags change its settings",
+        help="repeat this picture, also one of Forge, ComfyUI or InvokeAI; other flags change its "
+        "settings",
     )
     if "controls" in task.options():
         parser.add_argument(

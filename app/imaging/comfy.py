@@ -1,21 +1,25 @@
 """Reads a ComfyUI graph, from the sampler that feeds the saved picture.
 
-Nodes are known by their inputs where that is enough, since custom nodes copy those names.
+A node's own inputs are read by their names, since custom nodes copy those. Nothing is read through
+a node that is not known.
 """
 
 import re
 from collections.abc import Iterable
 
-from app.imaging.comfy_graph import Node, chain, read_nodes, upstream
+from app.imaging import comfy_paths
+from app.imaging.comfy_graph import Node, read_nodes, upstream
+from app.imaging.comfy_paths import Path, path_from
+from app.imaging.comfy_wiring import rewire
 from app.imaging.foreign import ENCODERS, Foreign, listed, number, shown
 
 TOOL = "ComfyUI"
-_MOST_SAVERS, _MOST_HOPS, _MOST_LORAS = 16, 16, 100
+_MOST_SAVERS, _MOST_PASSES, _MOST_LORAS = 16, 16, 100
 _BESIDE_THE_PICTURE = ("model", "clip", "vae", "positive", "negative", "guider", "mask")
 _TEXTS = ("populated_text", "text", "t5xxl", "text_g", "prompt")
-_CONDITIONINGS = ("conditioning", "conditioning_to", "conditioning_1")
+_CONDITIONINGS = ("positive", "conditioning", "cond1")  # of a sampler or a guider
 _MODELS = ("ckpt_name", "unet_name")
-_PRIMITIVES = {"value", "int", "float", "number", "string", "text", "prompt", "seed"}
+_LORA_WEIGHTS = ("strength_model", "lora_model_strength", "lora_strength", "strength")
 _MASKERS = {"InpaintModelConditioning", "SetLatentNoiseMask", "VAEEncodeForInpaint"}
 # These need no note, though no value is read from them.
 _PLAIN = re.compile(
@@ -28,15 +32,19 @@ _PLAIN = re.compile(
 def read_graph(text: str, file_name: str) -> Foreign | None:
     """None if the text is no graph, or has no sampler."""
     nodes = read_nodes(text)
+    rewire(nodes)
     savers = _savers(nodes, file_name) or [node for node in nodes if _is_sampler(node)]
     ends = [(end, passes) for end in savers[:_MOST_SAVERS] if (passes := _passes(end))]
     if not ends:
         return None
     end, passes = ends[0]
+    if len(_first_passes(passes)) > 1:
+        note = "The picture comes from several samplers, and the workflow does not say how."
+        return Foreign(TOOL, notes=[note])
     found = _Reader(list(upstream([end])), passes).read()
     if len({others[-1] for _, others in ends}) > 1:
         found.notes.append(
-            "The workflow saves several pictures, and the PNG does not say which it is. These are "
+            "The workflow saves several pictures, and the file does not say which it is. These are "
             "the settings of the first."
         )
     return found
@@ -61,7 +69,13 @@ def _is_sampler(node: Node) -> bool:
 
 def _passes(end: Node) -> list[Node]:
     """The samplers that the picture went through, from the last to the first."""
-    return list(filter(_is_sampler, upstream([end], _BESIDE_THE_PICTURE)))
+    passes = list(filter(_is_sampler, upstream([end], _BESIDE_THE_PICTURE)))[:_MOST_PASSES]
+    return sorted(passes, key=_first_passes(passes).__contains__)
+
+
+def _first_passes(passes: list[Node]) -> list[Node]:
+    """Those that start from no other's picture."""
+    return [p for p in passes if sum(map(_is_sampler, upstream([p], _BESIDE_THE_PICTURE))) == 1]
 
 
 class _Reader:
@@ -73,12 +87,14 @@ class _Reader:
     def read(self) -> Foreign:
         found, sampler = self._found, self._passes[-1]
         guider = sampler.source("guider") or sampler
-        self._read_model(chain(guider.source("model"), "model", "model1"))
+        self._read_model(path_from(guider, "model", comfy_paths.MODEL))
         self._read_prompts(guider)
         self._read_sampling(sampler)
         self._read_start(sampler)
         found.cfg = number(self._value([guider], "cfg")) if guider.has("cfg") else 1
-        if vae := self._text(self._used, "vae_name"):
+        loaders = [node for node in self._used if node.has("vae_name")]
+        is_one = len({str(node.values.get("vae_name")) for node in loaders}) == 1
+        if is_one and (vae := self._text(loaders, "vae_name")):
             found.parts.append((vae, ("vae",)))
         self._note_the_rest(list(upstream([sampler])))
         return found
@@ -88,19 +104,11 @@ class _Reader:
         if (node := next((node for node in nodes if node.has(*names)), None)) is None:
             return None
         self._understood.add(node)
-        name = wanted = next(filter(node.has, names))
-        for _ in range(_MOST_HOPS):
-            if name in node.values:
-                return node.values[name]
-            node = node.links[name]
-            inputs = {*node.values, *node.links} - {"control_after_generate"}
-            if len(inputs) == 1 and (name := inputs.pop()).lower() in _PRIMITIVES | set(names):
-                self._understood.add(node)
-            elif not (name := next(filter(node.has, names), "")):
-                break
+        if (name := next(filter(node.has, names))) in node.values:
+            return node.values[name]
         self._found.notes.append(
-            f"The {shown(wanted)} input is left out: the node {shown(node.class_type)} works it "
-            "out, and the PNG does not hold the result."
+            f"The {shown(name)} input is left out: the node {shown(node.links[name].class_type)} "
+            "works it out, and the picture does not hold the result."
         )
         return None
 
@@ -108,12 +116,25 @@ class _Reader:
         value = self._value(nodes, *names)
         return value if isinstance(value, str) else None
 
-    def _read_model(self, nodes: list[Node]) -> None:
-        found = self._found
-        found.model = self._text(nodes, *_MODELS) or ""
+    def _stops_at(self, node: Node | None, subject: str) -> None:
+        if node:
+            self._understood.add(node)
+            self._found.notes.append(
+                f"{subject} is left out: it comes from the node {shown(node.class_type)}, and the "
+                "workflow does not say what that makes of its inputs."
+            )
+
+    def _read_model(self, path: Path) -> None:
+        found, nodes = self._found, list(path.passed)
+        if path.end and path.end.has(*_MODELS) and not path.end.source("model"):
+            nodes.append(path.end)
+            found.model = self._text([path.end], *_MODELS) or ""
+        else:
+            self._stops_at(path.end, "The model")
+            found.hides_model = path.end is not None
         for node in reversed(nodes[:_MOST_LORAS]):
             if name := self._text([node], "lora_name"):
-                weight = self._value([node], "strength_model", "lora_model_strength", "strength")
+                weight = self._value([node], *_LORA_WEIGHTS)
                 found.loras.append((name, number(weight)))
                 if weight and self._value([node], "strength_clip") not in (None, weight):
                     found.lacks(f"The text encoders' own weight for the LoRA '{shown(name)}'")
@@ -129,14 +150,18 @@ class _Reader:
 
     def _read_prompts(self, guider: Node) -> None:
         found = self._found
-        positive = _conditioning(guider, "positive", *_CONDITIONINGS)
-        found.prompt = self._prompt(positive)
-        found.negative_prompt = self._prompt(_conditioning(guider, "negative")) or ""
+        name = next(filter(guider.has, _CONDITIONINGS), "")
+        path = path_from(guider, name, comfy_paths.CONDITIONING)
+        negative = path_from(guider, "negative", comfy_paths.CONDITIONING)
+        found.prompt = self._prompt(path, "The prompt")
+        found.negative_prompt = self._prompt(negative, "The negative prompt") or ""
+        encoder = _encoder_of(path)
+        positive = [*path.passed, *filter(None, [encoder])]
         found.distilled_guidance = number(self._value(positive, "guidance"))
-        clips = chain(positive[-1].source("clip"), "clip") if positive else []
+        clips = _nodes(path_from(encoder, "clip", comfy_paths.CLIP)) if encoder else []
         for name in ("clip_name", "clip_name1", "clip_name2", "clip_name3"):
-            if encoder := self._text(clips, name):
-                found.parts.append((encoder, ENCODERS))
+            if file := self._text(clips, name):
+                found.parts.append((file, ENCODERS))
         if isinstance(layer := self._value(clips, "stop_at_clip_layer"), int) and layer != -1:
             found.lacks(f"Clip skip {shown(-layer)}")
         family = self._text((node for node in clips if node.has("clip_name", "clip_name1")), "type")
@@ -150,12 +175,15 @@ class _Reader:
         elif family == "flux" or any("Flux" in node.class_type for node in positive):
             found.kind = "flux-kontext" if has_references else "flux"
 
-    def _prompt(self, nodes: list[Node]) -> str | None:
-        if any(node.class_type == "ConditioningZeroOut" for node in nodes):
+    def _prompt(self, path: Path, subject: str) -> str | None:
+        if any(node.class_type == "ConditioningZeroOut" for node in path.passed):
             return ""
-        if (text := self._text(nodes[-1:], *_TEXTS)) is None:
+        if (encoder := _encoder_of(path)) is None:
+            self._stops_at(path.end, subject)
             return None
-        if (second := self._text(nodes[-1:], "clip_l", "text_l")) and text and second != text:
+        if (text := self._text([encoder], *_TEXTS)) is None:
+            return None
+        if (second := self._text([encoder], "clip_l", "text_l")) and text and second != text:
             self._found.lacks("The separate prompt for CLIP-L")
         text = text or second or ""
         if "embedding:" in text:
@@ -165,9 +193,9 @@ class _Reader:
 
     def _read_sampling(self, sampler: Node) -> None:
         found = self._found
-        noise = [sampler, *chain(sampler.source("noise"), "noise")]
+        noise = filter(None, [sampler, sampler.source("noise")])
         found.seed = number(self._value(noise, "seed", "noise_seed"))
-        sigmas = [sampler, *chain(sampler.source("sigmas"), "sigmas")]
+        sigmas = [sampler, *_nodes(path_from(sampler, "sigmas", comfy_paths.SIGMAS))]
         found.steps = number(self._value(sigmas, "steps", "steps_total"))
         found.strength = number(self._value(sigmas, "denoise"))
         # KarrasScheduler, SamplerEulerAncestral and their like are named for what they give.
@@ -184,11 +212,10 @@ class _Reader:
         found = self._found
         latents = list(upstream(filter(None, [sampler.source("latent_image")])))
         found.has_mask = any(node.class_type in _MASKERS for node in latents)
-        if latents and not latents[0].has("pixels", "samples"):
-            width, height = (number(self._value(latents[:1], side)) for side in ("width", "height"))
+        start = path_from(sampler, "latent_image", comfy_paths.LATENT).end
+        if start and start.links.keys() <= {"width", "height", "batch_size"}:
+            width, height = (number(self._value([start], side)) for side in ("width", "height"))
             found.size = None if width is None or height is None else (width, height)
-        elif empty := [node for node in latents if re.match("Empty.*Latent", node.class_type[:99])]:
-            found.size = number(self._value(empty, "width")), number(self._value(empty, "height"))
         steps, first = found.steps, self._value([sampler], "start_at_step")
         if not any(node.has("pixels") for node in latents):
             if found.strength not in (None, 1):
@@ -221,17 +248,14 @@ class _Reader:
             found.notes.append(f"These nodes have no match here, and are left out: {rest}.")
 
 
-def _conditioning(node: Node, *names: str) -> list[Node]:
-    """The nodes from one of a sampler's inputs back to the one that encodes a text."""
-    found: dict[Node, None] = {}
-    name = next((name for name in names if name in node.links), None)
-    while name is not None and node.links[name] not in found:
-        slot, node = node.slots[name], node.links[name]
-        found[node] = None
-        if node.has(*_TEXTS):
-            break
-        # A node that changes both prompts gives the positive one first.
-        names = ("negative" if slot == 1 else "positive", *_CONDITIONINGS)
-        only = next(iter(node.links)) if len(node.links) == 1 else None
-        name = next((name for name in names if name in node.links), only)
-    return list(found)
+def _nodes(path: Path) -> list[Node]:
+    return [*path.passed, *filter(None, [path.end])]
+
+
+def _encoder_of(path: Path) -> Node | None:
+    """The node that encodes a prompt's text, if the path ends at one."""
+    if path.end is None or not path.end.has(*_TEXTS):
+        return None
+    if path.end.class_type == "ImpactWildcardEncode":
+        return path.end if path.slot == 2 else None
+    return path.end if "TextEncode" in path.end.class_type and path.slot == 0 else None

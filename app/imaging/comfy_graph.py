@@ -14,7 +14,7 @@ class Node:
     class_type: str
     values: dict[str, Any] = field(default_factory=dict)
     links: dict[str, "Node"] = field(default_factory=dict)
-    slots: dict[str, object] = field(default_factory=dict)  # which output each link takes
+    slots: dict[str, int] = field(default_factory=dict)  # which output each link takes
 
     def has(self, *names: str) -> bool:
         return any(name in self.values or name in self.links for name in names)
@@ -42,7 +42,7 @@ def read_nodes(text: str) -> list[Node]:
     for key, node in nodes.items():
         for name, value in graph[key]["inputs"].items():
             match value:
-                case [str() | int() as source, slot] if str(source) in nodes:
+                case [str() | int() as source, int(slot)] if str(source) in nodes:
                     node.links[name], node.slots[name] = nodes[str(source)], slot
                 case _:
                     node.values[name] = value
@@ -59,13 +59,3 @@ def upstream(starts: Iterable[Node], skipped: Collection[str] = ()) -> Iterator[
             if name not in skipped and source not in seen:
                 seen.add(source)
                 waiting.append(source)
-
-
-def chain(node: Node | None, *names: str) -> list[Node]:
-    """Back along inputs of these names, and through switches and others that have one link."""
-    found: dict[Node, None] = {}
-    while node and node not in found:
-        found[node] = None
-        only = next(iter(node.links.values())) if len(node.links) == 1 else None
-        node = node.source(*names) or only
-    return list(found)

@@ -1,4 +1,4 @@
-"""What another tool's PNG says, before any of it is checked or looked up."""
+"""What another tool's picture says, before any of it is checked or looked up."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -24,6 +24,7 @@ class Foreign:
     strength: object = None  # None if it started from noise alone
     has_mask: bool = False
     model: str = ""
+    hides_model: bool = False  # it had one, and a note says why that cannot be told
     kind: str | None = None  # of the model, as far as the other settings tell
     # Each name, with the kinds of part that it may be.
     parts: list[tuple[str, tuple[str, ...]]] = field(default_factory=list)
@@ -35,7 +36,7 @@ class Foreign:
 
     def had_controls(self) -> None:
         self.notes.append(
-            "ControlNets are not restored, as the PNG does not hold their pictures. Flux can be "
+            "ControlNets are not restored, as the file does not hold their pictures. Flux can be "
             "given them again."
         )
 

@@ -9,8 +9,9 @@ from PIL import Image, PngImagePlugin
 
 from app import drafts
 from app.errors import BadInput
+from app.imaging import exif_text
 from app.imaging.parameters import parameters_text
-from app.imaging.png_text import read_texts
+from app.imaging.png_text import is_png, read_texts
 
 KEY = "shardstudio"
 VERSION = 1
@@ -58,19 +59,21 @@ def read_record(path: Path) -> Record:
     if newer:
         raise BadInput(f"'{path.name}' was made by a newer Shard Studio. Upgrade to read it.")
     if not known:
-        raise _no_settings(path)
+        raise BadInput(f"The settings in '{path.name}' are damaged. Use the PNG as it was saved.")
     return record
 
 
 def read_settings(path: Path) -> dict[str, str]:
     """The texts in which we or another tool keep settings. There is at least one."""
-    if not (texts := read_texts(path, (KEY, *_OF_OTHER_TOOLS))):
+    if not (texts := read_texts(path, (KEY, *_OF_OTHER_TOOLS))) and not is_png(path):
+        texts = exif_text.read_texts(path)
+    if not texts:
         raise _no_settings(path)
     return texts
 
 
 def _no_settings(path: Path) -> BadInput:
     return BadInput(
-        f"'{path.name}' holds no Shard Studio settings. Use the PNG as it was saved: editors "
-        "and chat programs remove them."
+        f"'{path.name}' holds no Shard Studio settings, nor any of Forge, ComfyUI or InvokeAI. If "
+        "one of these made it, use the file as it was saved: editors and chat programs remove them."
     )

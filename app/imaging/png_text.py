@@ -26,6 +26,14 @@ def read_texts(path: Path, keywords: Collection[str]) -> dict[str, str]:
     return {keyword: _text(*chunk) for keyword, chunk in chunks.items()}
 
 
+def is_png(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(8) == _SIGNATURE
+    except OSError:
+        return False
+
+
 def read_chunk(path: Path, kind: bytes) -> bytes:
     """The first of that kind. It is empty if there is none."""
     with path.open("rb") as file:

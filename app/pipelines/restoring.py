@@ -1,4 +1,4 @@
-"""A request from any PNG: whole from one of ours, and as far as it goes from another tool's."""
+"""A request from any picture: whole from one of ours, and as far as it goes from another tool's."""
 
 import re
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from app import catalog
 from app.checkpoints.library import Lookup
 from app.errors import BadInput
 from app.families import Family, family_of
-from app.imaging import comfy, metadata, webui
+from app.imaging import comfy, invoke, metadata, webui
 from app.imaging.foreign import Foreign, listed, number, shown
 from app.pipelines import kinds_of
 from app.pipelines.records import request_of
@@ -37,6 +37,7 @@ class Restored:
     request: Request  # its pictures are blank
     tool: str | None = None  # None for Shard Studio
     notes: tuple[str, ...] = ()  # plain text, which may quote the file
+    lost_loras: tuple[str, ...] = ()  # those notes that tell of a LoRA that means no single file
 
 
 class _File(NamedTuple):
@@ -45,35 +46,43 @@ class _File(NamedTuple):
     fault: str = ""  # if it has no name
 
 
-def restore(path: Path, find: Find, most_loras: int | None = None) -> Restored:
-    """``most_loras`` limits those that are taken from another tool's PNG."""
+def restore(
+    path: Path, find: Find, most_loras: int | None = None, task: str | None = None
+) -> Restored:
+    """The last two are for another tool's picture. It gets that task if its model can do it."""
     texts = metadata.read_settings(path)
     if metadata.KEY in texts:
         return Restored(request_of(metadata.read_record(path)))
     graph = comfy.read_graph(texts.get("prompt", ""), path.name)
     # Some of ComfyUI's savers add `parameters`, which has a prompt that a node worked out.
     found = graph if graph and graph.prompt else webui.read_parameters(texts.get("parameters", ""))
-    if (found := found or graph) is None:
+    if (
+        found := found or graph or invoke.read_metadata(texts.get("invokeai_metadata", ""))
+    ) is None:
         raise BadInput(
             f"'{path.name}' holds another tool's settings, but they are damaged, or are neither "
-            "Automatic1111's text nor a ComfyUI graph with a sampler. Open it in the tool that "
-            "made it, and copy them by hand."
+            "Automatic1111's text, a ComfyUI graph with a sampler, nor those of InvokeAI 3 or "
+            "later. Open it in the tool that made it, and copy them by hand."
         )
-    return replace(_Translation(found, find).restored(most_loras), tool=(graph or found).tool)
+    restored = _Translation(found, find, task).restored(most_loras)
+    return replace(restored, tool=(graph or found).tool)
 
 
 class _Translation:
     """Builds a record value by value, so that a wrong one costs only itself."""
 
-    def __init__(self, found: Foreign, find: Find) -> None:
+    def __init__(self, found: Foreign, find: Find, task: str | None) -> None:
         self._found, self._find = found, find
         self._notes: list[str] = []
         self._family: Family | None = None
         model = self._look_up(found.model, tuple(_TASKS))
-        self._kind = model.kind or _likely_kind(found)
+        self._lost_loras: list[str] = []
+        kinds = kinds_of(task) if task else ()
+        self._kind = model.kind or _likely_kind(found) or (kinds[0] if kinds else "sdxl")
+        self._task = task if task and self._kind in kinds else _TASKS[self._kind]
         self._family = family_of(self._kind)
         name = model.name or self._stand_in(model.fault)
-        self._record: dict[str, Any] = {"pipeline": _TASKS[self._kind], "model": name}
+        self._record: dict[str, Any] = {"pipeline": self._task, "model": name}
 
     def restored(self, most_loras: int | None) -> Restored:
         found = self._found
@@ -92,7 +101,7 @@ class _Translation:
             notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more notes are not shown."]
         if "seed" in self._record:
             notes.append("The same seed draws other noise here, so the picture will differ.")
-        return Restored(request_of(self._record), found.tool, tuple(notes))
+        return Restored(request_of(self._record), found.tool, tuple(notes), tuple(self._lost_loras))
 
     def _take(self, name: str, value: Any) -> None:
         if value is not None and self._accepts(name, value, f"The {name.replace('_', ' ')} value"):
@@ -118,18 +127,23 @@ class _Translation:
             return _File(fault="cannot be used" if found.refusal else "is not here")
         if family and not choice.suits(family.name):
             return _File(fault=f"is not for {family.title}")
+        if found.rivals:
+            return _File(fault=f"could be any of {found.candidates}")
         if found.is_guess:
             self._notes.append(f"'{shown(name)}' is taken to mean {choice.name}.")
-        return _File(choice.name, next(kind for kind in choice.kinds if kind in kinds))
+        # A Kontext file has the shapes of dev, so the picture tells which it served as.
+        likely = (_likely_kind(self._found), *choice.kinds)
+        return _File(choice.name, next(k for k in likely if k in kinds and k in choice.kinds))
 
     def _stand_in(self, fault: str) -> str | None:
         """A task's default model would not do for schnell, Fill, Kontext or klein."""
         name, model = self._found.model, None
         if self._kind == "flux" and "schnell" in name.lower():
             model = self._look_up("flux-schnell", ("flux",)).name or None
-        elif self._kind != kinds_of(_TASKS[self._kind])[0]:
+        elif self._kind != kinds_of(self._task)[0]:
             model = self._look_up(catalog.default(self._kind).name, (self._kind,)).name or None
-        cause = f"The model '{shown(name)}' {fault}" if name else "The PNG names no model"
+        cause = "Its model is not known" if self._found.hides_model else "The file names no model"
+        cause = f"The model '{shown(name)}' {fault}" if name else cause
         self._notes.append(f"{cause}, so {model or 'the default'} is chosen.")
         return model
 
@@ -187,6 +201,7 @@ class _Translation:
             file = self._look_up(name, ("lora",))
             if file.fault:
                 self._notes.append(f"{subject} {file.fault}, so it is left out.")
+                self._lost_loras.append(f"{subject} {file.fault}.")
                 continue
             lora = {"name": file.name, "weight": 1 if weight is None else weight}
             if file.name in loras:
@@ -255,7 +270,7 @@ class _Translation:
             self._notes.append("The strength is left out, as klein and Kontext take none.")
 
 
-def _likely_kind(found: Foreign) -> str:
+def _likely_kind(found: Foreign) -> str | None:
     name = re.split(r"[/\\]", found.model.lower())[-1]
     if found.kind not in (None, "flux"):
         return found.kind
@@ -266,7 +281,7 @@ def _likely_kind(found: Foreign) -> str:
     has_t5 = any(part.lower().startswith("t5") for part, _ in found.parts)
     if found.kind or has_t5 or re.search("flux|schnell", found.model.lower()):
         return "flux-fill" if "fill" in name else "flux"
-    return "sdxl"
+    return None
 
 
 def _letters(sampler: str) -> str:
