@@ -124,6 +124,14 @@ class Request(Options):
         Model("text_encoder_2"),
         Field(description="Flux's T5, or SDXL's CLIP-G, in place of the model's own"),
     ] = None
+    model_variant: Annotated[
+        Text | None,
+        Shown("variant", "NAME"),
+        Field(
+            description="what a single file is, where its shapes do not tell: dev or kontext; "
+            "distilled, base or kv"
+        ),
+    ] = None
 
     @property
     def pictures(self) -> int:

@@ -14,6 +14,7 @@ from app.requests import Request
 
 _ORDINALS = ("", "second_", "third_", "fourth_", "fifth_", "sixth_", "seventh_", "eighth_")
 _COMPONENTS = {str: gr.Textbox, int: gr.Number, float: gr.Number, bool: gr.Checkbox, Path: gr.File}
+_ADDED_LATER = ("variant",)  # after all others, which callers may give by position
 _EMPTY: dict[Any, tuple[Any, ...]] = {gr.Textbox: ("",), gr.JSON: ([], {})}
 
 
@@ -50,6 +51,8 @@ def arguments_of(
     options += more.options().values() if more else ()
 
     def place(argument: Argument) -> tuple[int, bool]:
+        if argument.name in _ADDED_LATER:
+            return len(first) + 1 + _ADDED_LATER.index(argument.name), True
         index = first.index(argument.name) if argument.name in first else len(first)
         return index, not argument.required
 

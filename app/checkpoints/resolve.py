@@ -1,18 +1,21 @@
 """From the names that a user gives to a Stack. Only configuration files are downloaded."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from app import catalog
 from app.checkpoints import single_files
+from app.checkpoints.assumptions import Assumption, assume
 from app.checkpoints.headers import read_metadata
 from app.checkpoints.kinds import accepted_kind, class_names, class_of, identify
-from app.checkpoints.sources import Source, open_source
+from app.checkpoints.sources import Source, local_path, open_source
 from app.checkpoints.stack import Part, Stack
 from app.checkpoints.variants import weight_files
 from app.errors import ModelError
 from app.families import FAMILIES, Family, family_of
+from app.families.family import Config
 
 _MODEL_KINDS = tuple(kind for family in FAMILIES for kind in family.kinds)
 _HELPER_SUFFIXES = (".json", ".txt", ".model", ".jinja")
@@ -31,6 +34,7 @@ class Selection:
     kinds: tuple[str, ...] = _MODEL_KINDS  # that the model may be
     text_encoder: str | None = None
     text_encoder_2: str | None = None
+    variant: str | None = None  # in place of the one that a single file would be taken as
 
     @property
     def parts(self) -> dict[str, str]:
@@ -56,6 +60,11 @@ def resolve(selection: Selection, *, prefer_half: bool = True) -> Stack:
     return _checked(_StackReader(offline=False, prefer_half=prefer_half).stack(selection))
 
 
+def assumption_of(selection: Selection) -> Assumption | None:
+    """None unless the model is a single file whose shapes several variants have."""
+    return _StackReader(offline=True, prefer_half=True).assumption(selection)
+
+
 def _checked(stack: Stack) -> Stack:
     stack.family.check(stack.configs)
     return stack
@@ -69,7 +78,14 @@ class _StackReader:
     def stack(self, selection: Selection) -> Stack:
         entry = catalog.find(selection.model)
         parts = ({"vae": entry.vae} if entry and entry.vae else {}) | selection.parts
+        if assumption := self.assumption(selection):
+            assumption.check(selection.kinds)
         stack = self._model(selection.model, selection.kinds, selection.base, parts)
+        if assumption:
+            options = {**stack.options, **assumption.taken.options}
+            stack = replace(stack, options=options, variant=assumption.taken.name)
+        elif selection.variant:
+            raise ModelError("The model's files tell what it is. Leave the variant out.")
         family, networks = stack.family, dict(stack.networks)
         for name, reference in parts.items():
             if name not in networks:
@@ -93,6 +109,22 @@ class _StackReader:
             class_name, config = family.as_loaded(name, part.class_name, part.config)
             networks[name] = replace(part, class_name=class_name, config=config)
         return replace(stack, networks=networks)
+
+    def assumption(self, selection: Selection) -> Assumption | None:
+        file = local_path(selection.model)
+        # Unlike Path.is_file, it takes a name that is too long for a file.
+        if catalog.find(selection.model) or not os.path.isfile(file):  # noqa: PTH113
+            return None
+        kind, source = self._open(selection.model, selection.kinds)
+        family = family_of(kind)
+        assert family is not None and isinstance(source, Source)
+        if not (variants := family.variants_of_file(single_files.file_shapes(source))):
+            return None
+
+        def base_options() -> Config:
+            return self._base(family, selection.base, source, ()).options if selection.base else {}
+
+        return assume(file, variants, selection.kinds, selection.variant, base_options)
 
     def _open(self, reference: str, wanted: Sequence[str]) -> tuple[str, Source | catalog.Entry]:
         """The kind that it serves as, and its files, unless the catalog's entry is enough."""
@@ -165,8 +197,7 @@ class _StackReader:
         asked = family.scheduler_in_file(shapes, read_metadata(source.path(source.name)))
         scheduler = helpers["scheduler"]
         helpers["scheduler"] = replace(scheduler, config={**scheduler.config, **asked})
-        options = {**stack.options, **({} if base else family.options_of_file(source.name))}
-        return replace(stack, helpers=helpers, options=options)
+        return replace(stack, helpers=helpers)
 
     def _base(self, family: Family, base: str, file: Source, lacking: Sequence[str]) -> Stack:
         if not catalog.find(base) and open_source(base).is_single_file:

@@ -54,6 +54,7 @@ class Stack:
     helpers: Mapping[str, Part]  # the tokenizers and the scheduler
     native_size: int
     options: Mapping[str, Any] = field(default_factory=dict)  # for the pipeline's constructor
+    variant: str | None = field(default=None, compare=False)  # that a single file is taken as
 
     @property
     def parts(self) -> tuple[Part, ...]:

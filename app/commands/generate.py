@@ -9,9 +9,10 @@ from app import catalog, pipelines
 from app.batches import Batch
 from app.batches.slots import slots_in
 from app.batches.sources import Many, batch_of
+from app.commands import model_variant
 from app.commands.printer import Printer
 from app.commands.repeating import rendering_from, values_from
-from app.commands.shared import find_gpus, values_of
+from app.commands.shared import find_gpus, say_note, values_of
 from app.engine import Engine, Job, saving
 from app.engine.resolve import Resolver
 from app.errors import BadInput
@@ -23,8 +24,12 @@ from app.settings import ASSETS, Settings
 def run(options: Namespace, settings: Settings) -> int:
     task = pipelines.request_type(options.task)
     values: Values = values_of(options)
+    notes: list[str] = []  # kept back, as the first line says what the model is taken as
     if options.repeated:
-        values = values_from(options.repeated, task, values, settings)
+        values = values_from(options.repeated, task, values, settings, notes.append)
+    model_variant.announce(task.kind, values, options.variant, settings)
+    for note in notes:
+        say_note(note)
     has_many = any(isinstance(picture, Many) for _, picture in slots_in(task, values))
     if has_many or options.repeated:  # no example stands in
         batch = batch_of(task, values, options.sweep)

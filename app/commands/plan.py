@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from app.checkpoints import Stack
 from app.checkpoints.download import free_disk_bytes
+from app.commands import model_variant
 from app.commands.shared import (
     assumed_gpus,
     find_gpus,
@@ -24,6 +25,7 @@ from app.settings import Settings
 
 def run(options: Namespace, settings: Settings) -> int:
     values = values_of(options)
+    model_variant.announce(options.task, values, options.variant, settings)
     if (host := assumed_gpus(options)) is None:
         settings, host = find_gpus(settings)
     subject = plans.subject(Resolver(settings), options.task, values, typical=True)

@@ -1,14 +1,16 @@
-"""``generate --from PNG``: the picture's settings, with any flags laid over them."""
+"""``generate --from PICTURE``: the picture's settings, with any flags laid over them."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from app.batches.slots import fields_with, role_of, slots_in
 from app.checkpoints.library import Library
 from app.checkpoints.resolve import PARTS
-from app.commands.shared import say_note
+from app.engine.loras import MOST_LORAS
 from app.errors import BadInput
-from app.imaging.metadata import Record, read_record
+from app.imaging.metadata import KEY, Record, read_record, read_settings
 from app.options import Options
 from app.pipelines.records import (
     found_parts,
@@ -17,6 +19,7 @@ from app.pipelines.records import (
     rendering_of,
     request_of,
 )
+from app.pipelines.restoring import restore
 from app.requests import NO_CONTROLNET, Request, Values
 from app.settings import Settings
 from app.settings.rendering import Rendering
@@ -24,21 +27,37 @@ from app.store.history import OWNER
 from app.store.inputs import Inputs, digest_of
 from app.store.store import FOLDER
 
+Note = Callable[[str], None]
+_NO_LORA = "none"
 
-def values_from(png: Path, task: type[Request], given: Values, settings: Settings) -> Values:
+
+def values_from(
+    png: Path, task: type[Request], given: Values, settings: Settings, note: Note
+) -> Values:
     if not png.is_file():
         raise BadInput(f"--from {png} is not a file. Check the path.")
-    record = read_record(png)
-    if (request := request_of(record)).kind != task.kind:
-        raise BadInput(f"'{png.name}' was made by `generate {request.kind}`. Use that command.")
-    values = _laid_over(task, _fields(request) | _parts_here(record, settings), given)
+    if record := _own_record(png):
+        request = request_of(record)
+    else:
+        request = _of_another_tool(png, task, given, settings, note)
+    if request.kind != task.kind:
+        raise BadInput(
+            f"'{png.name}' {'was made by' if record else 'has settings for'} "
+            f"`generate {request.kind}`. Use that command."
+        )
+    stored = _fields(request) | _parts_here(record, settings, note)
+    if "model" in given:
+        stored["model_variant"] = None  # which told of the picture's own file
+    if given.get("loras") == [_NO_LORA]:
+        given = {**given, "loras": ()}
+    values = _laid_over(task, stored, given)
     present, store = dict(slots_in(task, values)), Inputs(png.parent / FOLDER / "inputs")
     found = {}
     for slot, digest in input_digests(record, request).items():
         picture = present.get(slot)
         if isinstance(picture, Path) and digest and picture.is_file():
             if digest_of(picture) != digest:
-                say_note(f"'{picture.name}' is not the file that '{png.name}' was made from.")
+                note(f"'{picture.name}' is not the file that '{png.name}' was made from.")
         elif picture is None and _is_still_used(slot, values, given):
             found[slot] = store.find(OWNER, digest)
             if found[slot] is None:
@@ -47,6 +66,28 @@ def values_from(png: Path, task: type[Request], given: Values, settings: Setting
                     f"'{png.name}' was made from a file that it does not hold. Give it with {flag}."
                 )
     return fields_with(values, found)
+
+
+def _own_record(png: Path) -> Record:
+    """Empty for another tool's picture."""
+    return read_record(png) if KEY in read_settings(png) else {}
+
+
+def _of_another_tool(
+    path: Path, task: type[Request], given: Values, settings: Settings, note: Note
+) -> Request:
+    find = functools.partial(Library(settings).named, owner=True)
+    restored = restore(path, find, MOST_LORAS, task.kind)
+    # The page shows what is left out before Generate is pressed. Here it would be drawn at once.
+    if restored.lost_loras and "loras" not in given and restored.request.kind == task.kind:
+        raise BadInput(
+            f"'{path.name}' was made with LoRAs. {' '.join(restored.lost_loras)} Put the files "
+            f"under --models-dir, list those to use with --lora, or give --lora {_NO_LORA}."
+        )
+    note(f"Restored from a picture of {restored.tool}.")
+    for text in restored.notes:
+        note(text)
+    return restored.request
 
 
 def _fields(holder: Options) -> dict[str, Any]:
@@ -87,15 +128,15 @@ def _is_still_used(slot: str, values: Values, given: Values) -> bool:
 
 def rendering_from(png: Path, settings: Settings) -> Rendering:
     """A flag or a variable wins over the picture, and the picture over the config file."""
-    recorded, typed = rendering_of(read_record(png)), settings.given - settings.from_file
+    recorded, typed = rendering_of(_own_record(png)), settings.given - settings.from_file
     return Rendering(**{n: value for n, value in recorded.given.items() if n not in typed})
 
 
-def _parts_here(record: Record, settings: Settings) -> dict[str, str]:
+def _parts_here(record: Record, settings: Settings, note: Note) -> dict[str, str]:
     """The folders may by now hold others, which a search would prefer."""
     if not (parts := found_parts(record)):
         return {}
     here = parts_on_offer(parts, Library(settings), owner=True)
     for part in parts.keys() - here.keys():
-        say_note(f"The picture's {PARTS[part]}, {parts[part]!r}, is not here, so it may differ.")
+        note(f"The picture's {PARTS[part]}, {parts[part]!r}, is not here, so it may differ.")
     return here

@@ -11,10 +11,11 @@ from typing import Any
 from app import catalog, emphasis, pipelines
 from app.batches import Batch
 from app.checkpoints import Selection, Stack, describe, hub_loras
+from app.checkpoints.assumptions import Assumption
 from app.checkpoints.discovery import found_parts
 from app.checkpoints.library import Choice, Library, Lookup
 from app.checkpoints.loras.sizes import LoraSizes
-from app.checkpoints.resolve import PARTS
+from app.checkpoints.resolve import PARTS, assumption_of
 from app.checkpoints.scanning import SUFFIXES
 from app.checkpoints.sources import local_path
 from app.engine.layouts import Layouts
@@ -25,7 +26,7 @@ from app.pipelines.pipeline import MakeMap, Pipeline
 from app.planning import Workload
 from app.prepared import Prepared
 from app.prompt_tags import split_tags
-from app.requests import MAX_SEED, Lora, Request
+from app.requests import MAX_SEED, Lora, Request, Values
 from app.settings import Settings
 
 _MOST_LISTED = 20
@@ -116,6 +117,7 @@ class Resolver:
             request.controlnets,
             base=request.base,
             kinds=pipelines.kinds_of(task),
+            variant=request.model_variant,
             **{name: getattr(request, name) for name in PARTS},
         )
         files = {name: Path(file) for name, file in (parts or {}).items()}
@@ -126,8 +128,21 @@ class Resolver:
         stack = describe(selection)
         sources = (self.reference(lora.source, "lora", owner, stack.family.name) for lora in loras)
         loras = tuple(replace(lora, source=s) for lora, s in zip(loras, sources, strict=True))
-        request = replace(request, loras=loras)
+        # A later correction of the file must not change a job that has been accepted.
+        request = replace(request, loras=loras, model_variant=stack.variant)
+        selection = replace(selection, variant=stack.variant)
         return Chosen(request, selection, stack, pipelines.pipeline_for(task, stack), found)
+
+    def assumption(self, task: str, values: Values, owner: bool) -> Assumption | None:
+        """For some fields of a request. It answers for a variant that cannot be used, too."""
+        base = values.get("base")
+        selection = Selection(
+            self.reference(values.get("model"), task, owner),
+            base=self.reference(base, task, owner) if base else None,
+            kinds=pipelines.kinds_of(task),
+            variant=values.get("model_variant"),
+        )
+        return assumption_of(selection)
 
     def resolve(self, request: Request, owner: bool, make_map: MakeMap) -> Resolved:
         """All steps at once, in this process."""

@@ -26,6 +26,17 @@ class OpenTokenizer(NamedTuple):
     options: Config
 
 
+class Variant(NamedTuple):
+    """One of several models whose files have the same shapes."""
+
+    name: str  # as --variant takes it
+    title: str
+    kind: str
+    in_name: str  # a pattern that gives it away in a file's name
+    options: Config = MappingProxyType({})  # of its pipeline
+    refusal: str = ""  # if it is not supported
+
+
 def clip_tokenizer(pad_token: str = "<|endoftext|>") -> OpenTokenizer:
     options = {"model_max_length": 77, "pad_token": pad_token}
     return OpenTokenizer("CLIPTokenizer", "tokenizers/clip", ("vocab.json", "merges.txt"), options)
@@ -110,9 +121,9 @@ class Family(ABC):
         """The settings that a single file asks of its scheduler."""
         return {}
 
-    def options_of_file(self, name: str) -> Config:
-        """The pipeline options that only a single file's name tells."""
-        return {}
+    def variants_of_file(self, shapes: Shapes) -> tuple[Variant, ...]:
+        """Those that have these shapes, the usual one last. Empty if the shapes tell all."""
+        return ()
 
     @abstractmethod
     def size_multiple(self, configs: Configs) -> int: ...

@@ -12,6 +12,7 @@ from app.families.family import (
     Family,
     OpenTokenizer,
     Shapes,
+    Variant,
     block_count,
     clip_tokenizer,
     controlnets,
@@ -30,6 +31,10 @@ _T5_TOKENIZER = OpenTokenizer(  # every T5 has the same vocabulary
 )
 _DEPTHS = {"num_layers": 19, "num_single_layers": 38}  # by default
 _FLUX2_RATIOS = {"linear1": 9, "linear2": 4, "mlp_0": 6, "mlp_2": 3}
+_VARIANTS = (
+    Variant("kontext", "FLUX.1 Kontext", "flux-kontext", r"(?i)kontext"),
+    Variant("dev", "FLUX.1 dev", "flux", r"(?i)flux[\W_]?1?[\W_]?(krea[\W_]?)?dev"),
+)
 _BLOCKS_DIFFER = "they have different numbers of blocks, so residuals would be dropped"
 _MUST_AGREE = {
     "conditioning_embedding_channels": "an XLabs net takes pixels and the others latents",
@@ -91,6 +96,9 @@ class Flux(Family):
             return ("flux-fill",)
         # Kontext has the shapes of dev, so only its owner knows which of the two a file is.
         return ("flux", "flux-kontext") if config["guidance_embeds"] else ("flux",)
+
+    def variants_of_file(self, shapes: Shapes) -> tuple[Variant, ...]:
+        return _VARIANTS if len(self.kinds_of_file(shapes)) > 1 else ()
 
     def default_base(self, shapes: Shapes) -> str:
         return "flux-dev" if _GUIDANCE & denoiser_shapes(shapes).keys() else "flux-schnell"
@@ -196,7 +204,7 @@ def transformer_config(names: Shapes) -> Config:
 def has_flux_blocks(updates: Shapes, most_double: int) -> bool:
     """Qwen-Image, SD3 and HunyuanVideo have like names, but more blocks or other layers."""
     text = "\n".join(updates)
-    doubles = re.findall(r"(?<!single_)(?:double|transformer)_blocks_(\d+)", text)
+    doubles = re.findall(r"(?<!single_)(?:double|transformer)_blocks_(\d{1,9})", text)
     is_other = re.search(
         r"attn[12]|transformer_blocks_\d+_(img|txt)_|_fc[12]|(put|up|down)_blocks", text
     )

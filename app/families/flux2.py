@@ -9,6 +9,7 @@ from app.families.family import (
     Configs,
     Family,
     Shapes,
+    Variant,
     block_count,
     denoiser_shapes,
     shape_of,
@@ -22,6 +23,24 @@ _LOADED_LAYERS = max(TEXT_LAYERS) + 1
 _TEXT_WIDTH_4B = 7680
 _MOST_BLOCKS = 8, 24  # double and single
 _PIPELINE_CLASSES = ("Flux2KleinPipeline", "Flux2KleinInpaintPipeline")
+_VARIANTS = (
+    Variant(
+        "kv",
+        "klein KV",
+        "flux2",
+        r"(?<![qQ])(?i:kv(cache)?)(?![a-z])",
+        refusal="That variant attends to its pictures in another way, which is not supported. "
+        "Use a plain klein model, such as klein-9b.",
+    ),
+    Variant(
+        "base",
+        "klein base",
+        "flux2",
+        r"(?i:base)(?![a-z])|(?i:(un|de)-?distill)",
+        {"is_distilled": False},
+    ),
+    Variant("distilled", "distilled klein", "flux2", r"(?i)distill", {"is_distilled": True}),
+)
 
 
 class Flux2(Family):
@@ -73,13 +92,12 @@ class Flux2(Family):
             or block_count(names, "single_transformer_blocks"),
         }
 
-    def options_of_file(self, name: str) -> Config:
-        """The undistilled models have the same shapes, and their makers call them "base"."""
-        return {"is_distilled": False} if re.search(r"(?i:base)(?![a-z])", name) else {}
+    def variants_of_file(self, shapes: Shapes) -> tuple[Variant, ...]:
+        return _VARIANTS
 
     def lora_fits(self, updates: Shapes) -> bool:
         text = "\n".join(updates)
-        singles = map(int, re.findall(r"single_(?:transformer_)?blocks_(\d+)", text))
+        singles = map(int, re.findall(r"single_(?:transformer_)?blocks_(\d{1,9})", text))
         of_flux1 = r"single\w+_to_[qkv]$|proj_mlp|_net_|_\d+_(norm|\w*mod)\w*_lin|processor"
         return (
             has_flux_blocks(updates, _MOST_BLOCKS[0])

@@ -81,7 +81,7 @@ def _guidance_notices(request: Request, stack: Stack) -> Iterator[str]:
     if stack.networks[stack.denoiser].single_file:
         yield (
             "This klein file is taken as distilled, so guidance has no effect on it. If it is "
-            "undistilled, put the word base in its name."
+            "undistilled, say so with --variant base, or below Model in the page."
         )
     else:
         yield "This klein model is distilled, so guidance has no effect on it."

@@ -1,0 +1,87 @@
+"""Keeps which variant the user has said that a file is. docs/formats.md describes the file."""
+
+import hashlib
+import os
+import threading
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from app import drafts
+from app.errors import BadInput, StudioError
+from app.settings import default_config_file
+
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+_writing = threading.Lock()
+
+
+class _Correction(BaseModel):
+    path: str
+    fingerprint: str
+    variant: str
+
+    def is_of(self, path: str, fingerprint: str) -> bool:
+        """It follows a file that is moved, and ends when other weights take the file's place."""
+        is_same_or_moved = self.path == path or not os.path.lexists(self.path)
+        return self.fingerprint == fingerprint and is_same_or_moved
+
+
+class _Stored(BaseModel):
+    version: Literal[1] = 1
+    files: list[_Correction] = []
+
+
+def corrected_variant(file: Path) -> str | None:
+    if not (corrections := _read().files):
+        return None
+    path, fingerprint = _real(file), _fingerprint(file)
+    fitting = [own for own in corrections if own.is_of(path, fingerprint)]
+    return max(fitting, key=lambda own: own.path == path).variant if fitting else None
+
+
+def remember(file: Path, variant: str) -> None:
+    new = _Correction(path=_real(file), fingerprint=_fingerprint(file), variant=variant)
+    with _writing:
+        others = [own for own in _read().files if own.path != new.path]
+        try:
+            with drafts.replacing(_place()) as draft:
+                draft.write_text(_Stored(files=[*others, new]).model_dump_json(indent=2), "utf-8")
+        except OSError as error:
+            raise StudioError(
+                f"{_place()} cannot be written: {error.strerror}. Make its folder writable."
+            ) from None
+
+
+def _place() -> Path:
+    return default_config_file().with_name("variants.json")
+
+
+def _read() -> _Stored:
+    try:
+        return _Stored.model_validate_json(_place().read_text("utf-8-sig"))
+    except (FileNotFoundError, NotADirectoryError):
+        return _Stored()
+    except (OSError, UnicodeError, ValidationError):
+        raise BadInput(
+            f"{_place()} says which variant each of your files is, but it is damaged, closed to "
+            "this user, or from a newer release. Mend it, or remove it."
+        ) from None
+
+
+def _real(file: Path) -> str:
+    return os.fsencode(os.path.realpath(file)).decode(errors="replace")
+
+
+def _fingerprint(file: Path) -> str:
+    """From samples, as a whole checkpoint takes a minute to read."""
+    try:
+        size_bytes = file.stat().st_size
+        digest = hashlib.sha256(str(size_bytes).encode())
+        with file.open("rb") as opened:
+            for index in range(_SAMPLES):
+                opened.seek(size_bytes * index // _SAMPLES)
+                digest.update(opened.read(_SAMPLE_BYTES))
+    except OSError as error:
+        raise BadInput(f"{file.name} cannot be read: {error.strerror}.") from None
+    return digest.hexdigest()
