@@ -77,7 +77,8 @@ def test_a_correction_holds_for_that_file_alone(tmp_path):
     (link := tmp_path / "link.sft").symlink_to(one)
     assert [taken(one), taken(link), taken(other)] == ["base", "base", "distilled"]
     other.unlink()
-    assert taken(moved := one.rename(tmp_path / "c.sft")) == "base"
+    moved = one.rename(tmp_path / "c.sft")
+    assert taken(moved) == "base"
     with moved.open("r+b") as file:  # other weights of the same size
         file.seek(moved.stat().st_size // 2)
         file.write(b"new")
