@@ -118,6 +118,7 @@ class Account:
         for name, token in request.cookies.items():
             if name.startswith(_LOGIN_COOKIES) and name.endswith(request.app.cookie_id):
                 request.app.tokens.pop(token, None)
+                response.delete_cookie(name)  # on a Space, only one of the two is partitioned
                 cookies.append(self._access.cookie_header(name, "", 0))
         for cookie in (*cookies, *self._access.cookies_after_logout()):
             response.headers.append("set-cookie", cookie)
