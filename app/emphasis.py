@@ -60,7 +60,7 @@ def notices(texts: Iterable[str], is_read: bool, can_be_read: bool) -> Iterator[
         if found := _SCHEDULING.search(joined):
             yield f"Prompt editing is not supported, so {found[0]} is read as weakened words."
     elif found := _SYNTAX.search(joined):
-        remedy = "Switch emphasis on (--emphasis)" if can_be_read else "Choose SDXL"
+        remedy = "Switch emphasis on" if can_be_read else "Choose SDXL"
         yield (
             f"{found[0][:60]} in the prompt is read as plain text. {remedy} for weights and BREAK."
         )

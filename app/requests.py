@@ -321,7 +321,7 @@ class InpaintRequest(Request):
     ] = (0, 0, 0, 0)
     emphasis: Annotated[
         Switch, Field(description="read (word:1.3), (word), [word] and BREAK; SDXL only")
-    ] = False
+    ] = True
     remove: Annotated[
         Switch, Field(description="first fill the area from its surroundings, to remove an object")
     ] = False

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,8 +8,12 @@ from pathlib import Path
 import pytest
 
 from app import settings
+from app.cli import parser
+from app.commands.request_flags import request_values
 from app.imaging.metadata import read_record
+from app.pipelines.records import request_of
 from app.planning import assumed
+from app.requests import InpaintRequest
 from tests import jobs
 
 ROOT = Path(__file__).parents[1]
@@ -41,6 +46,36 @@ def test_generate_needs_neither_gradio_nor_torch_in_its_own_process(tmp_path):
     assert done.returncode == 0, done.stderr
     assert sorted(read_record(Path(line))["seed"] for line in done.stdout.splitlines()) == [4, 5]
     assert "Step 8 of 8" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "missing"),
+    [
+        ("inpaint", "picture"),
+        ("inpaint --image EXAMPLE", "mask"),
+        ("inpaint --image MINE", "mask"),
+        ("inpaint --demo --image MINE", "mask"),
+        ("inpaint --demo --mask MINE", "picture"),
+        ("flux --demo --init-image MINE --preprocess canny", "control picture"),
+    ],
+)
+def test_an_example_stands_in_only_under_demo_and_beside_examples(cli, tmp_path, flags, missing):
+    example = settings.ASSETS / "examples/scene.png"
+    files = {"EXAMPLE": example, "MINE": shutil.copy(example, tmp_path)}
+    code, _, errors = cli("generate", *(files.get(word, word) for word in flags.split()))
+    assert (code, f"The {missing} is missing" in errors) == (2, True)
+
+
+def test_emphasis_is_on_unless_a_flag_or_a_stored_picture_says_otherwise():
+    def asked(*flags):
+        flags = parser().parse_args(["generate", "inpaint", "--image=a", "--mask=b", *flags])
+        return InpaintRequest(**request_values(flags))
+
+    assert (asked().emphasis, asked("--no-emphasis").emphasis) == (True, False)
+    record = read_record(ROOT / "tests/released/inpaint.png")
+    assert "emphasis" not in record
+    assert not request_of(record).emphasis
+    assert request_of(record | {"emphasis": True}).emphasis
 
 
 def test_a_list_of_prompts_with_two_controls(cli, tmp_path):

@@ -9,6 +9,7 @@ from app import catalog
 from app.checkpoints import single_files
 from app.checkpoints.assumptions import Assumption, assume
 from app.checkpoints.headers import read_metadata
+from app.checkpoints.hub import Unreachable
 from app.checkpoints.kinds import accepted_kind, class_names, class_of, identify
 from app.checkpoints.sources import Source, local_path, open_source
 from app.checkpoints.stack import Part, Stack
@@ -205,11 +206,11 @@ class _StackReader:
         replaced = family.networks.keys() - set(lacking)
         try:
             return self._model(base, tuple(family.kinds), None, replaced)
-        except ModelError as error:
+        except (ModelError, Unreachable) as error:
             if not (lacking and catalog.find(base)):
                 raise
             words = " or ".join(PARTS[name] for name in lacking)
-            raise ModelError(
+            raise type(error)(
                 f"{file.name} holds no {words}. Put what it lacks under --models-dir, or else its "
                 f"base must supply that: {error}"
             ) from None

@@ -8,7 +8,7 @@ from pathlib import Path
 from app import catalog, pipelines
 from app.batches import Batch
 from app.batches.slots import slots_in
-from app.batches.sources import Many, batch_of
+from app.batches.sources import batch_of
 from app.commands import model_variant
 from app.commands.printer import Printer
 from app.commands.repeating import rendering_from, values_from
@@ -20,6 +20,8 @@ from app.events import Saved
 from app.requests import Request, Values
 from app.settings import ASSETS, Settings
 
+_EXAMPLES = (ASSETS / "examples").resolve()
+
 
 def run(options: Namespace, settings: Settings) -> int:
     task = pipelines.request_type(options.task)
@@ -30,15 +32,10 @@ def run(options: Namespace, settings: Settings) -> int:
     model_variant.announce(task.kind, values, options.variant, settings)
     for note in notes:
         say_note(note)
-    has_many = any(isinstance(picture, Many) for _, picture in slots_in(task, values))
-    if has_many or options.repeated:  # no example stands in
-        batch = batch_of(task, values, options.sweep)
-        settings, host = find_gpus(settings)
-    else:
-        task(**task.with_examples(values, _example))  # reports a slip before the GPUs are sought
-        settings, host = find_gpus(settings)
-        values = _demo_values(task, values, settings) if settings.demo else values
-        batch = batch_of(task, values, options.sweep)
+    if settings.demo and not options.repeated and _has_only_examples(task, values):
+        values = _demo_values(task, values, settings)
+    batch = batch_of(task, values, options.sweep)  # reports a slip before the GPUs are sought
+    settings, host = find_gpus(settings)
     if options.repeated:
         batch = replace(batch, rendering=rendering_from(options.repeated, settings))
     if batch.pictures > 1 and "prefer" not in settings.given:
@@ -61,7 +58,13 @@ def run(options: Namespace, settings: Settings) -> int:
 
 
 def _example(name: str) -> Path:
-    return ASSETS / "examples" / name
+    return _EXAMPLES / name
+
+
+def _has_only_examples(task: type[Request], values: Values) -> bool:
+    """An example's mask or outlines mean nothing beside the user's own picture."""
+    pictures = (picture for _, picture in slots_in(task, values))
+    return all(isinstance(p, Path) and p.resolve().parent == _EXAMPLES for p in pictures)
 
 
 def _demo_values(task: type[Request], values: Values, settings: Settings) -> Values:

@@ -4,6 +4,7 @@ import json
 from argparse import Namespace
 from dataclasses import replace
 
+from app import catalog
 from app.checkpoints import Stack
 from app.checkpoints.download import free_disk_bytes
 from app.commands import model_variant
@@ -15,7 +16,7 @@ from app.commands.shared import (
     say_notice,
     values_of,
 )
-from app.engine import plans, profiles
+from app.engine import downloads, plans, profiles
 from app.engine.resolve import Resolver
 from app.engine.wording import download_text
 from app.planning import Host, Plan, Planner, Workload, report
@@ -43,6 +44,10 @@ def run(options: Namespace, settings: Settings) -> int:
         print(f"Does not fit. {outcome}")
     else:
         print(report.as_text(outcome, host, Comparison(planner).as_text(outcome)))
+    download = downloads.download_for(subject, planner, catalog.CATALOG)
+    if download and download.is_blocked:
+        other = download.instead and f" --model {download.instead.name} needs no token."
+        say_note(download.text + (other or ""))
     print(download_text(plans.download_size(planner), free_disk_bytes()))
     return 0
 

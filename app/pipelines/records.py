@@ -17,6 +17,7 @@ from app.requests import Request
 from app.settings.rendering import Rendering
 
 _OF_THE_JOB = ("prompts", "count")  # a picture has one prompt, and no count
+_UNRECORDED = {"emphasis": False}  # a picture without the key was drawn without it
 _BLANK = Image.new("RGB", (1, 1))
 
 
@@ -55,7 +56,8 @@ def request_of(record: Record) -> Request:
         loras = [
             {"source": lora["name"], "weight": lora["weight"]} for lora in record.get("loras", ())
         ]
-        values = _known(task, record | {"loras": loras}) | {"prompts": [record.get("prompt", "")]}
+        values = _known(task, _UNRECORDED | record | {"loras": loras})
+        values["prompts"] = [record.get("prompt", "")]
         if record.get("auto_size"):
             values["size"] = None
         return task(**task.with_examples(values, lambda _: _BLANK))

@@ -104,7 +104,7 @@ def arguments(client):
 def test_released_arguments_keep_their_names_places_and_defaults(visitors):
     released, now = json.loads(RELEASED.read_text()), arguments(visitors()[0])
     released["/flux_controlnet"] |= dict.fromkeys(["image", "init_image", "strength", "base"])
-    released["/sdxl_inpaint"] |= {"base": None, "emphasis": False}
+    released["/sdxl_inpaint"] |= {"base": None, "emphasis": True}
     for name in ("/flux_controlnet", "/sdxl_inpaint"):
         released[name] |= dict.fromkeys(["text_encoder", "text_encoder_2"]) | {"wait": True}
     released["/sdxl_inpaint"] |= {"remove": False, "match_colours": False}

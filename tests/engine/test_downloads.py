@@ -57,7 +57,7 @@ def test_nothing_is_said_of_a_model_that_is_here():
 def test_offline_mode_is_named_beforehand_and_when_the_job_fails():
     said = download_for("inpaint")
     assert ("HF_HUB_OFFLINE is set" in said.text, said.is_blocked) == (True, True)
-    with pytest.raises(StudioError, match="not all on this disk. HF_HUB_OFFLINE is set") as raised:
+    with pytest.raises(StudioError, match=r"not all on this disk. HF_HUB_OFFLINE is set") as raised:
         resolve(Selection("sdxl-inpaint"))
     assert "HF_TOKEN" not in str(raised.value)
 
@@ -70,7 +70,7 @@ def test_a_tokenizer_that_is_all_that_is_missing_is_named(hub, monkeypatch):
     monkeypatch.setattr(downloads, "missing_bytes", lambda *_: download.Counter())
     assert download_for(model="flux-dev-q4").text.startswith("Only T5's tokenizer is not on")
     hub.down = True
-    with pytest.raises(StudioError, match="^T5's tokenizer is missing.* google-t5/t5-small"):
+    with pytest.raises(StudioError, match=r"^T5's tokenizer is missing.* google-t5/t5-small"):
         helpers(offline=False)
     hub.down = False
     hub.repos["google-t5/t5-small"] = {"tokenizer.json": b"{}", "tokenizer_config.json": b"{}"}

@@ -93,16 +93,16 @@ def test_sdxl_reads_weights_breaks_and_prompts_of_any_length(engines):
     made, notices = drawn("abcdefg hijklmn opq")  # a letter is a token, and 14 fill a window
     assert_is(made, embedded(pipe, ["abcdefg hijklmn", "opq"], ""))
     assert "cut short" not in notices
-    made, _ = drawn("a cat BREAK dog", negative_prompt="fog", emphasis=True)
+    made, _ = drawn("a cat BREAK dog", negative_prompt="fog")
     assert_is(made, embedded(pipe, ["a cat", "dog"], "fog"))
 
     weighted, empty = embedded(pipe, ["a cat"], ""), pipe.encode_prompt("")[0]
     states = weighted["prompt_embeds"]
     states[:, 2:5] = empty[:, 2:5] + 9 * (states - empty)[:, 2:5]
-    made, notices = drawn("a (cat:9)", emphasis=True)
+    made, notices = drawn("a (cat:9)")
     assert_is(made, weighted)
     assert "plain text" not in notices
-    made, notices = drawn("a (cat:9)")
+    made, notices = drawn("a (cat:9)", emphasis=False)
     assert_is(made, {"prompt": "a (cat:9)"})
     assert "(cat:9) in the prompt is read as plain text. Switch emphasis on" in notices
 
