@@ -9,14 +9,19 @@ TORCH_PIN := $(shell grep '^torch==' requirements.txt)
 # gpu-check installs nothing. It takes the Python that is named, or else .venv's, or else python3.
 AT_HAND := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON))
 
-.PHONY: run test lint wheel-check gpu-check profiles torch
+.PHONY: run test test-slow lint wheel-check gpu-check profiles torch
 
 run: .venv/.run
 	$(BIN)/python app.py $(ARGS)
 
-# Without cached bytecode, each of some 200 worker processes would compile the app anew.
+# Without cached bytecode, each server and command that a test starts would compile the app anew.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup
+
 test: .venv/.dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/.dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -61,6 +61,15 @@ def _no_stored_settings():
     shutil.rmtree(Path(_config, "shardstudio"), ignore_errors=True)
 
 
+@pytest.fixture(autouse=True)
+def _forked_workers(request, monkeypatch):
+    """Not where there is a driver, as CUDA cannot survive a fork."""
+    from tests import forking
+
+    if not (request.node.get_closest_marker("spawns") or shutil.which("nvidia-smi")):
+        forking.fork_all(monkeypatch)
+
+
 @pytest.fixture
 def machine():
     """Eight fresh virtual GPUs in this process."""
@@ -117,7 +126,7 @@ def nvml(monkeypatch):
 
 @pytest.fixture
 def in_workers(monkeypatch, tmp_path, pytestconfig):
-    """Runs some code first in each Python that is started. Virtual GPUs' workers fork instead."""
+    """Runs some code first in each Python that is started, and in each worker."""
 
     def install(code):
         (tmp_path / "sitecustomize.py").write_text(code)

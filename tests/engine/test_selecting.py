@@ -13,7 +13,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from app.engine import processes, selecting
+from app.engine import selecting
 from app.engine.picture_pool import PicturePool
 from app.engine.selecting import Selector
 from app.errors import BadInput, ModelError, StudioError
@@ -37,13 +37,6 @@ def sam(tmp_path_factory):
 def photo(tmp_path):
     tiny.picture(96, 48).save(tmp_path / "photo.png")
     return tmp_path / "photo.png"
-
-
-@pytest.fixture
-def forked(monkeypatch):
-    """A helper that is spawned spends seconds on its imports."""
-    context = processes._context(virtual=True)
-    monkeypatch.setattr(processes, "_context", lambda virtual: context)
 
 
 @pytest.fixture
@@ -98,7 +91,6 @@ def test_the_model_is_fetched_at_first_use_and_a_second_click_reuses_its_work(
     assert clicked(selector, photo) == (first, [])
 
 
-@pytest.mark.usefixtures("forked")
 def test_offline_it_says_what_to_do(selectors, hub, photo):
     hub.down = True
     with pytest.raises(StudioError, match=r"sam-vit-base could not be downloaded.*connection"):
@@ -134,7 +126,6 @@ def test_a_picture_of_any_shape_can_be_clicked_up_to_its_corners(sam, size):
         assert segmenter.run(Click(tiny.picture(*size), point, size), channel)
 
 
-@pytest.mark.usefixtures("forked")
 def test_a_large_turned_photo_is_read_elsewhere_and_outlined_upright(
     selectors, tmp_path, monkeypatch
 ):
@@ -161,7 +152,6 @@ def test_a_bad_click_is_refused_before_the_model_starts(selectors, photo, tmp_pa
         selector.select(photo, POINT)
 
 
-@pytest.mark.usefixtures("forked")
 def test_a_wrong_model_is_refused_each_time_until_it_is_mended(selectors, sam, photo, tmp_path):
     folder = tmp_path / "mine"
     tiny.vae().save_pretrained(folder)
@@ -183,7 +173,6 @@ def test_a_weight_that_is_missing_or_misshapen_is_not_made_up(sam, tmp_path, rep
         started(tmp_path / "mine")
 
 
-@pytest.mark.usefixtures("forked")
 def test_a_helper_that_is_killed_costs_no_click(selectors, photo):
     selector, victims = selectors(), []
 
@@ -198,7 +187,6 @@ def test_a_helper_that_is_killed_costs_no_click(selectors, photo):
     assert selector.select(photo, POINT) == expected
 
 
-@pytest.mark.usefixtures("forked")
 def test_the_helper_ends_at_unload_when_idle_and_at_shutdown(engines, sam, photo, monkeypatch):
     engine = engines(settings={"select_model": str(sam)})
     selector = engine.selector
@@ -222,7 +210,6 @@ def test_the_helper_ends_at_unload_when_idle_and_at_shutdown(engines, sam, photo
         selector.select(photo, POINT)
 
 
-@pytest.mark.usefixtures("forked")
 def test_an_unload_during_a_click_is_not_undone_by_that_click(selectors, photo):
     selector = selectors()
     with pytest.raises(StudioError, match="unloaded meanwhile"):
@@ -230,7 +217,6 @@ def test_an_unload_during_a_click_is_not_undone_by_that_click(selectors, photo):
     assert selector._helper is None
 
 
-@pytest.mark.usefixtures("forked")
 def test_clicks_beyond_the_limit_are_refused_at_once(selectors, photo):
     selector, go_on, arrivals = selectors(), threading.Event(), threading.Semaphore(0)
 
