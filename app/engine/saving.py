@@ -18,7 +18,7 @@ from app.errors import CannotWrite, StudioError
 from app.events import Saved
 from app.imaging import grid
 from app.imaging.metadata import Record, write_png
-from app.pipelines import picture_work, records
+from app.pipelines import grid_records, picture_work, records
 from app.planning import Plan
 from app.store import Store
 
@@ -58,8 +58,13 @@ class Saver:
             return None
         cell = self._pool.pixels(next(iter(files.values())))
         pixels = cell + min(grid.MOST_PIXELS, cell * len(wanted))
+        sweep = None
+        if self._public_name:
+            sweep = grid_records.record_of(job.batch, job.spec.loras, self._public_name)
         with self._draft(job, index) as draft:
-            thumbnail = self._pool.run(pixels, picture_work.finish_grid, layout, files, draft)
+            thumbnail = self._pool.run(
+                pixels, picture_work.finish_grid, layout, files, draft, sweep
+            )
             name = f"{job.batch.request.kind}-grid"
             return Saved(index, self._publish(job, index, None, name, thumbnail), None)
 

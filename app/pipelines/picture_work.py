@@ -63,14 +63,14 @@ def finish(
     return views.thumbnail(image)
 
 
-def finish_grid(layout: Grid, files: dict[int, Path], draft: Path) -> bytes:
+def finish_grid(layout: Grid, files: dict[int, Path], draft: Path, sweep: Record | None) -> bytes:
     """``files`` has those of its pictures that were made, by number.
 
-    It gets the settings of the first, so that History finds it with them.
+    It gets the settings of the first, so that History finds it with them, and ``sweep``.
     """
     record = None
     with contextlib.suppress(BadInput):  # they were saved without any
-        record = read_record(files[min(files)]) | {"grid": True}
+        record = read_record(files[min(files)]) | {"grid": True, "sweep": sweep}
     cells = {place: files[number] for place, number in layout.cells.items() if number in files}
     image = grid(layout.columns, layout.rows, cells)
     write_draft(image, draft, record)

@@ -1,0 +1,42 @@
+import json
+
+import pytest
+
+from app.batches import Batch, Sweep
+from app.errors import BadInput
+from app.pipelines import grid_records
+from app.requests import InpaintRequest, Lora
+from tests import jobs
+
+STYLE = Lora(source="styles/ink.safetensors", weight=0.5)
+
+
+def recorded():
+    request = jobs.inpaint(prompts=("a cat", "a dog <lora:fur:0.7>"), count=2, seed=40)
+    texts = "whole=on,off", "size=64x64, 128x64"
+    batch = Batch(request, sweeps=tuple(Sweep.parse(InpaintRequest, text) for text in texts))
+    loras = (STYLE,), (STYLE, Lora(source="animals/fur.safetensors", weight=0.7))
+    sweep = grid_records.record_of(batch, loras, str)
+    # The first picture failed, so the grid has the settings of a later one.
+    return batch, json.loads(json.dumps({"pipeline": "inpaint", "seed": 41, "sweep": sweep}))
+
+
+def test_a_grid_restores_every_cell():
+    batch, record = recorded()
+    restored = grid_records.batch_of(record)
+    assert (restored.sweeps, restored.pictures) == (batch.sweeps, 16)
+    assert restored.request.prompts == batch.request.prompts
+    assert (restored.request.seed, restored.request.loras) == (40, (STYLE,))
+
+
+def test_a_grid_of_the_last_release_has_no_sweep():
+    assert grid_records.batch_of({"pipeline": "flux", "grid": True}) is None
+
+
+@pytest.mark.parametrize("key", ["settings", "prompts", "loras", "count", "seed"])
+@pytest.mark.parametrize("value", [[7], {"name": "x"}, [{"name": "model", "values": 3}]])
+def test_a_damaged_sweep_is_refused(key, value):
+    _, record = recorded()
+    record["sweep"][key] = value
+    with pytest.raises(BadInput):
+        grid_records.batch_of(record)
