@@ -46,7 +46,11 @@ class Forecasts:
 
     def conditions(self, poll: Poll) -> Part:
         """A page asks when it opens, and again whenever the machine changes."""
-        machine = self._changes, repr(self._studio.engine.hardware)
+        engine = self._studio.engine
+        loaded = tuple(each for each in list(engine.fleet.deployments) if each.usable)
+        # A job takes what is loaded if that serves, and each one corrects the estimates.
+        jobs = loaded, id(engine.last_done), engine.fleet.measurements.running
+        machine = self._changes, repr(engine.hardware), jobs
         return live.signal(self._conditions, (machine, self._forecasts.of(poll.session)))
 
     def renew_on(self, trigger: Any) -> None:
@@ -82,7 +86,8 @@ class Forecasts:
         engine = self._studio.engine
         try:
             subject = subject_of(self._studio, question, is_owner(request))
-            return engine.planner(subject, engine.hardware_for(rendering, subject)).plan()
+            hardware = engine.hardware_for(rendering, subject)
+            return engine.fleet.forecast(subject.selection, subject.stack, subject.work, hardware)
         except StudioError as cause:
             return without_secrets(str(cause))
 

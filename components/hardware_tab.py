@@ -6,12 +6,13 @@ from typing import Any
 import gradio as gr
 
 from app.engine import profiles
+from app.engine.engine import require_owner
 from app.engine.resolve import Resolved
 from app.errors import StudioError, without_secrets
 from app.planning import LINKS, PRESETS, Planner, named_host
 from app.planning.strategies import STRATEGIES
 from app.settings import Hardware, save_hardware
-from components import hardware_form, plan_question
+from components import hardware_check, hardware_form, plan_question
 from components.plan_html import job_text, plan_html, refusal_html
 from components.studio import PRIVATE, Form, Studio, is_owner, on, visitor_of
 
@@ -44,7 +45,9 @@ class HardwareTab:
         # Cleared in the browser, so that no late answer can wipe a newer line.
         gr.on([tab.select, *changes], None, None, line, js="() => ''", **PRIVATE)
         sent = gr.State()
-        self.applied = on([self.apply.click], self._apply, form, [line, sent])
+        self.applied = on(
+            [self.apply.click], self._apply, form | {"question": question}, [line, sent]
+        )
         on([self.applied.then], _cleared_if_changed, form | {"sent": sent}, line)
 
     def _hardware(self, values: Form) -> Hardware:
@@ -58,8 +61,11 @@ class HardwareTab:
         return updates | {self.apply: gr.update(value=label, interactive=owner)}
 
     def _apply(self, values: Form, request: gr.Request) -> tuple[str, Form]:
+        question = values.pop("question")
         try:
+            require_owner(visitor_of(request), "change the hardware settings")
             hardware = self._hardware(values)
+            hardware_check.check(self._studio, hardware, question)
             self._studio.engine.set_hardware(hardware, visitor_of(request))
         except StudioError as error:
             return refusal_html(f"Nothing was changed. {without_secrets(str(error))}"), values
@@ -116,6 +122,7 @@ def _cards_field() -> Any:
         label="Plan for",
         allow_custom_value=True,
         elem_id="hardware-assume",
+        elem_classes="takes-typed",
         info="Or type cards, such as 4090,3060 or 2x24GiB.",
         min_width=280,
         scale=2,

@@ -1,6 +1,7 @@
 """``serve``: starts the engine and the page, and ends both."""
 
 import contextlib
+import functools
 import gc
 import os
 import sys
@@ -13,7 +14,8 @@ from app.engine import Engine, hosts, processes
 from app.engine.status import Watcher
 from app.errors import BadInput
 from app.planning import Host
-from app.settings import Settings, restore_hardware
+from app.planning.strategies import check_strategy
+from app.settings import Hardware, Settings, restore_hardware
 from app.store import Store
 from app.units import MIB
 from components import access
@@ -33,6 +35,10 @@ def serve(settings: Settings) -> int:
 
 def _warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+def _check_hardware(host: Host, hardware: Hardware) -> None:
+    check_strategy(hardware, len(host.selected(hardware).cards))
 
 
 def _favour_quick_answers() -> None:
@@ -77,7 +83,7 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
         if host.backend == "vgpu" and "strategy" not in settings.given:
             # They are there to show sharding, and `auto` would keep a toy model on one of them.
             settings = replace(settings, hardware=replace(settings.hardware, strategy="stages"))
-        settings = restore_hardware(settings, host.selected, _warn)
+        settings = restore_hardware(settings, functools.partial(_check_hardware, host), _warn)
         store = Store.open(settings.data_dir)
         for notice in store.notices:
             _warn(notice)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from cachetools import TTLCache
 
-from app.checkpoints import Part, Stack, resolve
+from app.checkpoints import Part, Selection, Stack, resolve
 from app.checkpoints.download import missing_files
 from app.engine import card_sharing, hosts, plans, profiles, workloads
 from app.engine.deployment import Deployment
@@ -103,9 +103,9 @@ class Fleet:
         """
         hardware, measurements = job.hardware, self.measurements
         selection = job.needs.selection
-        self._recent[job.visitor, selection] = work
-        recent = (latest for key, latest in list(self._recent.items()) if key[1] == selection)
-        peak = workloads.covering([work, *rivals, *recent])
+        with self._changed:
+            self._recent[job.visitor, selection] = work
+        peak = self._peak(selection, [work, *rivals])
         job.emit(Progress("Planning"))
         stack = self._stack(job)
         if measurements.are_missing(hardware) and measurements.decide_the_plan(hardware):
@@ -132,6 +132,26 @@ class Fleet:
                     measurements.time_collectives(cards, hardware, job.emit, unwanted)
                 else:
                     return Placed(self._load(job, stack, planner.host, plan, unwanted), plan, work)
+
+    def forecast(
+        self, selection: Selection, stack: Stack, work: Workload, hardware: Hardware
+    ) -> Plan:
+        """What ``place`` would choose for a job now. Raises DoesNotFit."""
+        peak, measurements = self._peak(selection, [work]), self.measurements
+        if found := self._reusable(stack, work, peak, hardware):
+            return found[1]
+        planner = self.planner(stack, work, hardware)
+        plan = planner.plan()
+        if peak != work:
+            plan = _for_both(planner, plan, self.planner(stack, peak, hardware))
+        is_unmeasured = measurements.running or measurements.are_missing(hardware)
+        may_change = is_unmeasured and measurements.decide_the_plan(hardware)
+        if hardware.strategy == "auto" and (
+            may_change or measurements.untimed_group(plan, hardware)
+        ):
+            note = "The job measures the GPUs first, and then chooses its strategy."
+            return replace(plan, strategy="auto", notes=(note, *plan.notes))
+        return plan
 
     def note_steps(self, placed: Placed, step_seconds: Sequence[float]) -> None:
         """Of a picture that had its group to itself."""
@@ -184,27 +204,45 @@ class Fleet:
             job.emit(Notice(text))
         return stack
 
+    def _peak(self, selection: Selection, works: Sequence[Workload]) -> Workload:
+        with self._changed:
+            recent = [latest for key, latest in self._recent.items() if key[1] == selection]
+        return workloads.covering([*works, *recent])
+
     def _reuse(self, job: Job, stack: Stack, work: Workload, peak: Workload) -> Placed | None:
+        own = job.placed.deployment if job.placed else None
+        if not (found := self._reusable(stack, work, peak, job.hardware, own)):
+            return None
+        loaded, plan, host = found
+        self._make_room(job, stack, plan, never, keep=loaded)
+        loaded.selection = job.needs.selection
+        loaded.expect(plan, host)
+        self._share_cards()
+        job.attempt = plan
+        return Placed(loaded, plan, work)
+
+    def _reusable(
+        self,
+        stack: Stack,
+        work: Workload,
+        peak: Workload,
+        hardware: Hardware,
+        own: Deployment | None = None,
+    ) -> tuple[Deployment, Plan, Host] | None:
+        """``own`` has drawn the job's earlier pictures."""
         for loaded in list(self.deployments):
-            if not (
-                loaded.usable and loaded.hardware == job.hardware and loaded.stack.covers(stack)
-            ):
+            if not (loaded.usable and loaded.hardware == hardware and loaded.stack.covers(stack)):
                 continue
-            planner = self.planner(loaded.stack, work, job.hardware)
+            planner = self.planner(loaded.stack, work, hardware)
             plan, fresh = planner.refit(loaded.plan), plans.outcome(planner)
             if not (isinstance(fresh, Plan) and _gives_the_same(plan, fresh)):
                 continue
             if (
-                (job.placed and job.placed.deployment is loaded)
-                or serves_as_well(plan, fresh, job.hardware.prefer)
+                loaded is own
+                or serves_as_well(plan, fresh, hardware.prefer)
                 or (peak != work and self._is_needed(loaded, peak, fresh))
             ):
-                self._make_room(job, stack, plan, never, keep=loaded)
-                loaded.selection = job.needs.selection
-                loaded.expect(plan, planner.host)
-                self._share_cards()
-                job.attempt = plan
-                return Placed(loaded, plan, work)
+                return loaded, plan, planner.host
         return None
 
     def _is_needed(self, loaded: Deployment, peak: Workload, fresh: Plan) -> bool:

@@ -61,10 +61,19 @@ class Strategy(ABC):
             "auto or stages."
         )
 
-    def obstacle(self, stack: Stack, hardware: Hardware, cards: int) -> str | None:
-        """Why it cannot run this model with these settings, if it cannot."""
+    def conflict(self, hardware: Hardware, cards: int) -> str | None:
+        """Why it cannot keep to these settings, whatever the model."""
+        return self._too_few(cards) or (self.refusal("pin") if hardware.pin else None)
+
+    def _too_few(self, cards: int) -> str | None:
         if cards < self.least_cards:
             return f"The {self.name} strategy needs at least two GPUs. Use auto or stages."
+        return None
+
+    def obstacle(self, stack: Stack, hardware: Hardware, cards: int) -> str | None:
+        """Why it cannot run this model with these settings, if it cannot."""
+        if reason := self._too_few(cards):
+            return reason
         used: dict[Feature, object] = {
             "fp8": hardware.fp8,
             "compile": hardware.compile,
