@@ -9,6 +9,7 @@ from typing import Any
 
 import gradio as gr
 
+from app.batches import Batch
 from app.batches.sources import masks_among
 from app.batches.sweeps import MOST_SWEEPS, sweepable, title_of
 from app.engine.wording import counted
@@ -19,7 +20,7 @@ from components.fields import Fields
 from components.pictures import parsed
 from components.stored_pictures import StoredFile
 from components.studio import PRIVATE, Form, Studio, error, explained, on, visitor_of
-from components.widgets import fold, hidden, holds_generate, in_browser
+from components.widgets import fold, holds_generate, in_browser, script, widget
 
 _MOST_FILES = 5000  # their names travel with the form
 _SWEEPS = [(f"sweep_{index}", f"sweep_{index}_values") for index in range(MOST_SWEEPS)]
@@ -27,6 +28,10 @@ NO_BATCH: Form = {
     **{"count": 1, "prompt_list": False, "files": "[]", "masks": "[]"},
     **{key: "" for keys in _SWEEPS for key in keys},
 }
+
+
+class _Listed(StoredFile):
+    aside: bool = False  # a single picture has taken the batch's place
 
 
 def lay_out(
@@ -46,6 +51,9 @@ def lay_out(
         form["files_use"] = gr.Radio(
             choices, value=choices[0][1], label="Use each file as", visible=len(uses) > 1
         )
+        for key in uses.keys() & form.keys():  # a picture that is put in a box is meant to be used
+            aside = script("batch-files", "setAside", key)
+            in_browser([form[key].upload], aside, [form["files_use"], form["files"]], form["files"])
         settings = [("None", ""), *((_capital(title_of(name)), name) for name in sweepable(task))]
         for (name, values), side in zip(_SWEEPS, ("across", "down"), strict=True):
             with gr.Row():
@@ -66,14 +74,48 @@ def announce(form: Form, notice: Any, clear: Any) -> None:
     def show(values: Form, request: gr.Request) -> str:
         return f'<p class="notice">{escape(text)}</p>' if (text := _summary(values)) else ""
 
-    changes = [widget.change for widget in watched.values()]
+    changes = [each.change for each in watched.values()]
     on(changes, show, watched, notice, trigger_mode="always_last")
     blank = json.dumps([NO_BATCH[key] for key in watched])
     in_browser([clear.click], f"() => {blank}", None, list(watched.values()))
 
 
 def files_in(values: Form, key: str) -> list[StoredFile]:
-    return parsed(list[StoredFile], values.get(key, "[]"), "A file of the batch")
+    """Those that a job would get."""
+    return [file for file in _listed(values, key) if not file.aside]
+
+
+def files_of(form: Form) -> Form:
+    """The part of a form that ``set_aside`` reads and changes."""
+    return {key: form[key] for key in ("files", "masks", "files_use") if key in form}
+
+
+def set_aside(values: Form, box: str) -> Form:
+    """The values that keep a batch's files from taking the place of a picture that was sent."""
+    if values["files_use"] != box:
+        return {}
+    keys = [key for key in ("files", "masks") if files_in(values, key)]
+    if keys:
+        gr.Info("The batch's files are set aside for this picture. Batch has them, to use again.")
+    aside = {"aside": True}
+    return {key: _value([f.model_copy(update=aside) for f in _listed(values, key)]) for key in keys}
+
+
+def shown(batch: Batch) -> Form:
+    """The values that show its prompts, its count and its sweeps."""
+    prompts = batch.request.prompts
+    values: Form = {"prompt": "\n".join(prompts), "prompt_list": len(prompts) > 1}
+    for (name, listed), sweep in zip(_SWEEPS, batch.sweeps, strict=False):
+        values |= {name: sweep.name, listed: ", ".join(map(str, sweep.values))}
+    return values | {"count": batch.request.count}
+
+
+def _listed(values: Form, key: str) -> list[_Listed]:
+    return parsed(list[_Listed], values.get(key, "[]"), "A file of the batch")
+
+
+def _value(files: Sequence[StoredFile]) -> str:
+    return json.dumps([file.model_dump(exclude_defaults=True) for file in files])
 
 
 def sweeps_of(values: Form) -> list[str]:
@@ -86,18 +128,17 @@ def sweeps_of(values: Form) -> list[str]:
 def _files(studio: Studio, task: type[Request], form: Form, key: str, what: str) -> None:
     def add(paths: list[str] | None, value: str, request: gr.Request) -> str:
         with explained():
-            before = files_in({key: value}, key)
+            before = _listed({key: value}, key)
             if len(before) + len(paths or ()) > _MOST_FILES:
                 raise error(f"A batch takes {_MOST_FILES:,} files at most. Add fewer.")
             added = [studio.pictures.add_file(visitor_of(request), Path(p)) for p in paths or ()]
-        files = _joined(before, added, all_are_masks=key == "masks")
-        return json.dumps([file.model_dump() for file in files])
+        return _value(_joined(before, added, all_are_masks=key == "masks"))
 
-    form[key] = hidden([])
     make = functools.partial(gr.UploadButton, size="sm", min_width=110)
     with gr.Row(elem_id=f"{task.kind}-{key}"):
         several = make(f"Add {what}", file_count="multiple")
         folder = make(f"Add a folder of {what}", file_count="directory")
+    form[key] = widget("batch-files", f"{task.kind}-{key}-list", [], what=what)
     for upload in (several, folder):
         inputs = [upload, form[key]]
         holds_generate(upload.upload(add, inputs, form[key], trigger_mode="always_last", **PRIVATE))

@@ -11,7 +11,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from app.checkpoints import Stack
-from app.errors import BadInput, StudioError, without_secrets
+from app.errors import BadInput
 from app.imaging import painting
 from app.imaging.painting import MaskFile, Painting, Stroke
 from app.imaging.views import SCREEN_SIDE
@@ -66,25 +66,17 @@ def mask_file(studio: Studio, visitor: str, canvas: Canvas) -> Path | None:
     return target
 
 
-def overlay_update(
-    studio: Studio, visitor: str, value: str, fields: Values, stack: Stack, note: str
-) -> Any:
+def overlay_answer(
+    studio: Studio, visitor: str, value: str, fields: Values, stack: Stack
+) -> dict[str, Any]:
     """What a job with these other ``fields`` would repaint, and what its model would see."""
-    answer: dict[str, Any] = {}
-    try:
-        if (canvas := Canvas.of(value)).picture:
-            answer = _overlay(studio, visitor, canvas, fields, stack)
-    except StudioError as error:
-        return refusal_update(value, error)
-    return gr.update(answer=json.dumps({"value": value, "note": note, **answer}))
+    canvas = Canvas.of(value)
+    return _overlay(studio, visitor, canvas, fields, stack) if canvas.picture else {}
 
 
-def unused_update(value: str, note: str) -> Any:
-    return gr.update(answer=json.dumps({"value": value, "note": note, "isUnused": True}))
-
-
-def refusal_update(value: str, error: StudioError) -> Any:
-    return gr.update(answer=json.dumps({"value": value, "error": without_secrets(str(error))}))
+def answer_update(value: str, settings: list[Any], answer: dict[str, Any]) -> Any:
+    """The canvas holds ``value`` and ``settings`` against its own, to tell a stale answer."""
+    return gr.update(answer=json.dumps({"value": value, "settings": settings, **answer}))
 
 
 def _overlay(

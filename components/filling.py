@@ -11,9 +11,9 @@ import gradio as gr
 
 from app.engine.loras import MOST_LORAS
 from app.imaging.metadata import Record, read_record
-from app.pipelines import records, restoring
+from app.pipelines import grid_records, records, restoring
 from app.requests import Request
-from components import restored_settings
+from components import batch_fold, restored_settings
 from components.actions import action_of
 from components.queue_view import Updates
 from components.studio import PRIVATE, Form, Studio, error, explained, is_owner, named, visitor_of
@@ -27,25 +27,27 @@ class Filler:
         self._studio, self._tabs = studio, tabs
         self.switches = [switch, task]
         self._inputs = [widget for tab in tabs.values() for widget in tab.inputs.values()]
+        self._batches = [w for tab in tabs.values() for w in batch_fold.files_of(tab.form).values()]
+        self._sent_to = [*self.switches, *self._inputs, *self._batches]
 
     def switch_to(self, task: str) -> Updates:
         return dict(zip(self.switches, (gr.Tabs(selected=task), task), strict=True))
 
     def send_from(self, viewer: Any) -> None:
-        def send(event: gr.EventData, request: gr.Request) -> Updates:
+        def send(data: dict[Any, Any], event: gr.EventData, request: gr.Request) -> Updates:
             task, name = action_of(event)
             with explained():
                 path = self._studio.engine.store.history.path(visitor_of(request), name)
-            return self._sent(path, task, request)
+            return self._sent(path, task, data, request)
 
-        sent = viewer.click(send, None, [*self.switches, *self._inputs], **PRIVATE)
+        sent = viewer.click(send, set(self._batches), self._sent_to, **PRIVATE)
         holds_generate(sent, shows_canvas=True)
 
     def send_on(self, button: Any, chosen: Any, task: str) -> None:
-        def send(path: Path | None, request: gr.Request) -> Updates:
-            return self._sent(path, task, request)
+        def send(data: dict[Any, Any], request: gr.Request) -> Updates:
+            return self._sent(data[chosen], task, data, request)
 
-        sent = button.click(send, chosen, [*self.switches, *self._inputs], **PRIVATE)
+        sent = button.click(send, {chosen, *self._batches}, self._sent_to, **PRIVATE)
         holds_generate(sent, shows_canvas=True)
 
     def restore_on(self, trigger: Any, source: Any, notice: Any) -> None:
@@ -62,11 +64,15 @@ class Filler:
         restored = trigger(restore, {source, *self._inputs}, outputs, **PRIVATE)
         holds_generate(restored, shows_canvas=True)
 
-    def _sent(self, path: Path | None, task: str, request: gr.Request) -> Updates:
+    def _sent(
+        self, path: Path | None, task: str, data: dict[Any, Any], request: gr.Request
+    ) -> Updates:
         if path is None or (tab := self._tabs.get(task)) is None:
             raise error("Choose a picture first.")
         with explained():
-            return tab.updates(tab.take(path, visitor_of(request))) | self.switch_to(task)
+            values = tab.take(path, visitor_of(request))
+            values |= batch_fold.set_aside(named(tab.form, data), next(iter(tab.batch_uses)))
+        return tab.updates(values) | self.switch_to(task)
 
     def _restored(
         self, path: Path, data: dict[Any, Any], caller: gr.Request
@@ -81,9 +87,12 @@ class Filler:
         digests = {} if restored.tool else records.input_digests(record, request)
         find_input = functools.partial(engine.store.inputs.find, visitor)
         inputs = {slot: find_input(digest) for slot, digest in digests.items() if digest}
+        sweep = grid_records.batch_of(record)
+        request = sweep.request if sweep else request
         values = tab.restore(request, inputs, visitor, named(tab.inputs, data))
+        values |= batch_fold.shown(sweep) if sweep else {}
         values |= self._servers_settings(record, request, is_owner(caller))
-        gr.Info(_restored_text(sum(map(bool, inputs.values())), len(digests)))
+        gr.Info(_restored_text(record, sum(map(bool, inputs.values())), len(digests)))
         return restored, tab.updates(values) | self.switch_to(tab.kind)
 
     def _servers_settings(self, record: Record, request: Request, owner: bool) -> Form:
@@ -94,10 +103,16 @@ class Filler:
         return restored_settings.value_of(rendering) | parts
 
 
-def _restored_text(stored: int, used: int) -> str:
+def _restored_text(record: Record, stored: int, used: int) -> str:
+    start, end = "Settings restored", ""
+    if record.get("sweep"):
+        start = "Settings and sweep restored"
+    elif record.get("grid"):
+        start = "Only the settings of the grid's first picture are restored"
+        end = " This older grid does not record its sweep, so set that under Batch."
     if stored < used:
-        return "Settings restored. Its input pictures are not all stored here, so add them again."
-    return f"Settings restored{', with its input pictures' * bool(used)}."
+        return f"{start}. Its input pictures are not all stored here, so add them again.{end}"
+    return f"{start}{', with its input pictures' * bool(used)}.{end}"
 
 
 def _restored_html(restored: restoring.Restored) -> str:

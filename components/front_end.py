@@ -15,9 +15,11 @@ def load_tree_script() -> None:
     """assets/page/gradio-tree.js must run before Gradio's script, and ``head`` comes after it."""
     folder = Path(routes.STATIC_TEMPLATE_LIB) / "frontend"
     (core,) = folder.glob("assets/core-*.js")
+    (status,) = folder.glob("assets/statustracker-*.js")
     script = (
         f'{_ENTRY}>import {{ AppTree }} from "./assets/{core.name}"; '
-        f'import {{ adopt }} from "./{PREFIX}page/gradio-tree.js"; adopt(AppTree);</script>'
+        f'import {{ adopt }} from "./{PREFIX}page/gradio-tree.js"; '
+        f'import "./assets/{status.name}"; adopt(AppTree);</script>'
     )
     page = (folder / "index.html").read_text("utf-8").replace(_ENTRY, script + _ENTRY, 1)
     # Gradio's page for a share link would load another copy of its script, from another server.

@@ -8,26 +8,20 @@ import gradio as gr
 
 from app import emphasis
 from app.batches.sources import masks_among
-from app.errors import StudioError
+from app.errors import StudioError, without_secrets
 from app.requests import InpaintRequest
 from components import examples
 from components.batch_fold import files_in
-from components.canvas import (
-    Canvas,
-    canvas_widget,
-    mask_file,
-    overlay_update,
-    refusal_update,
-    unused_update,
-)
+from components.canvas import Canvas, answer_update, canvas_widget, mask_file, overlay_answer
 from components.results import Before, Results
 from components.studio import Form, on, visitor_of
 from components.task_tab import Inputs, TaskTab, Updates
-from components.widgets import fold
+from components.widgets import fold, in_browser, script
 
 _PAINTED_FEATHER = 8  # a brush leaves a hard edge; the demo's pictures are too small for it
 _BATCH = ("files", "masks")
 _SHAPING = ("grow", "feather", "whole", "context", "size")  # with the canvas, they give the region
+_SETTINGS = ("model", "base", *_SHAPING)
 
 
 class InpaintTab(TaskTab):
@@ -98,7 +92,9 @@ class InpaintTab(TaskTab):
         return Results(self._studio, self.kind, _before, hasCanvas=True)
 
     def _wire(self) -> None:
-        inputs = {key: self.form[key] for key in ("canvas", "model", "base", *_BATCH, *_SHAPING)}
+        settings = [self.form[key] for key in _SETTINGS]
+        in_browser([widget.change for widget in settings], script("canvas", "shapedBy"), settings)
+        inputs = {key: self.form[key] for key in ("canvas", *_BATCH, *_SETTINGS)}
         changes = [widget.change for widget in inputs.values()]
         on(changes, self._overlay, inputs, self.form["canvas"], trigger_mode="always_last")
         strength = self.fields["strength"]
@@ -109,17 +105,24 @@ class InpaintTab(TaskTab):
         on([self.fields["remove"].input], advise, self.sizing, strength, trigger_mode="always_last")
 
     def _overlay(self, values: Form, request: gr.Request) -> Any:
-        canvas = values["canvas"]
         try:
-            stack = self._chosen(values, request).stack
-            files, masks = ([Path(f.name) for f in files_in(values, key)] for key in _BATCH)
+            answer = self._overlay_answer(values, request)
         except StudioError as error:
-            return refusal_update(canvas, error)
+            answer = {"error": without_secrets(str(error))}
+        return answer_update(values["canvas"], [values[key] for key in _SETTINGS], answer)
+
+    def _overlay_answer(self, values: Form, request: gr.Request) -> dict[str, Any]:
+        stack = self._chosen(values, request).stack
+        files, masks = ([Path(f.name) for f in files_in(values, key)] for key in _BATCH)
         if masks or masks_among(files):
-            return unused_update(canvas, "The batch has its own masks, so this one is not used.")
+            return {
+                "note": "The batch has its own masks, so this one is not used.",
+                "isUnused": True,
+            }
         note = "The batch's files take this picture's place, each with this mask." if files else ""
         fields = self.fields.read({key: values[key] for key in _SHAPING})
-        return overlay_update(self._studio, visitor_of(request), canvas, fields, stack, note)
+        answer = overlay_answer(self._studio, visitor_of(request), values["canvas"], fields, stack)
+        return answer | {"note": note}
 
     def _advice(self, values: Form, request: gr.Request) -> Updates:
         return self._as_advised(self._chosen(values, request, remove=values["remove"]))

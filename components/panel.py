@@ -1,17 +1,15 @@
 """The GPU cards and the placement map, as HTML."""
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from html import escape
 
-from app.engine.status import HISTORY_SECONDS, GpuStatus, Loaded, Status
+from app.engine.status import HISTORY_SECONDS, GpuStatus, Status
 from app.engine.wording import counted
 from app.events import Done
 from app.planning import Card, Plan
 from app.planning.plan import GpuForecast
-from app.planning.strategies import STRATEGIES
-from app.protocol import Cell
 from app.units import memory_text, seconds_text, transfer_text
+from components.placement_map import GPU_COLOURS, map_html
 
 _NAMES = {
     "controlnet": "ControlNet",
@@ -26,15 +24,15 @@ _NAMES = {
     "cached": "Cache, free for the next picture",
     "other": "Other programs and driver",
 }
-_GPU_COLOURS = 8
 
 
-def panel_html(status: Status, forecast: Plan | str | None) -> str:
+def panel_html(
+    status: Status, forecast: Plan | str | None, selected: Collection[int] | None = None
+) -> str:
+    """``selected`` has the cards that jobs may use, unless that is all of them."""
     planned = {gpu.index: gpu for gpu in forecast.gpus} if isinstance(forecast, Plan) else {}
-    busy = status.last_done.busy_seconds if status.last_done else {}
     cards = "".join(
-        _card(gpu, planned.get(gpu.card.index), busy.get(gpu.card.index, 0), status.last_done)
-        for gpu in status.gpus
+        _card(gpu, planned.get(gpu.card.index), status.last_done, selected) for gpu in status.gpus
     )
     shown = {name for gpu in status.gpus for name in gpu.component_bytes}
     shown |= {name for plan in planned.values() for name in plan.component_bytes}
@@ -47,14 +45,18 @@ def panel_html(status: Status, forecast: Plan | str | None) -> str:
         if name in shown
     )
     maps = (
-        "".join(map(_map, status.loaded))
+        "".join(map(map_html, status.loaded))
         or '<p class="hint">Nothing is loaded. The first job loads its model.</p>'
     )
     jobs = f'<span class="hint">{counted(status.jobs, "job")}</span>' if status.jobs else ""
+    notes = forecast.notes if isinstance(forecast, Plan) else ()
+    notices = "".join(f'<p class="notice">{escape(note)}</p>' for note in notes)
+    # What may grow long comes after the map, which so stays in view.
     return (
-        f'<div class="panel">{_verdict(forecast)}<div class="gpus">{cards}</div>'
-        f'<div class="legend">{legend}</div><div class="details">'
-        f"<h2>Placement{jobs}</h2>{maps}{_last_job(status.last_done)}</div></div>"
+        f'<div class="panel">{_verdict(forecast, len(notes))}<div class="gpus">{cards}</div>'
+        f'<div class="details"><h2>Placement{jobs}</h2>{maps}</div><div>{notices}</div>'
+        f'<div class="legend">{legend}</div>'
+        f'<div class="details">{_last_job(status.last_done)}</div></div>'
     )
 
 
@@ -88,7 +90,7 @@ def _forecast_text(gpu: GpuForecast) -> str:
 
 
 def _card(
-    gpu: GpuStatus, planned: GpuForecast | None, busy_seconds: float, last: Done | None
+    gpu: GpuStatus, planned: GpuForecast | None, last: Done | None, selected: Collection[int] | None
 ) -> str:
     card, reading = gpu.card, gpu.reading
     parts = [
@@ -107,6 +109,7 @@ def _card(
         if value is not None
     ]
     if last and last.seconds:
+        busy_seconds = last.busy_seconds.get(card.index, 0)
         readings.append(f"last job: busy {min(1, busy_seconds / last.seconds):.0%}")
     model = card.name.removeprefix("NVIDIA ").removeprefix("GeForce ")
     amounts = {
@@ -116,11 +119,13 @@ def _card(
     }
     figures = "".join(f"<span>{memory_text(n)} {name}</span>" for name, n in amounts.items())
     title = " · ".join([*([_forecast_text(planned)] if planned else []), *readings])
+    is_off = selected is not None and card.index not in selected
+    mark = '<em title="Choose it in the Hardware tab">not selected</em>' if is_off else ""
     return (
-        f'<section class="gpu" data-gpu="{card.index}" data-used="{gpu.used_bytes}" '
-        f'title="{title}">'
-        f'<header><i class="cell on-{card.index % _GPU_COLOURS}">{card.index}</i>'
-        f'<b title="{escape(card.name)}">{escape(model)}</b>{_line(gpu)}</header>'
+        f'<section class="gpu{" off" * is_off}" data-gpu="{card.index}" '
+        f'data-used="{gpu.used_bytes}" title="{title}">'
+        f'<header><i class="cell on-{card.index % GPU_COLOURS}">{card.index}</i>'
+        f'<b title="{escape(card.name)}">{escape(model)}</b>{mark or _line(gpu)}</header>'
         f"{_bar(parts, card.total_bytes, 'live')}"
         f'<div class="figures">{figures}</div>'
         f"{forecast_html(planned, card) if planned else ''}"
@@ -130,75 +135,26 @@ def _card(
 
 def _line(gpu: GpuStatus) -> str:
     history, total = gpu.history_bytes, gpu.card.total_bytes
-    start = HISTORY_SECONDS - len(history)
-    points = " ".join(
-        f"{start + x},{19 - 18 * min(1, used / total):.1f}" for x, used in enumerate(history)
-    )
+    # From the left edge at once, so that an idle panel does not change.
+    history = history[:1] * (HISTORY_SECONDS - len(history)) + history
+    points = " ".join(f"{x},{19 - 18 * min(1, used / total):.1f}" for x, used in enumerate(history))
     return (
         f'<svg viewBox="0 0 {HISTORY_SECONDS - 1} 20" preserveAspectRatio="none" role="img">'
         f'<title>Memory in the last minute</title><polyline points="{points}"/></svg>'
     )
 
 
-def _verdict(forecast: Plan | str | None) -> str:
+def _verdict(forecast: Plan | str | None, notes: int) -> str:
     """Its title says the same while the panel is folded."""
     if forecast is None:
         return "<div></div>"
     if isinstance(forecast, str):
         text = escape(forecast)
         return f'<div><div class="status failed verdict" title="{text}">{text}</div></div>'
-    notes = "".join(f'<p class="notice">{escape(note)}</p>' for note in forecast.notes)
+    more = f' <span class="hint">{counted(notes, "note")} below.</span>' if notes else ""
     return (
         '<div><div class="status done verdict" title="These settings fit.">These settings fit, '
-        f"with <b>{forecast.strategy}</b>.</div>{notes}</div>"
-    )
-
-
-def _map(loaded: Loaded) -> str:
-    plan, sections = loaded.plan, []
-    for number, group in enumerate(loaded.groups, 1):
-        for rank, cells in enumerate(group):
-            captions = [f"Copy {number} of {len(loaded.groups)}"] * (len(loaded.groups) > 1)
-            if plan.divided:
-                captions.append(f"slice {rank + 1} of {len(group)} of each block")
-            elif STRATEGIES[plan.strategy].splits_batch:
-                captions.append(("the unprompted half", "the prompted half")[rank])
-            caption = ", ".join(captions)
-            sections.append(
-                f'<p class="hint">{caption[:1].upper()}{caption[1:]}</p>{_rows(cells, plan)}'
-            )
-    state = plan.strategy if loaded.ready else "loading"
-    return (
-        f'<div class="map"><h3>{escape(loaded.title)}<span class="hint">{state}</span></h3>'
-        f"{''.join(sections)}{cuts_html(plan)}</div>"
-    )
-
-
-def _rows(cells: Sequence[Cell], plan: Plan) -> str:
-    cuts = {crossing.piece: transfer_text(crossing.size_bytes) for crossing in plan.crossings}
-    rows = []
-    for component, own in itertools.groupby(cells, lambda cell: cell.component):
-        drawn = ""
-        for cell in own:
-            if traffic := cuts.get(f"{component}.{cell.name.split(',')[0]}"):
-                drawn += (
-                    f'<em class="cut" title="{traffic} cross this cut in each step">{traffic}</em>'
-                )
-            drawn += _cell(cell)
-        rows.append(
-            f'<div class="map-row"><span>{_NAMES[component]}</span><div>{drawn}</div></div>'
-        )
-    return "".join(rows)
-
-
-def _cell(cell: Cell) -> str:
-    title = f"{escape(cell.name)}: {memory_text(cell.size_bytes)}"
-    if cell.card is None:
-        return f'<i class="cell" title="{title}, not loaded yet"></i>'
-    kind, where = (" streamed", "in host memory, streamed through") if cell.streamed else ("", "on")
-    return (
-        f'<i class="cell on-{cell.card % _GPU_COLOURS}{kind}" title="{title} {where} GPU '
-        f'{cell.card}">{cell.card}</i>'
+        f"with <b>{forecast.strategy}</b>.{more}</div></div>"
     )
 
 

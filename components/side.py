@@ -27,7 +27,8 @@ def lay_out(
     queue.render()
 
     def parts(poll: Poll) -> list[Part]:
-        html = panel_html(studio.watcher.status(), forecasts.answer_for(poll.session))
+        forecast, selected = forecasts.answer_for(poll.session), studio.engine.hardware.gpus
+        html = panel_html(studio.watcher.status(), forecast, selected)
         return [Part(panel, html), forecasts.conditions(poll)]
 
     def unloaded(request: gr.Request) -> None:

@@ -13,16 +13,21 @@ from components.picture_routes import PREFIX
 
 def widget(module: str, elem_id: str, value: Any = None, **settings: Any) -> Any:
     """The module's ``mount`` gets ``settings``. ``answer`` is a second prop, for the server."""
-    arguments = f"{{ element, props, trigger, watch }}, {json.dumps(settings)}"
     return gr.HTML(
         json.dumps(value),
         html_template="",  # so that Gradio never draws over the module's work
-        js_on_load=f"{_imported(module)}.then((module) => module.mount({arguments}));",
+        js_on_load=mounted(module, **settings),
         apply_default_css=False,
         elem_id=elem_id,
         elem_classes="widget",
         answer="null",
     )
+
+
+def mounted(module: str, **settings: Any) -> str:
+    """For a gr.HTML's ``js_on_load``."""
+    arguments = f"{{ element, props, trigger, watch }}, {json.dumps(settings)}"
+    return f"{_imported(module)}.then((module) => module.mount({arguments}));"
 
 
 def script(module: str, function: str, *first: Any) -> str:

@@ -27,7 +27,7 @@ export class Toolbar {
     this.invert = toolButton("Invert", () => canvas.toggleInvert(), { key: "I" });
     this.clear = toolButton("Clear", () => canvas.clear(), { hint: "Clear the mask" });
     this.hide = toolButton("Hide", () => canvas.toggleMask(), { hint: "Hide the mask", key: "M" });
-    this.remove = toolButton("Remove the picture", () => canvas.removePicture(), { image: "close" });
+    this.remove = toolButton("Remove the picture", () => canvas.setPicture(null), { image: "close" });
     const open = toolButton("Open a picture", () => pictures.choose(), { image: "picture" });
     const file = toolButton("Mask file", () => masks.choose(), { hint: "Add a mask from a file" });
     const group = (...parts) => make("div", { class: "group" }, ...parts);
@@ -47,7 +47,7 @@ export class Toolbar {
 
   show() {
     const { painting, undone, tool, size, element } = this.canvas;
-    const { picture, strokes } = painting;
+    const { picture } = painting;
     for (const [name, button] of this.tools) {
       setPressed(button, name === tool);
       button.disabled = !picture;
@@ -56,9 +56,9 @@ export class Toolbar {
     this.size.value = Math.log2(size);
     this.sizeText.textContent = `${size} px`;
     this.size.disabled = this.remove.disabled = this.hide.disabled = !picture;
-    this.undo.disabled = !strokes.length;
+    this.undo.disabled = !this.canvas.canUndo;
     this.redo.disabled = !undone.length;
-    this.clear.disabled = !this.canvas.hasStrokes;
+    this.clear.disabled = !this.canvas.hasMask;
     setPressed(this.invert, painting.invert);
     setPressed(this.hide, element.classList.contains("unmasked"));
   }

@@ -1,7 +1,8 @@
 // The inpainting canvas. Its value is the picture with its strokes, and `answer` is the server's mask.
 
 import { Toolbar } from "./canvas-toolbar.js";
-import { follow, icon, make } from "./dom.js";
+import { follow, icon, make, reveal } from "./dom.js";
+import { EarlierPaintings } from "./earlier-paintings.js";
 import { MaskLayer } from "./mask-layer.js";
 import { ObjectTool } from "./object-tool.js";
 import { Outpaint } from "./outpaint.js";
@@ -10,15 +11,26 @@ import { beginStroke } from "./strokes.js";
 import { InputImage, Viewport } from "./viewport.js";
 
 const BLANK = { picture: null, strokes: [], invert: false, outpaint: [0, 0, 0, 0] };
+const PUT_ASIDE = "The last mask went with its picture. Undo brings both back.";
 const MOST_LENGTH = 700_000; // of its value, which travels with each job and is kept in the browser
 
+let mounted = null;
+
 export function mount(gradio, settings) {
-  new Canvas(gradio, settings);
+  mounted = new Canvas(gradio, settings);
+}
+
+// The other fields that shape the mask. Each answer says for which of their values it was made.
+export function shapedBy(...values) {
+  if (!mounted) return;
+  mounted.mask.settings = JSON.stringify(values);
+  mounted.draw();
 }
 
 class Canvas {
   painting = BLANK;
-  undone = [];
+  undone = []; // for Redo, functions that each do a step again
+  earlier = new EarlierPaintings();
   tool = "brush";
   size = 32;
   live = null; // the stroke under the pointer
@@ -39,12 +51,15 @@ class Canvas {
     this.layOut();
     follow(gradio, "value", (value) => this.replaced({ ...BLANK, ...value }));
     follow(gradio, "answer", (answer) => answer && this.mask.add(answer).then(onchange));
+    // The page reloads itself when the server is back, which may be in the middle of a stroke.
+    window.addEventListener("beforeunload", () => this.live?.tool === "brush" && this.add(this.live));
   }
 
   receive() {
     const say = (text, isFault) => {
       this.say(text, isFault);
       if (text) this.reveal();
+      if (isFault) reveal(this.message);
     };
     this.pictures = new Receiver(this.gradio.element, {
       label: "File for the picture",
@@ -57,8 +72,11 @@ class Canvas {
       details: () => ({ role: "mask", picture: this.painting.picture }),
       say,
       onkept: ({ digest, name, notice }) => {
-        this.add({ tool: "file", digest, name, erase: false });
-        if (notice) this.say(notice);
+        const { invert } = this.painting;
+        const isFull = invert && !this.hasStrokes;
+        this.add({ tool: "file", digest, name, erase: invert }); // as the brush does, it adds to what is shown
+        if (isFull) this.say("All of it is masked already. To invert a mask file, press Clear, add it, and press Invert.");
+        else if (notice) this.say(notice);
       },
     });
     this.pictures.listenOn(this.stage);
@@ -81,7 +99,8 @@ class Canvas {
       make("button", { class: "open", onclick: () => this.pictures.choose() }, icon("picture"), invitation),
       ...tries.map((button) => make("button", { onclick: () => button.click() }, button.textContent)),
     );
-    const messages = make("div", { class: "over" }, this.note, this.message, this.fault);
+    const stale = make("p", { class: "message updating" }); // its text is in the style
+    const messages = make("div", { class: "over" }, stale, this.note, this.message, this.fault);
     surface.append(this.photo, this.mask.element, this.region, this.outpaint.frame, this.cursor, empty, messages);
     surface.addEventListener("pointermove", (event) => {
       const [x, y] = this.viewport.onSurface(event);
@@ -93,6 +112,14 @@ class Canvas {
 
   get hasStrokes() {
     return (this.painting.strokes.at(-1)?.tool ?? "clear") !== "clear";
+  }
+
+  get hasMask() {
+    return this.hasStrokes || this.painting.invert;
+  }
+
+  get canUndo() {
+    return this.painting.strokes.length > 0 || !this.earlier.isEmpty;
   }
 
   get mostSize() {
@@ -113,7 +140,9 @@ class Canvas {
   replaced(painting) {
     this.pictures.cancel();
     this.startAnew();
+    const isKept = JSON.stringify(painting) !== JSON.stringify(this.painting) && this.putAside();
     this.show(painting);
+    if (isKept) this.say(PUT_ASIDE);
     this.stage.dispatchEvent(new Event("canvas-filled"));
   }
 
@@ -123,13 +152,19 @@ class Canvas {
     const isRestocked = (this.isGone || this.mask.current?.error) && before?.digest === picture?.digest;
     this.pictures.cancel();
     this.startAnew();
-    this.change({ ...(before && !isRestocked ? BLANK : this.painting), picture });
+    const isAnew = before && !isRestocked;
+    const isKept = isAnew && this.putAside();
+    this.change({ ...(isAnew ? BLANK : this.painting), picture });
+    if (isKept) this.say(PUT_ASIDE);
     if (isRestocked) this.gradio.trigger("change"); // the value is the same, but the answer is not
     this.reveal();
   }
 
-  removePicture() {
-    if (!this.hasStrokes || confirm("Remove the picture, and its mask with it?")) this.setPicture(null);
+  // Returns whether there was work to keep.
+  putAside() {
+    const hasWork = this.hasStrokes || this.painting.outpaint.some(Boolean);
+    if (hasWork) this.earlier.push(this.painting);
+    return hasWork;
   }
 
   startAnew() {
@@ -137,6 +172,7 @@ class Canvas {
     this.objects.cancel();
     this.viewport.cancelTool();
     this.undone = [];
+    this.element.classList.remove("unmasked");
     this.say("");
   }
 
@@ -149,33 +185,52 @@ class Canvas {
       return false;
     }
     this.gradio.props.value = value;
+    this.element.classList.remove("unmasked"); // so that no change goes unseen
     this.say("");
     this.show(painting);
     return true;
   }
 
-  paint(strokes) {
+  paint(strokes, changes = {}) {
     this.undone = [];
-    this.element.classList.remove("unmasked");
-    return this.change({ strokes });
+    return this.change({ strokes, ...changes });
   }
 
   add(stroke) {
     this.paint([...this.painting.strokes, stroke]);
   }
 
+  // It also ends Invert, under which no strokes would mean all of the picture.
   clear() {
-    if (this.hasStrokes) this.add({ tool: "clear" });
+    const { strokes, invert } = this.painting;
+    if (this.hasMask) this.paint([...strokes, { tool: "clear", wasInverted: invert }], { invert: false });
   }
 
   undo() {
-    const { strokes } = this.painting;
-    this.undone.push(...strokes.slice(-1));
-    this.change({ strokes: strokes.slice(0, -1) });
+    const { strokes, invert } = this.painting;
+    const last = strokes.at(-1);
+    if (!last) return this.undoPicture();
+    const isClear = last.tool === "clear";
+    this.undone.push(() => this.change({ strokes: [...this.painting.strokes, last], ...(isClear && { invert }) }));
+    this.change({ strokes: strokes.slice(0, -1), ...(isClear && { invert: last.wasInverted ?? invert }) });
+  }
+
+  undoPicture() {
+    if (this.earlier.isEmpty) return;
+    const { painting, undone } = this;
+    this.pictures.cancel();
+    this.startAnew();
+    const again = () => {
+      this.objects.cancel();
+      this.earlier.push(this.painting);
+      this.change(painting);
+    };
+    this.undone = [...undone, again];
+    this.change(this.earlier.pop());
   }
 
   redo() {
-    if (this.undone.length) this.change({ strokes: [...this.painting.strokes, this.undone.pop()] });
+    this.undone.pop()?.();
   }
 
   toggleInvert() {
@@ -260,6 +315,8 @@ class Canvas {
   draw() {
     const answer = this.mask.current;
     this.element.dataset.settled = Boolean(answer);
+    const isPink = this.painting.picture && (this.hasMask || this.painting.outpaint.some(Boolean));
+    this.element.classList.toggle("stale", Boolean(isPink && (!answer || answer.error)));
     this.frame ??= requestAnimationFrame(() => {
       this.frame = null;
       this.drawNow();

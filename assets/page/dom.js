@@ -46,6 +46,12 @@ export function isShown(element) {
   return element.checkVisibility();
 }
 
+// Scrolls to what has just changed, since its column may be scrolled elsewhere.
+export function reveal(element) {
+  element.scrollIntoView({ block: "nearest" });
+  if (element.matches(".picture-box")) element.animate({ opacity: [0.3, 1] }, 500);
+}
+
 export function isTyping(event) {
   return Boolean(event.target.closest?.("textarea, input:not([type=range], [type=radio], [type=checkbox])"));
 }

@@ -2,8 +2,14 @@
 
 let tree = null;
 
+// The timer of Gradio's loading screen never stops, and has the browser draw 60 frames a second.
+// Its module takes this function as it loads, which is between here and `adopt`.
+const { requestAnimationFrame } = window;
+window.requestAnimationFrame = () => {};
+
 // components/front_end.py calls it before Gradio builds the page.
 export function adopt(AppTree) {
+  window.requestAnimationFrame = requestAnimationFrame;
   const { prototype } = AppTree;
   const { get_state, update_state, prepare, find_attached_events } = prototype;
   const root = Object.getOwnPropertyDescriptor(prototype, "root");

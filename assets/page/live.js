@@ -58,6 +58,7 @@ async function ask() {
 }
 
 function show({ id, prop, value, name, version }) {
+  if (document.getElementById(name.split(".")[0])?.querySelector(".held")) return; // a click may be coming
   versions[name] = version;
   return setProps(id, { [prop]: value });
 }

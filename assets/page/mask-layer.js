@@ -14,6 +14,7 @@ function keyOf({ picture, invert, outpaint, strokes }) {
 
 export class MaskLayer {
   answers = [];
+  settings = null; // of the fields that shape the mask, once one has changed
   element = make("canvas", { class: "mask" });
 
   constructor(viewport) {
@@ -26,7 +27,7 @@ export class MaskLayer {
 
   async add(answer) {
     const painting = JSON.parse(answer.value);
-    const entry = { ...answer, key: keyOf(painting), count: painting.strokes.length };
+    const entry = { ...answer, key: keyOf(painting), count: painting.strokes.length, settings: JSON.stringify(answer.settings) };
     const turn = (this.turn = Symbol());
     if (answer.image) {
       entry.image = make("img", { src: answer.image });
@@ -38,9 +39,9 @@ export class MaskLayer {
     this.answers = [...(isRenewed ? [] : this.answers.slice(-KEPT)), entry];
   }
 
-  // The answer for exactly what is painted, if it has come.
+  // The answer for exactly what is painted and set, if it has come.
   get current() {
-    return this.answers.findLast((answer) => answer.key === this.key);
+    return this.answers.findLast((answer) => answer.key === this.key && answer.settings === (this.settings ?? answer.settings));
   }
 
   // `live` is the stroke under the pointer. `outpaint` may be that of an edge being dragged.

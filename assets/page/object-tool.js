@@ -6,6 +6,9 @@ import { call } from "./server.js";
 const SAME_SPOT = 8; // screen pixels
 
 export class ObjectTool {
+  request = new AbortController();
+  turn = Promise.resolve(); // clicks are answered one by one, in their order
+
   constructor(canvas) {
     this.canvas = canvas;
   }
@@ -21,31 +24,34 @@ export class ObjectTool {
   }
 
   cancel() {
-    this.request?.abort();
+    this.request.abort();
+    this.request = new AbortController();
     this.last = null;
   }
 
   #click(point, erase) {
-    const { canvas, last } = this;
-    const { picture, strokes } = canvas.painting;
+    const { picture } = this.canvas.painting;
     if (!(point[0] >= 0 && point[0] < picture.width && point[1] >= 0 && point[1] < picture.height)) return;
-    const away = last && Math.hypot(point[0] - last.point[0], point[1] - last.point[1]);
-    const isAgain = last && strokes.at(-1) === last.stroke && last.erase === erase;
-    if (isAgain && away * canvas.viewport.scale < SAME_SPOT) {
-      this.#apply({ ...last, index: (last.index + 1) % last.outlines.length }, strokes.slice(0, -1));
-    } else {
-      holdGenerate(canvas.element, this.#ask(picture, point, erase));
-    }
+    const { signal } = this.request;
+    this.turn = this.turn.then(() => !signal.aborted && this.#answer(point, erase, signal));
+    holdGenerate(this.canvas.element, this.turn);
   }
 
-  async #ask(picture, point, erase) {
+  #answer(point, erase, signal) {
+    const { canvas, last } = this;
+    const { picture, strokes } = canvas.painting;
+    const away = last && Math.hypot(point[0] - last.point[0], point[1] - last.point[1]);
+    const isAgain = last && strokes.at(-1) === last.stroke && last.erase === erase;
+    if (!isAgain || away * canvas.viewport.scale >= SAME_SPOT) return this.#ask(picture, point, erase, signal);
+    this.#apply({ ...last, index: (last.index + 1) % last.outlines.length }, strokes.slice(0, -1));
+    return true;
+  }
+
+  async #ask(picture, point, erase, signal) {
     const { canvas } = this;
-    if (this.isAsking) return true; // the message says that it is at work
-    const { signal } = (this.request = new AbortController());
     const onprogress = (text) => canvas.say(`${text.replace("Downloading", "Downloading Segment Anything")}…`);
     canvas.say("Finding the object…");
     canvas.element.classList.add("busy");
-    this.isAsking = true;
     try {
       const outlines = await call("select", { picture, point }, { signal, onprogress });
       if (!outlines.length) throw new Error("No object was found there. Click elsewhere, or use the lasso.");
@@ -55,7 +61,6 @@ export class ObjectTool {
       if (!signal.aborted) canvas.say(error.message, true);
       return false;
     } finally {
-      this.isAsking = false;
       canvas.element.classList.remove("busy");
     }
   }

@@ -1,17 +1,19 @@
 // What belongs to the whole page: keys, drops and pastes, folds, and the height of the workspace.
 
 import { isShown, isTyping } from "./dom.js";
-import { fillingStarts, waitBeforeGenerating } from "./pending.js";
+import { fillingStarts, forgetClick, guardGenerate } from "./pending.js";
 import { store, stored } from "./storage.js";
+import * as typedChoices from "./typed-choices.js";
 
 const VIEW = "shardstudio.view";
 const workspace = () => [...document.querySelectorAll(".workspace")].find(isShown);
 
 export function mount() {
-  document.addEventListener("click", waitBeforeGenerating, { capture: true });
+  document.addEventListener("click", guardGenerate, { capture: true });
+  for (const type of ["input", "keydown"]) document.addEventListener(type, forgetClick, { capture: true });
   document.addEventListener("click", clicked);
   document.addEventListener("keydown", generateOnEnter, { capture: true });
-  document.addEventListener("keydown", leaveListsClosed, { capture: true });
+  typedChoices.listen();
   document.addEventListener("change", fileChosen, { capture: true });
   document.addEventListener("dragstart", keepSmallCopies);
   document.addEventListener("paste", pasted);
@@ -75,11 +77,6 @@ function fileChosen({ target }) {
 // Dropped on a box, a thumbnail would pass for the picture itself.
 function keepSmallCopies(event) {
   if (event.target.closest?.(".workspace, #queue, #history") && event.target.tagName === "IMG") event.preventDefault();
-}
-
-// Gradio answers a key late, and would open the list again that Tab has just left.
-function leaveListsClosed(event) {
-  if (event.key === "Tab" && event.target.role === "combobox") event.stopPropagation();
 }
 
 // It goes to the box under the pointer or with the focus, or else to the tab's first.

@@ -1,7 +1,8 @@
 // A box for one input picture. Its value names the stored picture, or is null.
 
-import { follow, icon, inputAddress, make, toolButton } from "./dom.js";
+import { follow, icon, inputAddress, make, reveal, toolButton } from "./dom.js";
 import { Receiver } from "./receiving.js";
+import { leaveFullscreen } from "./viewport.js";
 
 export function mount(gradio, { label, hint, role }) {
   const { element, props, trigger } = gradio;
@@ -10,7 +11,11 @@ export function mount(gradio, { label, hint, role }) {
   const receiver = new Receiver(element, {
     label: `File for ${label}`,
     details: () => ({ role }),
-    say,
+    say(text, isFault) {
+      say(text, isFault);
+      if (isFault) leaveFullscreen();
+      if (text) reveal(box);
+    },
     onkept(picture) {
       set(picture);
       trigger("upload");

@@ -129,7 +129,7 @@ def test_each_tool_paints_what_then_is_repainted_also_after_a_reload(page, studi
     assert read_record(second)["match_colours"]
 
 
-def test_undo_never_brings_a_picture_back_and_nothing_stays_on_for_the_next(page, studio, tmp_path):
+def test_nothing_of_a_picture_stays_on_for_the_next(page, studio, tmp_path):
     press(page, "Generate")
     expect(page.locator("#inpaint-status")).to_contain_text("The picture is missing")
     hand_over(page, ".canvas .empty", "drop", picture(tmp_path, "blue"))
@@ -149,10 +149,9 @@ def test_undo_never_brings_a_picture_back_and_nothing_stays_on_for_the_next(page
 
     hand_over(page, "body", "paste", lime := picture(tmp_path, "lime"))
     expect(page.get_by_alt_text("lime.png")).to_be_visible()
-    expect(field(page, "Undo")).to_be_disabled()
+    assert not shown_mask(page).any()
     expect(field(page, "Invert")).to_have_attribute("aria-pressed", "false")
     expect(field(page, "Outpaint right (px)")).to_have_value("0")
-    page.keyboard.press("Control+z")
     (tmp_path / "notes.png").write_text("not a picture")
     hand_over(page, ".canvas .surface", "drop", tmp_path / "notes.png")
     expect(page.locator(".canvas")).to_contain_text("'notes.png' is not a picture")

@@ -41,7 +41,8 @@ def test_every_generate_is_a_job_in_a_second_tab_and_after_a_reload(page, studio
         press(page, "Generate")
         expect(listed).to_have_text(prompts[:count])
     field(page, "Prompt").fill("twice")
-    page.locator("#flux-generate").dblclick()
+    page.locator("#flux-generate").dblclick()  # which is one job
+    page.keyboard.press("Control+Enter")
     expect(job(page, "twice")).to_have_count(2)
     act(page, "twice", "Cancel")
     expect(listed).to_have_count(4)
