@@ -10,6 +10,7 @@ import transformers
 import app.worker.main
 import app.worker.runner
 import app.worker.tracing  # noqa: F401
+import tests.forking  # noqa: F401
 from app.worker import virtual
 
 virtual.install([])  # registers the backend with torch

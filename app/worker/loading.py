@@ -10,6 +10,7 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from torch import nn
+from transformers.initialization import no_init_weights
 
 from app.checkpoints import Part
 from app.checkpoints.packing import stays_packed
@@ -52,7 +53,7 @@ def build(part: Part) -> Any:
             f"The {part.class_name} is quantised in a diffusers folder, which is not supported. "
             "Use its bf16 release, or a single fp8, GGUF or NF4 file."
         )
-    with init_empty_weights(include_buffers=False):
+    with init_empty_weights(include_buffers=False), no_init_weights():
         if hasattr(diffusers, part.class_name):
             model = getattr(diffusers, part.class_name).from_config(config)
         else:

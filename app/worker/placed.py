@@ -1,5 +1,6 @@
 """One rank's networks, loaded where its plan puts them."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,7 @@ from app.worker.strategies.hooks import Divides, Hooks
 from app.worker.strategies.peers import Peers
 
 _HOST = torch.device("cpu")
+_CELLS_SECONDS = 0.5  # between readings during a load, which the placement map shows
 
 
 class PlacedNetworks:
@@ -52,6 +54,7 @@ class PlacedNetworks:
             self.divisions = {name: hooks.divide(self.models[name]) for name in setup.plan.divided}
         done, total = 0, sum(1 for model in self.models.values() for _ in model.parameters())
         self.read_cells()
+        read_at = time.monotonic()
         for name, model in self.models.items():
             division = self.divisions.get(name)
             for _ in loading.fill(
@@ -59,8 +62,9 @@ class PlacedNetworks:
             ):
                 done += 1
                 report(done, total)
-                if done % max(1, total // 10) == 0:
+                if time.monotonic() - read_at > _CELLS_SECONDS:
                     self.read_cells()
+                    read_at = time.monotonic()
             if division:
                 division.connect()
         self._add_hooks(locks, hooks.peers if hooks and self._strategy.splits_tokens else None)

@@ -104,7 +104,6 @@ def test_other_errors_are_not():
     assert failure_of(torch.OutOfMemoryError("CUDA out of memory. GPU 3"), [2, 3]).cards == (3,)
 
 
-@pytest.mark.spawns
 def test_a_card_too_full_for_a_context_is_out_of_memory(engines, in_workers, tmp_path):
     in_workers(
         "import pathlib\n"
