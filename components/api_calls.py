@@ -1,6 +1,7 @@
 """Checks the shape of a call. Gradio answers most wrong ones with a bare 500."""
 
 import difflib
+import errno
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,9 @@ from typing import Any
 
 import pydantic
 from gradio.data_classes import CancelBody, PredictBody, ResetBody, SimplePredictBody
+from starlette.exceptions import HTTPException
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.errors import BadInput
 
@@ -36,6 +40,24 @@ def check(blocks: Any, route: str, body: Mapping[str, Any]) -> None:
         if parsed.batched:
             raise BadInput("A call cannot be batched. Use the argument count.")
         _check_count(blocks.fns[parsed.fn_index], parsed.data)
+
+
+async def answer(app: ASGIApp, route: str, scope: Scope, receive: Receive, send: Send) -> None:
+    """Gradio's answer, for wrong calls that only Gradio finds out."""
+    try:
+        await app(scope, receive, send)
+    except (TypeError, OSError) as error:
+        if route != "upload":
+            raise
+        reason, status = "Send each as a file in the field files, as with -F files=@a.png", 400
+        if isinstance(error, OSError):
+            reason, status = str(error.strerror), 400 if error.errno == errno.ENAMETOOLONG else 507
+        await PlainTextResponse(f"The upload failed. {reason}.", status)(scope, receive, send)
+    except RuntimeError as error:
+        if not isinstance(error.__cause__, HTTPException):
+            raise
+        # It has said in the stream that it knows no such call, but has not ended the stream.
+        await send({"type": "http.response.body", "body": b""})
 
 
 def _named(blocks: Any, name: str, only_public: bool) -> Any:
@@ -68,7 +90,7 @@ def _check_names(function: Any, body: Mapping[str, Any]) -> None:
     known = [parameter.name for parameter in parameters]
     for name in body:
         if name not in known and name != "oauth_token":  # which clients of a Space may add
-            close = difflib.get_close_matches(name, known, n=1)
+            close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
             raise BadInput(
                 f"/{function.api_name} has no argument {reprlib.repr(name)}. "
                 + (f"Did you mean {close[0]}? " if close else "")

@@ -77,7 +77,8 @@ class Guard:
                 return await refusal.response(as_text)(scope, receive, send)
             scope.setdefault("state", {})["visitor"] = caller.visitor
             send = self._account.replying(request, caller, send)
-            return await self._app(scope, receive, self._replying(route, caller.visitor, send))
+            send = self._replying(route, caller.visitor, send)
+            return await api_calls.answer(self._app, route, scope, receive, send)
 
     def _caller(self, request: Request) -> Caller:
         access = self._access
@@ -144,6 +145,8 @@ class Guard:
             self._check_file(caller.visitor, route.removeprefix("file="))
         elif request.method == "POST" and _WITH_BODY.fullmatch(route):
             body = await _body(request)
+            if "json" not in request.headers.get("content-type", "").lower():
+                raise _Refused(400, "Send the body with Content-Type: application/json.")
             self._check_body(request.app.get_blocks(), route, body, caller)
             return _replay(body, request.receive)
         elif request.method == "GET" and (match := _WITH_SESSION.fullmatch(route)):
@@ -154,10 +157,10 @@ class Guard:
 
     def _check_body(self, blocks: Any, route: str, body: bytes, caller: Caller) -> None:
         try:
-            content = json.loads(body)
+            content = json.loads(body.decode())
             session, paths = content.get("session_hash"), list(_paths(content))
         except (ValueError, AttributeError, RecursionError):
-            raise _Refused(400, "The body must be a JSON object.") from None
+            raise _Refused(400, "The body must be a JSON object, in UTF-8.") from None
         if session is not None:
             if not str(session).isprintable():
                 raise _Refused(422, "In the body, session_hash is wrong. Use letters and digits.")

@@ -92,11 +92,22 @@ class Database:
 
 
 def _connect(path: Path | None) -> sqlite3.Connection:
+    try:
+        return _connect_as(path, "NORMAL")
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode & 0xFF not in _UNWRITABLE:
+            raise
+        # This keeps the log's index in memory, for which a full disk has no room.
+        return _connect_as(path, "EXCLUSIVE")
+
+
+def _connect_as(path: Path | None, locking_mode: str) -> sqlite3.Connection:
     is_new = path is not None and not path.exists()
     if path and not is_new and not path.stat().st_size:  # SQLite would take it for a new one
         raise _Damaged
     connection = sqlite3.connect(path or ":memory:", check_same_thread=False)
     try:
+        connection.execute(f"PRAGMA locking_mode = {locking_mode}")
         if not (version := _checked_version(connection)):
             connection.executescript(_SCHEMA)
         elif version > VERSION:

@@ -67,14 +67,14 @@ class Store:
                 return store
         except filelock.Timeout:
             cause = "Another Shard Studio uses this --data-dir"
+            remedy = "Give it a --data-dir of its own"
         except (OSError, sqlite3.Error, NotImplementedError) as error:
             cause = (
                 f"The store in --data-dir cannot be opened ({getattr(error, 'strerror', error)})"
             )
+            remedy = "Give it room, make it writable, and restart; the stored jobs then go on"
         store = cls(data_dir)
-        store.notices.append(
-            f"{cause}, so this server's jobs will not outlast it. Give it a --data-dir of its own."
-        )
+        store.notices.append(f"{cause}, so this server's jobs will not outlast it. {remedy}.")
         return store
 
     def space_error(self, what: str, error: OSError) -> StudioError:

@@ -86,6 +86,9 @@ def test_a_call_of_the_wrong_shape_is_told_why(http):
     ):
         answer = http.post("/gradio_api/call/job", content=text, headers={"content-type": kind})
         assert 400 <= answer.status_code < 500, text
+    answer = http.post("/gradio_api/upload", data={"files": "a.png"}, files={"other": b""})
+    assert (answer.status_code, "files=@a.png" in answer.text) == (400, True)
+    assert "event: error" in http.get("/gradio_api/call/job/no-such-call").text
 
     def planned(**arguments):
         event = http.post("/gradio_api/call/v2/plan", json=arguments).json()["event_id"]

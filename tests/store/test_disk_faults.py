@@ -3,6 +3,8 @@
 import errno
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -150,3 +152,17 @@ def test_visitors_results_have_a_quota_that_a_new_cookie_does_not_renew(paused, 
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**12, free=10**9))
     with pytest.raises(BadInput, match="disk is nearly full"):
         engine.submit(request, "newer")
+
+
+def test_the_stored_jobs_are_there_after_a_start_on_a_full_disk(paused, tmp_path):
+    (engine := paused()).submit(jobs.flux())
+    engine.close()
+    script = """
+import pathlib, resource, sys
+from app.store import Store
+resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))  # no file may grow
+store = Store.open(pathlib.Path(sys.argv[1]))
+print(store.notices, len(store.jobs.open()))
+"""
+    command = [sys.executable, "-c", script, tmp_path / "data"]
+    assert subprocess.check_output(command, cwd=ASSETS.parent, text=True) == "[] 1\n"
