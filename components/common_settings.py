@@ -23,7 +23,14 @@ def model_size_and_seed(studio: Studio, kind: str, fields: Fields) -> None:
     with gr.Row(elem_classes="size-and-seed"):
         sizes = [("Automatic", ""), *(_DEMO_SIZES if studio.settings.demo else _SIZES)]
         look = {"min_width": 90, "scale": 1}
-        size = gr.Dropdown(sizes, value="", label="Size", allow_custom_value=True, **look)
+        size = gr.Dropdown(
+            sizes,
+            value="",
+            label="Size",
+            allow_custom_value=True,
+            elem_classes="takes-typed",
+            **look,
+        )
         fields.add("size", size)
         seed = fields.number("seed", "Seed", -1, **look)
         reuse = gr.Button("Reuse", size="sm", scale=0, min_width=0)

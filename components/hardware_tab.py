@@ -42,8 +42,9 @@ class HardwareTab:
         inputs = form | lists | typed | {"question": question}
         on(asking, self._outlook, inputs, outlook, trigger_mode="always_last")
 
-        # Cleared in the browser, so that no late answer can wipe a newer line.
-        gr.on([tab.select, *changes], None, None, line, js="() => ''", **PRIVATE)
+        # Cleared in the browser, and only by the user, so that no late answer wipes a newer line.
+        edits = [component.input for component in form.values()]
+        gr.on([tab.select, *edits], None, None, line, js="() => ''", **PRIVATE)
         sent = gr.State()
         self.applied = on(
             [self.apply.click], self._apply, form | {"question": question}, [line, sent]

@@ -11,7 +11,7 @@ from app.batches.slots import slots_in
 from app.batches.sources import batch_of
 from app.commands import model_variant
 from app.commands.printer import Printer
-from app.commands.repeating import rendering_from, values_from
+from app.commands.repeating import rendering_from, sweeps_from, values_from
 from app.commands.shared import find_gpus, say_note, values_of
 from app.engine import Engine, Job, saving
 from app.engine.resolve import Resolver
@@ -27,14 +27,17 @@ def run(options: Namespace, settings: Settings) -> int:
     task = pipelines.request_type(options.task)
     values: Values = values_of(options)
     notes: list[str] = []  # kept back, as the first line says what the model is taken as
+    sweeps = options.sweep
     if options.repeated:
-        values = values_from(options.repeated, task, values, settings, notes.append)
+        given = values
+        values = values_from(options.repeated, task, given, settings, notes.append)
+        sweeps = sweeps or sweeps_from(options.repeated, given)
     model_variant.announce(task.kind, values, options.variant, settings)
     for note in notes:
         say_note(note)
     if settings.demo and not options.repeated and _has_only_examples(task, values):
         values = _demo_values(task, values, settings)
-    batch = batch_of(task, values, options.sweep)  # reports a slip before the GPUs are sought
+    batch = batch_of(task, values, sweeps)  # reports a slip before the GPUs are sought
     settings, host = find_gpus(settings)
     if options.repeated:
         batch = replace(batch, rendering=rendering_from(options.repeated, settings))

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from app.batches.slots import fields_with, role_of, slots_in
+from app.batches.sweeps import sweepable
 from app.checkpoints.library import Library
 from app.checkpoints.resolve import PARTS
 from app.engine.loras import MOST_LORAS
 from app.errors import BadInput
 from app.imaging.metadata import KEY, Record, read_record, read_settings
 from app.options import Options
+from app.pipelines import grid_records
 from app.pipelines.records import (
     found_parts,
     input_digests,
@@ -37,7 +39,8 @@ def values_from(
     if not png.is_file():
         raise BadInput(f"--from {png} is not a file. Check the path.")
     if record := _own_record(png):
-        request = request_of(record)
+        grid = grid_records.batch_of(record)
+        request = grid.request if grid else request_of(record)
     else:
         request = _of_another_tool(png, task, given, settings, note)
     if request.kind != task.kind:
@@ -124,6 +127,25 @@ def _is_still_used(slot: str, values: Values, given: Values) -> bool:
     if len(inside) == 2:
         return values[name][int(inside[0])].get("controlnet") != NO_CONTROLNET
     return name not in given
+
+
+def sweeps_from(png: Path, given: Values) -> list[str]:
+    """A grid's sweeps, but for those whose setting a flag gives."""
+    if (grid := grid_records.batch_of(_own_record(png))) is None:
+        return []
+
+    def is_given(path: str) -> bool:
+        name, *inside = path.split(".")
+        if name == "controls":
+            return any(inside[-1] in control for control in given.get(name, ())[:1])
+        return name in given
+
+    targets = sweepable(type(grid.request))
+    return [
+        f"{sweep.name}={','.join(map(str, sweep.values))}"
+        for sweep in grid.sweeps
+        if not is_given(targets[sweep.name].path)
+    ]
 
 
 def rendering_from(png: Path, settings: Settings) -> Rendering:

@@ -3,7 +3,9 @@ import json
 import pytest
 
 from app.batches import Batch, Sweep
+from app.commands.repeating import sweeps_from
 from app.errors import BadInput
+from app.imaging.metadata import read_record
 from app.pipelines import grid_records
 from app.requests import InpaintRequest, Lora
 from tests import jobs
@@ -40,3 +42,18 @@ def test_a_damaged_sweep_is_refused(key, value):
     record["sweep"][key] = value
     with pytest.raises(BadInput):
         grid_records.batch_of(record)
+
+
+def test_generate_from_a_grid_repeats_its_sweep_unless_a_flag_sets_that(cli, tmp_path):
+    def steps_made(folder, *flags):
+        demo = "--demo", "--virtual-gpus", 1, "--controlnet", "none"
+        code, _, errors = cli("generate", "flux", *demo, "--out", tmp_path / folder, *flags)
+        assert code == 0, errors
+        records = map(read_record, (tmp_path / folder).glob("*.png"))
+        return sorted((r["steps"], r["seed"]) for r in records if not r.get("grid"))
+
+    first = steps_made("first", "--prompt", "red", "--sweep", "steps=1,2")
+    (grid,) = (tmp_path / "first").glob("*grid.png")
+    assert steps_made("again", "--from", grid) == first
+    assert [steps for steps, _ in first] == [1, 2]
+    assert sweeps_from(grid, {"steps": 3}) == []
