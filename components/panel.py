@@ -118,7 +118,8 @@ def _card(
         "free": max(0, card.total_bytes - gpu.used_bytes),
     }
     figures = "".join(f"<span>{memory_text(n)} {name}</span>" for name, n in amounts.items())
-    title = " · ".join([*([_forecast_text(planned)] if planned else []), *readings])
+    used = f"{memory_text(amounts['used'])} used"
+    title = " · ".join([used, *([_forecast_text(planned)] if planned else []), *readings])
     is_off = selected is not None and card.index not in selected
     mark = '<em title="Choose it in the Hardware tab">not selected</em>' if is_off else ""
     return (
@@ -151,7 +152,11 @@ def _verdict(forecast: Plan | str | None, notes: int) -> str:
     if isinstance(forecast, str):
         text = escape(forecast)
         return f'<div><div class="status failed verdict" title="{text}">{text}</div></div>'
-    more = f' <span class="hint">{counted(notes, "note")} below.</span>' if notes else ""
+    more = (
+        f' <span class="hint" title="Under the map">{counted(notes, "note")}</span>'
+        if notes
+        else ""
+    )
     return (
         '<div><div class="status done verdict" title="These settings fit.">These settings fit, '
         f"with <b>{forecast.strategy}</b>.{more}</div></div>"
