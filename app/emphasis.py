@@ -2,10 +2,13 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from app.errors import BadInput
+
 _STEP = 1.1
+_MOST_WEIGHT = 1000  # far beyond any use, and near where 16 bits overflow
 _FACTORS, _OPENERS = {"(": _STEP, "[": 1 / _STEP}, {")": "(", "]": "["}
 _WEIGHT = r":\s*([+-]?(?:\d+\.?\d*|\.\d+))\s*\)"
 _TOKEN = re.compile(rf"\\[()\[\]\\]|{_WEIGHT}|\bBREAK\b|.", re.DOTALL)
@@ -39,6 +42,11 @@ def parse(prompt: str) -> list[list[Run]]:
     for opener, starts in opened.items():
         for start in starts:
             weigh(start, _FACTORS[opener])
+    if not all(abs(weight) <= _MOST_WEIGHT for weight in weights):
+        raise BadInput(
+            f"A word of the prompt has a weight of over {_MOST_WEIGHT}. Write one such as "
+            "(word:1.3), or close the brackets before it."
+        )
     parts = itertools.groupby(zip(texts, weights, strict=True), key=lambda pair: pair[0] is None)
     runs = (_runs(part) for is_break, part in parts if not is_break)
     return [part for part in runs if any(run.text.strip() for run in part)] or [[Run("", 1.0)]]
@@ -54,9 +62,12 @@ def literal(prompt: str) -> str:
     return re.sub(r"[()\[\]\\]", r"\\\g<0>", prompt).replace("BREAK", "break")
 
 
-def notices(texts: Iterable[str], is_read: bool, can_be_read: bool) -> Iterator[str]:
+def notices(texts: Sequence[str], is_read: bool, can_be_read: bool) -> Iterator[str]:
+    """Raises BadInput for weights that cannot be used."""
     joined = "\n".join(texts)
     if is_read:
+        for text in texts:
+            parse(text)
         if found := _SCHEDULING.search(joined):
             yield f"Prompt editing is not supported, so {found[0]} is read as weakened words."
     elif found := _SYNTAX.search(joined):

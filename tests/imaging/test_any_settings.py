@@ -4,7 +4,7 @@ import contextlib
 import math
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from app import emphasis
@@ -107,6 +107,7 @@ def test_any_damage_to_a_pictures_bytes(tmp_path, suffix, data):
 
 @quick
 @given(PROMPTS)
+@example(f"(a:{'9' * 400})")
 def test_any_prompt(prompt):
     words, tags = split_tags(prompt)
     assert tags or words == prompt

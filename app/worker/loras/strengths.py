@@ -18,6 +18,15 @@ Settings = Mapping[str, Any]
 _PEFT_DEFAULT = 8  # of the rank and of alpha
 # These move a part of the model's own weights into the adapter before training.
 _CHANGED_BASE = ("pissa", "olora", "corda", "lora_ga")
+_UNREADABLE = (
+    ValueError,
+    TypeError,
+    AttributeError,
+    KeyError,
+    ArithmeticError,
+    RecursionError,
+    re.error,
+)
 _ROUNDING = 0.01  # alpha is saved in 16 bits
 
 
@@ -33,7 +42,7 @@ def scales_of(
             update.name: kohya.scale(update) if "alpha" in update.keys else _of_peft(update, peft)
             for update in updates
         }
-    except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError, re.error):
+    except _UNREADABLE:
         scales = {"": math.nan}
     if not all(map(math.isfinite, scales.values())):
         raise BadInput(
