@@ -18,8 +18,7 @@ _SIZES = ("1024x1024", "1216x832", "832x1216", "1344x768", "768x1344", "768x768"
 _DEMO_SIZES = ("64x64", "128x128")
 
 
-def model_size_and_seed(studio: Studio, kind: str, fields: Fields) -> None:
-    fields.model("model", studio, kind, "Model")
+def size_and_seed(studio: Studio, kind: str, fields: Fields) -> None:
     with gr.Row(elem_classes="size-and-seed"):
         sizes = [("Automatic", ""), *(_DEMO_SIZES if studio.settings.demo else _SIZES)]
         look = {"min_width": 90, "scale": 1}

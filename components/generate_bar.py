@@ -3,11 +3,12 @@
 import gradio as gr
 
 from components import batch_fold, restored_settings
-from components.studio import Form
+from components.lora_tags import LoraTags
+from components.studio import Form, Studio
 
 
 class GenerateBar:
-    def __init__(self, kind: str, form: Form) -> None:
+    def __init__(self, studio: Studio, kind: str, form: Form) -> None:
         with gr.Column(elem_classes="actions", min_width=0):
             with gr.Column(elem_classes="messages", min_width=0):
                 self.status = gr.HTML(elem_id=f"{kind}-status")
@@ -16,6 +17,7 @@ class GenerateBar:
                     batch = gr.HTML(elem_id=f"{kind}-batch")
                     clear = gr.Button("Clear the batch", size="sm", scale=0, min_width=0)
                 restored_settings.lay_out(kind, form)
+                self.tags = LoraTags(studio, kind)
             with gr.Row():
                 self.generate = gr.Button(
                     "Generate",

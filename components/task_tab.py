@@ -16,7 +16,7 @@ from app.engine.resolve import Chosen
 from app.errors import BadInput, StudioError
 from app.prompt_lists import split_prompts
 from app.requests import Request
-from components import batch_fold, common_settings, examples, restored_settings
+from components import batch_fold, common_settings, examples, model_variant, restored_settings
 from components.fields import Fields
 from components.generate_bar import GenerateBar
 from components.lora_rows import lora_rows, loras_in, rows_for
@@ -86,7 +86,7 @@ class TaskTab(ABC):
     def restore(self, request: Any, inputs: Inputs, visitor: str, now: Form) -> Form:
         """The values that show a request, in place of ``now``."""
         prompt, loras = request.prompts[0], rows_for(request.loras)
-        values = batch_fold.NO_BATCH | self.fields.shown(request)
+        values = batch_fold.NO_BATCH | self.fields.shown(request) | model_variant.value_of(request)
         return values | {"prompt": prompt, "loras": loras}
 
     def updates(self, values: Form) -> Updates:
@@ -139,14 +139,15 @@ class TaskTab(ABC):
         return {name: value for name, value in fields.items() if name not in values["unused"]}
 
     def _read(self, values: Form) -> dict[str, Any]:
-        return self.fields.read(values) | {"loras": loras_in(values["loras"])}
+        fields = self.fields.read(values) | model_variant.field_in(values)
+        return fields | {"loras": loras_in(values["loras"])}
 
     def _stored(self, path: Path | None, visitor: str) -> str:
         """As a picture box's value."""
         return self._studio.pictures.add(visitor, path).model_dump_json() if path else EMPTY
 
     def _sizing_keys(self) -> list[str]:
-        models = ["model", *common_settings.PARTS, "base", "loras"]
+        models = ["model", model_variant.KEY, *common_settings.PARTS, "base", "loras"]
         pictures = [*self.boxes, "files", "files_use"]
         return ["unused", "prompt", "prompt_list", "size", *self.advised, *models, *pictures]
 
@@ -159,12 +160,14 @@ class TaskTab(ABC):
                     )
                     self._settings()
                     self._more_settings()
-                self._bar = GenerateBar(self.kind, self.form)
+                self._bar = GenerateBar(self._studio, self.kind, self.form)
             with gr.Column(elem_classes="stage", min_width=0):
                 self.results = self._stage()
 
     def _model_size_and_seed(self) -> None:
-        common_settings.model_size_and_seed(self._studio, self.kind, self.fields)
+        self.fields.model("model", self._studio, self.kind, "Model")
+        self._variant = model_variant.ModelVariant(self._studio, self.kind, self.form)
+        common_settings.size_and_seed(self._studio, self.kind, self.fields)
 
     def _steps_and_loras(self) -> None:
         common_settings.steps_and_guidance(self._studio, self.fields, self._start.request)
@@ -193,6 +196,7 @@ class TaskTab(ABC):
 
     def _chosen(self, values: Form, request: gr.Request, **more: Any) -> Chosen:
         fields = {name: values[name] or None for name in ("model", "base")} | more
+        fields |= model_variant.field_in(values)
         return self._studio.engine.recommended(self.kind, fields, is_owner(request))
 
     def _advice(self, values: Form, request: gr.Request) -> Updates:
@@ -218,8 +222,10 @@ class TaskTab(ABC):
                 for column, name, is_used in self._dependent
             }
 
-        inputs = {name: self.form[name] for name in ("model", "base")}
+        inputs = {name: self.form[name] for name in ("model", "base", model_variant.KEY)}
         self._advise_on(self.fields.picked("model"))
+        self._advise_on(self._variant.follow(self.fields.picked("model")))
+        self._bar.tags.follow(self.form["prompt"], self._family, self._bar.generate)
         triggers = [widget.change for widget in inputs.values()]
         outputs = [self.form["unused"], self._family, *(column for column, _, _ in self._dependent)]
         on(triggers, adapt, inputs, outputs, trigger_mode="always_last")

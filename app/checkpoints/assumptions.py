@@ -47,13 +47,22 @@ def assume(
     base_options: Callable[[], Config],
 ) -> Assumption:
     """``asked`` names a variant for one job."""
+    own = _of_file(file, variants, wanted, base_options)
+    if asked and asked != own.taken.name:
+        return Assumption(file, variants, _named(asked, variants, file), "for these settings only")
+    return own
 
+
+def _of_file(
+    file: Path,
+    variants: tuple[Variant, ...],
+    wanted: Sequence[str],
+    base_options: Callable[[], Config],
+) -> Assumption:
     def taken(variant: Variant, ground: str, is_confirmed: bool = False) -> Assumption:
         return Assumption(file, variants, variant, ground, is_confirmed)
 
     usual, corrected = variants[-1], corrected_variant(file)
-    if asked and asked != corrected:
-        return taken(_named(asked, variants, file), "as this job asks", is_confirmed=True)
     for variant in variants:
         if variant.name == corrected:
             return taken(variant, "as it was set", is_confirmed=True)

@@ -82,7 +82,7 @@ def check_lora_count(count: int) -> None:
         )
 
 
-def tag_fault(name: str, found: Lookup) -> str | None:
+def _tag_fault(name: str, found: Lookup) -> str | None:
     """Why a tag names no single file, with the remedy."""
     if found.rivals:
         return (
@@ -104,7 +104,7 @@ def tag_fault(name: str, found: Lookup) -> str | None:
 
 def _of_tag(tag: LoraTag, named: Callable[[str], Lookup], notices: list[str]) -> Lora:
     found = named(tag.name)
-    if fault := tag_fault(tag.name, found):
+    if fault := _tag_fault(tag.name, found):
         raise BadInput(fault)
     choice = found.choice or found.unsuited  # that one is refused by its true name
     assert choice is not None

@@ -19,7 +19,7 @@ from app.checkpoints.resolve import PARTS, assumption_of
 from app.checkpoints.scanning import SUFFIXES
 from app.checkpoints.sources import local_path
 from app.engine.layouts import Layouts
-from app.engine.loras import RequestLoras, check_lora_count, loras_of, sizes_of_copies, tag_fault
+from app.engine.loras import RequestLoras, check_lora_count, loras_of, sizes_of_copies
 from app.errors import BadInput
 from app.imaging.control import Size
 from app.pipelines.pipeline import MakeMap, Pipeline
@@ -170,16 +170,15 @@ class Resolver:
         )
         return loras_of(chosen.request, chosen.stack, self._layouts, named)
 
-    def tag_faults(self, prompt: str, family: str | None, owner: bool) -> dict[str, str]:
-        """By name, the prompt's tags that name no single LoRA for this family, with the reason."""
-        faults = {}
-        for name in list(dict.fromkeys(tag.name for tag in split_tags(prompt)[1]))[:_MOST_LISTED]:
+    def unusable_tags(self, prompt: str, family: str | None, owner: bool) -> list[str]:
+        """The names in a prompt's tags that mean no single LoRA for this family."""
+
+        def is_usable(name: str) -> bool:
             found = self.library.named_now(name, ["lora"], family, owner=owner)
-            if fault := tag_fault(name, found):
-                faults[name] = fault
-            elif not (found.choice and found.choice.suits(family)):
-                faults[name] = found.refusal or f"{name} is not a LoRA for this model."
-        return faults
+            return found.choice is not None and not found.is_guess and found.choice.suits(family)
+
+        names = list(dict.fromkeys(tag.name for tag in split_tags(prompt)[1]))
+        return [name for name in names[:_MOST_LISTED] if not is_usable(name)]
 
     def lora_sizes(
         self, chosen: Chosen, by_prompt: Iterable[Iterable[Lora]], copies: Mapping[str, Path]

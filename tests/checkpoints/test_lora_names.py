@@ -61,7 +61,7 @@ def test_a_file_that_came_or_went_since_the_start_counts(resolver, tmp_path, giv
 
 def test_only_the_tags_that_cannot_be_used_are_dropped(resolver):
     prompt = "a <lora:gone:1> cat <lora:style:0.5>\n<lora:twin>a dog, <lora:xl>"
-    faults = resolver.tag_faults(prompt, "flux", owner=True)
-    assert list(faults) == ["gone", "twin", "xl"]
+    faults = resolver.unusable_tags(prompt, "flux", owner=True)
+    assert faults == ["gone", "twin", "xl"]
     lines = without_tags(prompt, faults).split("\n")
     assert [line.strip() for line in lines] == ["a cat <lora:style:0.5>", "a dog,"]
