@@ -1,5 +1,6 @@
 """Small single files with real values give the picture that their weights give in diffusers."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,11 +15,15 @@ from app.catalog import CATALOG
 from app.checkpoints import Selection, resolve
 from app.checkpoints.download import missing_files
 from app.checkpoints.hub import forget_listings
+from app.commands.repeating import values_from
 from app.engine import plans
 from app.engine.resolve import Resolver
 from app.errors import ModelError
-from app.imaging.metadata import read_record
+from app.imaging.metadata import read_record, write_png
+from app.pipelines import records
+from app.requests import FluxRequest
 from app.settings import ASSETS, Settings
+from app.store import Store
 from app.worker import loading
 from tests import jobs, tiny
 from tests.checkpoints import hollow, originals
@@ -235,6 +240,28 @@ def test_flux_runs_from_a_folder_with_no_token(cli, comfy, hub, tmp_path):
     assert {file.rpartition("/")[0] for file in hub.downloads} == {"google-t5/t5-small"}
     assert "vae/three.safetensors as its VAE" in errors
     assert read_record(Path(out.strip()))["run"]["parts"]["text_encoder"] == "clip/one.safetensors"
+
+
+def test_a_job_and_its_picture_keep_the_parts_that_were_found(comfy, engines, tmp_path):
+    folder, _ = comfy
+
+    def start():
+        return engines(settings={"models_dir": folder}, store=Store.open(tmp_path / "data"))
+
+    (engine := start()).pause(True)
+    engine.submit(jobs.flux(model="dev.sft", controls=(), size=(32, 32), steps=1))
+    engine.close()
+    shutil.copy(folder / "vae/three.safetensors", folder / "vae/ae.safetensors")  # the usual name
+    engine = start()
+    [resumed], new = engine.jobs(), engine.submit(jobs.flux(model="dev.sft", controls=()))
+    needs = jobs.wait_until(lambda: resumed.known_needs)
+    assert [Path(n.selection.vae).stem for n in (needs, new.needs)] == ["three", "ae"]
+    found = engine.preparer.resolve(resumed, 0).found
+    record = {"pipeline": "flux", "prompt": "", "model": "dev.sft", "run": {"parts": found}}
+    record = records.record_of(resumed.batch.request, "", 0, (32, 32), str) | record
+    png = write_png(tiny.picture(), tmp_path / "made.png", record)
+    repeated = values_from(png, FluxRequest, {}, engine.settings, print)
+    assert repeated["vae"] == "vae/three.safetensors"
 
 
 def test_a_missing_part_is_named_where_the_base_is_gated(comfy, hub, models):
