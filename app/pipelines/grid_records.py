@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import PurePosixPath
 
 from app.batches import Batch, Sweep
 from app.batches.sweeps import MOST_SWEEPS
@@ -11,7 +10,7 @@ from app.errors import BadInput
 from app.imaging.metadata import Record
 from app.pipelines.records import request_of
 from app.prompt_tags import split_tags
-from app.requests import WEIGHT_SUFFIXES, Lora
+from app.requests import Lora
 
 
 def record_of(
@@ -34,8 +33,7 @@ def record_of(
 
 
 def _tag(name: str, weight: float) -> str:
-    path = PurePosixPath(name)
-    return f"<lora:{path.stem if path.suffix in WEIGHT_SUFFIXES else path.name}:{weight}>"
+    return f"<lora:{name}:{weight}>"
 
 
 def batch_of(record: Record) -> Batch | None:

@@ -27,7 +27,7 @@ class Count:
 
 @dataclass(frozen=True)
 class Piece:
-    """Modules that are placed, stored and drawn as one: a cell of the placement map."""
+    """Modules that are placed and stored as one, such as a block."""
 
     component: str
     paths: tuple[str, ...]  # within the component

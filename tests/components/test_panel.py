@@ -1,17 +1,19 @@
 """The placement map, the forecast and Apply's check, for full-size models and with no worker."""
 
+import functools
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from app import settings
 from app.engine.deployment import Deployment
 from app.engine.status import Loaded
 from app.errors import BadInput
 from app.planning import named_host
 from app.protocol import Cell
 from app.settings import Hardware
-from components import hardware_check
+from components import hardware_check, server
 from components.forecasts import Question
 from components.placement_map import holdings, map_html
 
@@ -99,7 +101,7 @@ def test_the_forecast_names_no_strategy_that_measuring_may_change(engines):
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"),
+    ("choices", "words"),
     [
         ({"strategy": "tensor", "pin": {"vae": 0}}, "tensor strategy cannot be used with"),
         ({"strategy": "replicas", "pin": {"unet": 1}}, "replicas strategy cannot be used with"),
@@ -111,11 +113,21 @@ def test_the_forecast_names_no_strategy_that_measuring_may_change(engines):
         ({"strategy": "stages", "pin": {"vae": 1}}, None),
     ],
 )
-def test_apply_refuses_only_what_would_fail_every_job(engines, settings, words):
+def test_apply_refuses_only_what_would_fail_every_job(engines, choices, words):
     studio = SimpleNamespace(engine=engines(host=named_host("2x3090")))
-    arguments = studio, Hardware(**settings), Question("flux", {})
+    arguments = studio, Hardware(**choices), Question("flux", {})
     if words is None:
         hardware_check.check(*arguments)
         return
     with pytest.raises(BadInput, match=words):
         hardware_check.check(*arguments)
+
+
+def test_a_stored_pin_that_the_strategy_refuses_is_left_out_at_the_start():
+    flags, warnings = {"virtual_gpus": "2"}, []
+    first = settings.load(flags, {})
+    settings.save_hardware(first, replace(first.hardware, strategy="tensor", pin={"vae": 1}))
+    check = functools.partial(server._check_hardware, named_host("2x3090"))
+    hardware = settings.restore_hardware(settings.load(flags, {}), check, warnings.append).hardware
+    assert (hardware.strategy, hardware.pin) == ("tensor", {})
+    assert "each GPU needs every component" in warnings[0]

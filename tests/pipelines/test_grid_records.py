@@ -27,7 +27,7 @@ def test_a_grid_restores_every_cell():
     batch, record = recorded()
     restored = grid_records.batch_of(record)
     assert (restored.sweeps, restored.pictures) == (batch.sweeps, 16)
-    assert restored.request.prompts == batch.request.prompts
+    assert restored.request.prompts == ("a cat", "a dog <lora:animals/fur.safetensors:0.7>")
     assert (restored.request.seed, restored.request.loras) == (40, (STYLE,))
 
 
