@@ -27,7 +27,7 @@ class Holding(NamedTuple):
 
 def holdings(loaded: Loaded) -> dict[str, list[Holding]]:
     """By component. The cells are read from the tensors, and the ranks' shares are the plan's."""
-    found = defaultdict(list)
+    found: dict[str, list[Holding]] = defaultdict(list)
     for reports, ranks in zip(loaded.groups, loaded.plan.groups, strict=False):
         for rank, cells in enumerate(reports):
             for component in dict.fromkeys(cell.component for cell in cells):

@@ -260,6 +260,8 @@ def test_files_and_streams_belong_to_one_visitor(visitors):
         other.get("/gradio_api/queue/data", params={"session_hash": first.session_hash}).status_code
         == 403
     )
+    live = f"/studio/live?session_hash={first.session_hash}"
+    assert [http.post(live, json={}).status_code for http in (own, other)] == [200, 403]
     cancel = {"session_hash": first.session_hash, "fn_index": 0, "event_id": "x"}
     assert other.post("/gradio_api/cancel", json=cancel).status_code == 403
     signature = second.cookies[access.COOKIE].partition(".")[2]
