@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import gradio as gr
 
+from app.engine.downloads import Download, download_for
 from app.engine.resolve import Resolved
-from app.errors import StudioError, without_secrets
+from app.errors import DoesNotFit, StudioError, without_secrets
 from app.planning import Plan
 from app.requests import Values
 from app.settings.rendering import Rendering
-from components import live, restored_settings
+from components import download_notice, live, restored_settings
 from components.live import Part, Poll
 from components.sessions import PerPage
 from components.studio import PRIVATE, Form, Studio, is_owner, on
@@ -26,10 +27,11 @@ class Question(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Forecast:
+class Forecast:
     """That of one open page."""
 
     answer: Plan | str | None = None  # a plan, or why there is none
+    download: Download | None = None
 
 
 class Forecasts:
@@ -37,12 +39,12 @@ class Forecasts:
         self._studio = studio
         self.task = gr.State(first_task)  # of the tab in use; whoever switches tabs sets it
         self.question = gr.State(Question(first_task, {}))
-        self._forecasts = PerPage(_Forecast)
+        self._forecasts = PerPage(Forecast)
         self._changes = 0  # of the machine, from any page
         self._conditions = hidden()
 
-    def answer_for(self, session: str) -> Plan | str | None:
-        return self._forecasts.of(session).answer
+    def of(self, session: str) -> Forecast:
+        return self._forecasts.of(session)
 
     def conditions(self, poll: Poll) -> Part:
         """A page asks when it opens, and again whenever the machine changes."""
@@ -66,30 +68,36 @@ class Forecasts:
             if values["task"] != tab.kind:  # restoring a PNG reports changes in every tab
                 return gr.skip()
             forecast = self._forecasts.of(request.session_hash)
+            question = gr.skip()
             try:
                 question = Question(tab.kind, tab.sizing_fields(values))
                 rendering = restored_settings.rendering_in(values)
+                forecast.answer, forecast.download = self._answer(question, rendering, request)
             except StudioError as cause:
-                forecast.answer = without_secrets(str(cause))
-                return gr.skip()
-            forecast.answer = self._answer(question, rendering, request)
-            return question
+                forecast.answer, forecast.download = without_secrets(str(cause)), None
+            return question, download_notice.html_of(forecast.download)
 
         restored = tab.form[restored_settings.KEY]
         inputs = tab.sizing | {"task": self.task, restored_settings.KEY: restored}
         changes = [self.task.change, self._conditions.change, restored.change]
         changes += [w.blur if key == "prompt" else w.change for key, w in tab.sizing.items()]
-        live.refresh_after(on(changes, update, inputs, self.question, trigger_mode="always_last"))
+        outputs = [self.question, tab.download]
+        live.refresh_after(on(changes, update, inputs, outputs, trigger_mode="always_last"))
         frame.select(lambda: tab.kind, None, self.task, **PRIVATE)
 
-    def _answer(self, question: Question, rendering: Rendering, request: gr.Request) -> Plan | str:
-        engine = self._studio.engine
+    def _answer(
+        self, question: Question, rendering: Rendering, request: gr.Request
+    ) -> tuple[Plan | str, Download | None]:
+        engine, owner = self._studio.engine, is_owner(request)
+        subject = subject_of(self._studio, question, owner)
+        hardware = engine.hardware_for(rendering, subject)
+        offered = [choice.name for choice in engine.choices(question.task, owner)]
+        download = download_for(subject, engine.planner(subject, hardware), offered)
         try:
-            subject = subject_of(self._studio, question, is_owner(request))
-            hardware = engine.hardware_for(rendering, subject)
-            return engine.fleet.forecast(subject.selection, subject.stack, subject.work, hardware)
-        except StudioError as cause:
-            return without_secrets(str(cause))
+            plan = engine.fleet.forecast(subject.selection, subject.stack, subject.work, hardware)
+        except DoesNotFit as cause:
+            return without_secrets(str(cause)), download
+        return plan, download
 
 
 def subject_of(studio: Studio, question: Question, owner: bool) -> Resolved:

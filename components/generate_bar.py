@@ -2,7 +2,7 @@
 
 import gradio as gr
 
-from components import batch_fold, restored_settings
+from components import batch_fold, download_notice, restored_settings
 from components.lora_tags import LoraTags
 from components.studio import Form, Studio
 
@@ -12,6 +12,7 @@ class GenerateBar:
         with gr.Column(elem_classes="actions", min_width=0):
             with gr.Column(elem_classes="messages", min_width=0):
                 self.status = gr.HTML(elem_id=f"{kind}-status")
+                self.download = download_notice.lay_out(kind)
                 self.notice = gr.HTML(elem_id=f"{kind}-pictures-notice")
                 with gr.Row(elem_classes="batch-notice"):
                     batch = gr.HTML(elem_id=f"{kind}-batch")

@@ -24,12 +24,19 @@ _NAMES = {
     "cached": "Cache, free for the next picture",
     "other": "Other programs and driver",
 }
+_BLOCKED = "It would fit, but cannot be downloaded. The note above Generate says why."
 
 
 def panel_html(
-    status: Status, forecast: Plan | str | None, selected: Collection[int] | None = None
+    status: Status,
+    forecast: Plan | str | None,
+    selected: Collection[int] | None = None,
+    is_blocked: bool = False,
 ) -> str:
-    """``selected`` has the cards that jobs may use, unless that is all of them."""
+    """``selected`` has the cards that jobs may use, unless that is all of them.
+
+    With ``is_blocked``, the model is not here and cannot be downloaded.
+    """
     planned = {gpu.index: gpu for gpu in forecast.gpus} if isinstance(forecast, Plan) else {}
     cards = "".join(
         _card(gpu, planned.get(gpu.card.index), status.last_done, selected) for gpu in status.gpus
@@ -51,9 +58,10 @@ def panel_html(
     jobs = f'<span class="hint">{counted(status.jobs, "job")}</span>' if status.jobs else ""
     notes = forecast.notes if isinstance(forecast, Plan) else ()
     notices = "".join(f'<p class="notice">{escape(note)}</p>' for note in notes)
+    verdict = _verdict(_BLOCKED if is_blocked and planned else forecast, len(notes))
     # What may grow long comes after the map, which so stays in view.
     return (
-        f'<div class="panel">{_verdict(forecast, len(notes))}<div class="gpus">{cards}</div>'
+        f'<div class="panel">{verdict}<div class="gpus">{cards}</div>'
         f'<div class="details"><h2>Placement{jobs}</h2>{maps}</div><div>{notices}</div>'
         f'<div class="legend">{legend}</div>'
         f'<div class="details">{_last_job(status.last_done)}</div></div>'

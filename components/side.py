@@ -27,8 +27,9 @@ def lay_out(
     queue.render()
 
     def parts(poll: Poll) -> list[Part]:
-        forecast, selected = forecasts.answer_for(poll.session), studio.engine.hardware.gpus
-        html = panel_html(studio.watcher.status(), forecast, selected)
+        forecast, selected = forecasts.of(poll.session), studio.engine.hardware.gpus
+        is_blocked = bool(forecast.download and forecast.download.is_blocked)
+        html = panel_html(studio.watcher.status(), forecast.answer, selected, is_blocked)
         return [Part(panel, html), forecasts.conditions(poll)]
 
     def unloaded(request: gr.Request) -> None:

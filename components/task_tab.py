@@ -16,7 +16,14 @@ from app.engine.resolve import Chosen
 from app.errors import BadInput, StudioError
 from app.prompt_lists import split_prompts
 from app.requests import Request
-from components import batch_fold, common_settings, examples, model_variant, restored_settings
+from components import (
+    batch_fold,
+    common_settings,
+    download_notice,
+    examples,
+    model_variant,
+    restored_settings,
+)
 from components.fields import Fields
 from components.generate_bar import GenerateBar
 from components.lora_rows import lora_rows, loras_in, rows_for
@@ -161,6 +168,7 @@ class TaskTab(ABC):
                     self._settings()
                     self._more_settings()
                 self._bar = GenerateBar(self._studio, self.kind, self.form)
+                self.download = self._bar.download
             with gr.Column(elem_classes="stage", min_width=0):
                 self.results = self._stage()
 
@@ -225,6 +233,7 @@ class TaskTab(ABC):
         inputs = {name: self.form[name] for name in ("model", "base", model_variant.KEY)}
         self._advise_on(self.fields.picked("model"))
         self._advise_on(self._variant.follow(self.fields.picked("model")))
+        self._advise_on(download_notice.chooses(self.download, self.form["model"]))
         self._bar.tags.follow(self.form["prompt"], self._family, self._bar.generate)
         triggers = [widget.change for widget in inputs.values()]
         outputs = [self.form["unused"], self._family, *(column for column, _, _ in self._dependent)]

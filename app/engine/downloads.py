@@ -51,7 +51,9 @@ def download_for(subject: Resolved, planner: Planner, offered: Collection[str]) 
             "HF_HOME at a larger disk."
         )
     licences = [_gated_text(entry, has_token=True) for entry in gated if not lacks_token]
-    ending = [_OWN_FILES] * bool(missing) if obstacles else ["Generate downloads it first."]
+    ending = (
+        [_OWN_FILES] * bool(missing) if obstacles else ["The first job that fits downloads it."]
+    )
     is_gated = catalog.find(subject.selection.model) in gated
     return Download(
         " ".join([state, *obstacles, *licences, *ending]),

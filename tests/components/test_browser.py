@@ -295,6 +295,29 @@ def test_cards_that_torch_cannot_use_are_named_with_the_install_command(browser,
         expect(page.locator("#banner")).not_to_contain_text("No GPU was found")
 
 
+@pytest.mark.slow
+def test_a_first_start_without_a_token_says_so_before_the_first_click(browser, tmp_path):
+    script = (
+        "import sys; from app.engine import hosts; from app.planning import named_host\n"
+        "hosts.detect = lambda settings, **_: (settings, named_host('2x3090'))\n"
+        "from app.cli import main; sys.exit(main([]))"
+    )
+    server = Server(tmp_path, launcher=("-c", script), HF_HUB_OFFLINE="1")
+    with server, browser.new_page(viewport={"width": 1280, "height": 800}) as page:
+        page.goto(server.address)
+        notice = page.locator("#flux-download")
+        expect(notice).to_contain_text("Not on this disk yet: FLUX.1-dev (33.7 GB)")
+        expect(notice).to_contain_text("FLUX.1-dev is gated, and there is no token")
+        expect(page.locator("#panel .verdict.failed")).to_contain_text("cannot be downloaded")
+        expect(notice.get_by_role("button")).to_be_in_viewport(ratio=1)
+        notice.get_by_role("button", name="needs no token").click()
+        expect(field(page, "Model")).to_have_value("FLUX.1-dev, GGUF Q8_0")
+        expect(notice).not_to_contain_text("gated")
+        expect(notice).to_contain_text("HF_HUB_OFFLINE is set")
+        press(page, "Generate")
+        expect(page.locator("#flux-status")).to_contain_text("HF_HUB_OFFLINE is set")
+
+
 def options_of(page, label, expected):
     field(page, label).click()
     expect(page.get_by_role("option")).to_have_text([re.compile(name) for name in expected])
