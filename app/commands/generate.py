@@ -25,16 +25,18 @@ _EXAMPLES = (ASSETS / "examples").resolve()
 
 def run(options: Namespace, settings: Settings) -> int:
     task = pipelines.request_type(options.task)
-    values: Values = values_of(options)
     notes: list[str] = []  # kept back, as the first line says what the model is taken as
     sweeps = options.sweep
-    if options.repeated:
-        given = values
-        values = values_from(options.repeated, task, given, settings, notes.append)
-        sweeps = sweeps or sweeps_from(options.repeated, given)
-    model_variant.announce(task.kind, values, options.variant, settings)
-    for note in notes:
-        say_note(note)
+    try:
+        values: Values = values_of(options, notes.append)
+        if options.repeated:
+            given = values
+            values = values_from(options.repeated, task, given, settings, notes.append)
+            sweeps = sweeps or sweeps_from(options.repeated, given)
+        model_variant.announce(task.kind, values, options.variant, settings)
+    finally:
+        for note in notes:
+            say_note(note)
     if settings.demo and not options.repeated and _has_only_examples(task, values):
         values = _demo_values(task, values, settings)
     batch = batch_of(task, values, sweeps)  # reports a slip before the GPUs are sought

@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 from app.commands.request_flags import request_values
@@ -52,9 +53,9 @@ def measurements_of(host: Host, settings: Settings) -> Measurements:
     return measurements
 
 
-def values_of(options: Namespace) -> dict[str, Any]:
+def values_of(options: Namespace, note: Callable[[str], None] = say_note) -> dict[str, Any]:
     """The request's fields that the flags give."""
     values = request_values(options)
     if options.prompts:
-        values["prompts"] = read_prompts(options.prompts, say_note)
+        values["prompts"] = read_prompts(options.prompts, note)
     return values

@@ -108,11 +108,14 @@ def test_released_arguments_keep_their_names_places_and_defaults(visitors):
     for name in ("/flux_controlnet", "/sdxl_inpaint"):
         released[name] |= dict.fromkeys(["text_encoder", "text_encoder_2"]) | {"wait": True}
     released["/sdxl_inpaint"] |= {"remove": False, "match_colours": False}
+    for name in ("/flux_controlnet", "/sdxl_inpaint"):
+        released[name] |= {"variant": None}
     released["/plan"] |= {"assume_link": None}
     assert set(now) == {*released, "/edit", "/restyle", "/jobs", "/job", "/cancel_job"}
     for name, expected in released.items():
         assert list(now[name].items()) == list(expected.items())
     assert list(now["/edit"])[:4] == ["image", "second_image", "third_image", "prompt"]
+    assert list(now["/edit"])[-2:] == ["wait", "variant"]
     assert list(now["/restyle"].items())[:2] == [("image", "required"), ("amount", 0.5)]
 
 

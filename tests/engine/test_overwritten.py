@@ -1,5 +1,6 @@
 """A model's file that is written again, at the same size and with its old date, is read again."""
 
+import contextlib
 import os
 import shutil
 
@@ -10,7 +11,10 @@ from safetensors.torch import load_file, save_file
 from app.checkpoints import Selection, resolve
 from app.checkpoints.sources import local_versions
 from app.engine.deployment import Deployment
+from app.engine.picture_pool import PicturePool
+from app.engine.selecting import Selector
 from app.events import Failed
+from app.settings import Settings
 from tests import jobs, tiny
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -85,3 +89,16 @@ def test_the_next_picture_has_the_new_weights(engines, own, monkeypatch):
     ending = jobs.ending(engine.submit(request))
     assert isinstance(ending, Failed)
     assert "plain keeps changing" in ending.message
+
+
+def test_a_click_is_answered_by_the_new_weights(tmp_path):
+    tiny.picture(96, 48).save(photo := tmp_path / "photo.png")
+    settings = Settings(select_model=str(tiny.sam(tmp_path / "sam")))
+    with (
+        contextlib.closing(PicturePool()) as pool,
+        contextlib.closing(Selector(settings, pool)) as selector,
+    ):
+        before = selector.select(photo, (40.0, 20.0))
+        assert selector.select(photo, (40.0, 20.0)) == before
+        overwrite(tmp_path / "sam/model.safetensors", in_place=False)
+        assert selector.select(photo, (40.0, 20.0)) != before
