@@ -19,6 +19,13 @@ for folder in (_home, _state, _config):
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
 for name in [name for name in os.environ if name.startswith(("HF_", "SHARD_", "SPACE"))]:
     del os.environ[name]
+# Tracing a network takes seconds, so all processes of one run share what they have traced.
+if "TRACED_PROFILES" not in os.environ:
+    os.environ["TRACED_PROFILES"] = tempfile.mkdtemp(prefix="studio-profiles-")
+    atexit.register(shutil.rmtree, os.environ["TRACED_PROFILES"], ignore_errors=True)
+Path(_state, "shardstudio").mkdir()
+with contextlib.suppress(OSError):  # Windows may allow no links
+    Path(_state, "shardstudio/profiles").symlink_to(os.environ["TRACED_PROFILES"])
 os.environ.update(
     HF_ENDPOINT=_hub.address,
     HF_HOME=_home,
@@ -52,6 +59,7 @@ def pytest_collection_finish():
 
     processes._PRELOADED.append("tests.preloaded")
     gc.freeze()  # so that collections pass over the millions of objects that torch and Gradio hold
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

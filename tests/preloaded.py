@@ -4,6 +4,8 @@ The app cannot ask for this: the fork server looks in the current folder first, 
 have an app.py of their own.
 """
 
+import gc
+
 import diffusers
 import transformers
 
@@ -13,6 +15,7 @@ import app.worker.tracing  # noqa: F401
 import tests.forking  # noqa: F401
 from app.worker import virtual
 
+gc.set_threshold(20_000)
 virtual.install([])  # registers the backend with torch
 for name in ("Flux2KleinPipeline", "FluxPipeline", "FluxKontextPipeline", "FluxFillPipeline"):
     getattr(diffusers, name)  # both libraries import a class when it is first named

@@ -65,6 +65,7 @@ def complaints(errors):
     return [line for line in errors.splitlines() if not line.startswith(("Planning", "Starting"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
 @pytest.mark.parametrize(
     ("arguments", "process", "module"),
@@ -85,6 +86,7 @@ def test_a_stop_during_start_up_is_quiet_and_ends_every_process(
     assert (running.returncode, complaints(errors)) == (130, [])
 
 
+@pytest.mark.slow
 def test_a_fork_server_that_is_killed_gives_one_message(stalled):
     running = stalled(("generate", "flux", *DEMO), "forkserver", "diffusers")
     [server] = [child for child in running.children() if "forkserver" in child.cmdline()[-1]]

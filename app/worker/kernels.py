@@ -27,8 +27,11 @@ def fused_result(operation: Any, args: Any) -> torch.Tensor:
 def flops_of(operation: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
     if operation is ATTENTION:
         return 4 * args[0].numel() * args[1].shape[-2]
+    # torch's counter gives the same for these, but takes longer than a small product does.
     if operation is LINEAR:
         return 2 * result.numel() * args[0].shape[-1]
+    if operation is aten.convolution.default and not args[6]:  # not transposed
+        return 2 * result.numel() * args[1].shape[1:].numel()
     count = flop_registry.get(operation.overloadpacket)
     return count(*args, **kwargs, out_val=result) if count else 0
 

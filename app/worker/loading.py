@@ -151,6 +151,8 @@ def _random(shape: torch.Size, device: torch.device, dtype: torch.dtype) -> torc
 @functools.cache
 def _shared_random(shape: torch.Size, drawn_in: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
     """Streamed random weights have no file to stay in, so those of one shape are one tensor."""
+    if virtual.machine.weightless:
+        return torch.empty(shape, dtype=dtype)  # a cast would touch every page
     return _random(shape, torch.device("cpu"), drawn_in).to(dtype)
 
 

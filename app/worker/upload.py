@@ -49,6 +49,10 @@ class Staging:
         self._sent: list[Any] = [None] * len(buffers)  # events
         self._next = 0
         self._lock = threading.Lock()
+        self._view = functools.cache(self._new_view)  # a model has few shapes, and many weights
+
+    def _new_view(self, index: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+        return self._buffers[index][: shape.numel() * dtype.itemsize].view(dtype).view(shape)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         if source.nbytes <= len(self._buffers[0]):
@@ -70,7 +74,7 @@ class Staging:
         self._next = (index + 1) % len(self._buffers)
         if sent := self._sent[index]:
             sent.synchronize()
-        staged = self._buffers[index][: source.nbytes].view(source.dtype).view(source.shape)
+        staged = self._view(index, source.dtype, source.shape)
         staged.copy_(source)
         if staged.dtype != target.dtype:  # a copy that also casts may do so on the host
             staged = staged.to(target.device, non_blocking=True)

@@ -419,6 +419,7 @@ def test_who_needs_a_password(tmp_path, flags, environment, shared, login):
     assert access.decide(chosen)[0].caller(cookie) == caller  # after a restart too
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_login_is_enforced_and_no_worker_outlives_the_server(tmp_path, sent):
     environment = {"SPACE_ID": "a/b", "TMPDIR": str(tmp_path.parent)}
@@ -435,6 +436,7 @@ def test_a_login_is_enforced_and_no_worker_outlives_the_server(tmp_path, sent):
             server.stop(sent)
 
 
+@pytest.mark.slow
 def test_a_killed_server_goes_on_and_makes_each_picture_once(tmp_path):
     flags, environment = ("--demo", "--virtual-gpus", "2"), {"TMPDIR": str(tmp_path)}
     with Server(tmp_path, *flags, **environment) as server:

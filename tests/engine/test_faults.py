@@ -60,6 +60,7 @@ def test_cancel_stops_the_steps_and_leaves_the_group_in_step(engines, kind, stra
     assert pids(engine) == workers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["stages", "tensor"])
 @pytest.mark.parametrize(
     ("sent", "words"), [(signal.SIGKILL, "it was killed"), (signal.SIGSTOP, "no progress")]
@@ -79,6 +80,7 @@ def test_a_worker_killed_or_hung_in_a_step(engines, strategy, sent, words):
     assert_still_works(engine)
 
 
+@pytest.mark.slow
 def test_a_killed_workers_pictures_are_made_once_with_their_seeds(engines, tmp_path):
     engine, request = engines(), jobs.flux(steps=20, count=4)
     job, _ = denoising(engine, request)
@@ -88,6 +90,7 @@ def test_a_killed_workers_pictures_are_made_once_with_their_seeds(engines, tmp_p
     assert list(map(difference, made, pictures(engine.submit(request)))) == [0] * 4
 
 
+@pytest.mark.slow
 def test_a_picture_whose_reload_is_killed_too_costs_no_other(engines):
     engine = engines(1)
     job, _ = denoising(engine, jobs.flux(steps=30, count=2))
@@ -118,6 +121,7 @@ def test_a_long_job_stops_when_every_worker_dies_and_can_be_tried_again(engines,
         engine.retry(job.id, job.visitor)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP, None])
 def test_a_load_that_is_killed_hung_or_cancelled(engines, sent):
     engine = engines()

@@ -18,7 +18,7 @@ _PAGEABLE_SHARE = 0.5  # of the speed from pinned memory
 
 def accesses_of(tensors: Sequence[Any]) -> list[Accesses]:
     """Ordinary host tensors have none."""
-    return [vars(tensor)["accesses"] for tensor in tensors if "accesses" in vars(tensor)]
+    return [tensor.accesses for tensor in tensors if hasattr(tensor, "accesses")]
 
 
 def kernel(

@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -25,6 +26,16 @@ class VirtualCard:
     sending: Engine = field(default_factory=Engine)
 
 
+class _Allocation(weakref.ref[torch.UntypedStorage]):
+    """Lighter than ``weakref.finalize``, which would be a fifth of an operation's cost."""
+
+    __slots__ = ("accesses", "address", "card", "size")
+    accesses: Accesses
+    address: int
+    card: VirtualCard
+    size: int
+
+
 @dataclass
 class Machine:
     cards: list[VirtualCard] = field(default_factory=list)
@@ -34,7 +45,7 @@ class Machine:
     corrupt_links: set[tuple[int, int]] = field(default_factory=set)
     speeds: Host | None = None  # of the cards and links that the clock simulates, if it runs
     can_pin: bool = True
-    _charged: dict[int, Accesses] = field(default_factory=dict)
+    _charged: dict[int, _Allocation] = field(default_factory=dict)
 
     def card(self, index: int) -> VirtualCard:
         if not 0 <= index < len(self.cards):
@@ -48,29 +59,32 @@ class Machine:
 
     def charge(self, storage: torch.UntypedStorage, index: int) -> Accesses:
         """Count a storage against a card until its last view dies."""
-        key = storage._cdata
-        if known := self._charged.get(key):
-            return known
+        address = storage._cdata
+        if known := self._charged.get(address):
+            return known.accesses
         card, size = self.card(index), storage.nbytes()
         with streams.lock:
-            free = max(0, round(card.fraction * card.total_bytes) - card.allocated_bytes)
-            if size > free:
+            free = round(card.fraction * card.total_bytes) - card.allocated_bytes
+            if size and size > free:
                 raise torch.OutOfMemoryError(
                     f"vgpu out of memory. Tried to allocate {size / 2**20:.2f} MiB. GPU {index} "
                     f"has a total capacity of {card.total_bytes / 2**20:.2f} MiB of which "
-                    f"{free / 2**20:.2f} MiB is free."
+                    f"{max(0, free) / 2**20:.2f} MiB is free."
                 )
-            accesses = self._charged[key] = Accesses(streams.current(index))
+            new = self._charged[address] = _Allocation(storage, self._release)
+            new.address, new.card, new.size = address, card, size
+            new.accesses = Accesses(streams.current(index))
             card.allocated_bytes += size
-            card.peak_bytes = max(card.peak_bytes, card.allocated_bytes)
-            card.reserved_bytes = max(card.reserved_bytes, card.allocated_bytes)
-        weakref.finalize(storage, self._release, key, card, size).atexit = False
-        return accesses
+            if card.allocated_bytes > card.peak_bytes:
+                card.peak_bytes = card.allocated_bytes
+            if card.allocated_bytes > card.reserved_bytes:
+                card.reserved_bytes = card.allocated_bytes
+        return new.accesses
 
-    def _release(self, key: int, card: VirtualCard, size: int) -> None:
+    def _release(self, allocation: Any) -> None:
         with streams.lock:
-            self._charged.pop(key).free()
-            card.allocated_bytes -= size
+            self._charged.pop(allocation.address).accesses.free()
+            allocation.card.allocated_bytes -= allocation.size
 
 
 machine = Machine()

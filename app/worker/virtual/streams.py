@@ -50,7 +50,9 @@ class Accesses:
 
     def free(self) -> None:
         for stream, count in self.uses.items():
-            if self.pool and stream not in self.recorded and not self.pool.follows(stream, count):
+            if stream is self.pool or stream in self.recorded:
+                continue
+            if self.pool and not self.pool.follows(stream, count):
                 self.pool.freed_early.append((stream, count))
 
     def use_on_host(self) -> None:
@@ -89,7 +91,7 @@ class Stream:
 
     def _check(self, reads: Sequence[Accesses], writes: Sequence[Accesses]) -> None:
         for accesses in reads:
-            if accesses.write and not self.follows(*accesses.write):
+            if (write := accesses.write) and write[0] is not self and not self.follows(*write):
                 raise StreamRace("a stream reads what another may still be writing")
         for accesses in writes:
             if accesses.uses:

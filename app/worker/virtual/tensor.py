@@ -181,7 +181,7 @@ def run(func: Any, *args: Any, **kwargs: Any) -> Any:
         return _host(tensor)
 
     traits, args = _traits(func), _map(unwrap, args)
-    kwargs = {name: _map(unwrap, value) for name, value in kwargs.items()}
+    kwargs = kwargs and {name: _map(unwrap, value) for name, value in kwargs.items()}
     device = _common_device(func, tensors)
     weightless = machine.weightless and (
         _is_slow_on_small_inputs(func, args) or any(_host(tensor).is_meta for tensor in tensors)
@@ -290,15 +290,13 @@ def _run_on_shapes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _map(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return function(value)
     if isinstance(value, (list, tuple)):
         return type(value)([item if type(item) is int else _map(function, item) for item in value])
-    return value
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def _host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.host if isinstance(tensor, (VirtualTensor, PinnedTensor)) else tensor
+    return getattr(tensor, "host", tensor)
 
 
 def _meta(tensor: torch.Tensor) -> torch.Tensor:
