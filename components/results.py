@@ -63,6 +63,8 @@ class Results:
     def _pictures_of(self, job: str, visitor: str) -> Iterator[dict[str, Any]]:
         """Newest first."""
         store = self._studio.engine.store
+        if store.jobs.find(job) is None:  # Delete has removed it with its last picture
+            return
         batch, folder = store.jobs.spec(job).batch, store.history.folder(visitor)
         for result in reversed(store.jobs.results(job)):
             try:
