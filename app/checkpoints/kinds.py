@@ -114,7 +114,7 @@ def _kinds_of_pipeline(source: Source) -> tuple[str, ...]:
     for family in FAMILIES:
         if all(found.get(name) in classes for name, classes in family.networks.items()):
             denoiser = source.read_json(f"{family.denoiser}/config.json")
-            return (family.kind_of_folder(index.get("_class_name"), denoiser),)
+            return (family.kind_of_folder(source.name, index.get("_class_name"), denoiser),)
     if index.get("requires_aesthetics_score"):
         raise ModelError(
             f"{source.name} is the SDXL refiner, which is not supported. Use an SDXL base or "

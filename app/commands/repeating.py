@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from app.batches.slots import fields_with, role_of, slots_in
@@ -31,6 +31,14 @@ from app.store.store import FOLDER
 
 Note = Callable[[str], None]
 _NO_LORA = "none"
+# By field, the ways on where another tool's picture cannot give it.
+_REMEDIES = {
+    "model": "Put its file under --models-dir, or choose a model with --model.",
+    "prompts": "Give it with --prompt.",
+    "loras": "Put the files under --models-dir, list those to use with --lora, or give --lora "
+    f"{_NO_LORA}.",
+    "controls": f"Give that with --image, or give --controlnet {NO_CONTROLNET}.",
+}
 
 
 def values_from(
@@ -48,9 +56,11 @@ def values_from(
             f"'{png.name}' {'was made by' if record else 'has settings for'} "
             f"`generate {request.kind}`. Use that command."
         )
-    stored = _fields(request) | _parts_here(record, settings, note)
-    if "model" in given:
-        stored["model_variant"] = None  # which told of the picture's own file
+    stored = _fields(request)
+    if _has_another_model(given, request):
+        stored["model_variant"] = None  # which told of the picture's own file, as its parts do
+    elif "base" not in given:
+        stored |= _parts_here(png, record, given, settings)
     if given.get("loras") == [_NO_LORA]:
         given = {**given, "loras": ()}
     values = _laid_over(task, stored, given)
@@ -80,13 +90,13 @@ def _of_another_tool(
     path: Path, task: type[Request], given: Values, settings: Settings, note: Note
 ) -> Request:
     find = functools.partial(Library(settings).named, owner=True)
-    restored = restore(path, find, MOST_LORAS, task.kind)
+    restored = restore(path, find, MOST_LORAS, task.kind, needs_model="model" not in given)
     # The page shows what is left out before Generate is pressed. Here it would be drawn at once.
-    if restored.lost_loras and "loras" not in given and restored.request.kind == task.kind:
-        raise BadInput(
-            f"'{path.name}' was made with LoRAs. {' '.join(restored.lost_loras)} Put the files "
-            f"under --models-dir, list those to use with --lora, or give --lora {_NO_LORA}."
-        )
+    losses = [
+        f"{cause} {_REMEDIES[name]}" for name, cause in restored.losses.items() if name not in given
+    ]
+    if losses and restored.request.kind == task.kind:
+        raise BadInput(f"'{path.name}' cannot be repeated as it is. {' '.join(losses)}")
     note(f"Restored from a picture of {restored.tool}.")
     for text in restored.notes:
         note(text)
@@ -154,11 +164,20 @@ def rendering_from(png: Path, settings: Settings) -> Rendering:
     return Rendering(**{n: value for n, value in recorded.given.items() if n not in typed})
 
 
-def _parts_here(record: Record, settings: Settings, note: Note) -> dict[str, str]:
+def _has_another_model(given: Values, request: Request) -> bool:
+    """A PNG holds no path, so --model may well name the picture's own file again."""
+    return "model" in given and PurePath(given["model"]).name != PurePath(request.model or "").name
+
+
+def _parts_here(png: Path, record: Record, given: Values, settings: Settings) -> dict[str, str]:
     """The folders may by now hold others, which a search would prefer."""
-    if not (parts := found_parts(record)):
-        return {}
-    here = parts_on_offer(parts, Library(settings), owner=True)
-    for part in parts.keys() - here.keys():
-        note(f"The picture's {PARTS[part]}, {parts[part]!r}, is not here, so it may differ.")
+    parts = {part: name for part, name in found_parts(record).items() if part not in given}
+    here = parts_on_offer(parts, Library(settings), owner=True) if parts else {}
+    for part, name in parts.items():
+        if part not in here:
+            raise BadInput(
+                f"'{png.name}' was made with the {PARTS[part]} {name!r}, which is not under "
+                f"--models-dir. Put it there, name a file with --{part.replace('_', '-')}, or take "
+                "that of a --base."
+            )
     return here

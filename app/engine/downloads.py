@@ -50,13 +50,16 @@ def download_for(subject: Resolved, planner: Planner, offered: Collection[str]) 
             f"The disk has only {transfer_text(free_bytes)} free. Free some space, or point "
             "HF_HOME at a larger disk."
         )
-    licences = [_gated_text(entry, has_token=True) for entry in gated if not lacks_token]
-    ending = (
-        [_OWN_FILES] * bool(missing) if obstacles else ["The first job that fits downloads it."]
-    )
+    sentences = [state, *obstacles]
+    if not lacks_token:
+        sentences += [_gated_text(entry, has_token=True) for entry in gated]
+    if not obstacles:
+        sentences.append("The first job that fits downloads it.")
+    elif missing:
+        sentences.append(_OWN_FILES)
     is_gated = catalog.find(subject.selection.model) in gated
     return Download(
-        " ".join([state, *obstacles, *licences, *ending]),
+        " ".join(sentences),
         bool(obstacles),
         _open_model(subject, offered) if lacks_token and is_gated else None,
     )

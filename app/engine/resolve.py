@@ -95,7 +95,8 @@ class Resolver:
             raise BadInput(f"{name} could mean any of {found.candidates}. Give one of these names.")
         choice = found.choice or found.unsuited
         is_end = choice and f"/{choice.name}".endswith(f"/{name}")
-        if choice and (is_end or (is_as_in_a_tag and not name.lower().endswith(SUFFIXES))):
+        is_stem = is_as_in_a_tag and not name.lower().endswith(SUFFIXES) and not found.is_guess
+        if choice and (is_end or is_stem):
             return choice.reference
         if owner:
             return name

@@ -82,7 +82,7 @@ class Family(ABC):
         return hash(type(self))
 
     @abstractmethod
-    def kind_of_folder(self, pipeline_class: str | None, denoiser: Config) -> str: ...
+    def kind_of_folder(self, name: str, pipeline_class: str | None, denoiser: Config) -> str: ...
 
     @abstractmethod
     def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:

@@ -78,7 +78,7 @@ class Flux(Family):
     lookalikes = MappingProxyType({"vae": r"sd.?3|stable.?diffusion.?3"})
     takes_controlnets = True
 
-    def kind_of_folder(self, pipeline_class: str | None, denoiser: Config) -> str:
+    def kind_of_folder(self, name: str, pipeline_class: str | None, denoiser: Config) -> str:
         _refuse_control_editions(denoiser)
         if takes_mask(denoiser):
             return "flux-fill"

@@ -23,15 +23,17 @@ _LOADED_LAYERS = max(TEXT_LAYERS) + 1
 _TEXT_WIDTH_4B = 7680
 _MOST_BLOCKS = 8, 24  # double and single
 _PIPELINE_CLASSES = ("Flux2KleinPipeline", "Flux2KleinInpaintPipeline")
+_KV = Variant(
+    "kv",
+    "klein KV",
+    "flux2",
+    # As a word of its own: not that of "fused-qkv", nor of a version such as "cyberpunkV2".
+    r"(?i:(?<![a-z])kv(cache)?(?![a-z])|(klein|\db)kv)|(?<=[a-pr-z])K[Vv](?![a-z])",
+    refusal="That variant attends to its pictures in another way, which is not supported. "
+    "Use a plain klein model, such as klein-9b.",
+)
 _VARIANTS = (
-    Variant(
-        "kv",
-        "klein KV",
-        "flux2",
-        r"(?<![qQ])(?i:kv(cache)?)(?![a-z])",
-        refusal="That variant attends to its pictures in another way, which is not supported. "
-        "Use a plain klein model, such as klein-9b.",
-    ),
+    _KV,
     Variant(
         "base",
         "klein base",
@@ -65,12 +67,17 @@ class Flux2(Family):
     )
     half_precision = "bfloat16"
 
-    def kind_of_folder(self, pipeline_class: str | None, denoiser: Config) -> str:
+    def kind_of_folder(self, name: str, pipeline_class: str | None, denoiser: Config) -> str:
         # The KV variant has the same networks, but was trained to attend in another way.
         if pipeline_class not in (None, *_PIPELINE_CLASSES):
             raise ModelError(
                 f"The model is made for a {pipeline_class}, which is not supported. Use a plain "
                 "klein model, such as klein-4b or klein-9b."
+            )
+        if re.search(_KV.in_name, name):  # its index may name the plain pipeline
+            raise ModelError(
+                f"{name} is taken as {_KV.title}, by its name. {_KV.refusal} If that is wrong, "
+                "give the folder another name."
             )
         return "flux2"
 

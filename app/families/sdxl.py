@@ -56,7 +56,7 @@ class Sdxl(Family):
     )
     lookalikes = MappingProxyType({"vae": r"^(?!.*xl)"})  # SD 1.5's has the same shapes
 
-    def kind_of_folder(self, pipeline_class: str | None, denoiser: Config) -> str:
+    def kind_of_folder(self, name: str, pipeline_class: str | None, denoiser: Config) -> str:
         return "sdxl"
 
     def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:

@@ -40,7 +40,7 @@ def read_graph(text: str, file_name: str) -> Foreign | None:
     end, passes = ends[0]
     if len(_first_passes(passes)) > 1:
         note = "The picture comes from several samplers, and the workflow does not say how."
-        return Foreign(TOOL, notes=[note])
+        return Foreign(TOOL, hides_model=True, notes=[note])
     found = _Reader(list(upstream([end])), passes).read()
     if len({others[-1] for _, others in ends}) > 1:
         found.notes.append(

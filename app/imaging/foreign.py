@@ -23,6 +23,7 @@ class Foreign:
     schedule: str = ""  # as ComfyUI names it
     strength: object = None  # None if it started from noise alone
     has_mask: bool = False
+    has_controls: bool = False
     model: str = ""
     hides_model: bool = False  # it had one, and a note says why that cannot be told
     kind: str | None = None  # of the model, as far as the other settings tell
@@ -35,6 +36,7 @@ class Foreign:
         self.notes.append(f"{feature} is left out, as Shard Studio has no such setting.")
 
     def had_controls(self) -> None:
+        self.has_controls = True
         self.notes.append(
             "ControlNets are not restored, as the file does not hold their pictures. Flux can be "
             "given them again."

@@ -23,8 +23,9 @@ _FEATURES = {
 }
 # Its weights are word+, word--, (some words)++ and (some words)1.3.
 _SIGNS = r"(?:\++|-+)(?![\w+-])"
+_NUMBER = r"\d*+\.\d++|\d++"
 _TOKEN = re.compile(
-    rf"\\[()]|\)(?P<weight>\d*+\.?\d++|{_SIGNS})?|(?P<word>\w++)(?P<signs>{_SIGNS})?|.", re.DOTALL
+    rf"\\[()]|\)(?P<weight>{_NUMBER}|{_SIGNS})?|(?P<word>\w++)(?P<signs>{_SIGNS})?|.", re.DOTALL
 )
 _UP, _DOWN, _MOST_SIGNS = 1.1, 0.9, 20
 

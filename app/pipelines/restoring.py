@@ -1,8 +1,8 @@
 """A request from any picture: whole from one of ours, and as far as it goes from another tool's."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,7 +37,8 @@ class Restored:
     request: Request  # its pictures are blank
     tool: str | None = None  # None for Shard Studio
     notes: tuple[str, ...] = ()  # plain text, which may quote the file
-    lost_loras: tuple[str, ...] = ()  # those notes that tell of a LoRA that means no single file
+    # By field of the request, why it is lost. Only those that decide what the picture shows.
+    losses: Mapping[str, str] = field(default_factory=dict)
 
 
 class _File(NamedTuple):
@@ -47,9 +48,16 @@ class _File(NamedTuple):
 
 
 def restore(
-    path: Path, find: Find, most_loras: int | None = None, task: str | None = None
+    path: Path,
+    find: Find,
+    most_loras: int | None = None,
+    task: str | None = None,
+    needs_model: bool = True,
 ) -> Restored:
-    """The last two are for another tool's picture. It gets that task if its model can do it."""
+    """The last three are for another tool's picture. It gets that task if its model can do it.
+
+    ``needs_model`` is false where the user has named a model, so that none stands in.
+    """
     texts = metadata.read_settings(path)
     if metadata.KEY in texts:
         return Restored(request_of(metadata.read_record(path)))
@@ -64,25 +72,26 @@ def restore(
             "Automatic1111's text, a ComfyUI graph with a sampler, nor those of InvokeAI 3 or "
             "later. Open it in the tool that made it, and copy them by hand."
         )
-    restored = _Translation(found, find, task).restored(most_loras)
+    restored = _Translation(found, find, task, needs_model).restored(most_loras)
     return replace(restored, tool=(graph or found).tool)
 
 
 class _Translation:
     """Builds a record value by value, so that a wrong one costs only itself."""
 
-    def __init__(self, found: Foreign, find: Find, task: str | None) -> None:
+    def __init__(self, found: Foreign, find: Find, task: str | None, needs_model: bool) -> None:
         self._found, self._find = found, find
         self._notes: list[str] = []
+        self._losses: dict[str, str] = {}
         self._family: Family | None = None
         model = self._look_up(found.model, tuple(_TASKS))
-        self._lost_loras: list[str] = []
         kinds = kinds_of(task) if task else ()
         self._kind = model.kind or _likely_kind(found) or (kinds[0] if kinds else "sdxl")
         self._task = task if task and self._kind in kinds else _TASKS[self._kind]
         self._family = family_of(self._kind)
-        name = model.name or self._stand_in(model.fault)
-        self._record: dict[str, Any] = {"pipeline": self._task, "model": name}
+        self._record: dict[str, Any] = {"pipeline": self._task}
+        if needs_model:
+            self._record["model"] = model.name or self._stand_in(model.fault)
 
     def restored(self, most_loras: int | None) -> Restored:
         found = self._found
@@ -96,12 +105,14 @@ class _Translation:
         self._take("guidance", self._guidance())
         self._take_sampler()
         self._take_strength()
+        if found.has_controls and self._task == "flux" and self._kind == "flux":
+            self._losses["controls"] = "It was made with a ControlNet, whose picture it lacks."
         notes = list(dict.fromkeys(self._notes + found.notes))
         if len(notes) > _MOST_NOTES:
             notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more notes are not shown."]
         if "seed" in self._record:
             notes.append("The same seed draws other noise here, so the picture will differ.")
-        return Restored(request_of(self._record), found.tool, tuple(notes), tuple(self._lost_loras))
+        return Restored(request_of(self._record), found.tool, tuple(notes), self._losses)
 
     def _take(self, name: str, value: Any) -> None:
         if value is not None and self._accepts(name, value, f"The {name.replace('_', ' ')} value"):
@@ -145,6 +156,8 @@ class _Translation:
         cause = "Its model is not known" if self._found.hides_model else "The file names no model"
         cause = f"The model '{shown(name)}' {fault}" if name else cause
         self._notes.append(f"{cause}, so {model or 'the default'} is chosen.")
+        if name or self._found.hides_model:
+            self._losses["model"] = f"{cause}."
         return model
 
     def _take_size(self) -> None:
@@ -168,6 +181,7 @@ class _Translation:
         found = self._found
         if found.prompt is None:
             self._notes.append("The prompt could not be read from the workflow. Type it again.")
+            self._losses["prompts"] = "Its prompt could not be read."
         negative, tags = split_tags(found.negative_prompt)
         if tags:
             self._notes.append("LoRA tags in the negative prompt have no effect, and are left out.")
@@ -196,12 +210,13 @@ class _Translation:
     def _take_loras(self, wanted: list[tuple[str, object]], most: int | None) -> None:
         loras: dict[str, dict[str, object]] = {}
         surplus = [name for name, _ in wanted[_MOST_LOOKUPS:]]
+        faults = []
         for name, weight in wanted[:_MOST_LOOKUPS]:
             subject = f"The LoRA '{shown(name)}'"
             file = self._look_up(name, ("lora",))
             if file.fault:
                 self._notes.append(f"{subject} {file.fault}, so it is left out.")
-                self._lost_loras.append(f"{subject} {file.fault}.")
+                faults.append(f"{subject} {file.fault}.")
                 continue
             lora = {"name": file.name, "weight": 1 if weight is None else weight}
             if file.name in loras:
@@ -210,8 +225,13 @@ class _Translation:
                 surplus.append(name)
             elif self._accepts("loras", [lora], subject):
                 loras[file.name] = lora
+            else:
+                faults.append(f"{subject} has a weight that cannot be used.")
         if surplus:
             self._notes.append(f"There is no room for more LoRAs. Left out: {listed(surplus)}.")
+            faults.append(f"There is no room for the LoRAs {listed(surplus)}.")
+        if faults:
+            self._losses["loras"] = " ".join(faults)
         self._take("loras", list(loras.values()))
 
     def _guidance(self) -> object:

@@ -53,6 +53,12 @@ def test_a_klein_for_another_pipeline_is_refused_and_not_listed(models, tmp_path
     assert "kv" not in [choice.name for choice in Library(Settings(models_dir=tmp_path)).choices]
 
 
+def test_a_folder_of_klein_kv_is_refused_whatever_its_index_says(models, tmp_path):
+    folder = shutil.copytree(models / "klein", tmp_path / "FLUX.2-klein-9b-kv")
+    with pytest.raises(ModelError, match="taken as klein KV, by its name"):
+        resolve(Selection(str(folder)))
+
+
 @pytest.mark.parametrize(
     ("kind", "model", "net", "words"),
     [

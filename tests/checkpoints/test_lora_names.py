@@ -46,7 +46,7 @@ def test_a_name_must_mean_one_file(resolver, given, owner):
     for name in ("twin", "twin.sft"):
         with pytest.raises(BadInput, match=r"could mean any of a/twin\.sft, b/twin\.sft\."):
             used(resolver, owner, **given(name))
-    for name in ("gone", "gone.sft", "other/style.sft", ""):
+    for name in ("gone", "gone.sft", "other/style.sft", "other\\style", ""):
         with pytest.raises(BadInput, match=r"names no file|not found|not offered|has no file"):
             used(resolver, owner, **given(name))
 

@@ -12,7 +12,7 @@ from app.pipelines.restoring import restore
 from app.requests import FluxRequest, Lora
 from app.settings import Settings
 from tests.imaging.foreign import assert_notes, find, png, restored, values
-from tests.imaging.test_comfy import FLUX, changed
+from tests.imaging.test_comfy import FLUX, changed, node
 
 PROMPT = "a café 一 🐱"
 FORGE = f"{PROMPT}\nSteps: 2, CFG scale: 1, Distilled CFG Scale: 3, Seed: 7, Size: 64x64"
@@ -89,6 +89,12 @@ def test_invokeai_with_sdxl(tmp_path):
     assert_notes(result, "The refiner", "other noise")
 
 
+@pytest.mark.parametrize("weight", ["2", "12", "0.5", ".5"])
+def test_invokeais_weight_may_be_any_number(tmp_path, weight):
+    result = restored(tmp_path, invokeai_metadata={"positive_prompt": f"(a cat){weight}."})
+    assert result.request.prompts == (f"(a cat:{weight}).",)
+
+
 def test_invokeai_with_flux(tmp_path):
     fields = {"generation_mode": "flux_txt2img", "positive_prompt": "C++ (book)", "guidance": 4}
     result = restored(tmp_path, invokeai_metadata=fields | {"model": {"name": "x", "base": "flux"}})
@@ -110,3 +116,24 @@ def test_generate_does_not_draw_without_a_pictures_lora_unasked(tmp_path):
         values_from(picture, FluxRequest, {}, Settings(), print)
     fields = values_from(picture, FluxRequest, {"loras": ["none"]}, Settings(), print)
     assert (FluxRequest(**fields).prompts, fields["loras"]) == (("a cat",), ())
+
+
+@pytest.mark.parametrize(
+    ("texts", "words", "given"),
+    [
+        ({"parameters": f"{FORGE}, Model: gone"}, "'gone' is not here", {"model": "flux-schnell"}),
+        ({"parameters": f"{FORGE}, ControlNet 0: x"}, "--controlnet none", {"controls": []}),
+        (
+            {"prompt": FLUX | {"words": node("Dice")}},
+            "prompt could not be read.*--prompt",
+            {"prompts": ["a cat"], "model": "flux-dev", "loras": ["none"]},
+        ),
+    ],
+)
+def test_generate_draws_with_no_stand_in_unasked(tmp_path, texts, words, given):
+    picture, notes = png(tmp_path / "a.png", **texts), []
+    with pytest.raises(BadInput, match=words):
+        values_from(picture, FluxRequest, {}, Settings(), print)
+    fields = values_from(picture, FluxRequest, given, Settings(), notes.append)
+    assert FluxRequest(**fields).model == given.get("model")
+    assert "model" not in given or not any("is chosen" in note for note in notes)

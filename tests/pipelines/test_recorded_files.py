@@ -1,0 +1,76 @@
+"""What a PNG records of its model's files and its sweep, and how --from uses that."""
+
+import contextlib
+import copy
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from app.commands.repeating import values_from
+from app.errors import BadInput
+from app.imaging.metadata import read_record
+from app.pipelines import grid_records, records
+from app.requests import FluxRequest, Lora
+from app.settings import Settings
+from app.settings.rendering import Rendering
+from tests.checkpoints import hollow
+from tests.imaging.test_comfy import JUNK
+
+GRID = Path(__file__).parents[1] / "imaging/stored/grid-v1.png"
+RECORD = read_record(GRID)
+
+
+def test_the_stored_grid_opens_whole():
+    """The file stays as it is: every later version must read it."""
+    batch = grid_records.batch_of(RECORD)
+    assert [(sweep.name, sweep.values) for sweep in batch.sweeps] == [("steps", (2, 4))]
+    assert batch.request.prompts == ("a cat", "a dog <lora:fur.safetensors:0.7>")
+    assert batch.request.loras == (Lora("styles/ink.safetensors", 0.5),)
+    assert batch.request.model_variant == "kontext"
+    assert records.rendering_of(RECORD) == Rendering("bfloat16", True, 0.1, "my-depth")
+    assert records.found_parts(RECORD) == {"vae": "vae/ae.safetensors"}
+
+
+def repeated(folder, **flags):
+    flags["controls"] = [{"controlnet": "none"}]
+    fields = values_from(GRID, FluxRequest, flags, Settings(models_dir=folder), print)
+    return fields["model_variant"], fields["vae"]
+
+
+def test_the_variant_and_the_parts_go_with_the_pictures_own_model(tmp_path):
+    (tmp_path / "vae").mkdir()
+    hollow.write(tmp_path / "vae/ae.safetensors", hollow.original("flux-vae"))
+    own = "kontext", "vae/ae.safetensors"
+    assert repeated(tmp_path) == repeated(tmp_path, model="elsewhere/mine.safetensors") == own
+    assert repeated(tmp_path, model="other.safetensors") == (None, None)
+
+
+def test_no_other_file_stands_in_for_a_part_unasked(tmp_path):
+    with pytest.raises(BadInput, match=r"VAE 'vae/ae.safetensors', which is not under.* --vae"):
+        repeated(tmp_path)
+    assert repeated(tmp_path, vae="mine") == ("kontext", "mine")
+    assert repeated(tmp_path, base="flux-dev") == ("kontext", None)
+
+
+def places_in(holder):
+    for key in holder if isinstance(holder, dict) else range(len(holder)):
+        yield holder, key
+        if isinstance(holder[key], dict | list):
+            yield from places_in(holder[key])
+
+
+@given(st.data())
+def test_any_record_gives_a_request_or_a_refusal(data):
+    record = copy.deepcopy(RECORD)
+    places = list(places_in(record))
+    for index in data.draw(st.lists(st.integers(0, len(places) - 1), min_size=1, max_size=3)):
+        holder, key = places[index]
+        holder[key] = data.draw(JUNK)
+    records.rendering_of(record)
+    records.found_parts(record)
+    with contextlib.suppress(BadInput):
+        records.input_digests(record, records.request_of(record))
+    with contextlib.suppress(BadInput):
+        grid_records.batch_of(record)
