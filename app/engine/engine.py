@@ -108,14 +108,11 @@ class Engine:
         return job
 
     def retry(self, job_id: object, visitor: str) -> Job:
-        """Makes the pictures that a failed or cancelled job lacks, with the same seeds."""
+        """Makes the pictures that a failed or cancelled job lacks, with its seeds and settings."""
         row, stored = self.row(job_id, visitor), self.store.jobs
 
         with self._admission.place(visitor) as joined:
             spec, needs = self._intake.accept_again(stored.spec(row.id), ignore)
-            if row.state == "failed" and not row.made:  # other settings may be the remedy
-                rendering = Rendering(depth_model=spec.batch.rendering.depth_model)
-                spec = replace(spec, batch=replace(spec.batch, rendering=rendering))
             job = self._job(row.id, visitor, spec, needs.notices)
             job.skip(result.picture for result in stored.results(row.id) if result.seed is not None)
             with self._joining(job, needs, self.hardware, joined):

@@ -81,8 +81,7 @@ def test_a_job_keeps_its_settings_but_takes_the_new_starts_cards(start):
     assert settings_of(engine.find(waiting.id)) == OWN
     assert engine.find(waiting.id).hardware.gpus == (1,)
     assert settings_of(engine.retry(cancelled.id, OWNER)) == OWN
-    todays = {"fp8": False, "block_cache": 0, "dtype": "float16"}
-    assert settings_of(engine.retry(failed.id, OWNER)) == todays
+    assert settings_of(engine.retry(failed.id, OWNER)) == OWN
 
 
 def test_a_strategy_that_refuses_a_jobs_settings_gives_way(start):
