@@ -90,7 +90,10 @@ class Guard:
             if not access.is_owner_key(key):
                 raise _Refused(403, wrong_key_text(access))
             return Caller(OWNER, is_owner=True)
-        if request.method not in ("GET", "HEAD") and self._is_from_another_site(request):
+        # A workstation asks for no cookie, and Gradio lets any site read from such as [::1].
+        could_read = not access.shared and "origin" in request.headers
+        could_act = request.method not in ("GET", "HEAD")
+        if (could_read or could_act) and self._is_from_another_site(request):
             raise _Refused(403, "Another site's page may not act here. Open the app's own address.")
         return access.caller(request.cookies.get(COOKIE))
 

@@ -57,6 +57,19 @@ def test_a_workstation_answers_only_its_own_machine(http):
         assert b" 403 " in as_nginx.recv(20)
 
 
+def test_another_sites_page_cannot_read_from_a_workstation(http):
+    for host in ("localhost", "a.localhost", "[::1]", "127.0.0.2"):
+        for origin in ("https://other.example", "null"):
+            headers = {"host": host, "origin": origin, "sec-fetch-site": "cross-site"}
+            assert http.get("/config", headers=headers).status_code == 403, headers
+        for origin, site in (
+            (f"http://{host}", "same-origin"),
+            ("http://localhost:9", "same-site"),
+        ):
+            headers = {"host": host, "origin": origin, "sec-fetch-site": site}
+            assert http.get("/robots.txt", headers=headers).status_code == 200, headers
+
+
 def test_a_call_of_the_wrong_shape_is_told_why(http):
     gpus = next(d for d in http.get("/config").json()["dependencies"] if d["api_name"] == "gpus")
     joining = {"session_hash": "shapes", "data": [], "fn_index": gpus["id"]}
