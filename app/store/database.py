@@ -35,6 +35,7 @@ CREATE TABLE flags (name TEXT PRIMARY KEY);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+_SMALLEST_PAGE_BYTES = 512
 _NO_VERSION = 100  # from here on, the number is damage
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 _UNWRITABLE = (
@@ -103,8 +104,8 @@ def _connect(path: Path | None) -> sqlite3.Connection:
 
 def _connect_as(path: Path | None, locking_mode: str) -> sqlite3.Connection:
     is_new = path is not None and not path.exists()
-    if path and not is_new and not path.stat().st_size:  # SQLite would take it for a new one
-        raise _Damaged
+    if path and not is_new and path.stat().st_size < _SMALLEST_PAGE_BYTES:
+        raise _Damaged  # SQLite may take it for a new one, and then deletes its log
     connection = sqlite3.connect(path or ":memory:", check_same_thread=False)
     try:
         connection.execute(f"PRAGMA locking_mode = {locking_mode}")

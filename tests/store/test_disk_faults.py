@@ -75,6 +75,14 @@ def test_an_emptied_database_is_reported_and_a_new_one_is_not(tmp_path):
     assert [log.read_bytes() for log in store.root.glob("*-damaged-*-wal")] == [b"the last commits"]
 
 
+def test_a_database_that_is_cut_short_is_reported(tmp_path):
+    for size_bytes in (1, 16, 99, 512, 4096):  # SQLite takes a file of one byte for an empty one
+        Store.open(folder := tmp_path / str(size_bytes)).close()
+        os.truncate(folder / ".store/store.db", size_bytes)
+        (store := Store.open(folder)).close()
+        assert "The database was damaged" in "".join(store.notices), size_bytes
+
+
 def test_a_job_cancelled_on_a_full_disk_stays_cancelled(paused, monkeypatch):
     engine = paused()
     cancelled, kept = engine.submit(jobs.flux()), engine.submit(jobs.flux())
