@@ -1,6 +1,7 @@
 """Becoming the owner and logging out, and the cookies and the script that go with them."""
 
 import asyncio
+import contextlib
 import logging
 import re
 from dataclasses import replace
@@ -13,8 +14,9 @@ from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Re
 from starlette.types import Message, Send
 
 from app.engine import OWNER
+from app.errors import StudioError
 from app.settings import ASSETS
-from app.store.inputs import Inputs
+from app.store import Store
 from components.access import LOGOUT_COOKIE, Access, Caller
 
 # assets/head-access.html reads these two headers, and asks this route.
@@ -46,8 +48,8 @@ def wrong_key_text(access: Access) -> str:
 
 
 class Account:
-    def __init__(self, access: Access, inputs: Inputs) -> None:
-        self._access, self._inputs = access, inputs
+    def __init__(self, access: Access, store: Store) -> None:
+        self._access, self._store = access, store
         self._script = (ASSETS / "head-access.html").read_bytes()
 
     async def answer(self, request: Request, caller: Caller) -> Response | None:
@@ -56,7 +58,7 @@ class Account:
         if path == "/" and self._access.shared and "owner" in request.query_params:
             return await self._become_owner(request.query_params["owner"], caller)
         if path == "/logout":
-            return self._log_out(request)
+            return await self._log_out(request, caller)
         if path == _PROBE:
             return JSONResponse({"kept": caller.has_cookie}, headers={"cache-control": "no-store"})
         return None
@@ -100,19 +102,21 @@ class Account:
             link = '<a href="./">Go on without it</a>'
             return HTMLResponse(_PAGE.format(escape(wrong_key_text(self._access)), link), 403)
         try:
-            await asyncio.to_thread(self._inputs.share, caller.browser, OWNER)
+            await asyncio.to_thread(self._store.inputs.share, caller.browser, OWNER)
         except OSError as error:  # an open form then says that its picture is no longer stored
             _log.warning("A visitor's input pictures were not passed to the owner: %s", error)
         cookie = self._access.set_cookie(replace(caller, is_owner=True))
         # Redirected, so that the key does not stay in the address bar.
         return RedirectResponse("./", 303, {"set-cookie": cookie})
 
-    def _log_out(self, request: Request) -> Response:
+    async def _log_out(self, request: Request, caller: Caller) -> Response:
         """Gradio's own route would log out everyone, since they all have one user name."""
         if not self._access.needs_cookies:
             return RedirectResponse("./", 303)
         if _is_sent_by_another_site(request):  # a visitor's History goes with the cookie
             return HTMLResponse(_LOG_OUT_QUESTION, headers={"x-frame-options": "DENY"})
+        with contextlib.suppress(StudioError, OSError):  # nothing may keep a browser logged in
+            await asyncio.to_thread(self._store.eraser.forms_emptied, caller.visitor)
         headers = {"clear-site-data": '"cache"', "cache-control": "no-store"}
         response, cookies = RedirectResponse("./", 303, headers), []
         for name, token in request.cookies.items():

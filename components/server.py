@@ -95,7 +95,7 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
         studio = Studio(settings, engine, watcher, files)
         blocks, routes = page.build(studio)
         uploads = Uploads(files, settings.limits.max_visitor_uploads, engine.is_new)
-        guard = Middleware(Guard, rules, files, uploads, Account(rules, store.inputs))
+        guard = Middleware(Guard, rules, files, uploads, Account(rules, store))
         launching.wait_as_long_as_it_takes()
         try:
             _, address, link = blocks.launch(

@@ -10,18 +10,20 @@ from typing import Annotated, Literal, NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from pydantic import BaseModel, Field
 
 from app.errors import BadInput
 from app.imaging import inpainting
 from app.imaging.control import Size
+from app.imaging.png_text import read_texts
 from app.imaging.reading import read_mask, read_mask_with_notice
 from app.requests import InpaintRequest
 
 _SHIFT = 4  # OpenCV takes points in sixteenths of a pixel
 _MOST_WORK = 30e9  # pixels written, which is some seconds
 _MOST_FILES = 8
+_FILES_KEY = "shardstudio-mask-files"
 _OVERLAY_SIDE = 4096
 _OVERLAY_COLOUR = bytes((255, 45, 125))
 
@@ -121,7 +123,16 @@ def check_mask_file(path: Path, shape: Size | None) -> str | None:
 
 
 def write_mask(painting: Painting, target: Path) -> None:
-    Image.fromarray(mask_of(painting) > 0).save(target, "PNG", compress_level=1)
+    """It names the mask files that went into it, so that Delete finds those too."""
+    info = PngImagePlugin.PngInfo()
+    if painting.files:
+        info.add_text(_FILES_KEY, " ".join(painting.files))
+    Image.fromarray(mask_of(painting) > 0).save(target, "PNG", compress_level=1, pnginfo=info)
+
+
+def mask_files_in(mask: Path) -> list[str]:
+    """The digests that ``write_mask`` noted. Any other file has none."""
+    return read_texts(mask, [_FILES_KEY]).get(_FILES_KEY, "").split(maxsplit=_MOST_FILES)
 
 
 def overlay(

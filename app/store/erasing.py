@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from app.batches.slots import with_slots
 from app.errors import StudioError
+from app.imaging.painting import mask_files_in
 from app.store import indexing
 from app.store.database import Database
 from app.store.history import History
@@ -31,15 +32,20 @@ class Eraser:
         inputs: Inputs,
         history: History,
         thumbnails: Thumbnails,
+        marks: Path,
     ) -> None:
+        """``marks`` has an empty file for each input that is still to be removed."""
         self._database, self._jobs, self._inputs = database, jobs, inputs
-        self._history, self._thumbnails = history, thumbnails
+        self._history, self._thumbnails, self._marks = history, thumbnails, marks
         # Gets a visitor and files that are about to go, for whoever has made copies of them.
         self.remove_copies: Callable[[str, Sequence[Path]], None] = lambda visitor, files: None
         # By visitor, digests of deleted pictures' inputs: those still to remove, and those of
         # them that a form has.
         self._unwanted: dict[str, set[str]] = defaultdict(set)
         self._in_forms: dict[str, set[str]] = defaultdict(set)
+        for mark in marks.glob("*/*"):  # a form outlasts a restart
+            self._unwanted[mark.parent.name].add(mark.name)
+            self._in_forms[mark.parent.name].add(mark.name)
         self._lock = threading.Lock()
 
     def delete(self, visitor: str, name: str, in_form: Collection[str] = ()) -> bool:
@@ -53,6 +59,7 @@ class Eraser:
             self._history.delete(visitor, name)
             for job in self._jobs.mark_deleted(visitor, name):
                 digests |= self._trim(job)
+            digests = self._with_mask_files(visitor, digests)
             self._unwanted[visitor] |= digests
             self._in_forms[visitor] -= digests
             self._in_forms[visitor] |= digests.intersection(in_form)
@@ -66,13 +73,16 @@ class Eraser:
                 self._in_forms[visitor] -= spared
                 self._remove_inputs(visitor)
 
+    def forms_emptied(self, visitor: str) -> None:
+        self.left_the_form(visitor, self._in_forms.get(visitor, set()).copy())
+
     def job_ended(self, job: str, visitor: str) -> None:
         """An open job needs all of its spec, so its deleted pictures are seen to afterwards."""
 
         def finish() -> None:
             try:
                 with self._lock:
-                    self._unwanted[visitor] |= self._trim(job)
+                    self._unwanted[visitor] |= self._with_mask_files(visitor, self._trim(job))
                     self._remove_inputs(visitor)
                     self._database.purge()
             except StudioError as error:
@@ -104,6 +114,11 @@ class Eraser:
             self._jobs.trim(job, trimmed)
         return digests
 
+    def _with_mask_files(self, visitor: str, digests: set[str]) -> set[str]:
+        """A job gets only the painted mask, but the files that were painted over are stored too."""
+        copies = (copy for digest in digests for copy in self._inputs.copies(visitor, digest))
+        return digests.union(*map(mask_files_in, copies))
+
     def _remove_inputs(self, visitor: str) -> None:
         unwanted = self._unwanted[visitor]
         unwanted -= {
@@ -122,6 +137,16 @@ class Eraser:
                 self._thumbnails.remove(copy)
             self._inputs.remove(visitor, digest)
             unwanted.remove(digest)
+        with contextlib.suppress(OSError):  # they are then pruned in their time
+            self._mark(self._marks / visitor, unwanted)
+
+    def _mark(self, folder: Path, digests: set[str]) -> None:
+        marked = {mark.name for mark in folder.glob("*")}
+        for digest in marked - digests:
+            (folder / digest).unlink()
+        for digest in digests - marked:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / digest).touch()
 
 
 def _only_for(spec: Spec, pictures: Collection[int]) -> Spec:

@@ -42,7 +42,14 @@ class Store:
         self.history = History(
             self._database, data_dir, data_dir / FOLDER / "stars", self.thumbnails
         )
-        self.eraser = Eraser(self._database, self.jobs, self.inputs, self.history, self.thumbnails)
+        self.eraser = Eraser(
+            self._database,
+            self.jobs,
+            self.inputs,
+            self.history,
+            self.thumbnails,
+            self.root / "deleted",
+        )
         self.notices: list[str] = []  # for the owner
         self._naming, self._closed = threading.Lock(), threading.Event()
         if aside := self._database.set_aside:

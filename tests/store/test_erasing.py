@@ -1,17 +1,23 @@
 """Delete removes all that belongs to one picture alone. The pictures are saved without a worker."""
 
+import asyncio
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from starlette.requests import Request
 
 from app.batches import Batch
 from app.engine.job import Job
 from app.events import Cancelled, Done
+from app.imaging import painting
 from app.imaging.metadata import write_draft
 from app.pipelines import records
 from app.store import OWNER, Store
 from app.store.inputs import digest_of
+from components.access import Access, Caller
+from components.account import Account
 from tests import jobs, tiny
 from tests.jobs import wait_until
 
@@ -119,3 +125,31 @@ def test_what_a_waiting_job_a_form_or_another_visitor_has_stays(engine, photos):
         False,
         True,
     ]
+
+
+def test_a_mask_file_that_was_painted_over_goes_too(engine, photos, tmp_path):
+    inputs, digest = engine.store.inputs, digest_of(photos[1])
+    inputs.release([uploaded := inputs.take(OWNER, photos[1])])
+    strokes = [
+        painting.MaskFile(tool="file", digest=digest, name=uploaded.name),
+        painting.Brush(tool="brush", points=[(5, 5)], size=8),
+    ]
+    painted = painting.Painting(tiny.picture().size, strokes, {digest: uploaded})
+    painting.write_mask(painted, mask := tmp_path / "painted.png")
+    [name] = made(engine, jobs.inpaint(image=photos[0], mask=mask))
+    engine.store._database.run("DELETE FROM jobs")  # as after seven days
+    engine.store.eraser.delete(OWNER, name)
+    assert list(engine.store.root.glob("inputs/*/*")) == []
+
+
+def test_what_a_form_spared_goes_at_a_logout_after_a_restart(engine, photos, tmp_path):
+    [name], digest = made(engine, jobs.inpaint(image=photos[0])), digest_of(photos[0])
+    assert engine.store.eraser.delete(OWNER, name, [digest])
+    engine.close()
+    with contextlib.closing(Store.open(tmp_path / "data")) as store:
+        account = Account(Access(False, ("team", "password"), None, False, b""), store)
+        assert store.inputs.find(OWNER, digest)
+        request = Request({"type": "http", "path": "/logout", "headers": []})
+        with ThreadPoolExecutor(1) as pool:  # a browser test may have a loop in this thread
+            pool.submit(asyncio.run, account.answer(request, Caller("", is_owner=True))).result()
+        assert [*store.root.glob("inputs/*/*"), *store.root.glob("deleted/*/*")] == []
