@@ -99,8 +99,8 @@ class Filler:
         """The values for what the picture got from its server, and not from its request."""
         engine, models = self._studio.engine, {"model": request.model, "base": request.base}
         rendering = engine.unusual(records.rendering_of(record), request.kind, models, owner)
-        parts = records.parts_on_offer(records.found_parts(record), engine.resolver.library, owner)
-        return restored_settings.value_of(rendering) | parts
+        # Also a part that is not here: Generate then names it, and takes no other in its place.
+        return restored_settings.value_of(rendering) | records.found_parts(record)
 
 
 def _restored_text(record: Record, stored: int, used: int) -> str:

@@ -74,7 +74,7 @@ def rendering_of(record: Record) -> Rendering:
 
 def found_parts(record: Record) -> dict[str, str]:
     """By component, the names of the files that completed its single-file model."""
-    parts = _table(_table(record, "run"), "parts")
+    parts = {part: _name(name) for part, name in _table(_table(record, "run"), "parts").items()}
     return {part: name for part, name in parts.items() if part in PARTS and isinstance(name, str)}
 
 

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -149,3 +150,15 @@ def test_a_strangers_record_costs_only_its_wrong_values_and_names_no_path():
     loras = [{"name": "//host/share/b.safetensors", "weight": 1}]
     request = records.request_of({"pipeline": "flux", "model": r"\\host\a\m", "loras": loras})
     assert (request.model, request.loras[0].source) == ("m", "b.safetensors")
+
+
+def test_restore_keeps_a_part_that_is_not_here_and_the_job_is_refused(engines):
+    from components.filling import Filler
+
+    engine = engines()
+    filler = Filler(SimpleNamespace(engine=engine), {}, None, None)
+    parts = {"vae": "vae/gone.safetensors", "text_encoder": "//host/share/clip.safetensors"}
+    values = filler._servers_settings({"run": {"parts": parts}}, jobs.flux(), owner=True)
+    assert values["text_encoder"] == "clip.safetensors"
+    with pytest.raises(BadInput, match=r"gone\.safetensors"):
+        engine.submit(jobs.flux(vae=values["vae"]))
