@@ -17,7 +17,7 @@ _state = tempfile.mkdtemp(prefix="studio-state-")
 _config = tempfile.mkdtemp(prefix="studio-config-")
 for folder in (_home, _state, _config):
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-for name in [name for name in os.environ if name.startswith(("HF_", "SHARD_", "SPACE"))]:
+for name in [name for name in os.environ if name.startswith(("HF_", "SHARD_", "SPACE", "SSL_"))]:
     del os.environ[name]
 # Tracing a network takes seconds, so all processes of one run share what they have traced.
 if "TRACED_PROFILES" not in os.environ:
@@ -33,6 +33,7 @@ os.environ.update(
     XDG_STATE_HOME=_state,  # the workers' log
     XDG_CONFIG_HOME=_config,  # the settings file
     WIN_PD_OVERRIDE_LOCAL_APPDATA=_config,  # all three, on Windows
+    SSL_CERT_DIR=_state,  # none is needed, and each HTTP client would read them all
     HF_HUB_DISABLE_XET="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     USE_HUB_KERNELS="NO",
@@ -59,7 +60,7 @@ def pytest_collection_finish():
 
     processes._PRELOADED.append("tests.preloaded")
     gc.freeze()  # so that collections pass over the millions of objects that torch and Gradio hold
-    gc.set_threshold(20_000)
+    gc.set_threshold(20_000)  # quicker, and a forecast cannot lean on a collection
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,9 @@ from pathlib import Path
 from app.engine import processes
 from app.worker import entry
 
+# A CPU does not heat up as a card does, so it need not be measured for seconds.
+BRIEF_MEASURING = {"_HEATING_SECONDS": 0.01, "_TIMED_SECONDS": 0.05, "_BURST_SECONDS": 0.001}
+
 
 def fork_all(monkeypatch):
     monkeypatch.setattr(processes, "_context", lambda virtual, real=processes._context: real(True))

@@ -7,15 +7,18 @@ have an app.py of their own.
 import gc
 
 import diffusers
+import torch
 import transformers
 
 import app.worker.main
 import app.worker.runner
 import app.worker.tracing  # noqa: F401
-import tests.forking  # noqa: F401
-from app.worker import virtual
+import tests.forking
+from app.worker import measuring, virtual
 
 gc.set_threshold(20_000)
+vars(measuring).update(tests.forking.BRIEF_MEASURING)
+torch.compile(torch.neg, backend="eager")  # imports the rest of Dynamo
 virtual.install([])  # registers the backend with torch
 for name in ("Flux2KleinPipeline", "FluxPipeline", "FluxKontextPipeline", "FluxFillPipeline"):
     getattr(diffusers, name)  # both libraries import a class when it is first named

@@ -50,6 +50,8 @@ WRITTEN = {
     "max_count": ("8", "8", 8),
     "max_owner_count": ("80", "80", 80),
     "max_visitor_uploads": ("50MiB", "'50MiB'", 50 * MIB),
+    "max_visitor_results": ("1GiB", "'1GiB'", GIB),
+    "max_shared_results": ("3GiB", "'3GiB'", 3 * GIB),
     "max_prompt": ("7", "7", 7),
     "max_upload": ("5MiB", "'5MiB'", 5 * MIB),
     "max_queue": ("6", "6", 6),

@@ -19,7 +19,7 @@ from app.protocol import Failure, Load, Measure
 from app.settings import Hardware
 from app.worker import devices, measuring, virtual
 from app.worker.strategies import peers
-from tests import jobs
+from tests import forking, jobs
 from tests.engine.test_pictures import pids
 from tests.planning.counting import SILENT
 from tests.planning.test_planner import FLUX, SDXL
@@ -41,6 +41,12 @@ def driver(nvml, monkeypatch, tmp_path):
 
     install()
     return install
+
+
+@pytest.fixture
+def briefly(monkeypatch):
+    for name, seconds in forking.BRIEF_MEASURING.items():
+        monkeypatch.setattr(measuring, name, seconds)
 
 
 def test_only_the_chosen_cards_are_measured_and_the_next_start_remembers(driver):
@@ -73,6 +79,7 @@ def test_a_damaged_file_of_speeds_is_measured_anew(content):
     assert Measurements(HOST, 60).are_missing(Hardware(gpus=(0,)))
 
 
+@pytest.mark.usefixtures("briefly")
 def test_a_card_that_is_full_is_not_called_measured_and_a_corrupt_link_is_found(machine):
     host = replace(HOST, cards=(replace(HOST.cards[0], total_bytes=1000), *HOST.cards[1:]))
     measurer = measuring.Measurer(Measure(host))
@@ -209,6 +216,7 @@ def test_going_without_peer_access_is_remembered_only_once_it_has_worked():
         assert Measurements(HOST, 60).applied_to(HOST).no_peer_access is remembered
 
 
+@pytest.mark.usefixtures("briefly")
 def test_with_via_host_no_direct_copy_is_made_and_no_link_is_remembered(machine):
     found = measuring.Measurer(Measure(HOST.selected(CHOSEN), via_host=True)).start(SILENT)
     assert set(found.links) == {(0, 2), (2, 0)}

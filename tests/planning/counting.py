@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
+import cachetools
 import torch
 from PIL import Image
 from safetensors.torch import save_file
@@ -20,6 +21,7 @@ from app.checkpoints.synthetic import full_size
 from app.engine.deployment import Deployment
 from app.pipelines.pipeline import no_map
 from app.planning import assumed
+from app.planning.profile import config_json
 from app.protocol import Load
 from app.requests import Control, EditRequest, FluxRequest, InpaintRequest, Lora
 from app.settings import Hardware
@@ -75,10 +77,15 @@ def workload(stack, request, **options):
     return replace(pipeline.workload(pipeline.prepare(request, stack, no_map), stack), **options)
 
 
+@cachetools.cached({}, key=lambda part: (part.class_name, config_json(part.config)))
+def built(part):
+    return loading.build(part)
+
+
 def lora_sizes(stack, shapes):
     if not shapes:
         return {}
-    layouts = {name: weights.layout_of(loading.build(p)) for name, p in stack.networks.items()}
+    layouts = {name: weights.layout_of(built(p)) for name, p in stack.networks.items()}
     return sizes.lora_sizes([Layers(stack, layouts).match("lora", shapes)])
 
 
@@ -89,7 +96,7 @@ def lora_shapes(stack, rank, mark):
     if stack.networks["text_encoder"].class_name.startswith("CLIP"):
         marks["text_encoder"] = "_proj"
     for name, wanted in marks.items():
-        for path, layer in loading.build(stack.networks[name]).named_modules():
+        for path, layer in built(stack.networks[name]).named_modules():
             if isinstance(layer, torch.nn.Linear) and wanted in path:
                 shapes[f"{name}.{path}.lora_A.weight"] = rank, layer.in_features
                 shapes[f"{name}.{path}.lora_B.weight"] = layer.out_features, rank

@@ -43,7 +43,7 @@ class VirtualTensor(torch.Tensor):
     def __new__(cls, host: torch.Tensor, index: int | None = None, /, **options: Any) -> Any:
         if index is None:  # accelerate rebuilds a parameter as type(old)(value, **vars(old))
             return torch.nn.Parameter(host, options.get("requires_grad", True))
-        return _on_card(host, index, machine.charge(host.untyped_storage(), index))
+        return _on_card(host, index, machine.charge(host.untyped_storage(), index), cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -92,9 +92,9 @@ class VirtualTensor(torch.Tensor):
         return _map(lambda view: _on_card(view, base.device.index, base.accesses), views)
 
 
-def _on_card(host: torch.Tensor, index: int, accesses: Accesses) -> VirtualTensor:
+def _on_card(host: torch.Tensor, index: int, accesses: Accesses, cls: Any = VirtualTensor) -> Any:
     tensor: Any = torch.Tensor._make_wrapper_subclass(
-        VirtualTensor,
+        cls,
         host.shape,
         host.stride(),
         host.storage_offset(),
