@@ -15,7 +15,11 @@ from app.settings import Hardware, save_hardware
 from components import hardware_check, hardware_form, plan_question
 from components.plan_html import job_text, plan_html, refusal_html
 from components.studio import PRIVATE, Form, Studio, is_owner, on, visitor_of
+from components.widgets import hidden, in_browser
 
+_COUNT_IF_OPEN = (
+    '(n) => `${Number(n) + document.querySelector("#hardware-plan").checkVisibility()}`'
+)
 _OWN = "This machine"
 _COMMON_RIGS = ("2x3060", "2x3090", "2x4090", "4090,3060")
 _LINK_TITLES = {"pcie3": "PCIe 3, or 4 with 8 lanes", "pcie4": "PCIe 4", "nvlink": "NVLink"}
@@ -39,6 +43,10 @@ class HardwareTab:
         on([tab.select], self._current, {}, [*form.values(), self.apply])
         asking = [tab.select, *changes, *(component.change for component in lists.values())]
         asking += [event for box in typed.values() for event in (box.submit, box.blur)]
+        # The last tab's question may arrive after this tab has opened. Closed, it plans nothing.
+        late = hidden(0)
+        in_browser([question.change], _COUNT_IF_OPEN, late, late)
+        asking.append(late.change)
         inputs = form | lists | typed | {"question": question}
         on(asking, self._outlook, inputs, outlook, trigger_mode="always_last")
 

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ class Deployment:
         self._share: Share | None = None
         self.groups: list[Workers] = []
         self.in_flight: dict[Workers, list[InFlight]] = {}
+        self.used_at = time.monotonic()
         self.ready = False
         self.retired = False  # takes no more pictures
         self._stores: Path | None = None

@@ -1,6 +1,7 @@
 """Decides what is loaded on the GPUs."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -215,7 +216,7 @@ class Fleet:
             return None
         loaded, plan, host = found
         self._make_room(job, stack, plan, never, keep=loaded)
-        loaded.selection = job.needs.selection
+        loaded.selection, loaded.used_at = job.needs.selection, time.monotonic()
         loaded.expect(plan, host)
         self._share_cards()
         job.attempt = plan

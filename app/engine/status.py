@@ -69,7 +69,8 @@ class Watcher:
         allocated: Counter[int] = Counter()
         reserved: Counter[int] = Counter()
         loaded = []
-        for deployment in list(engine.fleet.deployments):
+        # The latest first, since the panel has room for only two maps without scrolling.
+        for deployment in sorted(engine.fleet.deployments, key=lambda each: -each.used_at):
             reports = [
                 [report for report in group.reports if report] for group in list(deployment.groups)
             ]

@@ -60,5 +60,5 @@ async function ask() {
 function show({ id, prop, value, name, version }) {
   if (document.getElementById(name.split(".")[0])?.querySelector(".held")) return; // a click may be coming
   versions[name] = version;
-  return setProps(id, { [prop]: value });
+  return setProps(id, prop === "value" ? { value } : { props: { [prop]: value } }); // Gradio keeps our own apart
 }
