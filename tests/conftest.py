@@ -47,6 +47,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """Threads that share the interpreter's lock lose a fifth of their time when on two cores."""
+    worker = getattr(config, "workerinput", None)
+    if worker and config.option.markexpr == "not slow" and hasattr(os, "sched_getaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        if len(cores) == worker["workercount"]:
+            os.sched_setaffinity(0, {cores[int(worker["workerid"].removeprefix("gw"))]})
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch

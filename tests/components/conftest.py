@@ -7,6 +7,17 @@ from playwright.sync_api import expect, sync_playwright
 from tests.components.serving import Server
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A group runs in one process, so its tests share one server and one browser."""
+    for item in items:
+        if "browser" in item.fixturenames and not item.get_closest_marker("main_job"):
+            item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+        elif "studio" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("studio"))
+
+
 @pytest.fixture(scope="package")
 def studio(tmp_path_factory):
     """A workstation's first run: the owner's LoRAs are in --models-dir."""
@@ -32,7 +43,9 @@ def studio(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def browser():
-    names = (os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome")
+    # The headless shell is the same engine, without the cost of a window for each test.
+    names = "chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"
+    names = os.environ.get("CHROMIUM", ""), *names
     if not (path := next(filter(None, map(shutil.which, names)), None)):
         refuse = pytest.fail if os.environ.get("CI") else pytest.skip
         refuse("No browser was found. Install Chromium, or set CHROMIUM to its path.")

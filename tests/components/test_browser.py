@@ -28,8 +28,6 @@ from tests.imaging.test_metadata import STORED
 from tests.jobs import difference, pixels, wait_until
 from training.scoring import colour_in
 
-pytestmark = pytest.mark.xdist_group("browser")  # so that they share one server
-
 
 def test_a_first_prompt_needs_no_picture_and_pictures_can_come_and_go(page, studio, tmp_path):
     strength, control_map = field(page, "number input for Strength"), page.locator("#flux-maps img")
@@ -134,6 +132,7 @@ def test_inpainting_with_flux_takes_its_advice_and_hides_what_is_for_sdxl(page, 
     expect(field(page, "number input for Guidance")).to_have_value("1.5")
 
 
+@pytest.mark.main_job
 def test_steer_flux_with_my_own_picture_and_watch_the_panel(page, studio):
     expect(page.locator("#banner")).to_contain_text("No GPU was found. Running on 2 virtual GPUs")
     press(page, "Unload the models")
@@ -295,8 +294,7 @@ def test_cards_that_torch_cannot_use_are_named_with_the_install_command(browser,
         expect(page.locator("#banner")).not_to_contain_text("No GPU was found")
 
 
-@pytest.mark.slow
-def test_a_first_start_without_a_token_says_so_before_the_first_click(browser, tmp_path):
+def test_a_first_start_without_a_token_says_so_at_once_and_then_is_sent_nothing(browser, tmp_path):
     script = (
         "import sys; from app.engine import hosts; from app.planning import named_host\n"
         "hosts.detect = lambda settings, **_: (settings, named_host('2x3090'))\n"
@@ -310,12 +308,27 @@ def test_a_first_start_without_a_token_says_so_before_the_first_click(browser, t
         expect(notice).to_contain_text("FLUX.1-dev is gated, and there is no token")
         expect(page.locator("#panel .verdict.failed")).to_contain_text("cannot be downloaded")
         expect(notice.get_by_role("button")).to_be_in_viewport(ratio=1)
+        assert_idle(page)
         notice.get_by_role("button", name="needs no token").click()
         expect(field(page, "Model")).to_have_value("FLUX.1-dev, GGUF Q8_0")
         expect(notice).not_to_contain_text("gated")
         expect(notice).to_contain_text("HF_HUB_OFFLINE is set")
         press(page, "Generate")
         expect(page.locator("#flux-status")).to_contain_text("HF_HUB_OFFLINE is set")
+
+
+def assert_idle(page):
+    """On a new server, as a job changes the memory charts for a minute."""
+    page.wait_for_function("document.getAnimations().every(a => a.playState !== 'running')")
+    events = []
+    page.on("request", lambda request: "/gradio_api/" in request.url and events.append(request))
+    for _ in range(2):
+        with page.expect_response(lambda r: "/studio/live" in r.url and not r.json()["parts"]):
+            pass
+        events.clear()
+    with page.expect_response(re.compile("/studio/live")) as answer:
+        pass
+    assert (answer.value.json()["parts"], events) == ([], [])
 
 
 def options_of(page, label, expected):

@@ -15,7 +15,6 @@ from components import access
 from tests.components.driving import SHAPES, field, generate, slide, start_flux
 from tests.components.serving import Server
 
-pytestmark = pytest.mark.xdist_group("browser")  # so that they share one browser
 DEMO = "--demo", "--virtual-gpus", "1", "--owner-key", "the-key"
 
 

@@ -1,6 +1,5 @@
 """The page's part in using one's own files: variants, LoRA tags and other tools' pictures."""
 
-import pytest
 from playwright.sync_api import expect
 
 from app.imaging.metadata import read_record
@@ -25,7 +24,6 @@ def test_a_jpeg_is_restored_and_a_tag_without_a_file_is_dropped(page, studio, tm
     assert studio.pictures() == before
 
 
-@pytest.mark.slow
 def test_a_files_variant_is_shown_corrected_and_restored(page, studio):
     def enter(label, text):
         field(page, label).fill(text)

@@ -28,7 +28,6 @@ from tests.components.driving import (
 from tests.components.serving import Server
 from tests.jobs import difference, pixels
 
-pytestmark = pytest.mark.xdist_group("browser")
 TABS = {"flux": "Flux ControlNet", "inpaint": "SDXL inpainting", "edit": "Edit"}
 ON_TOP = """button => {
     const { x, y, height } = button.getBoundingClientRect();

@@ -11,8 +11,6 @@ from app.cli import main
 from app.units import seconds_text, step_text
 from tests.components.driving import press
 
-pytestmark = pytest.mark.xdist_group("browser")  # so that they share one server
-
 
 def field(page, label):
     """A text box's label includes its hint."""

@@ -1,6 +1,5 @@
 """Restore and Delete, in Chromium."""
 
-import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -10,8 +9,6 @@ from tests import tiny
 from tests.components.driving import field, generate, press, reload, upload
 from tests.components.serving import ROOT
 from tests.jobs import wait_until
-
-pytestmark = pytest.mark.xdist_group("browser")
 
 
 def test_restore_brings_the_servers_settings_back_and_delete_leaves_nothing(page, studio, tmp_path):

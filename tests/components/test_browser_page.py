@@ -21,7 +21,6 @@ from tests.components.driving import (
 )
 from tests.components.test_browser_canvas import drag, on_screen, picture, shown_mask
 
-pytestmark = pytest.mark.xdist_group("browser")
 # A second click, which lands on the row that has just come under the pointer.
 CLICK_AS_IT_MOVES = """() => {
     const list = document.querySelector("#queue");
@@ -50,18 +49,7 @@ def scroll_settings(page, kind):
     page.locator(f"#{kind}-workspace .settings").first.evaluate("c => c.scrollTo(0, 9999)")
 
 
-def test_an_idle_page_is_sent_nothing_and_work_done_offline_outlasts_its_reload(page, tmp_path):
-    page.wait_for_function("document.getAnimations().every(a => a.playState !== 'running')")
-    events = []
-    page.on("request", lambda request: "/gradio_api/" in request.url and events.append(request))
-    for _ in range(2):
-        with page.expect_response(lambda r: "/studio/live" in r.url and not r.json()["parts"]):
-            pass
-        events.clear()
-    with page.expect_response(re.compile("/studio/live")) as answer:
-        pass
-    assert (answer.value.json()["parts"], events) == ([], [])
-
+def test_work_done_offline_outlasts_its_reload(page, tmp_path):
     press(page, "SDXL inpainting", "tab")
     open_picture(page, picture(tmp_path, "blue"))
     drag(page, (20, 20), (100, 20))
@@ -178,7 +166,8 @@ def test_a_batch_loses_one_file_gives_way_to_a_picture_and_its_grid_restores(
     choose(page, "Sweep across", "Steps")
     field(page, "Values across").fill("1, 2")
     *cells, grid = generate(page, studio, "edit", count=3)
-    for row in page.locator("#panel .map-row").all():
+    expect(page.locator("#panel .map").first).to_contain_text("edit")
+    for row in page.locator("#panel .map:nth-child(-n + 2 of .map) .map-row").all():
         expect_in_view(row)
 
     page.locator("#edit-result .tile[title^=make]").last.click()

@@ -6,7 +6,6 @@ import shutil
 import time
 
 import numpy as np
-import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -17,7 +16,6 @@ from tests.components.driving import choose, field, generate, open_picture, pres
 from tests.imaging.test_metadata import STORED
 from tests.jobs import difference, pixels
 
-pytestmark = pytest.mark.xdist_group("browser")
 EXAMPLES = ASSETS / "examples"
 
 

@@ -19,8 +19,6 @@ from app.settings import ASSETS
 from components import launching
 from components.files import Files
 
-pytestmark = pytest.mark.xdist_group("browser")  # so that they share one server
-
 
 @pytest.fixture
 def http(studio):

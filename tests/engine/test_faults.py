@@ -156,6 +156,7 @@ def test_a_failed_download_leaves_the_loaded_model_alone(engines, hub, models):
     assert pids(engine) == workers
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_though_the_survivor_is_heard_first(engines):
     engine = engines(strategy="tensor")
     job, _ = denoising(engine, jobs.flux(steps=150))
@@ -274,7 +275,8 @@ def test_both_pipelines_stay_loaded_until_unload(engines):
     watcher.close()
 
 
-@pytest.mark.parametrize("both_fit", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("both_fit", [True, False])
 def test_fifty_switches_leak_nothing(engines, both_fit):
     engine = engines(1, cap={} if both_fit else {0: 1_100_000})
     requests, readings, held = [jobs.flux(steps=1), jobs.inpaint(steps=2)], [], []

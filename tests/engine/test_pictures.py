@@ -78,6 +78,13 @@ def test_a_batch_equals_stock_diffusers(engines, kind, strategy):
     assert sorted(engine.last_done.busy_seconds) == [0, 1, 2, 3]
 
 
+@pytest.mark.spawns
+def test_a_spawned_worker_draws_the_same(engines):
+    request, host = jobs.flux(), assumed([2**28], "cpu")
+    expected = pictures(engines(1).submit(request))[0]
+    assert difference(pictures(engines(host=host).submit(request))[0], expected) <= 1
+
+
 def test_replicas_and_pictures_in_flight_are_identical_to_one_at_a_time(engines):
     request = jobs.flux(count=6)
     alone = pictures(engines(1).submit(request))
