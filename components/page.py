@@ -68,7 +68,11 @@ def build(studio: Studio) -> tuple[Any, list[Route]]:
         with gr.Row(elem_id="top"):
             gr.HTML("<h1>Shard Studio</h1>", elem_id="brand")
             restore = gr.UploadButton(
-                "Restore settings from a PNG or JPEG", size="sm", scale=0, min_width=0, elem_id="restore"
+                "Restore settings from a PNG or JPEG",
+                size="sm",
+                scale=0,
+                min_width=0,
+                elem_id="restore",
             )
         forecasts = Forecasts(studio, _TASK_TABS[0].task.kind)
         tabs: dict[str, TaskTab] = {}

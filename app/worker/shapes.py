@@ -11,6 +11,7 @@ from app.worker.kernels import FUSED, aten, flops_of, fused_result
 
 # By operation and the layouts of its arguments: its result's layout, and its FLOPs.
 _seen: dict[Any, tuple[Any, int]] = {}
+_checked: set[Any] = set()  # the same keys, of calls that change only values
 
 
 @contextlib.contextmanager
@@ -32,10 +33,10 @@ def run(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
         return torch.zeros((), dtype=args[0].dtype).item(), 0
     if operation in FUSED:
         return fused_result(operation, args), flops_of(operation, args, kwargs, None)
-    if operation._schema.is_mutable:
-        return operation(*args, **kwargs), 0
     # Meta kernels are slow Python, and a model repeats the same few shapes in every block.
     key = operation, _layouts(args), _layouts(tuple(kwargs.items()))
+    if operation._schema.is_mutable:
+        return _in_place(operation, args, kwargs, key), 0
     if key in _seen:
         layout, flops = _seen[key]
         return _empty(layout), flops
@@ -44,6 +45,15 @@ def run(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
     if all(isinstance(part, torch.Tensor) and part.is_meta for part in _parts(result)):
         _seen[key] = _layouts(result), flops
     return result, flops
+
+
+def _in_place(operation: Any, args: Any, kwargs: dict[str, Any], key: Any) -> Any:
+    if key in _checked:
+        return args[0]
+    result = operation(*args, **kwargs)
+    if result is args[0] and result.is_meta and torch.Tag.inplace_view not in operation.tags:
+        _checked.add(key)
+    return result
 
 
 def _parts(result: Any) -> tuple[Any, ...]:

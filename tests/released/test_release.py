@@ -57,7 +57,7 @@ def test_a_stored_png_is_restored_whole(path):
     stored = read_record(path)
     request = records.request_of(stored)
     again = records.record_of(request, *request.prompts, request.seed, stored["size"], str)
-    restorable = stored.keys() - {"version", "run"}
+    restorable = stored.keys() - {"version", "run", "inputs", "grid", "sweep"}  # not the request's
     assert json.loads(json.dumps({key: again[key] for key in restorable})) == {
         key: stored[key] for key in restorable
     }
