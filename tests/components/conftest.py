@@ -43,9 +43,7 @@ def studio(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def browser():
-    # The headless shell is the same engine, without the cost of a window for each test.
-    names = "chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"
-    names = os.environ.get("CHROMIUM", ""), *names
+    names = (os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome")
     if not (path := next(filter(None, map(shutil.which, names)), None)):
         refuse = pytest.fail if os.environ.get("CI") else pytest.skip
         refuse("No browser was found. Install Chromium, or set CHROMIUM to its path.")
