@@ -21,12 +21,12 @@ from app.engine.wording import progress_text
 from app.errors import BadInput, StudioError, without_secrets
 from app.events import Progress
 from app.imaging import painting
-from components.picture_routes import PREFIX, is_logged_out
+from components.json_routes import json_route
+from components.picture_routes import PREFIX
 from components.stored_pictures import StoredFile
 from components.studio import Studio
 
 _log = logging.getLogger(__name__)
-_MOST_BYTES = 2**14
 _MOST_CALLS = 32
 _Update = Callable[[object], None]
 _Coordinate = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
@@ -67,16 +67,7 @@ def routes(studio: Studio) -> list[Route]:
 def _route(name: str, body_type: type[pydantic.BaseModel], work: Callable[..., Any]) -> Route:
     places = threading.Semaphore(_MOST_CALLS)
 
-    async def endpoint(request: Request) -> Response:
-        if await is_logged_out(request):
-            return Response("You are logged out. Reload the page, and log in.", 401)
-        length = request.headers.get("content-length", "")
-        if not length.isdecimal() or int(length) > _MOST_BYTES:
-            return Response("The request is too large.", 413)
-        try:
-            body = body_type.model_validate_json(await request.body())
-        except pydantic.ValidationError:
-            return Response("The request cannot be read. Reload the page.", 400)
+    async def answer(request: Request, body: Any) -> Response:
         if not places.acquire(blocking=False):
             return Response("The server is busy with pictures. Try again in a moment.", 503)
         lines: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
@@ -104,7 +95,7 @@ def _route(name: str, body_type: type[pydantic.BaseModel], work: Callable[..., A
         # As an event stream, so that no proxy holds the progress back.
         return StreamingResponse(_until_the_end(lines), media_type="text/event-stream")
 
-    return Route(f"/{PREFIX}{name}", endpoint, methods=["POST"])
+    return json_route(f"/{PREFIX}{name}", body_type, answer)
 
 
 async def _until_the_end(lines: asyncio.Queue[dict[str, Any]]) -> AsyncIterator[str]:

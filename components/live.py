@@ -14,11 +14,11 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from components.picture_routes import PREFIX, is_logged_out
+from components.json_routes import json_route
+from components.picture_routes import PREFIX
 from components.widgets import script
 
 PATH = f"/{PREFIX}live"
-_MOST_BYTES = 2**14
 
 
 @dataclass
@@ -52,16 +52,7 @@ class Live:
         self._sources.append(source)
 
     def route(self) -> Route:
-        async def endpoint(request: Request) -> Response:
-            if await is_logged_out(request):
-                return Response("Log in first.", 401)
-            length = request.headers.get("content-length", "")
-            if not length.isdecimal() or int(length) > _MOST_BYTES:
-                return Response("The request is too large.", 413)
-            try:
-                body = _Body.model_validate_json(await request.body())
-            except pydantic.ValidationError:
-                return Response("The request cannot be read. Reload the page.", 400)
+        async def answer(request: Request, body: _Body) -> Response:
             session = request.query_params.get("session_hash")  # the guard has checked it
             if not session:
                 return Response("The request names no page.", 400)
@@ -70,7 +61,7 @@ class Live:
             app = request.app.get_blocks().app_id
             return JSONResponse({"app": app, "isBusy": poll.is_busy, "parts": parts})
 
-        return Route(PATH, endpoint, methods=["POST"])
+        return json_route(PATH, _Body, answer)
 
     def _news(self, poll: Poll, versions: dict[str, str]) -> list[dict[str, Any]]:
         news = []

@@ -19,7 +19,7 @@ _IN_PLACE = re.compile(r"[a-z]\w*_|__i\w+__|__setitem__")  # add_, __iadd__
 
 
 class Bridge(Detour):
-    """It acts only after an operation has failed, so one that works is run as it was asked."""
+    """Beside the detour, it acts only after an operation has failed."""
 
     def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         try:
