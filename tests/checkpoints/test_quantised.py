@@ -139,7 +139,6 @@ def test_ranks_share_packed_weights_and_their_loras(engines, files, tmp_path, fo
     assert jobs.difference(made, stock(pipe)) <= 1
 
 
-@pytest.mark.slow
 def test_compiled_blocks_unpack_and_follow_a_change_of_loras(engines, in_workers, files, tmp_path):
     in_workers(
         "import functools, torch\n"

@@ -275,7 +275,6 @@ def test_both_pipelines_stay_loaded_until_unload(engines):
     watcher.close()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("both_fit", [True, False])
 def test_fifty_switches_leak_nothing(engines, both_fit):
     engine = engines(1, cap={} if both_fit else {0: 1_100_000})

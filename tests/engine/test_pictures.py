@@ -20,7 +20,6 @@ from app.requests import InpaintRequest, Lora
 from app.settings import Hardware, Settings
 from tests import jobs, tiny
 from tests.jobs import control, difference, ending, pictures, stock
-from tests.marks import slow_after
 
 CASES = [
     (kind, s)
@@ -148,7 +147,7 @@ def test_streaming_from_host_memory(engines, models, kind, strategy):
     )
 
 
-@pytest.mark.parametrize(("kind", "strategy"), slow_after(1, ONE_EACH[:-1]))
+@pytest.mark.parametrize(("kind", "strategy"), ONE_EACH[:-1])
 def test_compiled_blocks(engines, in_workers, tmp_path, kind, strategy):
     # Dynamo traces as it would for a GPU; generating C++ for the CPU would take minutes.
     in_workers(

@@ -25,7 +25,6 @@ from app.worker import virtual
 from app.worker.runner import Runner
 from tests import jobs, tiny
 from tests.jobs import control, difference, pictures
-from tests.marks import slow_after
 from tests.pipelines.cases import CASES, FIRST, SECOND, THIRD, edit
 from tests.planning.counting import SILENT
 
@@ -119,7 +118,7 @@ def workers(engine):
     return [pid for each in engine.fleet.deployments for group in each.groups for pid in group.pids]
 
 
-@pytest.mark.parametrize("strategy", slow_after(1, ["stages", "tensor", "sequence"]))
+@pytest.mark.parametrize("strategy", ["stages", "tensor", "sequence"])
 def test_the_jobs_of_one_flux_model_share_its_workers(engines, models, strategy):
     engine, seen = engines(strategy=strategy), set()
     for name in ("img2img-control", "text", "img2img", "flux-inpaint"):

@@ -18,7 +18,6 @@ from app.settings import Hardware, Settings
 from app.worker import schedulers
 from app.worker.runner import Runner
 from tests import jobs, tiny
-from tests.marks import slow_after
 from tests.planning import traced
 from tests.planning.counting import SILENT
 
@@ -70,15 +69,12 @@ def test_the_sde_and_trailing_samplers_draw_as_a_stock_pipeline_does(models):
 
 @pytest.mark.parametrize(
     ("own", "drawn_as"),
-    slow_after(
-        1,
-        [
-            ("DEISMultistepScheduler", None),
-            ("LMSDiscreteScheduler", None),
-            ("HeunDiscreteScheduler", None),
-            ("DPMSolverSDEScheduler", NEW["dpm++-sde"]),
-        ],
-    ),
+    [
+        ("DEISMultistepScheduler", None),
+        ("LMSDiscreteScheduler", None),
+        ("HeunDiscreteScheduler", None),
+        ("DPMSolverSDEScheduler", NEW["dpm++-sde"]),
+    ],
 )
 def test_a_models_own_scheduler_draws_and_can_be_replaced(models, tmp_path, own, drawn_as):
     folder = shutil.copytree(models / "inpaint", tmp_path / "model")

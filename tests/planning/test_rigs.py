@@ -5,14 +5,13 @@ import os
 import pytest
 
 from app.units import MIB
-from tests.marks import slow_after
 from tests.planning import counting, rigs
 
 # Later seeds with rare cases: two nets on two cards, widened XLabs controls, a small picture.
 SEEDS = sorted({*range(int(os.environ.get("RIGS", 2 * len(rigs.FEATURES)))), 35, 59, 70})
 
 
-@pytest.mark.parametrize("seed", slow_after(len(rigs.FEATURES), SEEDS))
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("demo", [False, True], ids=["full-width", "demo"])
 def test_a_forecast_is_never_low_and_at_most_15_percent_high(seed, demo, tmp_path):
     assert_forecast_holds(rigs.rig(seed, demo), tmp_path)
@@ -25,9 +24,7 @@ def test_so_is_that_of_each_other_job(job, turn, tmp_path):
 
 
 @pytest.mark.parametrize("turn", range(1 + int(os.environ.get("RIGS", 0)) // 10))
-@pytest.mark.parametrize(
-    "job", slow_after(2, [None, "demo", "picture and control", "Kontext", "klein"])
-)
+@pytest.mark.parametrize("job", [None, "demo", "picture and control", "Kontext", "klein"])
 def test_so_is_that_of_each_rank_of_a_sequence(job, turn, tmp_path):
     options = {"demo": True} if job == "demo" else {"job": job}
     assert_forecast_holds(rigs.sequence_rig(turn, **options), tmp_path)

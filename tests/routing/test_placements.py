@@ -15,7 +15,6 @@ from app import routing
 from app.routing import unroute
 from app.worker import virtual
 from tests import tiny
-from tests.marks import slow_after
 from tests.routing import families
 from tests.routing.helpers import (
     MIXED,
@@ -97,23 +96,19 @@ def test_stock_diffusers_fails_with_the_inpainting_vae_on_another_gpu(machine):
 
 
 @pytest.mark.parametrize("name", PIPELINES)
-@pytest.mark.parametrize("turns", slow_after(1, [range(8), range(8, 25)]), ids=["first", "rest"])
-def test_random_placements(machine, name, turns):
+def test_random_placements(machine, name):
     """25 placements for each pipeline, cut at any depth, down to single layers."""
     pipe, draw = PIPELINES[name](), random.Random(name)
     steps = {"num_inference_steps": 2 if name.startswith("inpaint") else 1}
     expected = run(pipe, **steps)
-    for turn in range(turns.stop):
-        route(scatter(pipe, draw))
-        if turn in turns:
-            assert_same(run(pipe, **steps), expected)
+    for _ in range(25):
+        scatter(pipe, draw)
+        assert_same(run(route(pipe), **steps), expected)
 
 
 @pytest.mark.parametrize(
     ("name", "model", "depth"),
-    slow_after(
-        1, [("singles", "transformer", 1), ("xlabs", "transformer", 1), ("inpaint-9", "unet", 3)]
-    ),
+    [("singles", "transformer", 1), ("xlabs", "transformer", 1), ("inpaint-9", "unet", 3)],
 )
 def test_every_single_cut(machine, name, model, depth):
     pipe = PIPELINES[name]()

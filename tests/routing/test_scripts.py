@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from app.routing import route, unroute
-from tests.marks import slow_after
 from tests.routing.additions import ADDITIONS, CACHES, PIPELINES, Script
 from tests.routing.helpers import (
     assert_same,
@@ -25,7 +24,6 @@ from tests.routing.helpers import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::app.routing.RoutingWarning")
 PAIRS = [(name, addition) for name, (_, added) in PIPELINES.items() for addition in added]
-SEEDS = range(int(os.environ.get("SCRIPTS", len(PAIRS) + 10)))
 
 
 def apart(pipe, chance):
@@ -111,7 +109,7 @@ def play(name, steps, actions):
     return script.draw()
 
 
-@pytest.mark.parametrize("seed", slow_after(len(PAIRS), SEEDS))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SCRIPTS", len(PAIRS) + 10))))
 def test_any_order_on_any_placement(machine, seed):
     name, placement, steps = random_script(seed)
     print(name, placement, steps)
