@@ -104,6 +104,7 @@ def pipe_without_a_reader():
         yield file
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "codes"),
     [
@@ -121,6 +122,7 @@ def test_output_that_nobody_reads_ends_quietly(command, arguments, codes):
     assert "Error" not in errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "code"), [(("generate", "flux", *DEMO), 141), ((*PLAN, "--gpus", "x"), 2)]
 )

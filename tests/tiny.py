@@ -129,7 +129,7 @@ def flux_parts(**transformer):
         "transformer": built(
             5,
             lambda: diffusers.FluxTransformer2DModel(
-                **FLUX | transformer, num_layers=4, num_single_layers=4
+                **FLUX | {"num_layers": 4, "num_single_layers": 4} | transformer
             ),
         ),
     }

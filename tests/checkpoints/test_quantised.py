@@ -31,9 +31,9 @@ from tests.planning.counting import SILENT
 FORMS = ("gguf", "fp8", "scaled", "scaled, newer names", "nf4", "nf4, nested", "nvfp4")
 
 
-def wide_flux():
+def wide_flux(**depth):
     """Wide enough for two ranks to share blocks of 64 values."""
-    parts = tiny.flux_parts(num_attention_heads=16, joint_attention_dim=128)
+    parts = tiny.flux_parts(num_attention_heads=16, joint_attention_dim=128, **depth)
     config = parts["text_encoder_2"].config.to_dict() | {"d_model": 128, "d_ff": 128, "d_kv": 32}
     parts["text_encoder_2"] = tiny.built(
         2, lambda: transformers.T5EncoderModel(transformers.T5Config(**config))
@@ -49,8 +49,8 @@ def files(tmp_path_factory):
     def t5_names(state):
         return {key: value for key, value in state.items() if "embed_tokens" not in key}
 
-    def make(form):
-        pipe, paths = wide_flux(), {}
+    def make(form, **depth):
+        pipe, paths = wide_flux(**depth), {}
         for field, model, to_original in (
             ("model", pipe.transformer, original_flux),
             ("text_encoder_2", pipe.text_encoder_2, t5_names),
@@ -144,7 +144,8 @@ def test_compiled_blocks_unpack_and_follow_a_change_of_loras(engines, in_workers
         "import functools, torch\n"
         "torch.compile = functools.partial(torch.compile, backend='eager')\n"
     )
-    paths, pipe = files("gguf")
+    # Blocks differ in their forms, so each is compiled anew. Two of one class show that they are.
+    paths, pipe = files("gguf", num_layers=1, num_single_layers=2)
     engine = engines(host=assumed([2**28], "cpu"), compile=True)
 
     def drawn(*loras):

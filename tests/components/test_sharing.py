@@ -7,6 +7,7 @@ import json
 import os
 import re
 import signal
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -71,7 +72,7 @@ def visitors(space):
 
         def arrive(**options):
             client = Client(space.address, verbose=False, **options)
-            stack.callback(client.close)
+            stack.callback(threading.Thread(target=client.close).start)  # it idles for a second
             return client, stack.enter_context(
                 httpx.Client(base_url=space.address, cookies=client.cookies)
             )

@@ -275,7 +275,10 @@ def test_both_pipelines_stay_loaded_until_unload(engines):
     watcher.close()
 
 
-@pytest.mark.parametrize("both_fit", [True, False])
+@pytest.mark.parametrize(
+    "both_fit",
+    [True, pytest.param(False, marks=pytest.mark.slow)],  # each switch then ends a worker
+)
 def test_fifty_switches_leak_nothing(engines, both_fit):
     engine = engines(1, cap={} if both_fit else {0: 1_100_000})
     requests, readings, held = [jobs.flux(steps=1), jobs.inpaint(steps=2)], [], []

@@ -1,12 +1,12 @@
 """Folders, sweeps and repeated pictures, through the engine and through ``generate``."""
 
+import contextlib
 import os
 import pty
 import re
 import shutil
-import subprocess
-import sys
 import termios
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -20,7 +20,6 @@ from app.requests import Lora
 from app.settings import ASSETS
 from app.store import Store
 from tests import jobs, tiny
-from tests.components.serving import ROOT
 from tests.jobs import difference, pictures, pixels
 from tests.released.test_release import HERE as RELEASED
 
@@ -137,18 +136,23 @@ def test_from_finds_the_inputs_that_a_server_stored_and_tells_of_others(engines,
     assert "'scene-mask.png' is not the file that" in errors
 
 
-def test_a_terminal_gets_a_bar_in_place_of_a_line_for_each_step(tmp_path):
-    ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (24, 100))
-    flags = *map(str, DEMO), "--count", "2", "--steps", "6", "--out", tmp_path
-    command = [sys.executable, ROOT / "app.py", "generate", "flux", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, text=True) as process:
-        os.close(theirs)
+def test_a_terminal_gets_a_bar_in_place_of_a_line_for_each_step(cli, tmp_path):
+    def read_to_the_end():
         shown = b""
         while b"Done in" not in shown:
             shown += os.read(ours, 4096)
-        assert sorted(process.stdout.read().split()) == sorted(map(str, tmp_path.iterdir()))
+        return shown
+
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    flags = *DEMO, "--count", "2", "--steps", "6", "--out", tmp_path
+    with ThreadPoolExecutor(1) as pool, os.fdopen(theirs, "w") as terminal:
+        reading = pool.submit(read_to_the_end)
+        with contextlib.redirect_stderr(terminal):
+            _, out, _ = cli("generate", "flux", *flags)
+    shown = reading.result()
     os.close(ours)
+    assert sorted(out.split()) == sorted(map(str, tmp_path.iterdir()))
     assert re.search(rb"\r100%\|[^\r]*2 of 2 made", shown)
     assert b"of 6" in shown
     assert not re.search(rb"Step \d of 6\r?\n", shown)

@@ -34,8 +34,8 @@ NEW = {
 }
 
 
-def started(folder):
-    stack, host = resolve(Selection(str(folder))), assumed([2**28] * 2, "vgpu")
+def started(folder, backend="vgpu"):
+    stack, host = resolve(Selection(str(folder))), assumed([2**28] * 2, backend)
     hardware = Hardware(strategy="stages")
     plan = traced.planner(stack, Workload(32, 32, controls=0), host, hardware).plan()
     runner = Runner(Load(stack, host, hardware, plan))
@@ -85,6 +85,7 @@ def test_a_models_own_scheduler_draws_and_can_be_replaced(models, tmp_path, own,
     index.write_text(index.read_text().replace("EulerDiscreteScheduler", own))
     draw = started(folder)
     assert jobs.difference(draw("default"), stock(*drawn_as or (getattr(diffusers, own), {}))) <= 1
+    draw = started(folder, "cpu")  # it is quicker, and other tests take each sampler across cards
     assert all(draw(name).std() > 1 for name in SAMPLERS)
 
 

@@ -19,7 +19,6 @@ from tests.routing import families
 from tests.routing.helpers import (
     MIXED,
     assert_same,
-    cut,
     gpu,
     networks,
     pieces,
@@ -113,9 +112,9 @@ def test_random_placements(machine, name):
 def test_every_single_cut(machine, name, model, depth):
     pipe = PIPELINES[name]()
     expected = run(pipe, output_type="latent")
-    denoiser = getattr(pipe, model)
-    for position in range(1, len(pieces(denoiser, depth))):
-        cut(denoiser, position, depth=depth)
+    denoiser = getattr(pipe, model).to(gpu(1))
+    for piece in pieces(denoiser, depth)[:-1]:
+        piece.to(gpu(0))
         assert_same(run(route(pipe), output_type="latent").cpu(), expected)
 
 

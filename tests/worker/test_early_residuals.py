@@ -15,15 +15,15 @@ BESIDE = {"control_beside": True}
 @pytest.mark.parametrize(
     "nets", [("plain",), ("xlabs",), ("singles",), ("union",), ("singles", "singles")], ids=str
 )
-@pytest.mark.parametrize("via_host", [False, True])
-def test_the_picture_is_exactly_that_of_one_card(models, nets, via_host):
+def test_the_picture_is_exactly_that_of_one_card(models, nets):
     controls = (
         jobs.control(mode=1, end=0.7),
         jobs.control(mode=2, image=tiny.picture(seed=2), scale=1.3, start=0.3),
     )
     expected = started(models, nets=nets).draw(controls=controls, steps=3)
-    flux = started(models, nets=nets, cards=3, mode=BESIDE, via_host=via_host)
-    assert jobs.difference(flux.draw(controls=controls, steps=3), expected) == 0
+    for via_host in (False, True):
+        flux = started(models, nets=nets, cards=3, mode=BESIDE, via_host=via_host)
+        assert jobs.difference(flux.draw(controls=controls, steps=3), expected) == 0, via_host
 
 
 def test_a_residual_that_is_sent_before_it_is_ready_is_caught(models, monkeypatch):
