@@ -16,7 +16,7 @@ from components.studio import Studio
 def check(studio: Studio, hardware: Hardware, question: Question) -> None:
     """The last tab's job may be at fault itself, so each task's usual job gets a try too."""
     engine = studio.engine
-    check_strategy(hardware, len(engine.fleet.host.selected(hardware).cards))
+    check_strategy(engine.fleet.host, hardware)
     refusals = []
     for subject in _subjects(studio, question):
         outcome = plans.outcome(engine.planner(subject, hardware))

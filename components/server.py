@@ -15,7 +15,7 @@ from app.engine.status import Watcher
 from app.errors import BadInput
 from app.planning import Host
 from app.planning.strategies import check_strategy
-from app.settings import Hardware, Settings, restore_hardware
+from app.settings import Settings, restore_hardware
 from app.store import Store
 from app.units import MIB
 from components import access
@@ -35,10 +35,6 @@ def serve(settings: Settings) -> int:
 
 def _warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr, flush=True)
-
-
-def _check_hardware(host: Host, hardware: Hardware) -> None:
-    check_strategy(hardware, len(host.selected(hardware).cards))
 
 
 def _favour_quick_answers() -> None:
@@ -83,7 +79,7 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
         if host.backend == "vgpu" and "strategy" not in settings.given:
             # They are there to show sharding, and `auto` would keep a toy model on one of them.
             settings = replace(settings, hardware=replace(settings.hardware, strategy="stages"))
-        settings = restore_hardware(settings, functools.partial(_check_hardware, host), _warn)
+        settings = restore_hardware(settings, functools.partial(check_strategy, host), _warn)
         store = Store.open(settings.data_dir)
         for notice in store.notices:
             _warn(notice)

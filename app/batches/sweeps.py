@@ -1,6 +1,7 @@
 """A sweep: one setting, and the values to try. None of them needs another model loaded."""
 
 import reprlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -74,6 +75,11 @@ class Sweep:
 
     def label(self, value: Any) -> str:
         return f"{self.title} {value:g}" if isinstance(value, float) else f"{self.title} {value}"
+
+
+def as_typed(name: str, values: Iterable[Any]) -> str:
+    """What ``Sweep.parse`` reads."""
+    return f"{name}={','.join(map(str, values))}"
 
 
 def title_of(name: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from app.batches.slots import fields_with, role_of, slots_in
-from app.batches.sweeps import sweepable
+from app.batches.sweeps import as_typed, sweepable
 from app.checkpoints.library import Library
 from app.checkpoints.resolve import PARTS
 from app.engine.loras import MOST_LORAS
@@ -152,7 +152,7 @@ def sweeps_from(png: Path, given: Values) -> list[str]:
 
     targets = sweepable(type(grid.request))
     return [
-        f"{sweep.name}={','.join(map(str, sweep.values))}"
+        as_typed(sweep.name, sweep.values)
         for sweep in grid.sweeps
         if not is_given(targets[sweep.name].path)
     ]

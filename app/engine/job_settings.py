@@ -21,8 +21,7 @@ def completed(
     if asked.dtype and precision.obstacle(host.selected(hardware), asked.dtype):
         notices.append(f"These GPUs lack {asked.dtype}, so the picture will differ a little.")
         asked = replace(asked, dtype=None)
-    servers = Rendering(_dtype(stack, host, hardware), hardware.fp8, hardware.block_cache)
-    return replace(servers, **asked.given), notices
+    return replace(_servers(stack, host, hardware), **asked.given), notices
 
 
 def depth_model(
@@ -61,9 +60,7 @@ def differences(
     rendering: Rendering, hardware: Hardware, stack: Stack, host: Host, servers_depth_model: str
 ) -> Rendering:
     """Those of its settings that a new job would not get."""
-    usual = Rendering(
-        _dtype(stack, host, hardware), hardware.fp8, hardware.block_cache, servers_depth_model
-    )
+    usual = replace(_servers(stack, host, hardware), depth_model=servers_depth_model)
     given = rendering.given.items()
     return Rendering(**{name: value for name, value in given if value != getattr(usual, name)})
 
@@ -80,6 +77,10 @@ def in_words(rendering: Rendering) -> str:
             yield f"depth model {rendering.depth_model}"
 
     return ", ".join(parts())
+
+
+def _servers(stack: Stack, host: Host, hardware: Hardware) -> Rendering:
+    return Rendering(_dtype(stack, host, hardware), hardware.fp8, hardware.block_cache)
 
 
 def _dtype(stack: Stack, host: Host, hardware: Hardware) -> str:

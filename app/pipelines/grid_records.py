@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from app.batches import Batch, Sweep
-from app.batches.sweeps import MOST_SWEEPS
+from app.batches.sweeps import MOST_SWEEPS, as_typed
 from app.errors import BadInput
 from app.imaging.metadata import Record
 from app.pipelines.records import request_of
@@ -43,10 +43,7 @@ def batch_of(record: Record) -> Batch | None:
     try:
         request = request_of(record | {"loras": sweep["loras"], "seed": sweep["seed"]})
         request = replace(request, prompts=sweep["prompts"], count=sweep["count"])
-        texts = [
-            f"{setting['name']}={','.join(map(str, setting['values']))}"
-            for setting in sweep["settings"][:MOST_SWEEPS]
-        ]
+        texts = [as_typed(each["name"], each["values"]) for each in sweep["settings"][:MOST_SWEEPS]]
     except (KeyError, TypeError):
         raise BadInput("The grid's settings are damaged. Use the PNG as it was saved.") from None
     return Batch(request, sweeps=tuple(Sweep.parse(type(request), text) for text in texts))

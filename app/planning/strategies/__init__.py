@@ -1,6 +1,7 @@
 """The strategies. docs/architecture.md says how to add one."""
 
 from app.errors import BadInput
+from app.planning.cards import Host
 from app.planning.strategies.guidance import Guidance
 from app.planning.strategies.replicas import Replicas
 from app.planning.strategies.sequence import SequenceParallel
@@ -17,8 +18,8 @@ STRATEGIES: dict[str, Strategy] = {
 __all__ = ["FEATURES", "REPLICAS", "STAGES", "STRATEGIES", "Strategy", "check_strategy"]
 
 
-def check_strategy(hardware: Hardware, cards: int) -> None:
+def check_strategy(host: Host, hardware: Hardware) -> None:
     """Raises BadInput if the strategy that is named cannot keep to the other settings."""
-    strategy = STRATEGIES.get(hardware.strategy)
+    strategy, cards = STRATEGIES.get(hardware.strategy), len(host.selected(hardware).cards)
     if strategy and (reason := strategy.conflict(hardware, cards)):
         raise BadInput(reason)
