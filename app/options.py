@@ -170,6 +170,12 @@ class Options:
         fields: dict[str, FieldInfo] = vars(cls)["__pydantic_fields__"]
         return {name: Option(name, field) for name, field in fields.items()}
 
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _in_lower_case(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        is_word = isinstance(value, str) and cls.options()[str(info.field_name)].choices
+        return value.lower() if is_word else value
+
     @pydantic.model_validator(mode="wrap")
     @classmethod
     def _explained(cls, data: Any, validate: Callable[[Any], Any]) -> Any:

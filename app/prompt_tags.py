@@ -5,6 +5,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 _TAG = re.compile(r"<(?:lora|lyco):([^:<>]*+)(?::([^<>]*+))?>", re.IGNORECASE)
+_TAG_START = re.compile(r"<\s*+(?:lora|lyco)\s*+[:\uff1a][^<>]{0,40}>?", re.IGNORECASE)
 
 
 class LoraTag(NamedTuple):
@@ -18,6 +19,11 @@ def split_tags(prompt: str) -> tuple[str, list[LoraTag]]:
     if not (tags := [_tag(name, values) for name, values in _TAG.findall(prompt)]):
         return prompt, []
     return without_tags(prompt, {tag.name for tag in tags}), tags
+
+
+def broken_tag(words: str) -> str | None:
+    """In a prompt whose tags have been taken out, what was meant as one."""
+    return found[0] if (found := _TAG_START.search(words)) else None
 
 
 def without_tags(prompt: str, names: Container[str]) -> str:
@@ -38,4 +44,6 @@ def _tag(name: str, text: str) -> LoraTag:
     values = [value.replace(" ", "") for value in text.split(":")]
     weights = dict(zip(("te", "unet"), (v for v in values if "=" not in v), strict=False))
     weights |= dict(value.partition("=")[::2] for value in values if "=" in value)
-    return LoraTag(name.strip(), weights.get("unet") or weights.get("te", ""), len(values) > 1)
+    # Text that gives neither is passed on, to be refused as no number.
+    weight = weights.get("unet") or weights.get("te") or "".join(values)
+    return LoraTag(name.strip(), weight, len(values) > 1)

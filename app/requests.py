@@ -221,13 +221,17 @@ class Control(Options):
         return self.scale != 0
 
 
+def is_no_controlnet(name: object) -> bool:
+    return isinstance(name, str) and name.lower() == NO_CONTROLNET
+
+
 def _wanted_controls(controls: Any) -> Any:
     def is_wanted(control: Any) -> bool:
         fields = vars(control) if isinstance(control, Control) else control
         if not isinstance(fields, Mapping):
             return True  # the field says what is wrong with it
         is_empty = fields.get("scale") == 0 and fields.get("image") is None
-        return fields.get("controlnet") != NO_CONTROLNET and not is_empty
+        return not is_no_controlnet(fields.get("controlnet")) and not is_empty
 
     return list(filter(is_wanted, controls)) if isinstance(controls, list | tuple) else controls
 

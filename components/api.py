@@ -17,7 +17,7 @@ from app.engine import plans
 from app.errors import BadInput
 from app.options import CONFIG, Options, Switch, Text, Whole
 from app.planning import LINKS, Host, named_host
-from app.requests import NO_CONTROLNET, FluxRequest, Request
+from app.requests import FluxRequest, Request, is_no_controlnet
 from app.settings import Hardware
 from components import api_jobs
 from components.api_arguments import Argument, arguments_of, fields_of
@@ -38,16 +38,17 @@ _RELEASED_ORDER = {
         *("emphasis", "text_encoder", "text_encoder_2", "wait"),
     ),
 }
+_Word = Annotated[Text, pydantic.AfterValidator(str.lower)]
 
 
 @pydantic.dataclasses.dataclass(frozen=True, config=CONFIG)
 class _PlanQuery(Options):
-    pipeline: Text = FluxRequest.kind
+    pipeline: _Word = FluxRequest.kind
     model: Text | None = None
     controlnet: Text | None = None
     size: Text | None = None
     assume_gpus: Text | None = None
-    assume_link: Text | None = None
+    assume_link: _Word | None = None
 
 
 @pydantic.dataclasses.dataclass(frozen=True, config=CONFIG)
@@ -164,7 +165,7 @@ def _plan(studio: Studio, query: _PlanQuery, owner: bool) -> dict[str, Any]:
     values: dict[str, Any] = {"model": query.model, "size": query.size}
     if query.controlnet and "controls" in pipelines.request_type(query.pipeline).options():
         values["controls"] = [{"controlnet": query.controlnet}]
-    elif query.controlnet not in (None, NO_CONTROLNET):
+    elif query.controlnet and not is_no_controlnet(query.controlnet):
         raise BadInput(
             f"The {query.pipeline} pipeline takes no ControlNet. Leave controlnet out, or plan "
             f"for {FluxRequest.kind}."

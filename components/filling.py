@@ -3,6 +3,7 @@
 import functools
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import gradio as gr
 
 from app.engine.loras import MOST_LORAS
 from app.imaging.metadata import Record, read_record
-from app.pipelines import grid_records, records, restoring
+from app.pipelines import grid_records, recorded_files, records, restoring
 from app.requests import Request
 from components import batch_fold, restored_settings
 from components.actions import action_of
@@ -56,7 +57,9 @@ class Filler:
                 raise error("Choose a picture first.")
             with explained():
                 restored, updates = self._restored(Path(data[source]), data, caller)
-            shown = gr.update(value=_restored_html(restored), visible=bool(restored.tool))
+            shown = gr.update(
+                value=_restored_html(restored), visible=bool(restored.tool or restored.notes)
+            )
             return updates | {notice: shown}
 
         widgets = [widget for tab in self._tabs.values() for widget in tab.form.values()]
@@ -92,6 +95,10 @@ class Filler:
         values = tab.restore(request, inputs, visitor, named(tab.inputs, data))
         values |= batch_fold.shown(sweep) if sweep else {}
         values |= self._servers_settings(record, request, is_owner(caller))
+        locate = functools.partial(engine.resolver.reference, owner=is_owner(caller))
+        replaced = recorded_files.replaced(record, request, locate)
+        notes = (f"{name} is not the file of that name that made it." for name in replaced)
+        restored = replace(restored, notes=(*restored.notes, *notes))
         gr.Info(_restored_text(record, sum(map(bool, inputs.values())), len(digests)))
         return restored, tab.updates(values) | self.switch_to(tab.kind)
 
@@ -117,7 +124,7 @@ def _restored_text(record: Record, stored: int, used: int) -> str:
 
 def _restored_html(restored: restoring.Restored) -> str:
     items = "".join(f"<li>{escape(note)}</li>" for note in restored.notes)
-    heading = f"<b>Restored from a picture of {restored.tool}.</b>"
+    heading = f"<b>Restored from a picture of {restored.tool or 'Shard Studio'}.</b>"
     close = '<button type="button" class="dismiss" aria-label="Close">&times;</button>'
     # It differs each time, so that the same PNG shows it again after it was closed.
     return f'<div class="notice" id="n{uuid.uuid4().hex}">{close}{heading}<ul>{items}</ul></div>'

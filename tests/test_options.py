@@ -98,3 +98,9 @@ def test_a_record_cannot_name_a_file_and_a_damaged_one_is_refused():
     for damage in ({"loras": [1]}, {"controls": 3}, {"steps": "many"}, {"pipeline": "video"}):
         with pytest.raises(BadInput):
             records.request_of(record | damage)
+
+
+def test_a_word_may_be_in_any_case():
+    control = {"image": "a.png", "preprocess": "Canny"}
+    request = FluxRequest(fit="Crop", controls=[control, control | {"controlnet": "None"}])
+    assert (request.fit, [own.preprocess for own in request.controls]) == ("crop", ["canny"])

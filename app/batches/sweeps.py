@@ -11,7 +11,8 @@ from app.requests import Request
 
 MOST_SWEEPS, MOST_VALUES = 2, 50
 LORA_WEIGHT = "lora_weight"
-_NOT_SWEPT = ("prompts", "count", "negative_prompt")  # they have their own way, or hold commas
+# They have their own way, hold commas, or need another load.
+_NOT_SWEPT = ("prompts", "count", "negative_prompt", "model_variant")
 _SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
@@ -89,6 +90,8 @@ def title_of(name: str) -> str:
 def _value(name: str, option: Option, text: str) -> Any:
     if option.shown.as_text:
         return text
+    if option.choices:
+        return text.lower()
     try:
         return _SWITCHES[text.lower()] if option.value_type is bool else option.value_type(text)
     except (KeyError, ValueError):

@@ -1,6 +1,5 @@
 """Keeps which variant the user has said that a file is. docs/formats.md describes the file."""
 
-import hashlib
 import os
 import threading
 from pathlib import Path
@@ -9,10 +8,10 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from app import drafts
+from app.checkpoints.versions import fingerprint_of
 from app.errors import BadInput, StudioError
 from app.settings import default_config_file
 
-_SAMPLES, _SAMPLE_BYTES = 64, 4096
 _writing = threading.Lock()
 
 
@@ -35,13 +34,13 @@ class _Stored(BaseModel):
 def corrected_variant(file: Path) -> str | None:
     if not (corrections := _read().files):
         return None
-    path, fingerprint = _real(file), _fingerprint(file)
+    path, fingerprint = _real(file), fingerprint_of(file)
     fitting = [own for own in corrections if own.is_of(path, fingerprint)]
     return max(fitting, key=lambda own: own.path == path).variant if fitting else None
 
 
 def remember(file: Path, variant: str) -> None:
-    new = _Correction(path=_real(file), fingerprint=_fingerprint(file), variant=variant)
+    new = _Correction(path=_real(file), fingerprint=fingerprint_of(file), variant=variant)
     with _writing:
         others = [own for own in _read().files if own.path != new.path]
         try:
@@ -71,17 +70,3 @@ def _read() -> _Stored:
 
 def _real(file: Path) -> str:
     return os.fsencode(os.path.realpath(file)).decode(errors="replace")
-
-
-def _fingerprint(file: Path) -> str:
-    """From samples, as a whole checkpoint takes a minute to read."""
-    try:
-        size_bytes = file.stat().st_size
-        digest = hashlib.sha256(str(size_bytes).encode())
-        with file.open("rb") as opened:
-            for index in range(_SAMPLES):
-                opened.seek(size_bytes * index // _SAMPLES)
-                digest.update(opened.read(_SAMPLE_BYTES))
-    except OSError as error:
-        raise BadInput(f"{file.name} cannot be read: {error.strerror}.") from None
-    return digest.hexdigest()

@@ -35,6 +35,11 @@ class Choice:
     def suits(self, family: str | None) -> bool:
         return not (family and self.families) or family in self.families
 
+    def ends_with(self, name: str) -> bool:
+        """In any case, with either slash, and with its own extension or none."""
+        ours, theirs = (f"/{text}".replace("\\", "/").lower() for text in (self.name, name))
+        return ours.endswith(theirs) or ours.rpartition(".")[0].endswith(theirs)
+
 
 class Lookup(NamedTuple):
     choice: Choice | None
@@ -120,15 +125,10 @@ class Library:
         found = _closest(name, alike or [c for c in listed if name and c.alias == name], family)
         return self._unsuited(name) if owner and not found.choice else found
 
-    def named_now(
-        self, name: str, kinds: Sequence[str], family: str | None = None, *, owner: bool
-    ) -> Lookup:
-        """For a job. A trainer or a download may have written the file since the last scan."""
-        found = self.named(name, kinds, family, owner=owner)
-        if owner and (found.is_guess or not found.choice):
+    def refresh(self, owner: bool) -> None:
+        """Before a name is looked up, since files come and go. A visitor causes no scan."""
+        if owner:
             self.scan()
-            return self.named(name, kinds, family, owner=owner)
-        return found
 
     def lone_files(self, component: str) -> list[Path]:
         self.read_all()
@@ -148,7 +148,7 @@ class Library:
         if name := next((f.name for f in self._found.values() if f.path == reference), None):
             return name
         path = local_path(reference)
-        return path.resolve().name if path.is_absolute() or path.exists() else reference
+        return path.resolve().name if path.is_absolute() or os.path.lexists(path) else reference
 
     def _unsuited(self, name: str) -> Lookup:
         alike = [Choice(n, (), n, f.path) for n, f in self._found.items() if _is_alike(n, name)]

@@ -10,10 +10,11 @@ from app.batches.sweeps import as_typed, sweepable
 from app.checkpoints.library import Library
 from app.checkpoints.resolve import PARTS
 from app.engine.loras import MOST_LORAS
+from app.engine.resolve import Resolver
 from app.errors import BadInput
 from app.imaging.metadata import KEY, Record, read_record, read_settings
 from app.options import Options
-from app.pipelines import grid_records
+from app.pipelines import grid_records, recorded_files
 from app.pipelines.records import (
     found_parts,
     input_digests,
@@ -22,7 +23,7 @@ from app.pipelines.records import (
     request_of,
 )
 from app.pipelines.restoring import restore
-from app.requests import NO_CONTROLNET, Request, Values
+from app.requests import NO_CONTROLNET, Request, Values, is_no_controlnet
 from app.settings import Settings
 from app.settings.rendering import Rendering
 from app.store.history import OWNER
@@ -56,6 +57,7 @@ def values_from(
             f"'{png.name}' {'was made by' if record else 'has settings for'} "
             f"`generate {request.kind}`. Use that command."
         )
+    _check_files(png, record, request, given, settings)
     stored = _fields(request)
     if _has_another_model(given, request):
         stored["model_variant"] = None  # which told of the picture's own file, as its parts do
@@ -79,6 +81,20 @@ def values_from(
                     f"'{png.name}' was made from a file that it does not hold. Give it with {flag}."
                 )
     return fields_with(values, found)
+
+
+def _check_files(
+    png: Path, record: Record, request: Request, given: Values, settings: Settings
+) -> None:
+    locate = functools.partial(Resolver(settings).reference, owner=True)
+    typed = {*given, *(name for control in given.get("controls", ()) for name in control)}
+    for name, kind in recorded_files.replaced(record, request, locate).items():
+        field = "loras" if kind == "lora" else kind or "model"
+        if field not in typed:
+            raise BadInput(
+                f"{name} is not the file of that name that '{png.name}' was made with. Give "
+                f"either file with --{(kind or 'model').replace('_', '-')}."
+            )
 
 
 def _own_record(png: Path) -> Record:
@@ -135,7 +151,7 @@ def _is_still_used(slot: str, values: Values, given: Values) -> bool:
     """The flags may have left a control out, or listed fewer pictures."""
     name, *inside = slot.split(".")
     if len(inside) == 2:
-        return values[name][int(inside[0])].get("controlnet") != NO_CONTROLNET
+        return not is_no_controlnet(values[name][int(inside[0])].get("controlnet"))
     return name not in given
 
 

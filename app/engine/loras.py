@@ -1,6 +1,7 @@
 """The LoRAs of each prompt of a request, and how they fit its model."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
@@ -16,7 +17,7 @@ from app.checkpoints.sources import local_path
 from app.engine.layouts import Layouts
 from app.errors import BadInput, ModelError
 from app.families.family import Shapes
-from app.prompt_tags import LoraTag, split_tags
+from app.prompt_tags import LoraTag, broken_tag, split_tags
 from app.requests import Lora, Request
 
 MOST_LORAS = 8
@@ -47,6 +48,8 @@ def loras_of(
     named = functools.cache(named)
     for prompt in request.prompts:
         words, tags = split_tags(prompt)
+        if broken := broken_tag(words):
+            raise BadInput(f"The LoRA tag '{broken}' cannot be read. Write <lora:name:0.8>.")
         check_lora_count(len(tags))
         tagged = {lora.source: lora for lora in (_of_tag(tag, named, notices) for tag in tags)}
         loras = (*(lora for lora in given if lora.source not in tagged), *tagged.values())
@@ -136,7 +139,7 @@ def _shapes(source: str) -> Shapes:
     path = Path(source)
     if not path.is_absolute():
         shapes = hub_loras.lora_shapes(source)
-    elif path.is_file():
+    elif os.path.isfile(path):  # noqa: PTH113 (the name may be too long for a file)
         if not is_lora(shapes := read_shapes(path)):
             accepted_kind(path.name, identify_file(path).kinds, ["lora"])
     else:

@@ -13,7 +13,7 @@ from app.batches import Batch
 from app.checkpoints import Selection, Stack, describe, hub_loras
 from app.checkpoints.assumptions import Assumption
 from app.checkpoints.discovery import found_parts
-from app.checkpoints.library import Choice, Library, Lookup
+from app.checkpoints.library import Choice, Library
 from app.checkpoints.loras.sizes import LoraSizes
 from app.checkpoints.resolve import PARTS, assumption_of
 from app.checkpoints.scanning import SUFFIXES
@@ -85,22 +85,26 @@ class Resolver:
             return choice.reference
         if owner and (reference := self.library.reference(name)) != name:
             return reference
-        # As other tools name a file: without the folder of its kind.
-        is_as_in_a_tag = task_or_kind == "lora" and "/" not in name
-        is_file_name = is_as_in_a_tag or name.lower().endswith(SUFFIXES)
-        found = Lookup(None)
-        if is_file_name and not (owner and (_is_path(name) or local_path(name).is_absolute())):
-            found = self.library.named_now(name, kinds, family, owner=owner)
-        if found.rivals:
-            raise BadInput(f"{name} could mean any of {found.candidates}. Give one of these names.")
-        choice = found.choice or found.unsuited
-        is_end = choice and f"/{choice.name}".endswith(f"/{name}")
-        is_stem = is_as_in_a_tag and not name.lower().endswith(SUFFIXES) and not found.is_guess
-        if choice and (is_end or is_stem):
-            return choice.reference
+        is_file_name = task_or_kind == "lora" or name.lower().endswith(SUFFIXES)
+        is_path = owner and (_is_path(name) or local_path(name).is_absolute())
+        if is_file_name and not is_path and (file := self._file(name, kinds, family, owner)):
+            return file.reference
         if owner:
             return name
         raise BadInput(_not_offered_text(task_or_kind, listed))
+
+    def _file(
+        self, name: str, kinds: Sequence[str], family: str | None, owner: bool
+    ) -> Choice | None:
+        """As other tools name one: without the folder of its kind, or as it was in training."""
+        self.library.refresh(owner)
+        found = self.library.named(name, kinds, family, owner=owner)
+        choice = found.choice or found.unsuited
+        if not choice or not (choice.ends_with(name) or choice.alias == name):
+            return None
+        if found.rivals:
+            raise BadInput(f"{name} could mean any of {found.candidates}. Give one of these names.")
+        return choice
 
     def choose(
         self, request: Request, owner: bool, parts: Mapping[str, str] | None = None
@@ -166,19 +170,21 @@ class Resolver:
 
     def loras(self, chosen: Chosen, owner: bool) -> RequestLoras:
         family = chosen.stack.family.name
-        named = functools.partial(
-            self.library.named_now, kinds=["lora"], family=family, owner=owner
-        )
+        if any(split_tags(prompt)[1] for prompt in chosen.request.prompts):
+            self.library.refresh(owner)
+        named = functools.partial(self.library.named, kinds=["lora"], family=family, owner=owner)
         return loras_of(chosen.request, chosen.stack, self._layouts, named)
 
     def unusable_tags(self, prompt: str, family: str | None, owner: bool) -> list[str]:
         """The names in a prompt's tags that mean no single LoRA for this family."""
 
         def is_usable(name: str) -> bool:
-            found = self.library.named_now(name, ["lora"], family, owner=owner)
+            found = self.library.named(name, ["lora"], family, owner=owner)
             return found.choice is not None and not found.is_guess and found.choice.suits(family)
 
         names = list(dict.fromkeys(tag.name for tag in split_tags(prompt)[1]))
+        if names:
+            self.library.refresh(owner)
         return [name for name in names[:_MOST_LISTED] if not is_usable(name)]
 
     def lora_sizes(

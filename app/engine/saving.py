@@ -18,7 +18,7 @@ from app.errors import CannotWrite, StudioError
 from app.events import Saved
 from app.imaging import grid
 from app.imaging.metadata import Record, write_png
-from app.pipelines import grid_records, picture_work, records
+from app.pipelines import grid_records, picture_work, recorded_files, records
 from app.planning import Plan
 from app.store import Store
 
@@ -125,6 +125,8 @@ def _record(
     }
     if depth_model := job.batch.rendering.depth_model:
         record["run"]["depth_model"] = public_name(depth_model)
+    if files := recorded_files.record_of(request, job.spec.lora_copies, public_name):
+        record["run"]["files"] = files
     if resolved.found:
         record["run"]["parts"] = dict(resolved.found)
     return record

@@ -170,3 +170,28 @@ def test_a_file_goes_by_its_bare_name_but_a_visitor_stays_within_the_offer(model
     assert resolver.reference("1.sft", "lora", owner=False) == str(tmp_path / "loras/1.sft")
     with pytest.raises(BadInput, match="not offered"):
         resolver.reference("2.sft", "lora", owner=False)
+
+
+@pytest.mark.parametrize("name", ["sub/ink", "loras/sub/ink", "sub\\ink.sft", "Ink.sft", "INK"])
+def test_a_lora_goes_by_any_end_of_its_name(tmp_path, name):
+    (tmp_path / "loras/sub").mkdir(parents=True)
+    hollow.write(file := tmp_path / "loras/sub/ink.sft", LORA)
+    resolver = Resolver(Settings(models_dir=tmp_path))
+    assert resolver.reference(name, "lora", owner=True) == str(file)
+    for other in ("someone/ink", "ink.gguf", "nk"):
+        assert resolver.reference(other, "lora", owner=True) == other
+
+
+def test_a_name_is_looked_up_among_the_files_that_are_there_now(tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+    hollow.write(first := tmp_path / "a/ink.sft", LORA)
+    resolver = Resolver(Settings(models_dir=tmp_path))
+    assert resolver.unusable_tags("<lora:ink>", None, owner=True) == []
+    hollow.write(second := tmp_path / "b/ink.sft", LORA)
+    assert resolver.unusable_tags("<lora:ink>", None, owner=True) == ["ink"]
+    first.unlink()
+    assert resolver.reference("ink", "lora", owner=True) == str(second)
+    hollow.write(first, LORA)
+    with pytest.raises(BadInput, match=r"any of a/ink.sft, b/ink.sft"):
+        resolver.reference("ink", "lora", owner=True)

@@ -53,6 +53,10 @@ def test_a_files_variant_is_shown_corrected_and_restored(page, studio):
         expect(shown).to_contain_text("Taken as klein base, for these settings only.")
         (again,) = generate(page, studio, "flux")
         assert read_record(again)["model_variant"] == "base"
+        weights = original_klein(tiny.klein().transformer.state_dict())
+        save({key: 2 * value for key, value in weights.items()}, file)
+        upload(page, "top", again)
+        expect(page.get_by_text(f"{file.name} is not the file of that name")).to_be_visible()
     finally:
         file.unlink()
         press(page, "Models", "tab")

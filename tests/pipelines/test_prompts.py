@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from app import emphasis
 from app.engine.resolve import Resolver
-from app.errors import BadInput
+from app.errors import BadInput, ModelError
 from app.events import Notice, Saved
 from app.imaging.metadata import read_record
 from app.pipelines.pipeline import no_map
@@ -119,6 +119,28 @@ def test_each_prompt_of_a_list_gets_the_loras_of_its_tags(engines):
             "a cat",
             weights,
         )
+
+
+@pytest.mark.parametrize(
+    ("tag", "words"),
+    [
+        ("<lora:flux-lora-1:weight=0.5>", "'weight=0.5' is not a number"),
+        ("<lora:flux-lora-1:0.5", "cannot be read"),
+        ("< lora :flux-lora-1>", "cannot be read"),
+        ("<lora\uff1aflux-lora-1>", "cannot be read"),
+    ],
+)
+def test_a_tag_that_is_not_well_formed_is_refused(models, tag, words):
+    resolver = Resolver(Settings(models_dir=models), virtual=True)
+    with pytest.raises(BadInput, match=words):
+        resolver.resolve(jobs.flux(prompts=(f"a cat {tag}",)), True, no_map)
+
+
+def test_a_lora_name_too_long_for_a_file_is_not_found(models):
+    resolver = Resolver(Settings(models_dir=models), virtual=True)
+    with pytest.raises(ModelError, match="was not found"):
+        resolver.resolve(jobs.flux(loras=(Lora("x" * 300),)), True, no_map)
+    assert resolver.library.public_name("x" * 300) == "x" * 300
 
 
 def test_a_visitors_tag_reaches_only_what_is_offered(models):

@@ -2,19 +2,23 @@
 
 import contextlib
 import copy
+import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from app.batches import Sweep
 from app.commands.repeating import values_from
 from app.errors import BadInput
+from app.events import Saved
 from app.imaging.metadata import read_record
 from app.pipelines import grid_records, records
 from app.requests import FluxRequest, Lora
 from app.settings import Settings
 from app.settings.rendering import Rendering
+from tests import jobs
 from tests.checkpoints import hollow
 from tests.imaging.test_comfy import JUNK
 
@@ -52,6 +56,31 @@ def test_no_other_file_stands_in_for_a_part_unasked(tmp_path):
         repeated(tmp_path)
     assert repeated(tmp_path, vae="mine") == ("kontext", "mine")
     assert repeated(tmp_path, base="flux-dev") == ("kontext", None)
+
+
+def test_another_file_of_the_same_name_does_not_stand_in(engines, models, tmp_path):
+    for folder, number in (("trained", 1), ("loras", 2)):
+        (tmp_path / folder).mkdir()
+        lora = models / f"flux-lora-{number}.safetensors"
+        shutil.copy(lora, tmp_path / folder / "last.safetensors")
+    used = tmp_path / "trained/last.safetensors"
+    request = jobs.flux(controls=(), size=(32, 32), loras=(Lora(str(used)),))
+    (png,) = (e.path for e in engines().submit(request).events() if isinstance(e, Saved))
+
+    def loras(**flags):
+        settings = Settings(models_dir=tmp_path / "loras")
+        return FluxRequest(**values_from(png, FluxRequest, flags, settings, print)).loras
+
+    with pytest.raises(BadInput, match=r"last.safetensors is not the file .* with --lora"):
+        loras()
+    assert loras(loras=["last.safetensors"]) == (Lora("last.safetensors"),)
+    shutil.copy(used, tmp_path / "loras")
+    assert loras() == (Lora("last.safetensors"),)
+
+
+def test_a_variant_cannot_be_swept_as_each_needs_its_own_load():
+    with pytest.raises(BadInput, match="cannot be swept"):
+        Sweep.parse(FluxRequest, "variant=distilled,base")
 
 
 def places_in(holder):
