@@ -1,24 +1,32 @@
 """Reads a ComfyUI graph, from the sampler that feeds the saved picture.
 
-A node's own inputs are read by their names, since custom nodes copy those. Nothing is read through
-a node that is not known.
+A sampler's own inputs are read by their names, since custom nodes copy those. Nothing is read
+through a node that is not known.
 """
 
+import itertools
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from app.imaging import comfy_paths
 from app.imaging.comfy_graph import Node, read_nodes, upstream
 from app.imaging.comfy_paths import Path, path_from
+from app.imaging.comfy_sources import MODELS, TEXTS, encoder_of, has_own_size, loader_of
 from app.imaging.comfy_wiring import rewire
 from app.imaging.foreign import ENCODERS, Foreign, listed, number, shown
 
 TOOL = "ComfyUI"
 _MOST_SAVERS, _MOST_PASSES, _MOST_LORAS = 16, 16, 100
+_MOST_JOINS, _MOST_JOINED_LETTERS = 32, 2**20
 _BESIDE_THE_PICTURE = ("model", "clip", "vae", "positive", "negative", "guider", "mask")
-_TEXTS = ("populated_text", "text", "t5xxl", "text_g", "prompt")
 _CONDITIONINGS = ("positive", "conditioning", "cond1")  # of a sampler or a guider
-_MODELS = ("ckpt_name", "unet_name")
+# By class, the input that brings a second prompt. A path follows the first.
+_JOINED = {
+    "ConditioningConcat": "conditioning_from",
+    "ConditioningAverage": "conditioning_from",
+    "ConditioningCombine": "conditioning_2",
+}
 _LORA_WEIGHTS = ("strength_model", "lora_model_strength", "lora_strength", "strength")
 _MASKERS = {"InpaintModelConditioning", "SetLatentNoiseMask", "VAEEncodeForInpaint"}
 # These need no note, though no value is read from them.
@@ -27,6 +35,17 @@ _PLAIN = re.compile(
     r"|ConditioningZeroOut|InpaintModelConditioning|SetLatentNoiseMask|ReferenceLatent"
     r"|FluxKontextImageScale|(Basic|CFG)Guider|SamplerCustom.*|.*ControlNet.*"
 )
+_SAMPLING = re.compile(
+    r"KSampler(Advanced|( Adv\.)? \(Efficient\))?|SamplerCustom(Advanced)?|(Random|Disable)Noise"
+    r"|(Basic|CFG)Guider|(Basic|Karras|Exponential|Polyexponential|SDTurbo|BetaSampling|Flux2"
+    r"|AlignYourSteps|GITS|Laplace|VP|OptimalSteps)Scheduler"
+)
+
+
+class Lost(NamedTuple):
+    """In place of the weight of a LoRA that cannot be restored."""
+
+    fault: str
 
 
 def read_graph(text: str, file_name: str) -> Foreign | None:
@@ -83,6 +102,7 @@ class _Reader:
         self._used, self._passes = used, passes
         self._found = Foreign(TOOL)
         self._understood = set(passes)
+        self._joins_left = _MOST_JOINS
 
     def read(self) -> Foreign:
         found, sampler = self._found, self._passes[-1]
@@ -126,27 +146,50 @@ class _Reader:
 
     def _read_model(self, path: Path) -> None:
         found, nodes = self._found, list(path.passed)
-        if path.end and path.end.has(*_MODELS) and not path.end.source("model"):
-            nodes.append(path.end)
-            found.model = self._text([path.end], *_MODELS) or ""
+        if loader := loader_of(path):
+            nodes.append(loader)
+            found.model = self._text([loader], *MODELS) or ""
         else:
             self._stops_at(path.end, "The model")
-            found.hides_model = path.end is not None
+            self._lose_loras_behind(path.end)
+        found.hides_model = path.end is not None and not found.model
         for node in reversed(nodes[:_MOST_LORAS]):
-            if name := self._text([node], "lora_name"):
-                weight = self._value([node], *_LORA_WEIGHTS)
-                found.loras.append((name, number(weight)))
-                if weight and self._value([node], "strength_clip") not in (None, weight):
-                    found.lacks(f"The text encoders' own weight for the LoRA '{shown(name)}'")
-            for key, row in node.values.items():
+            self._lose_loras_behind(node.source("lora_stack", "optional_lora_stack"))
+            self._read_lora(node, "lora_name", *_LORA_WEIGHTS)
+            for key, row in (node.values | node.links).items():
                 match row:  # of rgthree's Lora Loader Stack, and of its Power Lora Loader
-                    case str(name) if re.fullmatch(r"lora_\d\d", key):
-                        weight = self._value([node], key.replace("lora", "strength"))
-                        found.loras.append((name, number(weight)))
+                    case _ if re.fullmatch(r"lora_\d\d", key) and not isinstance(row, dict):
+                        self._read_lora(node, key, key.replace("lora", "strength"))
                     case {"on": is_on, "lora": str(name), "strength": weight}:
                         self._understood.add(node)
                         found.loras += [(name, weight)] if is_on else []
         found.loras = [lora for lora in found.loras if lora[0] != "None" and lora[1] != 0]
+
+    def _read_lora(self, node: Node, name_input: str, *weight_inputs: str) -> None:
+        if not node.has(name_input):
+            return
+        self._understood.add(node)
+        name = node.values.get(name_input)
+        weight = number(next((node.values[n] for n in weight_inputs if n in node.values), None))
+        if weight == 0 or name in ("", "None"):
+            return
+        if source := node.source(name_input):
+            self._lose_lora("", "gets its name from", source)
+        elif source := node.source(*weight_inputs):
+            self._lose_lora(str(name), "gets its weight from", source)
+        elif isinstance(name, str):
+            self._found.loras.append((name, weight))
+            if weight and self._value([node], "strength_clip") not in (None, weight):
+                self._found.lacks(f"The text encoders' own weight for the LoRA '{shown(name)}'")
+
+    def _lose_loras_behind(self, unknown: Node | None) -> None:
+        """Choosing a model by hand would not bring these back."""
+        if unknown and any(map(_names_a_lora, upstream([unknown]))):
+            self._lose_lora("", "may come through", unknown)
+
+    def _lose_lora(self, name: str, cause: str, unknown: Node) -> None:
+        self._understood.add(unknown)
+        self._found.loras.append((name, Lost(f"{cause} the node {shown(unknown.class_type)}")))
 
     def _read_prompts(self, guider: Node) -> None:
         found = self._found
@@ -155,7 +198,7 @@ class _Reader:
         negative = path_from(guider, "negative", comfy_paths.CONDITIONING)
         found.prompt = self._prompt(path, "The prompt")
         found.negative_prompt = self._prompt(negative, "The negative prompt") or ""
-        encoder = _encoder_of(path)
+        encoder = encoder_of(path)
         positive = [*path.passed, *filter(None, [encoder])]
         found.distilled_guidance = number(self._value(positive, "guidance"))
         clips = _nodes(path_from(encoder, "clip", comfy_paths.CLIP)) if encoder else []
@@ -176,20 +219,54 @@ class _Reader:
             found.kind = "flux-kontext" if has_references else "flux"
 
     def _prompt(self, path: Path, subject: str) -> str | None:
-        if any(node.class_type == "ConditioningZeroOut" for node in path.passed):
-            return ""
-        if (encoder := _encoder_of(path)) is None:
+        kept = list(
+            itertools.takewhile(lambda node: node.class_type != "ConditioningZeroOut", path.passed)
+        )
+        text = self._encoded_text(path, subject) if kept == path.passed else ""
+        for node in reversed(kept):
+            if text is not None and node.class_type in _JOINED:
+                text = self._joined(text, node, subject)
+        return text
+
+    def _joined(self, first: str, node: Node, subject: str) -> str | None:
+        self._joins_left -= 1  # which ends a cycle
+        if self._joins_left < 0 or len(first) > _MOST_JOINED_LETTERS:
+            self._found.notes.append(f"{subject} is left out: it has too many parts.")
+            return None
+        path = path_from(node, _JOINED[node.class_type], comfy_paths.CONDITIONING)
+        if (second := self._prompt(path, subject)) is None:
+            return None
+        if node.class_type == "ConditioningConcat":
+            self._understood.add(node)
+            return " BREAK ".join(filter(None, (first, second)))
+        if not first or second in ("", first):
+            return first or second
+        self._understood.add(node)
+        self._found.notes.append(
+            f"{subject} is left out: the node {node.class_type} mixes '{shown(first)}' with "
+            f"'{shown(second)}', and prompts are not mixed here."
+        )
+        return None
+
+    def _encoded_text(self, path: Path, subject: str) -> str | None:
+        if (encoder := encoder_of(path)) is None:
             self._stops_at(path.end, subject)
             return None
-        if (text := self._text([encoder], *_TEXTS)) is None:
+        names = ("text_g",) if encoder.values.get("with_SDXL") else TEXTS  # smZ's has both
+        if (text := self._text([encoder], *names)) is None:
             return None
         if (second := self._text([encoder], "clip_l", "text_l")) and text and second != text:
             self._found.lacks("The separate prompt for CLIP-L")
+        if not text and encoder.source("clip_l", "text_l"):
+            return None
         text = text or second or ""
         if "embedding:" in text:
             self._found.lacks("Textual inversion")
+        if encoder.values.get("parser") == "A1111":
+            return text
         # ComfyUI reads weights in round brackets only, and has no BREAK.
-        return re.sub(r"\bBREAK\b", "break", re.sub(r"(?<!\\)[\[\]]", r"\\\g<0>", text))
+        text = re.sub(r"(?<!\\)[\[\]]", r"\\\g<0>", text)
+        return text if "WithBreak" in encoder.class_type else re.sub(r"\bBREAK\b", "break", text)
 
     def _read_sampling(self, sampler: Node) -> None:
         found = self._found
@@ -207,17 +284,25 @@ class _Reader:
         if chooser and not chooser.has("sampler_name"):
             self._understood.add(chooser)
             found.sampler = chooser.class_type.removeprefix("Sampler")
+        read = filter(None, [sampler, sampler.source("guider"), sampler.source("noise"), scheduler])
+        if names := listed(n.class_type for n in read if not _SAMPLING.fullmatch(n.class_type)):
+            found.notes.append(
+                f"Of these nodes, only the inputs that ComfyUI's own have too are read: {names}."
+            )
 
     def _read_start(self, sampler: Node) -> None:
         found = self._found
         latents = list(upstream(filter(None, [sampler.source("latent_image")])))
         found.has_mask = any(node.class_type in _MASKERS for node in latents)
         start = path_from(sampler, "latent_image", comfy_paths.LATENT).end
-        if start and start.links.keys() <= {"width", "height", "batch_size"}:
+        is_empty = not any(node.has("pixels") for node in latents)
+        if start and has_own_size(start):
             width, height = (number(self._value([start], side)) for side in ("width", "height"))
             found.size = None if width is None or height is None else (width, height)
+        elif is_empty:
+            self._stops_at(start, "The size")
         steps, first = found.steps, self._value([sampler], "start_at_step")
-        if not any(node.has("pixels") for node in latents):
+        if is_empty:
             if found.strength not in (None, 1):
                 found.lacks("Denoising an empty latent only in part")
             found.strength = None
@@ -252,10 +337,10 @@ def _nodes(path: Path) -> list[Node]:
     return [*path.passed, *filter(None, [path.end])]
 
 
-def _encoder_of(path: Path) -> Node | None:
-    """The node that encodes a prompt's text, if the path ends at one."""
-    if path.end is None or not path.end.has(*_TEXTS):
-        return None
-    if path.end.class_type == "ImpactWildcardEncode":
-        return path.end if path.slot == 2 else None
-    return path.end if "TextEncode" in path.end.class_type and path.slot == 0 else None
+def _names_a_lora(node: Node) -> bool:
+    def is_file(value: object) -> bool:
+        if isinstance(value, dict):  # a row of the Power Lora Loader
+            return bool(value.get("on"))
+        return isinstance(value, str) and value.endswith((".safetensors", ".sft", ".ckpt", ".pt"))
+
+    return any("lora" in key.lower() and is_file(value) for key, value in node.values.items())

@@ -97,6 +97,10 @@ class _Tracer:
             return self.input(node, _GIVEN_OUT[kind])
         if kind in ("ComfySwitchNode", "ComfySoftSwitchNode"):
             return self._switched(output)
+        if kind == "ConditioningAverage":
+            share = self.input(node, "conditioning_to_strength")
+            if share in (0, 1):
+                return self.input(node, "conditioning_to" if share else "conditioning_from")
         if kind == "Any Switch (rgthree)":
             sources = (self.input(node, name) for name in names if name.startswith("any_"))
             return next((source for source in sources if source not in (None, _Bundle({}))), None)

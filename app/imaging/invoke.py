@@ -8,6 +8,8 @@ from typing import Any
 from app.imaging.foreign import ENCODERS, Foreign
 
 TOOL = "InvokeAI"
+# Its other texts: the node editor's two, and those of version 2 and before.
+UNREAD = ("invokeai_graph", "invokeai_workflow", "sd-metadata", "Dream")
 _MOST_LETTERS = 2**20
 _KINDS = {"sdxl": "sdxl", "flux": "flux", "flux2": "flux2"}  # by its model's base
 _ENCODER_KEYS = ("t5_encoder", "clip_embed_model", "qwen3_encoder")

@@ -67,10 +67,15 @@ def restore(
     if (
         found := found or graph or invoke.read_metadata(texts.get("invokeai_metadata", ""))
     ) is None:
+        cause = (
+            "only as InvokeAI's graph or in the form of InvokeAI 2, and neither is read here"
+            if texts.keys() <= set(invoke.UNREAD)
+            else "they are damaged, or are neither Automatic1111's text, a ComfyUI graph with a "
+            "sampler, nor those of InvokeAI 3 or later"
+        )
         raise BadInput(
-            f"'{path.name}' holds another tool's settings, but they are damaged, or are neither "
-            "Automatic1111's text, a ComfyUI graph with a sampler, nor those of InvokeAI 3 or "
-            "later. Open it in the tool that made it, and copy them by hand."
+            f"'{path.name}' holds another tool's settings, but {cause}. Open it in the tool that "
+            "made it, and copy them by hand."
         )
     restored = _Translation(found, find, task, needs_model).restored(most_loras)
     return replace(restored, tool=(graph or found).tool)
@@ -191,6 +196,9 @@ class _Translation:
         else:
             if negative.strip():
                 self._notes.append("Flux takes no negative prompt, so it is left out.")
+            if found.tool == comfy.TOOL and " BREAK " in prompt:
+                self._notes.append("The prompt's parts were encoded apart, and are one text here.")
+                prompt = prompt.replace(" BREAK ", " ")
             if re.search(r":\s*+[\d.]++\s*+\)|\bBREAK\b", prompt):
                 self._notes.append("Flux reads weights such as (word:1.3), and BREAK, as words.")
             prompt = re.sub(r"\\([\\()\[\]])", r"\1", prompt)
@@ -212,8 +220,11 @@ class _Translation:
         surplus = [name for name, _ in wanted[_MOST_LOOKUPS:]]
         faults = []
         for name, weight in wanted[:_MOST_LOOKUPS]:
-            subject = f"The LoRA '{shown(name)}'"
-            file = self._look_up(name, ("lora",))
+            subject = f"The LoRA '{shown(name)}'" if name else "A LoRA"
+            if isinstance(weight, comfy.Lost):
+                file = _File(fault=weight.fault)
+            else:
+                file = self._look_up(name, ("lora",))
             if file.fault:
                 self._notes.append(f"{subject} {file.fault}, so it is left out.")
                 faults.append(f"{subject} {file.fault}.")

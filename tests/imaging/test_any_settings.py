@@ -48,6 +48,9 @@ ROUTING = {
     "Any Switch (rgthree)": ("any_01", "any_02"),
     "FromBasicPipe": ("basic_pipe",),
     "StringConcatenate": ("string_a", "delimiter", "string_b"),
+    "ConditioningConcat": ("conditioning_to", "conditioning_from"),
+    "ConditioningAverage": ("conditioning_to", "conditioning_from", "conditioning_to_strength"),
+    "LoraLoader": ("model", "lora_name", "strength_model", "lora_stack"),
     "Reroute": ("",),
     "KSampler": ("model", "latent_image"),
 }

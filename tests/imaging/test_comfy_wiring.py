@@ -4,7 +4,7 @@ import pytest
 
 from app.requests import Lora
 from tests.imaging.foreign import assert_notes, restored, values
-from tests.imaging.test_comfy import PROMPTS, SDXL, changed, node, to
+from tests.imaging.test_comfy import FLUX, PROMPTS, SDXL, changed, node, to
 
 LOADED = {"model": to("film"), "clip": to("ckpt", 1), "vae": to("ckpt", 2), **PROMPTS}
 WHOLE = ((r"a (dog:1.2) \[sic\]",), "blur", "here/juggernautXL")
@@ -126,3 +126,130 @@ def test_one_of_two_samplers_is_not_guessed(tmp_path):
     )
     assert values(result, "prompts", "seed") == (("",), None)
     assert any("several samplers" in note for note in result.notes)
+
+
+DICE = SDXL | {"dice": node("Dice")}
+FILM = (Lora("here/film v1.5"),)
+MODEL = "juggernautXL.safetensors"
+
+
+def stack(**rows):
+    return DICE | {"ink": node("Lora Loader Stack (rgthree)", model=to("ckpt"), **rows)}
+
+
+@pytest.mark.parametrize(
+    ("loader", "losses"),
+    [
+        (node("UNETLoader", unet_name=to("dice")), {"model"}),
+        (node("Merger", ckpt_name=MODEL, second="other", lora_1_name="None"), {"model"}),
+        (node("Merger", ckpt_name=MODEL, lora_1_name="ink.safetensors"), {"model", "loras"}),
+        (node("easy fullLoader", ckpt_name=MODEL, model_override=to("dice")), {"model"}),
+        (node("Checkpoint Loader with Name (Image Saver)", ckpt_name=MODEL), set()),
+        (node("Efficient Loader", ckpt_name=MODEL, lora_name="None", batch_size=1), set()),
+        (node("Efficient Loader", ckpt_name=MODEL, lora_stack=to("rows")), {"loras"}),
+    ],
+)
+def test_a_model_is_read_only_from_a_loader_whose_meaning_is_sure(tmp_path, loader, losses):
+    rows = node("LoRA Stacker", lora_name_1="ink.safetensors")
+    result = restored(tmp_path, prompt=DICE | {"ckpt": loader, "rows": rows})
+    assert result.losses.keys() == losses
+    assert result.request.model == (None if "model" in losses else "here/juggernautXL")
+    assert not any("names no model" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(
+    ("graph", "cause"),
+    [
+        (changed(DICE, "ink", lora_name=to("dice")), "A LoRA gets its name"),
+        (stack(lora_01=to("dice"), strength_01=1), "A LoRA gets its name"),
+        (changed(DICE, "ink", strength_model=to("dice")), "'ink.safetensors' gets its weight"),
+        (stack(lora_01="ink", strength_01=to("dice")), "'ink' gets its weight"),
+    ],
+)
+def test_a_lora_that_a_node_works_out_is_lost(tmp_path, graph, cause):
+    result = restored(tmp_path, prompt=graph)
+    assert result.request.loras == FILM
+    assert result.losses["loras"].endswith(f"{cause} from the node Dice.")
+    assert_notes(result, cause, "text alone", "other noise")
+
+
+@pytest.mark.parametrize(("name", "weight"), [(to("dice"), 0), ("None", to("dice"))])
+def test_a_lora_that_was_off_is_no_loss(tmp_path, name, weight):
+    result = restored(tmp_path, prompt=stack(lora_01=name, strength_01=weight))
+    assert (result.request.loras, result.losses) == (FILM, {})
+
+
+@pytest.mark.parametrize(
+    ("kind", "ratio", "swap", "size"),
+    [
+        ("CR SDXL Aspect Ratio", "custom", "Off", (64, 128)),
+        ("CR SDXL Aspect Ratio", "custom", "On", None),
+        ("CR SDXL Aspect Ratio", "16:9 landscape 1344x768", "Off", None),
+        ("Sizes", "custom", "Off", None),
+    ],
+)
+def test_a_size_that_a_node_may_override_is_left_out(tmp_path, kind, ratio, swap, size):
+    empty = node(kind, width=64, height=128, aspect_ratio=ratio, swap_dimensions=swap)
+    result = restored(tmp_path, prompt=SDXL | {"empty": empty})
+    assert result.request.size == size
+    note = [] if size else [f"The size is left out: it comes from the node {kind},"]
+    assert_notes(result, *note, "text alone", "other noise")
+
+
+def average(share, other="cat"):
+    inputs = {"conditioning_to": to("dog"), "conditioning_from": to(other)}
+    return node("ConditioningAverage", **inputs, conditioning_to_strength=share)
+
+
+def concat(first, second):
+    return node("ConditioningConcat", conditioning_to=to(first), conditioning_from=to(second))
+
+
+PETS = {
+    **{name: node("CLIPTextEncode", text=f"a {name}") for name in ("dog", "cat")},
+    "zero": node("ConditioningZeroOut", conditioning=to("cat")),
+    "both": concat("dog", "cat"),
+}
+
+
+@pytest.mark.parametrize(
+    ("source", "prompt"),
+    [
+        (node("StyledTextEncode", text="a dog", prefix="ink of"), None),
+        (node("TranslatedTextEncode", text="ein Hund"), None),
+        (node("CLIPTextEncodeFlux", t5xxl="", clip_l=to("dice")), None),
+        (node("BNK_CLIPTextEncodeAdvanced", text="a dog", token_normalization="none"), "a dog"),
+        (node("smZ CLIPTextEncode", text="a [dog]", text_g="", parser="A1111"), "a [dog]"),
+        (node("smZ CLIPTextEncode", text="a dog", text_g="a cat", with_SDXL=True), "a cat"),
+        (average(0.0), "a cat"),
+        (average(1.0), "a dog"),
+        (average(0.5), None),
+        (average(to("dice")), None),
+        (average(0.5, "dog"), "a dog"),
+        (node("ConditioningCombine", conditioning_1=to("dog"), conditioning_2=to("cat")), None),
+        (node("ConditioningCombine", conditioning_1=to("zero"), conditioning_2=to("cat")), "a cat"),
+        (concat("both", "dog"), "a dog BREAK a cat BREAK a dog"),
+        (concat("cat", "both"), "a cat BREAK a dog BREAK a cat"),
+        (concat("dog", "dice"), None),
+        (concat("dog", "good"), None),
+    ],
+)
+def test_a_prompt_is_restored_whole_or_is_lost(tmp_path, source, prompt):
+    result = restored(tmp_path, prompt=DICE | PETS | {"good": source})
+    assert result.request.prompts == (prompt or "",)
+    assert result.losses.keys() == (set() if prompt else {"prompts"})
+
+
+def test_flux_gets_joined_prompts_as_one_text(tmp_path):
+    graph = changed(
+        FLUX | PETS | {"all": concat("text", "cat")}, "guidance", conditioning=to("all")
+    )
+    result = restored(tmp_path, prompt=graph)
+    assert values(result, "prompts", "guidance") == (("a sign [red] a cat",), 2.5)
+    assert_notes(result, "one text", "other noise")
+
+
+def test_a_sampler_that_is_not_known_is_named(tmp_path):
+    result = restored(tmp_path, prompt=SDXL | {"sampler": SDXL["sampler"] | {"class_type": "Mine"}})
+    assert essentials(result) == WHOLE
+    assert_notes(result, "are read: Mine", "text alone", "other noise")

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 from app.commands.repeating import values_from
 from app.errors import BadInput
@@ -47,7 +47,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "webp", "avif"])
+@pytest.mark.parametrize("suffix", ["jpg", "webp", "avif", "png"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_settings_in_exif_are_restored(tmp_path, layout, suffix):
     result = restore(saved(tmp_path / f"a.{suffix}", LAYOUTS[layout]), find)
@@ -63,6 +63,20 @@ def test_each_file_without_settings_gets_its_own_reason(tmp_path):
     photo.write_text("a note")
     with pytest.raises(BadInput, match="is damaged, or is no PNG, JPEG"):
         restore(photo, find)
+
+
+def test_an_animated_png_of_comfyui_is_restored(tmp_path):
+    info, frame = PngImagePlugin.PngInfo(), Image.new("RGB", (1, 1))
+    for name, value in {"prompt": GRAPH, "workflow": {}}.items():
+        info.add(b"comf", f"{name}\0{json.dumps(value)}".encode(), after_idat=True)
+    frame.save(tmp_path / "a.png", pnginfo=info, save_all=True, append_images=[frame])
+    assert values(restore(tmp_path / "a.png", find), "prompts", "seed") == ((PROMPT,), 7)
+
+
+@pytest.mark.parametrize("name", ["invokeai_graph", "invokeai_workflow", "sd-metadata", "Dream"])
+def test_invokeais_other_texts_are_not_blamed_on_an_editor(tmp_path, name):
+    with pytest.raises(BadInput, match="only as InvokeAI's graph or in the form of InvokeAI 2"):
+        restored(tmp_path, **{name: "{}"})
 
 
 INVOKE = {
@@ -127,6 +141,11 @@ def test_generate_does_not_draw_without_a_pictures_lora_unasked(tmp_path):
             {"prompt": FLUX | {"words": node("Dice")}},
             "prompt could not be read.*--prompt",
             {"prompts": ["a cat"], "model": "flux-dev", "loras": ["none"]},
+        ),
+        (
+            {"prompt": changed(FLUX | {"dice": node("Dice")}, "loras", lora_01=["dice", 0])},
+            "A LoRA gets its name from the node Dice.*--lora none",
+            {"model": "flux-dev", "loras": ["none"]},
         ),
     ],
 )
