@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import gradio as gr
 
-from app.engine.downloads import Download, download_for
+from app.engine import job_settings
+from app.engine.downloads import Download, download_for, uses_depth
 from app.engine.resolve import Resolved
 from app.errors import DoesNotFit, StudioError, without_secrets
 from app.planning import Plan
@@ -78,9 +79,12 @@ class Forecasts:
             return question, download_notice.html_of(forecast.download)
 
         restored = tab.form[restored_settings.KEY]
-        inputs = tab.sizing | {"task": self.task, restored_settings.KEY: restored}
+        # A kind of control map changes no plan, but may need a model of its own.
+        maps = {key: widget for key, widget in tab.form.items() if key.endswith("_preprocess")}
+        watched = tab.sizing | maps
+        inputs = watched | {"task": self.task, restored_settings.KEY: restored}
         changes = [self.task.change, self._conditions.change, restored.change]
-        changes += [w.blur if key == "prompt" else w.change for key, w in tab.sizing.items()]
+        changes += [w.blur if key == "prompt" else w.change for key, w in watched.items()]
         outputs = [self.question, tab.download]
         live.refresh_after(on(changes, update, inputs, outputs, trigger_mode="always_last"))
         frame.select(lambda: tab.kind, None, self.task, **PRIVATE)
@@ -92,7 +96,12 @@ class Forecasts:
         subject = subject_of(self._studio, question, owner)
         hardware = engine.hardware_for(rendering, subject)
         offered = [choice.name for choice in engine.choices(question.task, owner)]
-        download = download_for(subject, engine.planner(subject, hardware), offered)
+        depth_model = None
+        if uses_depth(subject):
+            depth_model = job_settings.depth_model(
+                rendering.depth_model, engine.settings.depth_model, engine.public_name, owner
+            )
+        download = download_for(subject, engine.planner(subject, hardware), offered, depth_model)
         try:
             plan = engine.fleet.forecast(subject.selection, subject.stack, subject.work, hardware)
         except DoesNotFit as cause:

@@ -10,6 +10,9 @@ from app.errors import BadInput, ModelError
 from app.families import family_of
 from app.families.family import Config, Variant
 
+# What diffusers and the Hub's cache call the file and the folders of any model.
+_UNTELLING = re.compile(r"(diffusion_pytorch_)?model\..*|transformer|snapshots|[0-9a-f]{40}")
+
 
 @dataclass(frozen=True)
 class Assumption:
@@ -48,7 +51,7 @@ def assume(
 ) -> Assumption:
     """``asked`` names a variant for one job."""
     own = _of_file(file, variants, wanted, base_options)
-    if asked and asked != own.taken.name:
+    if asked and asked.lower() != own.taken.name:
         return Assumption(file, variants, _named(asked, variants, file), "for these settings only")
     return own
 
@@ -66,9 +69,11 @@ def _of_file(
     for variant in variants:
         if variant.name == corrected:
             return taken(variant, "as it was set", is_confirmed=True)
+    names = reversed(file.absolute().parts)
+    name = next(name for name in names if not _UNTELLING.fullmatch(name))
     for variant in variants:
-        if re.search(variant.in_name, file.name):
-            return taken(variant, "by its name")
+        if re.search(variant.in_name, name):
+            return taken(variant, "by its name" if name == file.name else "by its folder's name")
     for variant in variants:
         if variant.options and variant.options.items() <= base_options().items():
             return taken(variant, "like its base")
@@ -77,7 +82,7 @@ def _of_file(
 
 
 def _named(name: object, variants: Sequence[Variant], file: Path) -> Variant:
-    if variant := next((variant for variant in variants if variant.name == name), None):
+    if variant := next((own for own in variants if own.name == str(name).lower()), None):
         return variant
     names = ", ".join(variant.name for variant in variants)
     raise BadInput(f"{file.name} cannot be that variant. Choose from {names}.")

@@ -2,12 +2,13 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from app.families import FAMILIES
 from app.families.family import (
+    DENOISER_PREFIX,
     Config,
     Shapes,
     block_count,
@@ -37,6 +38,14 @@ def networks_in(shapes: Shapes) -> list[Held]:
             if found := mark.fullmatch(key):
                 held += recognise(found[1], under(found[1], shapes))
     return held
+
+
+def is_lone(held: Sequence[Held], shapes: Shapes) -> bool:
+    """Whether the file is one network, and not the checkpoint of a denoiser that is not known."""
+    if any(network.component == "controlnet" for network in held):
+        return True
+    has_denoiser = any(key.startswith(DENOISER_PREFIX) for key in shapes)
+    return len({network.prefix for network in held}) == 1 and not has_denoiser
 
 
 def _denoisers(shapes: Shapes) -> Iterator[Held]:
@@ -164,6 +173,11 @@ def _vae(prefix: str, names: Shapes) -> Iterator[Held]:
     yield Held("vae", class_name, prefix, config)
 
 
+def _tiny_vae(prefix: str, names: Shapes) -> Iterator[Held]:
+    config = {"latent_channels": names["decoder.layers.0.weight"][1]}
+    yield Held("vae", "AutoencoderTiny", prefix, config)
+
+
 # A tensor that only one kind of network has. The group is the network's prefix in the file.
 _MARKS: list[tuple[re.Pattern[str], Callable[[str, Shapes], Iterator[Held]]]] = [
     (re.compile(rf"((?:.*?\.)??){mark}\.weight"), recognise)
@@ -173,5 +187,6 @@ _MARKS: list[tuple[re.Pattern[str], Callable[[str, Shapes], Iterator[Held]]]] = 
         (r"(?:encoder\.block\.0\.layer\.0\.SelfAttention\.q|enc\.blk\.0\.attn_q)", _t5),
         (r"(?:model\.)?layers\.0\.self_attn\.q_norm", _qwen3),
         (r"encoder\.(?:down\.0\.block|down_blocks\.0\.resnets)\.0\.conv1", _vae),
+        (r"encoder\.layers\.1\.conv\.4", _tiny_vae),
     )
 ]

@@ -51,6 +51,8 @@ def _preference(file: Path) -> tuple[bool, int, str]:
 def _suits(selection: Selection, component: str, check: Check) -> bool:
     try:
         stack = unchecked(selection)
+        if stack.networks[component].class_name == "AutoencoderTiny":  # it gives coarser pictures
+            return False
         if stack.family.part_fault(component, stack.configs):
             return False
         check(replace(stack, networks={component: stack.networks[component]}))

@@ -11,10 +11,15 @@ from huggingface_hub.utils import tqdm
 
 from app import catalog
 from app.checkpoints import hub_cache, part_files
+from app.checkpoints.single_files import tokenizer_title
 from app.checkpoints.sources import Source, cached_source
 from app.checkpoints.stack import Part, Stack
 from app.errors import StudioError
+from app.families import Family
 from app.units import transfer_text
+
+_HELPERS_BYTES = 10_000_000  # an estimate, for tokenizers and settings
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model")
 
 
 def missing_files(parts: Iterable[Part]) -> list[tuple[Source, str]]:
@@ -28,11 +33,12 @@ def missing_files(parts: Iterable[Part]) -> list[tuple[Source, str]]:
 
 def download_bytes(stack: Stack, parameters: Mapping[str, int]) -> int:
     """What a first job would fetch. For catalog models it is an estimate, made offline."""
-    return missing_bytes(stack, parameters).total()
+    helpers_bytes = _HELPERS_BYTES if missing_helpers(stack) else 0
+    return missing_bytes(stack, parameters).total() or helpers_bytes
 
 
 def missing_bytes(stack: Stack, parameters: Mapping[str, int]) -> Counter[str]:
-    """The same, by catalog name or Hub id."""
+    """By catalog name or Hub id, without what ``missing_helpers`` gives."""
     sizes: Counter[str] = Counter()
     for source, file in missing_files(stack.parts):
         sizes[source.name] += source.sizes[file]
@@ -44,6 +50,32 @@ def missing_bytes(stack: Stack, parameters: Mapping[str, int]) -> Counter[str]:
             in_files = parameters[name] + entry.unloaded_parameters.get(name, 0)
             sizes[entry.name] += _not_cached_bytes(entry, name, in_files)
     return +sizes
+
+
+def missing_helpers(stack: Stack) -> dict[str, catalog.Entry | None]:
+    """In words, the small files that are not here, each with the catalog model that has them."""
+    missing: dict[str, catalog.Entry | None] = {}
+    for part in stack.helpers.values():
+        if part.single_file and not part.source:
+            missing[tokenizer_title(part)] = None
+        elif part.catalog_entry:
+            entry = catalog.CATALOG[part.catalog_entry]
+            if not _has_helpers(entry, stack.family):
+                missing[f"the tokenizer of {entry.title} with its settings"] = entry
+    return missing
+
+
+def _has_helpers(entry: catalog.Entry, family: Family) -> bool:
+    source = cached_source(entry.repo)
+    cached = source.sizes.keys() if source else set[str]()
+    settings = {
+        *("model_index.json", "scheduler/scheduler_config.json"),
+        *(f"{name}/config.json" for name in family.networks),
+        *(f"{name}/tokenizer_config.json" for name in family.tokenizers),
+    }
+    return settings <= cached and all(
+        any(f"{name}/{file}" in cached for file in _VOCABULARIES) for name in family.tokenizers
+    )
 
 
 def _not_cached_bytes(entry: catalog.Entry, component: str, parameters: int) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from app import catalog
-from app.checkpoints.contents import Held, networks_in
+from app.checkpoints.contents import Held, is_lone, networks_in
 from app.checkpoints.loras.keys import is_lora
 from app.checkpoints.loras.kinds import lora_families
 from app.checkpoints.sources import Source
@@ -13,7 +13,7 @@ from app.checkpoints.stored import FP8, read_stored
 from app.checkpoints.unsupported import refuse_known
 from app.errors import ModelError
 from app.families import FAMILIES, family_of
-from app.families.family import DENOISER_PREFIX, Shapes
+from app.families.family import Shapes
 
 # By component, the classes that may be given for it alone.
 _PART_CLASSES = {
@@ -69,8 +69,7 @@ def identify_file(path: Path) -> Identity:
                 "for Flux. Use its fp16 release; --fp8 halves its memory."
             )
         return Identity(kinds)
-    is_lone = len({network.prefix for network in held}) == 1
-    if not is_lone or any(key.startswith(DENOISER_PREFIX) for key in shapes):
+    if not is_lone(held, shapes):
         return Identity()
     identity = _as_parts([(network.component, network.class_name) for network in held])
     if family := _VAE_FAMILIES.get(held[0].config.get("latent_channels", 0)):
@@ -145,4 +144,6 @@ def accepted_kind(name: str, found: Sequence[str], wanted: Sequence[str]) -> str
     titles = " or ".join(_TITLES[kind] for kind in wanted)
     examples = [entry.name for entry in catalog.CATALOG.values() if entry.kind in wanted]
     remedy = f"Choose another, such as {examples[0]}." if examples else "Choose another."
+    if "vae" in wanted:  # none in the catalog suits every family
+        remedy = "Choose another, or leave it out to use the model's own."
     raise ModelError(f"{name} {what} {titles}. {remedy}")

@@ -1,5 +1,6 @@
 """From the names that a user gives to a Stack. Only configuration files are downloaded."""
 
+import contextlib
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -71,12 +72,22 @@ def _checked(stack: Stack) -> Stack:
     return stack
 
 
+def _check_base_exists(base: str) -> None:
+    """For a model that needs none, too. Any kind will do: the page keeps Base as Model changes."""
+    is_bare_name = local_path(base).name == base  # which is all that a picture records of a folder
+    if not (is_bare_name or catalog.find(base)):
+        with contextlib.suppress(Unreachable):
+            open_source(base)
+
+
 @dataclass(frozen=True)
 class _StackReader:
     offline: bool
     prefer_half: bool
 
     def stack(self, selection: Selection) -> Stack:
+        if selection.base:
+            _check_base_exists(selection.base)
         entry = catalog.find(selection.model)
         parts = ({"vae": entry.vae} if entry and entry.vae else {}) | selection.parts
         if assumption := self.assumption(selection):
@@ -207,13 +218,13 @@ class _StackReader:
         try:
             return self._model(base, tuple(family.kinds), None, replaced)
         except (ModelError, Unreachable) as error:
-            if not (lacking and catalog.find(base)):
+            if not catalog.find(base):
                 raise
-            words = " or ".join(PARTS[name] for name in lacking)
-            raise type(error)(
-                f"{file.name} holds no {words}. Put what it lacks under --models-dir, or else its "
-                f"base must supply that: {error}"
-            ) from None
+            if words := " or ".join(PARTS[name] for name in lacking):
+                fault = f"holds no {words}. Put what it lacks under --models-dir, or else its base"
+            else:
+                fault = "lacks only a tokenizer and settings. Its base"
+            raise type(error)(f"{file.name} {fault} must supply that: {error}") from None
 
     def _lone_network(self, kind: str, reference: str, template: Part) -> Part:
         _, source = self._open(reference, [kind])
@@ -235,7 +246,7 @@ def _template(stack: Stack, component: str) -> Part:
 
 
 def _catalog_stack(family: Family, entry: catalog.Entry) -> Stack:
-    helpers = {name: Part("") for name in (*family.tokenizers, "scheduler")}
+    helpers = dict.fromkeys((*family.tokenizers, "scheduler"), Part("", catalog_entry=entry.name))
     options = dict(family.catalog_options)
     return Stack(family, entry.kind, _catalog_networks(entry), helpers, 1024, options)
 

@@ -32,7 +32,8 @@ def networks_of(source: Source) -> dict[str, Held]:
 
 def part_in_file(source: Source, held: Held, template: Part) -> Part:
     """``template`` gives the settings that no shape tells, such as a VAE's scale."""
-    config = {**template.config, **held.config}
+    is_tiny = held.class_name == "AutoencoderTiny"  # which must not take a full VAE's scale
+    config = {**({} if is_tiny else template.config), **held.config}
     if config.get("decoder_block_out_channels") and "decoder_block_out_channels" not in held.config:
         del config["decoder_block_out_channels"]  # only the template has a small decoder
     width = held.config.get("hidden_size")

@@ -41,6 +41,8 @@ _NVFP4_SCALE, _NVFP4_BLOCK = ".weight_scale_2", 16
 NVFP4_TILE = 128, 4  # its blocks' scales are stored in tiles of so many rows and columns
 _OTHER_NVFP4 = "NVFP4 in another layout than ComfyUI's"
 _MOST_JSON_BYTES = 4096
+# What torch.compile, distributed training and checkpointing add to the names of a saved model.
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|_(fsdp|checkpoint)_wrapped_module)\.")
 
 
 class _Unsupported(Exception):
@@ -75,8 +77,7 @@ def read_stored(path: Path, owner: str | None = None) -> Mapping[str, Stored]:
 
 @cached(LRUCache(32), key=lambda path, _, version: (path, version), lock=threading.Lock())
 def _read(path: Path, owner: str | None, version: object) -> Mapping[str, Stored]:
-    # A model that was saved while compiled has this in its names.
-    entries = {k.replace("_orig_mod.", ""): e for k, e in read_entries(path, owner).items()}
+    entries = {_WRAPPERS.sub("", key): entry for key, entry in read_entries(path, owner).items()}
     try:
         return _weights(path, entries)
     except _Unsupported as scheme:

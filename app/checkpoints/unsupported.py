@@ -2,7 +2,9 @@
 
 import re
 
+from app.checkpoints.contents import is_lone, networks_in
 from app.errors import ModelError
+from app.families import FAMILIES
 from app.families.family import Shapes, denoiser_shapes
 
 _FLUX = "Use a FLUX.1 or FLUX.2 klein model."
@@ -13,7 +15,10 @@ _OTHER = "It has no use here."
 # The start of a tensor's name that no other family has, what the file then is, and the remedy.
 _MARKS = (
     ("distilled_guidance_layer.", "a Chroma model", _FLUX),
-    ("txt_in.individual_token_refiner.", "a Hunyuan model", _FLUX),
+    *(
+        (mark, "a Hunyuan model", _FLUX)
+        for mark in ("txt_in.individual_token_refiner.", "context_embedder.token_refiner.")
+    ),
     ("joint_blocks.", "a Stable Diffusion 3 model", _SDXL),
     *((mark, "a Krea 2 model", _FLUX) for mark in ("txtfusion.projector.", "text_fusion.")),
     ("txt_in.text_norm.", "a Qwen-Image-2.1 model", _FLUX),
@@ -45,12 +50,22 @@ _MARKS = (
 )
 _REFINER_LABEL_WIDTH, _FLUX2_DEV_TEXT_WIDTH, _FLEX2_CHANNELS = 2560, 15360, 196
 _QWEN_IMAGE_TEXT_WIDTH = 3584
-# A layer by which a network is known in any quantisation, and the releases of it that load.
-_RELEASES = (
-    (r"(double|single_transformer)_blocks\.0\.", "bf16, fp8, GGUF or NF4"),
-    (r"encoder\.block\.0\.|enc\.blk\.0\.", "fp16, fp8 or GGUF"),
-    (r"layers\.0\.self_attn\.q_norm", "bf16 or fp8 safetensors"),
-    (r"(input|down)_blocks\.|token_embedding|decoder\.conv_in", "fp16"),
+_SDXL_LABEL_WIDTH, _SD_FIRST_WIDTH = 2816, 320
+_TINY_VAE_LAYER = 64, 64, 3, 3
+_OVER_TIME = re.compile(r"\.(temporal_\w+|time_stack|temp_attentions|motion_modules)\.")
+# By class, the releases that load. The others load in fp16.
+_RELEASES = {
+    **dict.fromkeys(
+        ("FluxTransformer2DModel", "Flux2Transformer2DModel", "FluxControlNetModel"),
+        "bf16, fp8, GGUF or NF4",
+    ),
+    "T5EncoderModel": "fp16, fp8 or GGUF",
+    "Qwen3Model": "bf16 or fp8 safetensors",
+}
+# What quantisers make of a weight's name, and what it was. The last is Nunchaku's.
+_RENAMED = (
+    (r"\.(qweight|weight(\._data)+)$", ".weight"),
+    (r"(transformer_blocks\.\d+)\.norm_q\.", r"\1.attn.norm_q."),
 )
 
 
@@ -61,18 +76,20 @@ def refuse_known(name: str, shapes: Shapes) -> None:
 
 def quantisation_refusal(name: str, shapes: Shapes, scheme: str) -> ModelError:
     """It advises another release only if that would load."""
+    for pattern, plain in _RENAMED:
+        shapes = {re.sub(pattern, plain, key): shape for key, shape in shapes.items()}
     refuse_known(name, shapes)
-    text = "\n".join(shapes)
-    for mark, releases in _RELEASES:
-        if re.search(mark, text):
-            return ModelError(
-                f"{name} is quantised as {scheme}, which is not supported. Use its {releases} "
-                "release."
-            )
-    return ModelError(
-        f"{name} is no model of SDXL or Flux, nor a part of one, and is quantised as {scheme}, "
-        f"which is not supported. {_SDXL}"
-    )
+    fault = f"is quantised as {scheme}, which is not supported."
+    try:
+        held = networks_in(shapes)
+    except ModelError as error:
+        return ModelError(str(error).replace("The model", name, 1))
+    except (KeyError, ValueError, IndexError, ZeroDivisionError):
+        return ModelError(f"{name} is incomplete or of an unknown design, and {fault} {_SDXL}")
+    if is_lone(held, shapes) or any(family.kinds_of_file(shapes) for family in FAMILIES):
+        releases = _RELEASES.get(held[0].class_name, "fp16")
+        return ModelError(f"{name} {fault} Use its {releases} release.")
+    return ModelError(f"{name} is no model of SDXL or Flux, nor a part of one, and {fault} {_SDXL}")
 
 
 def _what(names: Shapes) -> tuple[str, str] | None:
@@ -83,11 +100,15 @@ def _what(names: Shapes) -> tuple[str, str] | None:
     is_unet = "\ninput_blocks." in text or "\ndown_blocks.1.attentions." in text
     if is_unet and (first := names.get("input_blocks.0.0.weight") or names.get("conv_in.weight")):
         label = names.get("label_emb.0.0.weight") or names.get("add_embedding.linear_1.weight")
-        if not label:
+        if _OVER_TIME.search(text):
+            return "a video model", _SDXL
+        # diffusers gives the UNets of Kandinsky, DeepFloyd and others the same names.
+        has_sd_layers = first[:1] == (_SD_FIRST_WIDTH,) and ".attn2." in text
+        if not label and (has_sd_layers or "\ninput_blocks." in text):
             return "a Stable Diffusion 1.5 or 2 model", _SDXL
-        if label[1:] == (_REFINER_LABEL_WIDTH,):
+        if label and label[1:] == (_REFINER_LABEL_WIDTH,):
             return "the SDXL refiner", "Use an SDXL base or inpainting model."
-        if first[1:2] == (8,):
+        if label and label[1:] == (_SDXL_LABEL_WIDTH,) and first[1:2] == (8,):
             return "an SDXL model for editing (InstructPix2Pix)", "Edit with klein or Kontext."
     if names.get("txt_norm.weight") == (_QWEN_IMAGE_TEXT_WIDTH,) and ".img_mod." in text:
         if "\ncontrolnet_blocks." in text:
@@ -103,6 +124,8 @@ def _what(names: Shapes) -> tuple[str, str] | None:
         return "Flex.2", _FLUX
     if "\nvision_model." in text and "\ntext_model." not in text:
         return "a vision encoder", _OTHER
+    if names.get("3.conv.4.weight") == _TINY_VAE_LAYER:
+        return "one half of a tiny VAE", "Use taef1 for Flux, or taesdxl for SDXL."
     if any(len(shape) == 5 for key, shape in names.items() if key.startswith("decoder.")):
         return "the VAE of Qwen-Image or of a video model", "Flux needs ae, and SDXL sdxl_vae."
     return None

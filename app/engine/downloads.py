@@ -1,19 +1,19 @@
-"""What a request would first have to download, and what stands in the way. It asks no server."""
+"""What a request would first have to download, and what stands in the way."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import huggingface_hub
 
 from app import catalog, pipelines
-from app.checkpoints import Stack, hub
-from app.checkpoints.download import free_disk_bytes, missing_bytes
-from app.checkpoints.single_files import tokenizer_title
+from app.checkpoints import depth, hub
+from app.checkpoints.download import free_disk_bytes, missing_bytes, missing_helpers
 from app.engine.resolve import Resolved
 from app.planning import Planner
 from app.units import transfer_text
 
 _OWN_FILES = "If you have the files already, start with --models-dir and their folder."
+_OWN_BASE = "If you have that model as a diffusers folder, give the folder as the base."
 
 
 @dataclass(frozen=True)
@@ -23,24 +23,39 @@ class Download:
     instead: catalog.Entry | None  # a model that needs no token, in place of one that does
 
 
-def download_for(subject: Resolved, planner: Planner, offered: Collection[str]) -> Download | None:
-    """``offered`` has the names of the models that this user may choose."""
+def uses_depth(subject: Resolved) -> bool:
+    controls = getattr(subject.request, "controls", ())
+    return any(control.is_on and control.preprocess == "depth" for control in controls)
+
+
+def download_for(
+    subject: Resolved, planner: Planner, offered: Collection[str], depth_model: str | None = None
+) -> Download | None:
+    """``offered`` has the names of the models that this user may choose.
+
+    ``depth_model`` is for a subject that uses one. Raises ModelError if there is no such model.
+    """
     sizes = missing_bytes(planner.stack, planner.parameters)
     if lora_bytes := planner.work.lora_download_bytes:
         sizes["a LoRA"] = lora_bytes
+    if depth_model and (depth_bytes := depth.missing_bytes(depth_model)):
+        sizes[depth_model] = depth_bytes
     entries = {name: catalog.find(name) for name in sizes}
     missing = [
         f"{entry.title if entry else name} ({transfer_text(sizes[name])})"
         for name, entry in entries.items()
     ]
+    helpers = missing_helpers(planner.stack)
+    bases = {words: base for words, base in helpers.items() if base and base.name not in sizes}
+    gated = [entry for entry in (*entries.values(), *bases.values()) if entry and entry.gated]
     if missing:
-        state = f"Not on this disk yet: {' and '.join(missing)}."
-    elif tokenizers := " and ".join(_missing_tokenizers(planner.stack)):
-        state = f"Only {tokenizers} is not on this disk yet. It is small, and needs no token."
+        state = f"Not on this disk yet: {' and '.join([*missing, *bases])}."
+    elif helpers:
+        size = "It is small." if gated else "It is small, and needs no token."
+        state = f"Only {' and '.join(helpers)} is not on this disk yet. {size}"
     else:
         return None
 
-    gated = [entry for entry in entries.values() if entry and entry.gated]
     lacks_token = bool(gated) and not huggingface_hub.get_token()
     obstacles = [_gated_text(entry, has_token=False) for entry in gated if lacks_token]
     if huggingface_hub.is_offline_mode():
@@ -55,7 +70,9 @@ def download_for(subject: Resolved, planner: Planner, offered: Collection[str]) 
         sentences += [_gated_text(entry, has_token=True) for entry in gated]
     if not obstacles:
         sentences.append("The first job that fits downloads it.")
-    elif missing:
+    elif bases:
+        sentences.append(_OWN_BASE)
+    elif sizes.keys() - {depth_model}:
         sentences.append(_OWN_FILES)
     is_gated = catalog.find(subject.selection.model) in gated
     return Download(
@@ -63,12 +80,6 @@ def download_for(subject: Resolved, planner: Planner, offered: Collection[str]) 
         bool(obstacles),
         _open_model(subject, offered) if lacks_token and is_gated else None,
     )
-
-
-def _missing_tokenizers(stack: Stack) -> Iterator[str]:
-    for part in stack.helpers.values():
-        if part.single_file and not part.source:
-            yield tokenizer_title(part)
 
 
 def _gated_text(entry: catalog.Entry, has_token: bool) -> str:

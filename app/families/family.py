@@ -13,7 +13,7 @@ Shapes = Mapping[str, tuple[int, ...]]  # of a file's tensors, by name
 
 VAES = ("AutoencoderKL", "AutoencoderTiny")
 DENOISER_PREFIX = "model.diffusion_model."  # the usual one in a single file
-_PREFIXES = (DENOISER_PREFIX, "diffusion_model.", "model.")
+_PREFIXES = (DENOISER_PREFIX, "diffusion_model.", "model.", "transformer.", "unet.", "controlnet.")
 FIRST_LAYERS = ("img_in", "x_embedder", "input_blocks.0.0", "conv_in")  # of a denoiser
 
 

@@ -202,11 +202,12 @@ def transformer_config(names: Shapes) -> Config:
 
 
 def has_flux_blocks(updates: Shapes, most_double: int) -> bool:
-    """Qwen-Image, SD3 and HunyuanVideo have like names, but more blocks or other layers."""
+    """Qwen-Image, SD3, AuraFlow and Hunyuan have like names, but more blocks or other layers."""
     text = "\n".join(updates)
     doubles = re.findall(r"(?<!single_)(?:double|transformer)_blocks_(\d{1,9})", text)
     is_other = re.search(
-        r"attn[12]|transformer_blocks_\d+_(img|txt)_|_fc[12]|(put|up|down)_blocks", text
+        r"attn[12]|transformer_blocks_\d+_(img|txt)_|_fc[12]|(put|up|down)_blocks|joint_",
+        text,
     )
     has_blocks = re.search(r"(double|single|transformer)_blocks_", text)
     return bool(has_blocks) and not is_other and max(map(int, doubles), default=0) < most_double

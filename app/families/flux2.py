@@ -23,12 +23,17 @@ _LOADED_LAYERS = max(TEXT_LAYERS) + 1
 _TEXT_WIDTH_4B = 7680
 _MOST_BLOCKS = 8, 24  # double and single
 _PIPELINE_CLASSES = ("Flux2KleinPipeline", "Flux2KleinInpaintPipeline")
+# The ends of a word in a name such as "klein9bkvfp8" or "kleinMixKv", and none in "rebase".
+_START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?i:(?<=klein)|(?<=\db)))"
+_END = (
+    r"(?:(?![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?=[A-Z][a-z])"
+    r"|(?=(?i:(?:(?:nv|mx)?fp|bf|nf|int|q|v)\d)))"
+)
 _KV = Variant(
     "kv",
     "klein KV",
     "flux2",
-    # As a word of its own: not that of "fused-qkv", nor of a version such as "cyberpunkV2".
-    r"(?i:(?<![a-z])kv(cache)?(?![a-z])|(klein|\db)kv)|(?<=[a-pr-z])K[Vv](?![a-z])",
+    rf"{_START}(?i:(?<!q)kv(cache)?){_END}",
     refusal="That variant attends to its pictures in another way, which is not supported. "
     "Use a plain klein model, such as klein-9b.",
 )
@@ -38,7 +43,8 @@ _VARIANTS = (
         "base",
         "klein base",
         "flux2",
-        r"(?i:base)(?![a-z])|(?i:(un|de)-?distill)",
+        # A model that is "distilled from base" is distilled.
+        rf"{_START}(?i:(un|de|no[nt]?)[\W_]?distill)|^(?!.*(?i:distill)).*{_START}(?i:base){_END}",
         {"is_distilled": False},
     ),
     Variant("distilled", "distilled klein", "flux2", r"(?i)distill", {"is_distilled": True}),

@@ -12,7 +12,7 @@ from app.checkpoints.loras.kinds import lora_families
 from app.checkpoints.stored import read_stored
 from app.engine.resolve import Resolver
 from app.errors import BadInput, ModelError
-from app.requests import EditRequest
+from app.requests import EditRequest, FluxRequest
 from app.settings import Settings
 from app.worker import loading, weights
 from tests import tiny
@@ -93,17 +93,66 @@ def test_values_that_are_kept_in_another_way_are_refused(tmp_path, changes, word
         ({"txt_in.text_norm.weight": (9,)}, "is a Qwen-Image-2.1 model"),
         ({"cap_pad_token": (1, 9)}, "is a Z-Image model"),
         ({"blocks.0.cross_attn.q_proj.bias": (9,)}, "is no model of SDXL or Flux"),
-        ({"double_blocks.0.img_attn.qkv.bias": (9,)}, "int8.* bf16, fp8, GGUF or NF4 release"),
-        ({"model.layers.0.self_attn.q_norm.weight": (9,)}, "Use its bf16 or fp8 safetensors"),
-        ({"input_blocks.1.0.bias": (9,)}, "Use its fp16 release"),
     ],
 )
-def test_an_int8_file_is_told_of_another_release_only_if_that_loads(tmp_path, marks, words):
-    shapes = marks | {"a.weight": ONE, "a.weight_scale": (2, 1)}
-    file = hollow.write(tmp_path / "x.sft", shapes, lambda k: "I8" if k == "a.weight" else "F32")
-    with pytest.raises(ModelError, match=words) as refusal:
+def test_an_int8_file_of_another_family_is_told_of_no_other_release(tmp_path, marks, words):
+    refusal = int8_refusal(tmp_path, marks)
+    assert (words in refusal, "release" in refusal) == (True, False)
+
+
+def int8_refusal(folder, shapes):
+    shapes = shapes | {"a.weight": ONE, "a.weight_scale": (2, 1)}
+    file = hollow.write(folder / "x.sft", shapes, lambda k: "I8" if k == "a.weight" else "F32")
+    with pytest.raises(ModelError) as refusal:
         identify_file(file)
-    assert ("release" in str(refusal.value)) == ("Use its" in words or "release" in words)
+    return str(refusal.value)
+
+
+def shapes_of(class_name, **config):
+    with torch.device("meta"):
+        return dict(weights.layout_of(getattr(diffusers, class_name)(**config)))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "releases"),
+    [
+        ("flux-dev", "bf16, fp8, GGUF or NF4"),
+        ("controlnet-5", "bf16, fp8, GGUF or NF4"),
+        ("klein-4b-qwen3", "bf16 or fp8 safetensors"),
+        ("t5-xxl", "fp16, fp8 or GGUF"),
+        ("sdxl-inpaint", "fp16"),
+    ],
+)
+def test_an_int8_file_is_told_of_the_releases_that_load(tmp_path, architecture, releases):
+    refusal = int8_refusal(tmp_path, hollow.original(architecture))
+    assert refusal.endswith(f"int8, which is not supported. Use its {releases} release.")
+
+
+@pytest.mark.parametrize(
+    ("class_name", "config", "words"),
+    [
+        ("FluxTransformer2DModel", {"in_channels": 128, "out_channels": 64}, "Canny or Depth"),
+        ("LongCatImageTransformer2DModel", {}, "is no model of SDXL or Flux"),
+        ("OvisImageTransformer2DModel", {}, "is no model of SDXL or Flux"),
+        ("BriaTransformer2DModel", {}, "is no model of SDXL or Flux"),
+        ("HunyuanVideoTransformer3DModel", {}, "is a Hunyuan model"),
+    ],
+)
+def test_fluxs_blocks_alone_earn_no_advice_of_a_release(tmp_path, class_name, config, words):
+    shapes = shapes_of(class_name, num_layers=1, num_single_layers=1, **config)
+    refusal = int8_refusal(tmp_path, shapes)
+    assert (words in refusal, "release" in refusal) == (True, False)
+
+
+def test_a_video_unet_is_not_taken_for_stable_diffusion(tmp_path):
+    shapes = shapes_of("UNetSpatioTemporalConditionModel")
+    with pytest.raises(ModelError, match="is a video model"):
+        identify_file(hollow.write(tmp_path / "x.sft", shapes))
+    lora = {}
+    for key in (key for key in shapes if key.endswith("attn2.to_k.weight")):
+        lora |= lora_on(key.removesuffix(".weight"), shapes[key][1])
+    with pytest.raises(ModelError, match="was made for a video model"):
+        lora_families("x", lora)
 
 
 @pytest.mark.parametrize(
@@ -133,9 +182,23 @@ def test_a_loras_family_is_named_on_evidence(layer, width, words):
         lora_families("x", lora_on(layer, width))
 
 
-def test_plain_attention_layers_are_not_said_to_be_fluxs():
-    with pytest.raises(BadInput, match="this model has no layer"):
-        matched("sdxl-inpaint", lora_on("transformer.transformer_blocks.0.attn.to_q", 1536))
+@pytest.mark.parametrize(
+    ("model", "layer", "width"),
+    [
+        ("sdxl-inpaint", "transformer_blocks.0.attn.to_q", 1536),
+        ("klein-4b", "single_transformer_blocks.31.attn.to_q", 3072),
+        ("klein-4b", "joint_transformer_blocks.0.attn.to_q", 3072),
+        ("flux-dev", "down_blocks.1.attentions.0.transformer_blocks.0.attn1.to_q", 640),
+    ],
+)
+def test_a_lora_on_layers_that_several_families_have_names_none(model, layer, width):
+    with pytest.raises(BadInput, match="or has a layout that is not known"):
+        matched(model, lora_on(f"transformer.{layer}", width))
+
+
+def test_a_lora_with_kleins_own_layers_is_named():
+    with pytest.raises(BadInput, match=r"it is for FLUX\.2 klein"):
+        matched("flux-dev", full_size("klein-4b", ""))
 
 
 @pytest.mark.parametrize(
@@ -159,6 +222,42 @@ def test_a_lora_of_a_compiled_model_finds_the_same_layers(prefix, inner):
     assert targets(wrapped) == targets(plain)
 
 
-def test_a_checkpoint_of_a_compiled_model_is_known(tmp_path):
-    file = hollow.write(tmp_path / "x.sft", hollow.original("flux-schnell", "_orig_mod."))
-    assert identify_file(file).kinds == ("flux",)
+@pytest.mark.parametrize(
+    ("architecture", "prefix", "kind"),
+    [
+        ("flux-schnell", "_orig_mod.", "flux"),
+        ("flux-schnell", "module._orig_mod.", "flux"),
+        ("flux-schnell", "transformer.", "flux"),
+        ("sdxl-inpaint", "module.model.diffusion_model.", "sdxl"),
+        ("sdxl-inpaint", "unet.", "sdxl"),
+        ("controlnet-5", "module.", "controlnet"),
+    ],
+)
+def test_a_checkpoint_that_was_saved_in_a_wrapper_loads(tmp_path, architecture, prefix, kind):
+    file = str(hollow.write(tmp_path / "x.sft", hollow.original(architecture, prefix)))
+    is_net = kind == "controlnet"
+    stack = describe(Selection("flux-dev", (file,)) if is_net else Selection(file, kinds=(kind,)))
+    part = stack.networks[kind if is_net else stack.denoiser]
+    weights.Weights(part, weights.layout_of(hollow.built(architecture)))
+
+
+def test_a_tiny_vae_in_a_single_file_loads_but_only_when_asked_for(tmp_path):
+    stock = tiny.built(5, lambda: diffusers.AutoencoderTiny(latent_channels=16))
+    file = originals.save(stock.state_dict(), tmp_path / "taef1.safetensors")
+    part = describe(Selection("flux-dev", vae=str(file))).networks["vae"]
+    ours, spot = loading.build(part), loading.Spot(torch.device("cpu"), torch.float32)
+    list(loading.fill(part, ours, lambda _: spot))
+    latents = torch.randn(1, 16, 2, 2)
+    torch.testing.assert_close(ours.decode(latents).sample, stock.decode(latents).sample)
+    assert (ours.config.scaling_factor, ours.config.shift_factor) == (1, 0)
+    hollow.write(tmp_path / "dev.sft", hollow.original("flux-dev"))
+    resolver = Resolver(Settings(models_dir=tmp_path), virtual=True)
+    assert not resolver.choose(FluxRequest(model="dev.sft"), owner=True).found
+    half = originals.save(stock.decoder.layers[1:].state_dict(), tmp_path / "half.safetensors")
+    with pytest.raises(ModelError, match="one half of a tiny VAE"):
+        identify_file(half)
+
+
+def test_a_wrong_vae_is_not_told_of_another_familys():
+    with pytest.raises(ModelError, match=r"not a VAE\. Choose another, or leave it out"):
+        describe(Selection("flux-dev", vae="union-pro"))

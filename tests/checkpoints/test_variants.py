@@ -39,6 +39,16 @@ def written(folder, name, architecture="klein-9b"):
         ("klein-9b", "klein-cyberpunkV2", EDIT, "distilled", "neither"),
         ("klein-9b", "darkv10", EDIT, "distilled", "neither"),
         ("klein-9b", "klein-undistilled", EDIT, "base", "by its name"),
+        ("klein-9b", "flux2-klein-non-distilled", EDIT, "base", "by its name"),
+        ("klein-9b", "kleinBaseFp8", EDIT, "base", "by its name"),
+        ("klein-9b", "klein9bbasefp8", EDIT, "base", "by its name"),
+        ("klein-9b", "klein-rebase-v2", EDIT, "distilled", "neither"),
+        ("klein-9b", "KLEIN-BASED", EDIT, "distilled", "neither"),
+        ("klein-9b", "klein-arcade-distilled", EDIT, "distilled", "by its name"),
+        ("klein-9b", "klein_distilled_from_base", EDIT, "distilled", "by its name"),
+        ("klein-9b", "klein-9b-kvfp8", EDIT, "kv", "by its name"),
+        ("klein-9b", "klein-9b-kv/transformer/diffusion_pytorch_model", EDIT, "kv", "folder's"),
+        ("klein-9b", "kv/mine", EDIT, "distilled", "neither"),
         ("klein-9b", "klein-fused-qkv", EDIT, "distilled", "neither"),
     ],
 )
@@ -67,7 +77,7 @@ def test_a_file_is_refused_until_it_is_corrected(cli, tmp_path, architecture, na
     assert (code, words in errors, f"--variant {variant}" in errors) == (2, True, True)
     code, _, errors = cli(*plan, "--variant", "other")
     assert (code, "cannot be that variant" in errors) == (2, True)
-    for flags in (("--variant", variant), ()):
+    for flags in (("--variant", variant.title()), ()):
         code, _, errors = cli(*plan, *flags)
         assert (code, errors.splitlines()[0].endswith("as it was set.")) == (0, True)
 

@@ -1,16 +1,19 @@
 """What is said of a model that is not here, before the first job and when that fails."""
 
+import json
+
 import pytest
 from huggingface_hub import constants
 
 from app import catalog
-from app.checkpoints import Selection, download, resolve, single_files
+from app.checkpoints import Selection, describe, download, resolve, single_files
 from app.engine import downloads, plans, profiles
 from app.engine.resolve import Resolver
 from app.errors import StudioError
 from app.families import family_of
 from app.planning import named_host
 from app.settings import Hardware, Settings
+from tests.checkpoints import hollow
 
 
 @pytest.fixture(autouse=True)
@@ -76,3 +79,57 @@ def test_a_tokenizer_that_is_all_that_is_missing_is_named(hub, monkeypatch):
     hub.repos["google-t5/t5-small"] = {"tokenizer.json": b"{}", "tokenizer_config.json": b"{}"}
     download.download(helpers(offline=False).values(), lambda *_: None)
     assert download_for(model="flux-dev-q4") is None
+
+
+def klein_files(folder, size):
+    architectures = {"model": size, "text_encoder": f"{size}-qwen3", "vae": "flux2-vae"}
+    return {
+        name: str(hollow.write(folder / f"{name}.sft", hollow.original(architecture)))
+        for name, architecture in architectures.items()
+    }
+
+
+def test_kleins_files_lack_only_the_tokenizer_and_settings_of_their_base(hub, models, tmp_path):
+    files = klein_files(tmp_path, "klein-4b")
+    said, selection = download_for(**files), Selection(**files)
+    assert said.text.startswith("Only the tokenizer of FLUX.2 klein 4B with its settings is not")
+    assert (said.is_blocked, download.download_bytes(describe(selection), {}) > 0) == (False, True)
+    hub.down = True
+    with pytest.raises(StudioError, match=r"^model.sft lacks only a tokenizer and settings"):
+        resolve(selection)
+    hub.down, base = False, models / "klein"
+    hub.repos[catalog.CATALOG["klein-4b"].repo] = {
+        file.relative_to(base).as_posix(): file.read_bytes() for file in base.rglob("*.*")
+    } | {"transformer/config.json": json.dumps(catalog.architectures()["klein-4b"]).encode()}
+    download.download(resolve(selection).parts, lambda *_: None)
+    assert download_for(**files) is None
+
+
+def test_the_tokenizer_of_klein_9b_is_gated(tmp_path):
+    said = download_for(**klein_files(tmp_path, "klein-9b"))
+    assert ("klein 9B is gated, and there is no token" in said.text, said.is_blocked) == (
+        True,
+        True,
+    )
+
+
+@pytest.mark.usefixtures("offline")
+def test_a_plan_counts_its_depth_model(cli, models):
+    plan = "plan", "flux", "--demo", "--assume-gpus", "3090", "--preprocess"
+    code, output, errors = cli(*plan, "depth")
+    assert (code, "Download: 99.0 MB" in output) == (0, True)
+    assert "Depth Anything V2 Small (99.0 MB). HF_HUB_OFFLINE is set" in errors
+    assert json.loads(cli(*plan, "depth", "--json")[1])["download_bytes"] == 99_000_000
+    for wrong in ("/no/such/model", models / "vae", "flux-dev"):
+        assert cli(*plan, "depth", "--depth-model", wrong)[0] == 2
+    assert cli(*plan, "canny", "--depth-model", "/no/such/model")[0] == 0
+
+
+@pytest.mark.usefixtures("offline")
+def test_a_needless_base_must_exist_but_may_be_of_any_kind(cli, models):
+    plan = "plan", "inpaint", "--demo", "--assume-gpus", "3090", "--base"
+    code, _, errors = cli(*plan, "/no/such/base")
+    assert (code, "'base' was not found" in errors) == (2, True)
+    for base in ("flux-dev", models / "klein", "someone/not-cached", "as-a-picture-names-it"):
+        code, _, errors = cli(*plan, base)
+        assert (code, "--base has no effect" in errors) == (0, True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from app.checkpoints.loras.keys import Update, updates_in
 from app.errors import ModelError
-from app.families import FAMILIES
+from app.families import FAMILIES, Family
 from app.families.family import Shapes
 
 TEXT_PREFIX = re.compile(r"(lora_te\d?|text_encoder(_2|s)?|te\d?|clip_[lg]|t5)_")
@@ -17,10 +17,16 @@ _OTHERS = {
     r"blocks_\d+_(cross_attn_[qkvo]|ffn_0|ffn_net_0_proj) (1536|3072|5120)": "Wan",
     r"double_blocks_19_": "a Hunyuan model",
     r"layers_\d+_attention_\w+ 3840": "Z-Image",
+    r"temporal_transformer_blocks_|time_stack_|temp_attentions_|motion_modules_": "a video model",
     r"(put|up|down)_blocks_\w+_attn2_to_k (768|1024)": "Stable Diffusion 1.5 or 2",
 }
-# Many families have layers with the other names of Flux.
-_SURE_MARKS = re.compile(r"(single|double|put|up|down)_(transformer_)?blocks_|mid(dle)?_block_")
+# By family. Each line is a layer's name and its shape. Many others have Flux's names and widths,
+# but none has a modulation in each of just 38 single blocks.
+_SURE_MARKS = {
+    "flux": r"(?s)\A(?!.*blocks_38_).*single_\w*blocks_37_(modulation_lin|norm_linear) ",
+    "flux2": r"(linear1|qkv_mlp_proj) \((27648, 3072|36864, 4096)\)",
+    "sdxl": r"(put|up|down)_blocks_\w+_(attn2_to_k \(\d+, 2048\)|transformer_blocks_[1-9])",
+}
 _CONTROL_FIRST_LAYER = 3072, 128
 _OTHER_METHODS = {".oft_": "OFT", ".a1.weight": "GLoRA", ".on_input": "IA3"}
 
@@ -63,6 +69,7 @@ def lora_families(name: str, shapes: Shapes) -> tuple[str, ...]:
     )
 
 
-def tells_its_family(updates: Iterable[Update]) -> bool:
-    """Whether what ``lora_families`` gives may be named as the one that it was made for."""
-    return any(_SURE_MARKS.search(update.flat_name) for update in updates)
+def sure_family(updates: Iterable[Update]) -> Family | None:
+    """The one that a LoRA may be said to be for, since no other has those layers."""
+    lines = "\n".join(f"{update.flat_name} {update.shape}" for update in updates if update.factors)
+    return next((own for own in FAMILIES if re.search(_SURE_MARKS[own.name], lines)), None)

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from app.checkpoints.loras.keys import Update, updates_in
-from app.checkpoints.loras.kinds import TEXT_PREFIX, lora_families, tells_its_family
+from app.checkpoints.loras.kinds import TEXT_PREFIX, lora_families, sure_family
 from app.checkpoints.names import Origin, origins
 from app.checkpoints.stack import Stack
 from app.errors import BadInput
-from app.families import FAMILIES
 from app.families.family import Shapes
 
 _DENOISER_PREFIXES = (
@@ -65,9 +64,8 @@ class Layers:
         """Raises BadInput for a LoRA that was made for another model."""
         families = lora_families(name, shapes)
         updates, left_out = updates_in(shapes)
-        if self._family.name not in families and tells_its_family(updates):
-            titles = " or ".join(family.title for family in FAMILIES if family.name in families)
-            raise self._refusal(name, f"it is for {titles}")
+        if self._family.name not in families and (family := sure_family(updates)):
+            raise self._refusal(name, f"it is for {family.title}")
         placed = []
         for update in updates:
             targets = next(self._candidates(update.flat_name), None)
