@@ -36,6 +36,7 @@ _NO_LORA = "none"
 _REMEDIES = {
     "model": "Put its file under --models-dir, or choose a model with --model.",
     "prompts": "Give it with --prompt.",
+    "negative_prompt": "Give it with --negative-prompt.",
     "loras": "Put the files under --models-dir, list those to use with --lora, or give --lora "
     f"{_NO_LORA}.",
     "controls": f"Give that with --image, or give --controlnet {NO_CONTROLNET}.",

@@ -9,7 +9,7 @@ from pathlib import Path
 from app.batches import Batch
 from app.batches.slots import pictures_of, role_of, with_slots
 from app.checkpoints import hub_loras
-from app.engine import job_settings, plans, workloads
+from app.engine import downloads, job_settings, plans, workloads
 from app.engine.control_maps import ControlMaps
 from app.engine.fleet import Fleet
 from app.engine.job import Needs
@@ -133,8 +133,7 @@ class Intake:
             sample = self._sample(spec, variant, loras)
             works.append(_widened(sample) if batch.variants > 1 else sample.work)
             notices += sample.notices
-            controls = getattr(sample.request, "controls", ())
-            uses_depth |= any(c.is_on and c.preprocess == "depth" for c in controls)
+            uses_depth |= downloads.uses_depth(sample)
             selections.add(sample.selection)
         if len({selection.controlnets for selection in selections} - {()}) > 1:
             raise BadInput(

@@ -195,9 +195,10 @@ class _Reader:
         found = self._found
         name = next(filter(guider.has, _CONDITIONINGS), "")
         path = path_from(guider, name, comfy_paths.CONDITIONING)
-        negative = path_from(guider, "negative", comfy_paths.CONDITIONING)
         found.prompt = self._prompt(path, "The prompt")
-        found.negative_prompt = self._prompt(negative, "The negative prompt") or ""
+        if guider.source("negative"):
+            negative = path_from(guider, "negative", comfy_paths.CONDITIONING)
+            found.negative_prompt = self._prompt(negative, "The negative prompt")
         encoder = encoder_of(path)
         positive = [*path.passed, *filter(None, [encoder])]
         found.distilled_guidance = number(self._value(positive, "guidance"))

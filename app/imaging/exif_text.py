@@ -19,18 +19,31 @@ def read_texts(path: Path) -> dict[str, str]:
     """No pixel is decoded. Raises BadInput for a file that is none of these formats."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
-            exif = image.getexif()
-            # ComfyUI's savers each take other tags, such as the camera's make and model.
-            values = [
-                *exif.values(),
-                exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment),
-            ]
-            values.append(image.info.get("comment"))
+            return _texts([*_values(image.getexif()), image.info.get("comment")])
     except Exception:  # Pillow's plugins raise errors of many classes
         raise BadInput(
             f"'{path.name}' is damaged, or is no PNG, JPEG, WebP or AVIF picture. Settings are "
             "read only from those."
         ) from None
+
+
+def texts_in_chunk(data: bytes) -> dict[str, str]:
+    """Of a PNG's eXIf chunk, as in a JPEG that was converted. A damaged one has none."""
+    exif = Image.Exif()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            exif.load(data)
+            return _texts(_values(exif))
+    except Exception:  # Pillow raises errors of many classes
+        return {}
+
+
+def _values(exif: Image.Exif) -> list[object]:
+    """ComfyUI's savers each take other tags, such as the camera's make and model."""
+    return [*exif.values(), exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment)]
+
+
+def _texts(values: list[object]) -> dict[str, str]:
     texts = (_decoded(value) for value in values if isinstance(value, str | bytes))
     return dict(entry for text in texts for entry in _entries(text.strip("\0\ufeff \r\n")))
 

@@ -13,7 +13,7 @@ class Foreign:
 
     tool: str
     prompt: str | None = None  # in Automatic1111's syntax; None if it cannot be read
-    negative_prompt: str = ""
+    negative_prompt: str | None = ""  # likewise
     steps: object = None
     cfg: object = None
     distilled_guidance: object = None

@@ -2,11 +2,10 @@
 
 import json
 import uuid
-import warnings
 from pathlib import Path
 from typing import Any
 
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import Image, PngImagePlugin
 
 from app import drafts
 from app.errors import BadInput
@@ -68,7 +67,7 @@ def read_settings(path: Path) -> dict[str, str]:
     """The texts in which we or another tool keep settings. There is at least one."""
     if not (texts := read_texts(path, (KEY, *_OF_OTHER_TOOLS))):
         if is_png(path):
-            texts = _texts_of_animation(path) or _texts_in_exif_chunk(path)
+            texts = _texts_of_animation(path) or exif_text.texts_in_chunk(read_chunk(path, b"eXIf"))
         else:
             texts = exif_text.read_texts(path)
     if not texts:
@@ -80,24 +79,6 @@ def _texts_of_animation(path: Path) -> dict[str, str]:
     """ComfyUI gives an animated PNG chunks of its own kind, and the graph comes first."""
     name, _, text = read_chunk(path, b"comf").decode("latin-1").partition("\0")
     return {name: text} if name in _OF_OTHER_TOOLS else {}
-
-
-def _texts_in_exif_chunk(path: Path) -> dict[str, str]:
-    """As in a JPEG that was converted. Opening the picture for them would decode all of it."""
-    exif = Image.Exif()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            exif.load(read_chunk(path, b"eXIf"))
-            values = [
-                *exif.values(),
-                exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment),
-            ]
-    except Exception:  # Pillow raises errors of many classes
-        return {}
-    texts = (exif_text._decoded(value) for value in values if isinstance(value, str | bytes))
-    return dict(
-        entry for text in texts for entry in exif_text._entries(text.strip("\0\ufeff \r\n"))
-    )
 
 
 def _no_settings(path: Path) -> BadInput:

@@ -187,12 +187,14 @@ class _Translation:
         if found.prompt is None:
             self._notes.append("The prompt could not be read from the workflow. Type it again.")
             self._losses["prompts"] = "Its prompt could not be read."
-        negative, tags = split_tags(found.negative_prompt)
+        negative, tags = split_tags(found.negative_prompt or "")
         if tags:
             self._notes.append("LoRA tags in the negative prompt have no effect, and are left out.")
         if self._kind == "sdxl":
             self._take("emphasis", True)
             self._take("negative_prompt", negative.strip())
+            if found.negative_prompt is None:
+                self._losses["negative_prompt"] = "Its negative prompt could not be read."
         else:
             if negative.strip():
                 self._notes.append("Flux takes no negative prompt, so it is left out.")

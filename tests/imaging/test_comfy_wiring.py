@@ -253,3 +253,9 @@ def test_a_sampler_that_is_not_known_is_named(tmp_path):
     result = restored(tmp_path, prompt=SDXL | {"sampler": SDXL["sampler"] | {"class_type": "Mine"}})
     assert essentials(result) == WHOLE
     assert_notes(result, "are read: Mine", "text alone", "other noise")
+
+
+def test_a_negative_prompt_is_lost_only_if_there_was_one(tmp_path):
+    unknown = changed(SDXL | {"dice": node("Dice")}, "sampler", negative=to("dice"))
+    assert restored(tmp_path, prompt=unknown).losses.keys() == {"negative_prompt"}
+    assert restored(tmp_path, prompt=changed(SDXL, "sampler", negative=None)).losses == {}
