@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import re
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from app import drafts
@@ -37,6 +37,7 @@ class Access:
     owner_key: str | None
     embedded: bool  # a Space shows the page in a frame on another site
     secret: bytes
+    start: str = field(default_factory=secrets.token_hex)  # differs in each run of the server
 
     def is_owner_key(self, text: str | None) -> bool:
         return bool(
@@ -74,7 +75,9 @@ class Access:
 
     def _as_owner(self, browser: str) -> str:
         # With the key in it, changing the key ends every owner's cookie.
-        return f"{browser}:{OWNER}:{self.owner_key}"
+        text = f"{browser}:{OWNER}:{self.owner_key}"
+        # A restart ends every login, and the next to log in at that browser may be someone else.
+        return f"{text}:{self.start}" if self.login else text
 
     def _is_signed(self, text: str, signature: str) -> bool:
         return hmac.compare_digest(signature.encode(), self._sign(text).encode())

@@ -8,7 +8,7 @@ from dataclasses import replace
 from html import escape
 
 from gradio.route_utils import get_hostname, is_cross_origin_browser_request
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import MutableHeaders, QueryParams
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 from starlette.types import Message, Send
@@ -36,6 +36,13 @@ _LOG_OUT_QUESTION = _PAGE.format(
     "Another site sent you here. Do you want to log out?",
     '<a href="logout">Log out</a> or <a href="./">stay logged in</a>',
 )
+# A key that is typed here stays out of the browser's history.
+_KEY_FORM = _PAGE.format(
+    "Give the owner key.",
+    '<form method="post"><input name="key" type="password" aria-label="Owner key" autofocus '
+    'autocomplete="off"> <button>Become the owner</button></form>',
+)
+_MOST_FORM_BYTES = 4096
 
 
 def wrong_key_text(access: Access) -> str:
@@ -56,7 +63,9 @@ class Account:
         """None, unless the request is for one of its own routes."""
         path = request.scope["path"]
         if path == "/" and self._access.shared and "owner" in request.query_params:
-            return await self._become_owner(request.query_params["owner"], caller)
+            if key := request.query_params["owner"] or await _posted_key(request):
+                return await self._become_owner(key, caller)
+            return HTMLResponse(_KEY_FORM)
         if path == "/logout":
             return await self._log_out(request, caller)
         if path == _PROBE:
@@ -127,6 +136,13 @@ class Account:
         for cookie in (*cookies, *self._access.cookies_after_logout()):
             response.headers.append("set-cookie", cookie)
         return response
+
+
+async def _posted_key(request: Request) -> str:
+    length = request.headers.get("content-length", "")
+    if not length.isdecimal() or int(length) > _MOST_FORM_BYTES:
+        return ""
+    return QueryParams(await request.body()).get("key", "")
 
 
 def _last_logout(request: Request) -> str:

@@ -9,7 +9,7 @@ from app.settings import is_loopback
 _HOST = re.compile(r"(?:https?://)?(\[[0-9a-f:.]+\]|[\w.-]+)(?::\d+)?(?:/.*)?")
 _PROXY_HEADER = re.compile(
     r"via|forwarded(-.*)?|x-(forwarded|original|envoy|proxy|cluster)(-.*)?|(.*-)?(real|client)-ip"
-    r"|(cf|tailscale|ngrok)-.*|x-gradio-server"
+    r"|(cf|tailscale|ngrok)-.*|x-gradio-server|cdn-loop|x-scheme|remote-user|x-auth-request-.*"
 )
 _REMEDY = (
     "Open it as localhost. To serve it to others, start it with --public, and with --auth for a "

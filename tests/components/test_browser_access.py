@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import http.server
+import re
 import threading
 
 import httpx
@@ -131,8 +132,10 @@ def test_an_open_tab_goes_on_when_its_browser_becomes_the_owner(public, context)
 
     second = opened(context, f"{public.address}/?owner=a-typo")
     expect(second.get_by_role("alert")).to_contain_text("That owner key is wrong")
-    second.goto(f"{public.address}/?owner=the-key")
-    assert second.url == f"{public.address}/"
+    second.goto(f"{public.address}/?owner")
+    second.get_by_label("Owner key").fill("the-key")
+    second.get_by_role("button", name="Become the owner").click()
+    expect(second).to_have_url(f"{public.address}/")
     second.close()
 
     expect(ownership(page)).to_be_visible()
@@ -148,6 +151,7 @@ def test_an_open_tab_goes_on_when_its_browser_becomes_the_owner(public, context)
 
 def test_logging_out_leaves_nothing_of_the_owner_in_any_tab(public, context):
     first = opened(context, f"{public.address}/?owner=the-key")
+    assert first.url == f"{public.address}/"
     expect(ownership(first)).to_be_visible()
     start_flux(first, "zebrasecret")
     slide(first, "Steps", 1)
@@ -185,6 +189,10 @@ def test_the_next_login_is_not_the_owner_and_others_stay_logged_in(space, contex
         page.get_by_role("link", name="Reload").click()
         log_in(page)
         expect(page.locator("html")).to_have_attribute("data-role", "visitor")
+        context.clear_cookies(name=re.compile("access-token"))  # as void as after a restart
+        expect(page.get_by_role("alertdialog")).to_contain_text("Your login has ended")
+        page.get_by_role("alertdialog").get_by_role("link", name="Log out").click()
+        log_in(page)
         before = {c["value"] for c in context.cookies()}
         opened(context, f"{space.address}/logout").close()
         expect(page.get_by_role("alertdialog")).to_contain_text("You are logged out")

@@ -16,7 +16,7 @@ from PIL import Image
 
 from app.engine import OWNER
 from app.settings import ASSETS
-from components import launching
+from components import access, launching
 from components.files import Files
 
 
@@ -39,6 +39,8 @@ def test_a_workstation_answers_only_its_own_machine(http):
         {"x-real-ip": "203.0.113.9"},
         {"cf-connecting-ip": "203.0.113.9"},
         {"via": "1.1 proxy"},
+        {"cdn-loop": "cloudflare"},
+        {"remote-user": "someone"},
         {"sec-fetch-site": "same-origin", "referer": "https://studio.example/"},
     ):
         for route in ("GET /", "GET /config", "GET /studio/picture/a", "POST /gradio_api/upload"):
@@ -154,3 +156,12 @@ def test_a_start_waits_for_a_slow_server_and_not_for_a_dead_one(monkeypatch):
     assert slow.started
     with pytest.raises(ServerFailedToStartError):
         dead.run_in_thread()
+
+
+@pytest.mark.parametrize("login", [None, ("team", "word")])
+def test_ownership_outlives_a_restart_only_where_no_login_ends_with_it(login):
+    before, after = (access.Access(True, login, "key", False, b"secret") for _ in range(2))
+    header = before.set_cookie(access.Caller("a" * 32, is_owner=True))
+    cookie = header.partition(";")[0].partition("=")[2]
+    assert before.caller(cookie).is_owner
+    assert after.caller(cookie) == access.Caller("a" * 32, is_owner=login is None)
