@@ -11,9 +11,10 @@ from app.engine.deployment import Deployment
 from app.engine.status import Loaded
 from app.errors import BadInput
 from app.planning import named_host
+from app.planning.strategies import check_strategy
 from app.protocol import Cell
 from app.settings import Hardware
-from components import hardware_check, server
+from components import hardware_check
 from components.forecasts import Question
 from components.placement_map import holdings, map_html
 
@@ -127,7 +128,7 @@ def test_a_stored_pin_that_the_strategy_refuses_is_left_out_at_the_start():
     flags, warnings = {"virtual_gpus": "2"}, []
     first = settings.load(flags, {})
     settings.save_hardware(first, replace(first.hardware, strategy="tensor", pin={"vae": 1}))
-    check = functools.partial(server._check_hardware, named_host("2x3090"))
+    check = functools.partial(check_strategy, named_host("2x3090"))
     hardware = settings.restore_hardware(settings.load(flags, {}), check, warnings.append).hardware
     assert (hardware.strategy, hardware.pin) == ("tensor", {})
     assert "each GPU needs every component" in warnings[0]
