@@ -51,9 +51,8 @@ def lay_out(
         form["files_use"] = gr.Radio(
             choices, value=choices[0][1], label="Use each file as", visible=len(uses) > 1
         )
-        for key in uses.keys() & form.keys():  # a picture that is put in a box is meant to be used
-            aside = script("batch-files", "setAside", key)
-            in_browser([form[key].upload], aside, [form["files_use"], form["files"]], form["files"])
+        for key in uses.keys() & form.keys():
+            set_aside_on(form[key].upload, form, key)
         settings = [("None", ""), *((_capital(title_of(name)), name) for name in sweepable(task))]
         for (name, values), side in zip(_SWEEPS, ("across", "down"), strict=True):
             with gr.Row():
@@ -63,8 +62,15 @@ def lay_out(
                 )
             cleared = '(name) => name ? { __type__: "update" } : ""'
             in_browser([form[name].change], cleared, form[name], form[values])
+
+    def read_list(path: str, request: gr.Request) -> tuple[str, bool, str]:
+        try:
+            return _opened(path)
+        finally:  # no Delete would find these prompts
+            studio.files.withdraw(visitor_of(request), Path(path))
+
     outputs = [form["prompt"], form["prompt_list"], notice]
-    holds_generate(upload.upload(_opened, upload, outputs, **PRIVATE))
+    holds_generate(upload.upload(read_list, upload, outputs, **PRIVATE))
 
 
 def announce(form: Form, notice: Any, clear: Any) -> None:
@@ -99,6 +105,13 @@ def set_aside(values: Form, box: str) -> Form:
         gr.Info("The batch's files are set aside for this picture. Batch has them, to use again.")
     aside = {"aside": True}
     return {key: _value([f.model_copy(update=aside) for f in _listed(values, key)]) for key in keys}
+
+
+def set_aside_on(upload: Any, form: Form, box: str) -> None:
+    """Likewise for a picture that is opened, dropped or pasted."""
+    aside = script("batch-files", "setAside", box)
+    for listed in (form[key] for key in ("files", "masks") if key in form):
+        in_browser([upload], aside, [form["files_use"], listed], listed)
 
 
 def shown(batch: Batch) -> Form:

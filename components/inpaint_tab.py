@@ -11,7 +11,7 @@ from app.batches.sources import masks_among
 from app.errors import StudioError, without_secrets
 from app.requests import InpaintRequest
 from components import examples
-from components.batch_fold import files_in
+from components.batch_fold import files_in, set_aside_on
 from components.canvas import Canvas, answer_update, canvas_widget, mask_file, overlay_answer
 from components.results import Before, Results
 from components.studio import Form, on, visitor_of
@@ -92,6 +92,7 @@ class InpaintTab(TaskTab):
         return Results(self._studio, self.kind, _before, hasCanvas=True)
 
     def _wire(self) -> None:
+        set_aside_on(self.form["canvas"].upload, self.form, "image")
         settings = [self.form[key] for key in _SETTINGS]
         in_browser([widget.change for widget in settings], script("canvas", "shapedBy"), settings)
         inputs = {key: self.form[key] for key in ("canvas", *_BATCH, *_SETTINGS)}

@@ -27,6 +27,8 @@ export function shapedBy(...values) {
   mounted.draw();
 }
 
+export const canRedo = () => Boolean(mounted?.undone.length);
+
 class Canvas {
   painting = BLANK;
   undone = []; // for Redo, functions that each do a step again
@@ -52,7 +54,7 @@ class Canvas {
     follow(gradio, "value", (value) => this.replaced({ ...BLANK, ...value }));
     follow(gradio, "answer", (answer) => answer && this.mask.add(answer).then(onchange));
     // The page reloads itself when the server is back, which may be in the middle of a stroke.
-    window.addEventListener("beforeunload", () => this.live?.tool === "brush" && this.add(this.live));
+    window.addEventListener("beforeunload", () => this.live && this.finishLive());
   }
 
   receive() {
@@ -65,7 +67,10 @@ class Canvas {
       label: "File for the picture",
       details: () => ({ role: "image" }),
       say,
-      onkept: (picture) => this.setPicture(picture),
+      onkept: (picture) => {
+        this.setPicture(picture);
+        this.gradio.trigger("upload");
+      },
     });
     this.masks = new Receiver(this.gradio.element, {
       label: "File for the mask",
@@ -270,6 +275,7 @@ class Canvas {
       this.draw();
     };
     showLive(stroke);
+    this.finishLive = (end) => finished(end) && this.add(stroke);
     return {
       move(event) {
         const between = event.getCoalescedEvents?.() ?? [];
@@ -278,7 +284,7 @@ class Canvas {
       },
       end: (event) => {
         showLive(null);
-        if (finished(viewport.inWorld(event))) this.add(stroke);
+        this.finishLive(viewport.inWorld(event));
       },
       cancel: () => showLive(null),
     };

@@ -26,7 +26,7 @@ export function beginStroke(tool, start, { size, erase, pixel }) {
     stroke: { tool: "brush", points, size, erase },
     extend,
     finished(end) {
-      addBeyond(pixel)(end);
+      if (end) addBeyond(pixel)(end);
       return true;
     },
   };

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -228,10 +229,12 @@ def test_make_many_and_find_them_again(page, studio, tmp_path):
     for name, notice in (("old.txt", "which is a guess.*<b>chaud"), ("list.txt", "^$")):
         with page.expect_file_chooser() as chooser:
             press(page, "Open a list of prompts")
-        chooser.value.set_files(tmp_path / name)
+        with page.expect_response(re.compile(r"/upload\b")) as uploaded:
+            chooser.value.set_files(tmp_path / name)
         expect(page.locator("#flux-list-notice")).to_have_text(
             re.compile(notice), use_inner_text=True
         )
+        assert not Path(uploaded.value.json()[0]).exists()
     expect(field(page, "Prompt")).to_have_value(f"red\n{hostile}")
     slide(page, "Count", 2)
     slide(page, "Steps", 1)

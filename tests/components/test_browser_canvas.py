@@ -255,6 +255,9 @@ def test_generate_runs_on_what_was_just_typed_sent_or_added(page, studio, tmp_pa
     assert read_record(made)["inputs"]["mask"] == digest_of(files[1])
     press(page, "Canvas")
     expect(page.locator(".canvas.unused")).to_contain_text("The batch has its own masks")
+    hand_over(page, ".canvas .surface", "drop", picture(tmp_path, "lime"))
+    expect(page.locator("#inpaint-files-list")).to_contain_text("2 set aside")
+    expect(page.locator("#inpaint-batch")).to_be_hidden()
 
 
 def test_a_phone_photo_is_painted_at_its_real_pixels_in_fullscreen(page, studio, tmp_path):
