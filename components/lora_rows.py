@@ -7,19 +7,19 @@ from typing import Any
 from app.requests import Lora
 from components.fields import bounds_of, model_list
 from components.pictures import parsed
-from components.studio import Studio
-from components.widgets import in_browser, script, widget
+from components.studio import Form, Studio
+from components.widgets import widget
 
 
 def lora_rows(studio: Studio, kind: str, family: Any) -> Any:
     """Returns the widget that holds the rows."""
-    adding = model_list(studio, "lora", "Add a LoRA", family=family, value=None)
+    name = f"{kind}-add-lora"
+    look: Form = {"value": None, "elem_id": name, "interactive": True}  # though no event reads it
+    adding = model_list(studio, "lora", "Add a LoRA", family=family, **look)
     low, high = bounds_of(Lora.options()["weight"])
-    rows = widget("lora-rows", f"{kind}-loras", [], low=low, high=high)
-    both = [adding, rows]
-    in_browser([adding.select], script("lora-rows", "picked"), both, both)
-    in_browser([adding.input], script("lora-rows", "typed", adding.label), both, both)
-    return rows
+    return widget(
+        "lora-rows", f"{kind}-loras", [], low=low, high=high, list=name, listId=adding._id
+    )
 
 
 def loras_in(value: Any) -> list[dict[str, Any]]:

@@ -1,28 +1,37 @@
 // A row for each LoRA. The value is a list of { source, weight }.
 
 import { follow, make, toolButton } from "./dom.js";
+import { setProps, valueOf } from "./gradio-tree.js";
 
-const UNCHANGED = { __type__: "update" };
-
-// From the list that adds one, which is left empty.
-export function picked(source, value) {
-  const loras = JSON.parse(value);
-  source = source?.trim();
-  const isNew = source && loras.every((lora) => lora.source !== source);
-  return [null, isNew ? JSON.stringify([...loras, { source, weight: 1 }]) : UNCHANGED];
+// Enter or a click adds the list's value. Leaving it in the middle of a search does not.
+// Gradio's own events do not tell these apart, and end when it loses the server.
+function listen(selector, id, add) {
+  let isPicked = false;
+  const on = (type, handle) => document.addEventListener(type, (event) => event.target.closest?.(selector) && handle(event), { capture: true });
+  on("keydown", ({ key, ctrlKey, metaKey, isComposing }) => (isPicked = key === "Enter" && !(ctrlKey || metaKey || isComposing)));
+  on("mousedown", ({ target }) => (isPicked = Boolean(target.closest("[role=option]"))));
+  on("focusout", async () => {
+    const isWanted = isPicked;
+    isPicked = false;
+    const source = (await valueOf(id))?.trim();
+    if (isWanted && source) add(source);
+    setProps(id, { value: null });
+  });
 }
 
-// Enter adds what was typed. Leaving the list in the middle of a search does not.
-export function typed(label, source, value) {
-  return picked(document.activeElement?.ariaLabel === label ? source : null, value);
-}
-
-export function mount(gradio, { low, high }) {
+// `list` and `listId` name the list that adds a row, in the page and in Gradio's tree.
+export function mount(gradio, { low, high, list, listId }) {
   let loras = [];
   const store = () => (gradio.props.value = JSON.stringify(loras));
   follow(gradio, "value", (value) => {
     loras = value;
     gradio.element.replaceChildren(...loras.map(row));
+  });
+  listen(`#${list}`, listId, (source) => {
+    if (loras.some((lora) => lora.source === source)) return;
+    loras.push({ source, weight: 1 });
+    gradio.element.append(row(loras.at(-1)));
+    store();
   });
 
   function row(lora) {
