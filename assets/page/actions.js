@@ -11,6 +11,7 @@ export function mount({ element, trigger }) {
   let point = null; // of the pointer, while it is over the list
   let aim = ""; // what it is over, as far as its user knows
   let pressed = null;
+  let lastAction = null;
   let moved = -Infinity;
   let release = null;
   const changed = new WeakMap(); // by button; a finger has no place until it lands
@@ -58,8 +59,11 @@ export function mount({ element, trigger }) {
     const button = buttonOf(event.target);
     if (!button) return;
     hold(false);
-    if (isMisaimed(event, button)) return button.animate({ translate: ["-3px", "3px", "0"] }, { duration: 120, iterations: 2 });
     const { action, subject, question, reveals } = button.dataset;
+    // A double click acts on a row once, and not on the Pause that took Resume's place. It may turn two pages.
+    if (event.detail > 1 && (subject || action !== lastAction)) return;
+    if (isMisaimed(event, button)) return button.animate({ translate: ["-3px", "3px", "0"] }, { duration: 120, iterations: 2 });
+    lastAction = action;
     if (!question || confirm(question)) trigger("click", { action, subject });
     const reveal = () => document.getElementById(reveals)?.scrollIntoView({ block: "nearest" });
     if (reveals) setTimeout(reveal, 600); // once the server has filled it

@@ -6,11 +6,13 @@ import { store, stored } from "./storage.js";
 import * as typedChoices from "./typed-choices.js";
 
 const VIEW = "shardstudio.view";
+const GENERATE_KEYS = ["Control", "Meta", "Enter", " "]; // which may press the button, and so are not typing
 const workspace = () => [...document.querySelectorAll(".workspace")].find(isShown);
 
 export function mount() {
   document.addEventListener("click", guardGenerate, { capture: true });
-  for (const type of ["input", "keydown"]) document.addEventListener(type, forgetClick, { capture: true });
+  document.addEventListener("input", forgetClick, { capture: true });
+  document.addEventListener("keydown", ({ key }) => GENERATE_KEYS.includes(key) || forgetClick(), { capture: true });
   document.addEventListener("click", clicked);
   document.addEventListener("keydown", generateOnEnter, { capture: true });
   typedChoices.listen();

@@ -17,15 +17,22 @@ from tests.imaging.test_metadata import STORED
 from tests.jobs import difference, pixels
 
 EXAMPLES = ASSETS / "examples"
+CTRL_ENTER_TWICE = """async () => {
+    for (const key of ["Control", "Enter", "Control", "Enter"]) {
+        const options = { key, ctrlKey: true, bubbles: true };
+        document.body.dispatchEvent(new KeyboardEvent("keydown", options));
+        await new Promise(done => setTimeout(done));
+    }
+}"""
 
 
 def job(page, prompt):
     return page.locator("#queue .job", has=page.get_by_text(prompt, exact=True))
 
 
-def act(page, prompt, label):
+def act(page, prompt, label, **how):
     page.wait_for_timeout(1000)  # a row that has just moved takes no Cancel
-    job(page, prompt).get_by_role("button", name=label).first.click()
+    job(page, prompt).get_by_role("button", name=label).first.click(**how)
 
 
 def test_every_generate_is_a_job_in_a_second_tab_and_after_a_reload(page, studio):
@@ -40,7 +47,8 @@ def test_every_generate_is_a_job_in_a_second_tab_and_after_a_reload(page, studio
         expect(listed).to_have_text(prompts[:count])
     field(page, "Prompt").fill("twice")
     page.locator("#flux-generate").dblclick()  # which is one job
-    page.keyboard.press("Control+Enter")
+    page.keyboard.press("a")  # a key between two presses makes them two jobs
+    page.evaluate(CTRL_ENTER_TWICE)
     expect(job(page, "twice")).to_have_count(2)
     act(page, "twice", "Cancel")
     expect(listed).to_have_count(4)
@@ -59,10 +67,14 @@ def test_every_generate_is_a_job_in_a_second_tab_and_after_a_reload(page, studio
     expect(listed).to_have_text(["blue 3", "red <b>1</b>"])
     reload(page)
     expect(page.locator("#flux-status")).to_contain_text("Paused by the owner. 1 more job to come")
-    act(page, "green 2", "Retry")
+    act(page, "green 2", "Retry", click_count=2)
     expect(listed).to_have_count(3)
     press(page, "Resume")
+    expect(page.locator("#queue [data-action=pause]")).to_be_visible()
+    page.mouse.down(click_count=2)  # the rest of a double click, which lands on Pause
+    page.mouse.up(click_count=2)
     expect(job(page, "green 2")).to_contain_text("Done in")
+    expect(page.locator(".toast-body.error")).to_have_count(0)
     expect(page.locator("#flux-status")).to_contain_text("Done in")
     made = {read_record(path)["prompt"]: path for path in studio.pictures()[before:]}
     assert (set(made), len(studio.pictures())) == (set(prompts), before + 3)
