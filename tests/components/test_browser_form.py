@@ -29,6 +29,7 @@ from tests.components.serving import Server
 from tests.jobs import difference, pixels
 
 TABS = {"flux": "Flux ControlNet", "inpaint": "SDXL inpainting", "edit": "Edit"}
+UNCLIPPED = "all => all.every(each => each.scrollWidth <= each.clientWidth)"
 ON_TOP = """button => {
     const { x, y, height } = button.getBoundingClientRect();
     return [...Array(height | 0).keys()].slice(2, -2)
@@ -45,6 +46,10 @@ def test_a_flux_job_is_the_same_after_a_reload_and_a_look_at_a_list_changes_noth
     choose(page, "Control map", "Soft edges")
     field(page, "Add a LoRA").fill("sty")  # a search that is given up adds nothing
     field(page, "Prompt").click()
+    field(page, "Add a LoRA").fill("me/style")
+    page.keyboard.press("Enter")
+    expect(page.locator(".lora-row")).to_have_text(["me/style"])
+    field(page, "Remove me/style").click()
     choose(page, "Add a LoRA", "style.safetensors")
     field(page, "Weight of style.safetensors").fill("0.35")
     press(page, "Control")
@@ -179,7 +184,7 @@ def test_a_stored_form_of_version_1_opens_after_a_restart_on_eight_cards(browser
     items = [{"name": name, "value": json.dumps(value)} for name, value in sample.items()]
     with Server(tmp_path, "--demo", "--virtual-gpus", "8") as server:
         state = {"cookies": [], "origins": [{"origin": server.address, "localStorage": items}]}
-        viewport = {"width": 1440, "height": 900}
+        viewport = {"width": 1280, "height": 800}
         with browser.new_context(storage_state=state, viewport=viewport) as context:
             page = context.new_page()
             page.goto(server.address)
@@ -188,8 +193,13 @@ def test_a_stored_form_of_version_1_opens_after_a_restart_on_eight_cards(browser
             for part in (page.locator("#unload"), page.locator("#panel .gpu").last):
                 expect(part).to_be_in_viewport(ratio=0.99)
             names = page.locator("#panel .gpu b")
-            assert names.evaluate_all("all => all.every(b => b.scrollWidth <= b.clientWidth)")
+            assert names.evaluate_all(UNCLIPPED)
             (made,) = generate(page, server, "inpaint")
+            expect(page.locator("#panel .map")).to_be_in_viewport(ratio=0.99)
+            expect(page.locator("#panel .share").nth(7)).to_be_visible()
+            assert page.locator("#panel .share").evaluate_all(UNCLIPPED)
+            for figure in page.locator("#panel .share small").all():
+                expect(figure).to_have_css("font-size", "10px")
             record = read_record(made)
             assert (record["prompt"], record["seed"], record["grow"]) == ("purple", 12, 1)
             repainted = (pixels(made)[:, 8:] != pixels(ASSETS / "examples/scene.png")).any(axis=2)
@@ -206,3 +216,8 @@ def test_a_stored_form_of_version_1_opens_after_a_restart_on_eight_cards(browser
             expect(page.locator("#edit-image")).to_contain_text("'gone.png' is no longer stored")
             press(page, "Generate")
             expect(page.locator("#edit-status")).to_contain_text("'gone.png' is no longer stored")
+            press(page, "Hardware", "tab")
+            page.locator("#hardware-gpus").get_by_label("GPU 2").uncheck()
+            press(page, "Apply")
+            expect(page.locator("#panel .gpu.off")).to_contain_text("not selected")
+            assert page.locator("#panel .gpu.off header, #panel .gpu b").evaluate_all(UNCLIPPED)
