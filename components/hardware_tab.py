@@ -20,6 +20,10 @@ from components.widgets import hidden, in_browser
 _COUNT_IF_OPEN = (
     '(n) => `${Number(n) + document.querySelector("#hardware-plan").checkVisibility()}`'
 )
+_REVEAL_LINE = (
+    '() => { setTimeout(() => document.querySelector("#hardware-applied")'
+    '.scrollIntoView({ block: "nearest" })); }'
+)
 _OWN = "This machine"
 _COMMON_RIGS = ("2x3060", "2x3090", "2x4090", "4090,3060")
 _LINK_TITLES = {"pcie3": "PCIe 3, or 4 with 8 lanes", "pcie4": "PCIe 4", "nvlink": "NVLink"}
@@ -57,6 +61,7 @@ class HardwareTab:
         self.applied = on(
             [self.apply.click], self._apply, form | {"question": question}, [line, sent]
         )
+        self.applied.then(None, js=_REVEAL_LINE)
         on([self.applied.then], _cleared_if_changed, form | {"sent": sent}, line)
 
     def _hardware(self, values: Form) -> Hardware:

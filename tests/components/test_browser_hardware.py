@@ -123,7 +123,9 @@ def test_caps_come_back_as_typed_and_a_refusal_replaces_the_applied_line(page):
         'GPU 0, or add GPU 1 to "GPUs" (--gpus).'
     )
     expect(page.locator("#hardware-plan")).to_have_text(refusal)
+    page.locator("#hardware-apply").evaluate("button => button.scrollIntoView({ block: 'end' })")
     apply(page, refusal)
+    expect(line).to_be_in_viewport(ratio=0.95)
     expect(line).not_to_contain_text("Applied")
 
 
