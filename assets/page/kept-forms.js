@@ -6,6 +6,9 @@ import { store, stored } from "./storage.js";
 const VERSION = 1;
 const forms = new Map(); // by place, once it is loaded
 
+// A list takes what was typed into it only as it loses the focus.
+window.addEventListener("beforeunload", () => document.querySelector("[role=combobox]:focus")?.blur());
+
 // `ids` has each name's widget.
 export function load(place, ids, ...values) {
   const names = Object.keys(ids);

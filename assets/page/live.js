@@ -9,7 +9,7 @@ const PATIENCE_MS = 30_000;
 const LOST_AFTER = 2; // failures in a row
 
 const versions = {}; // by widget, of what it shows
-const lost = make("p", { id: "connection-lost", role: "alert" }, "The server cannot be reached. What you type or paint is kept.");
+const lost = make("p", { id: "connection-lost", role: "alert" }, "No connection. Your work is kept, except in the Hardware tab.");
 let timer = null;
 let isAsking = false;
 let isOutdated = false;

@@ -64,13 +64,26 @@ def test_work_done_offline_outlasts_its_reload(page, tmp_path):
     slide(page, "Steps", 5)
     field(page, "Remove").check()
     choose(page, "Size", "128x128")
+    field(page, "Add a LoRA").fill("me/style")
+    page.keyboard.press("Enter")
+    expect(page.locator(".lora-row")).to_have_text(["me/style"])
+    press(page, "Lasso")
+    page.mouse.move(*on_screen(page, (160, 120)))
+    page.mouse.down()
+    for corner in ((220, 120), (220, 150)):
+        page.mouse.move(*on_screen(page, corner))
+    field(page, "Size").fill("96x80")  # it keeps the focus, and the lasso stays open
     with page.expect_event("load"):
         page.context.set_offline(False)
+    page.mouse.up()
     expect(field(page, "Prompt")).to_have_value("typed offline")
     expect(field(page, "number input for Steps")).to_have_value("5")
     expect(field(page, "Remove")).to_be_checked()
-    expect(field(page, "Size")).to_have_value("128x128")
-    assert shown_mask(page)[[20, 60, 100, 140], 60].tolist() == [255, 255, 255, 0]
+    expect(field(page, "Size")).to_have_value("96x80")
+    expect(page.locator(".lora-row")).to_have_text(["me/style"])
+    mask = shown_mask(page)
+    assert mask[[20, 60, 100, 140], 60].tolist() == [255, 255, 255, 0]
+    assert mask[128, 210] == 255
     expect(page.locator(".canvas .updating")).to_be_hidden()
 
 
