@@ -1,37 +1,70 @@
-"""Which stored inputs a page's forms have. Delete spares those until they leave the form."""
+"""Which stored inputs each open page has, in its forms or for Undo. Delete spares those."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import gradio as gr
 
+from app.store.erasing import Eraser, Kept
 from components.studio import PRIVATE, Studio, explained, visitor_of
 from components.task_tab import TaskTab
-from components.widgets import hidden, in_browser
+from components.widgets import hidden, in_browser, script
 
 _DIGEST = "[0-9a-f]{32}"
 # In the browser, so that the server hears only of another picture, and not of each stroke.
-_LIST = f"(...values) => JSON.stringify([...new Set(values.join().match(/{_DIGEST}/g))].sort())"
+_LIST = f"""async (listed, canvas, ...boxes) => {{
+    await new Promise((done) => setTimeout(done)); // for the canvas to put its last picture aside
+    const canRedo = await ({script("canvas", "canRedo")})();
+    const forRedo = canRedo ? JSON.parse(listed).canvas : [];
+    let forUndo = "";
+    try {{ forUndo = sessionStorage.getItem("shardstudio.earlier-paintings"); }} catch {{}}
+    const digests = (...texts) => [...new Set(texts.join().match(/{_DIGEST}/g))].sort();
+    return JSON.stringify({{ canvas: digests(canvas, forUndo, forRedo), boxes: digests(boxes) }});
+}}"""
+_KEPT_BY_PAGE = (
+    "A tab still has one of its pictures, which goes when you take it out. If Undo can bring it "
+    "back, it goes after you close that page."
+)
+_KEPT_BY_JOB = (
+    "Another job still uses one of its input pictures. To remove that too, delete that job's "
+    "pictures, or press Remove beside it in the queue."
+)
 
 
-def follow(studio: Studio, tabs: Iterable[TaskTab]) -> Any:
-    """A hidden value for ``digests_in``."""
+def follow(studio: Studio, blocks: Any, tabs: Collection[TaskTab]) -> Any:
+    """A hidden value for ``report``."""
+    eraser = studio.engine.store.eraser
 
-    def changed(value: Any, before: set[str], request: gr.Request) -> set[str]:
-        now = digests_in(value)
+    def changed(value: Any, request: gr.Request) -> None:
         with explained():
-            studio.engine.store.eraser.left_the_form(visitor_of(request), before - now)
-        return now
+            report(eraser, value, request)
 
-    widgets = [
-        tab.form[key] for tab in tabs for key in (*tab.inputs, "files", "masks") if key in tab.form
+    def closed(request: gr.Request) -> None:
+        eraser.page_closed(request.session_hash)
+
+    (canvas,) = (tab.form["canvas"] for tab in tabs if "canvas" in tab.form)
+    boxes = [
+        tab.form[key]
+        for tab in tabs
+        for key in (*tab.inputs, "files", "masks")
+        if key in tab.form and key != "canvas"
     ]
-    listed, before = hidden([]), gr.State(set())
-    in_browser([widget.change for widget in widgets], _LIST, widgets, listed)
-    listed.change(changed, [listed, before], before, trigger_mode="always_last", **PRIVATE)
+    listed = hidden({})
+    changes = [blocks.load, canvas.change, *(box.change for box in boxes)]
+    in_browser(changes, _LIST, [listed, canvas, *boxes], listed)
+    listed.change(changed, listed, trigger_mode="always_last", **PRIVATE)
+    blocks.unload(closed)
     return listed
 
 
-def digests_in(value: Any) -> set[str]:
-    return set(re.findall(_DIGEST, str(value)))
+def report(eraser: Eraser, value: Any, request: gr.Request) -> None:
+    digests = set(re.findall(_DIGEST, str(value)))
+    eraser.page_has(visitor_of(request), request.session_hash, digests)
+
+
+def say_what_stays(done: str, kept: Kept) -> None:
+    if kept.by_job:
+        gr.Info(f"{done} {_KEPT_BY_JOB}")
+    elif kept.by_page:
+        gr.Info(f"{done} {_KEPT_BY_PAGE}")

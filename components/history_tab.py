@@ -82,6 +82,8 @@ class HistoryTab:
 
         def act(data: dict[Any, Any], event: gr.EventData, request: gr.Request) -> Any:
             with explained():
+                # A restart or a broken connection makes the server forget what a page has.
+                form_inputs.report(self._eraser, data[self._in_forms], request)
                 self._act(data, *action_of(event), visitor_of(request))
             return self._shown(data, visitor_of(request)) | {self._acted: time.monotonic()}
 
@@ -116,11 +118,7 @@ class HistoryTab:
         elif action in ("star", "unstar"):
             history.star(visitor, name, action == "star")
         elif action == "delete":
-            in_forms = form_inputs.digests_in(data[self._in_forms])
-            if self._eraser.delete(visitor, name, in_forms):
-                gr.Info(
-                    "Deleted. A tab still has one of its pictures, which goes when you take it out."
-                )
+            form_inputs.say_what_stays("Deleted.", self._eraser.delete(visitor, name))
 
     def _shown(self, data: dict[Any, Any], visitor: str) -> Any:
         history, place, values = self._history, data[self._place], named(self.filters, data)

@@ -17,7 +17,6 @@ from components.actions import button
 from components.picture_routes import address
 
 _PREVIEW_SIDE = 256
-_MOST_ENDED = 8
 _MOST_VISITORS = 12
 
 
@@ -50,8 +49,7 @@ def queue_html(
     jobs: Sequence[Summary], visitor: str, paused: bool, counts: Mapping[str, Counts]
 ) -> str:
     waiting = [job for job in jobs if job.is_open]
-    ended = [job for job in jobs if not job.is_open][:_MOST_ENDED]
-    rows = "".join(_row(job, is_first=not n) for n, job in enumerate([*waiting, *ended]))
+    rows = "".join(_row(job, is_first=not n) for n, job in enumerate(jobs))
     rows = f'<ul class="jobs">{rows}</ul>' if rows else '<p class="hint">Your jobs appear here.</p>'
     total = f": {counted(len(waiting), 'open job')}" if waiting else ""
     switch, notice = "", ""
@@ -102,6 +100,9 @@ def _row(job: Summary, is_first: bool) -> str:
     elif job.state != "done":
         actions = [("retry", "Retry")]
     buttons = "".join(button(action, row.id, label) for action, label in actions)
+    if not (job.is_open or row.last_name):
+        question = "Remove this job for good, with its prompt and its input pictures?"
+        buttons += button("remove", row.id, "Remove", data_question=question)
     prompt, text = escape(row.prompt) or "<i>No prompt</i>", escape(_job_text(job))
     return (
         f'<li class="job {job.state}">{_thumbnail(job)}<div>'

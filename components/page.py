@@ -87,7 +87,7 @@ def build(studio: Studio) -> tuple[Any, list[Route]]:
                     tabs[tab.kind] = tab
                 with _tab("History", "history") as frame:
                     titles = {kind: tab.title for kind, tab in tabs.items()}
-                    in_forms = form_inputs.follow(studio, tabs.values())
+                    in_forms = form_inputs.follow(studio, blocks, tabs.values())
                     history = HistoryTab(studio, frame, titles, feed, in_forms)
                 kept_forms.keep(studio, blocks, "history", history.filters)
                 with gr.Tab("Models", id="models") as frame:

@@ -15,7 +15,7 @@ from app.batches import Batch
 from app.engine.summaries import Summary
 from app.errors import StudioError
 from app.events import Notice, Progress
-from components import job_html, live
+from components import form_inputs, job_html, live
 from components.actions import action_list, action_of
 from components.live import Live, Part, Poll
 from components.results import Results, Shown
@@ -25,6 +25,7 @@ from components.studio import PRIVATE, Form, Studio, error, explained, named, vi
 Updates = dict[Any, Any]  # by component
 _DOUBLE_CLICK_SECONDS = 0.7
 _MOST_ENDED = 8
+_MOST_REMOVABLE = 24
 
 
 @dataclass
@@ -119,6 +120,8 @@ class QueueView:
             engine.retry(row.id, visitor)
             page.refusals.pop(row.task, None)
             page.asked.pop(row.task, None)
+        elif action == "remove":
+            form_inputs.say_what_stays("Removed.", engine.remove(row.id, visitor))
         elif (job := engine.find(row.id)) is None:
             raise error("That job has ended already.")
         elif action == "cancel":
@@ -131,17 +134,27 @@ class QueueView:
         engine, visitor, page = self._engine, poll.visitor, self._pages.of(poll.session)
         try:
             jobs = engine.summaries(visitor, _MOST_ENDED)
+            removable = engine.store.jobs.without_pictures(visitor, _MOST_REMOVABLE)
         except StudioError as cause:
             yield Part(self._list, job_html.refusal_html(str(cause)))
             return
         poll.is_busy = bool(page.arriving) or any(_is_at_work(job) for job in jobs)
-        yield Part(self._list, job_html.queue_html(jobs, visitor, engine.paused, engine.counts()))
+        listed = _listed(jobs, engine.summed_up(removable))
+        yield Part(self._list, job_html.queue_html(listed, visitor, engine.paused, engine.counts()))
         deleted = engine.store.history.removed[visitor]
         for task, results in self._results.items():
             own = [job for job in jobs if job.row.task == task]
             yield Part(self._statuses[task], _status(page, task, own))
             yield results.part(_shown(own, page.asked.get(task), deleted), visitor)
             yield Part(results.viewer, job_html.preview_of(_leading(own)), prop="answer")
+
+
+def _listed(jobs: Sequence[Summary], removable: Sequence[Summary]) -> list[Summary]:
+    """A job without pictures stays in the list, as History offers no way to remove it."""
+    latest = [job for job in jobs if not job.is_open][:_MOST_ENDED]
+    listed = [*(job for job in jobs if job.is_open), *latest]
+    ids = {job.row.id for job in listed}
+    return listed + [job for job in removable if job.row.id not in ids]
 
 
 def _is_at_work(job: Summary) -> bool:

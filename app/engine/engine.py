@@ -38,6 +38,7 @@ from app.requests import Request, Values
 from app.settings import Hardware, Settings
 from app.settings.rendering import Rendering
 from app.store import OWNER, Store
+from app.store.erasing import Kept
 from app.store.jobs import KEPT_DAYS, JobRow
 from app.store.specs import Spec
 
@@ -123,6 +124,15 @@ class Engine:
                 stored.reopen(row.id, job.spec, job.rank)
                 job.skip(result.picture for result in stored.results(row.id))
         return job
+
+    def remove(self, job_id: object, visitor: str) -> Kept:
+        """Removes an ended job that has no pictures, with all that belongs to it alone."""
+        row = self.row(job_id, visitor)
+        if row.state == "open":
+            raise BadInput("That job is still open. Cancel it first.")
+        if self.find(row.id):
+            raise BadInput("That job is still stopping. Try again in a moment.")
+        return self.store.eraser.remove_job(visitor, row.id)
 
     def row(self, job_id: object, visitor: str) -> JobRow:
         """Another visitor's job is answered as one that does not exist."""

@@ -1,16 +1,19 @@
-"""Delete: removes a picture, with all that no other picture, job or open form needs."""
+"""Delete: removes a picture, with all that no other picture, job or open page needs."""
 
 import contextlib
 import logging
 import threading
+import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+from cachetools import LRUCache
 
 from app.batches.slots import with_slots
-from app.errors import StudioError
+from app.errors import BadInput, StudioError
 from app.imaging.painting import mask_files_in
 from app.store import indexing
 from app.store.database import Database
@@ -22,6 +25,20 @@ from app.store.thumbnails import Thumbnails
 
 _log = logging.getLogger(__name__)
 _Item = TypeVar("_Item")
+_RETURN_SECONDS = 300  # a page that seems closed may be reloading, or offline
+_MOST_DIGESTS = 500_000  # of all open pages
+
+
+class Kept(NamedTuple):
+    """Why inputs of a deleted picture or job are still there."""
+
+    by_page: bool
+    by_job: bool
+
+
+class _Page(NamedTuple):
+    visitor: str
+    digests: set[str]
 
 
 class Eraser:
@@ -40,16 +57,16 @@ class Eraser:
         # Gets a visitor and files that are about to go, for whoever has made copies of them.
         self.remove_copies: Callable[[str, Sequence[Path]], None] = lambda visitor, files: None
         # By visitor, digests of deleted pictures' inputs: those still to remove, and those of
-        # them that a form has.
+        # them that wait for their page to come back, each with the time when it went.
         self._unwanted: dict[str, set[str]] = defaultdict(set)
-        self._in_forms: dict[str, set[str]] = defaultdict(set)
-        for mark in marks.glob("*/*"):  # a form outlasts a restart
+        self._waiting: dict[str, dict[str, float]] = defaultdict(dict)
+        for mark in marks.glob("*/*"):  # a page outlasts a restart
             self._unwanted[mark.parent.name].add(mark.name)
-            self._in_forms[mark.parent.name].add(mark.name)
+            self._waiting[mark.parent.name][mark.name] = time.monotonic()
+        self._pages = LRUCache[str, _Page](_MOST_DIGESTS, lambda page: 1 + len(page.digests))
         self._lock = threading.Lock()
 
-    def delete(self, visitor: str, name: str, in_form: Collection[str] = ()) -> bool:
-        """Whether an input stays only because it is among the digests ``in_form``."""
+    def delete(self, visitor: str, name: str) -> Kept:
         with self._lock:
             path = self._history.path(visitor, name)
             digests = set(indexing.input_digests(path))
@@ -57,24 +74,49 @@ class Eraser:
                 digests.add(digest_of(path))  # it may have been sent to a tab
             self.remove_copies(visitor, [path])
             self._history.delete(visitor, name)
-            for job in self._jobs.mark_deleted(visitor, name):
+            own_jobs = self._jobs.mark_deleted(visitor, name)
+            for job in own_jobs:
                 digests |= self._trim(job)
-            digests = self._with_mask_files(visitor, digests)
-            self._unwanted[visitor] |= digests
-            self._in_forms[visitor] -= digests
-            self._in_forms[visitor] |= digests.intersection(in_form)
-            self._remove_inputs(visitor)
-            self._database.purge()
-            return bool(digests & self._unwanted[visitor] & self._in_forms[visitor])
+            return self._erase(visitor, digests, own_jobs)
 
-    def left_the_form(self, visitor: str, digests: Iterable[str]) -> None:
-        if spared := self._in_forms.get(visitor, set()).intersection(digests):
-            with self._lock:
-                self._in_forms[visitor] -= spared
+    def remove_job(self, visitor: str, job: str) -> Kept:
+        """One that has ended."""
+        with self._lock:
+            folder = self._history.folder(visitor)
+            if any((folder / result.name).is_file() for result in self._jobs.results(job)):
+                raise BadInput("That job has pictures. It goes when you delete them in History.")
+            return self._erase(visitor, self._trim(job), [job])
+
+    def page_has(self, visitor: str, page: str, digests: set[str]) -> None:
+        """All the inputs of an open page. They are spared until it lets them go."""
+        with self._lock:
+            before = self._pages.get(page, _Page(visitor, set())).digests
+            self._pages[page] = _Page(visitor, digests)
+            self._stop_waiting(visitor, digests)
+            if (before - digests) & self._unwanted[visitor]:
                 self._remove_inputs(visitor)
 
+    def page_closed(self, page: str) -> None:
+        with self._lock:
+            if closed := self._pages.pop(page, None):
+                spared = closed.digests & self._unwanted[closed.visitor]
+                self._waiting[closed.visitor] |= dict.fromkeys(spared, time.monotonic())
+
     def forms_emptied(self, visitor: str) -> None:
-        self.left_the_form(visitor, self._in_forms.get(visitor, set()).copy())
+        with self._lock:
+            for name in [name for name, page in self._pages.items() if page.visitor == visitor]:
+                del self._pages[name]
+            self._waiting[visitor].clear()
+            self._remove_inputs(visitor)
+
+    def prune(self, after_seconds: float = _RETURN_SECONDS) -> None:
+        """Removes what was spared for pages that have not come back."""
+        with self._lock:
+            due = time.monotonic() - after_seconds
+            for visitor, waiting in self._waiting.items():
+                if late := {digest for digest, since in waiting.items() if since <= due}:
+                    self._stop_waiting(visitor, late)
+                    self._remove_inputs(visitor)
 
     def job_ended(self, job: str, visitor: str) -> None:
         """An open job needs all of its spec, so its deleted pictures are seen to afterwards."""
@@ -91,6 +133,25 @@ class Eraser:
         with contextlib.suppress(StudioError):
             if self._jobs.has_deleted(job) or self._jobs.find(job) is None:
                 threading.Thread(target=finish, daemon=True).start()
+
+    def _erase(self, visitor: str, digests: set[str], own_jobs: Collection[str]) -> Kept:
+        digests = self._with_mask_files(visitor, digests)
+        self._unwanted[visitor] |= digests
+        self._stop_waiting(visitor, digests)
+        self._remove_inputs(visitor)
+        self._database.purge()
+        return Kept(
+            by_page=bool(digests & self._unwanted[visitor] & self._in_pages(visitor)),
+            by_job=any(self._jobs.use(visitor, digest, besides=own_jobs) for digest in digests),
+        )
+
+    def _in_pages(self, visitor: str) -> set[str]:
+        own = (page.digests for page in self._pages.values() if page.visitor == visitor)
+        return set(self._waiting[visitor]).union(*own)
+
+    def _stop_waiting(self, visitor: str, digests: set[str]) -> None:
+        for digest in digests:
+            self._waiting[visitor].pop(digest, None)
 
     def _trim(self, job: str) -> set[str]:
         """Takes what only its deleted pictures needed out of a job. Returns its inputs' digests."""
@@ -128,7 +189,7 @@ class Eraser:
         }
         if unwanted:  # this reads the settings of every picture that it has not read before
             unwanted -= indexing.all_input_digests(self._history.folder(visitor))
-        for digest in unwanted - self._in_forms[visitor]:
+        for digest in unwanted - self._in_pages(visitor):
             if self._inputs.is_held(visitor, digest):
                 continue
             copies = self._inputs.copies(visitor, digest)

@@ -5,7 +5,7 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -107,10 +107,11 @@ class Jobs:
     def remove(self, job: str) -> None:
         self._database.run("DELETE FROM jobs WHERE id = ?", job)
 
-    def use(self, visitor: str, digest: str) -> bool:
+    def use(self, visitor: str, digest: str, besides: Collection[str] = ()) -> bool:
         """Whether any of a visitor's jobs names this input."""
-        sql = "SELECT 1 FROM jobs WHERE visitor = ? AND instr(spec, ?) LIMIT 1"
-        return bool(self._database.run(sql, visitor, f"/{digest}/"))
+        sql = "SELECT id FROM jobs WHERE visitor = ? AND instr(spec, ?) LIMIT ?"
+        found = self._database.run(sql, visitor, f"/{digest}/", len(besides) + 1)
+        return any(row[0] not in besides for row in found)
 
     def cancel(self, job: str) -> None:
         """Raises StudioError if it cannot be stored, since the job would then come back."""
@@ -175,6 +176,11 @@ class Jobs:
                 rows += connection.execute(latest, (visitor, task, most_ended)).fetchall()
         jobs = map(self._row, rows)
         return sorted(jobs, key=lambda job: (1, -job.ended) if job.ended else (0, job.rank))
+
+    def without_pictures(self, visitor: str, most: int) -> list[JobRow]:
+        """The latest of those that failed or were cancelled."""
+        condition = "visitor = ? AND state IN ('failed', 'cancelled') AND last_name IS NULL"
+        return self._rows(f"WHERE {condition} ORDER BY ended DESC LIMIT ?", visitor, most)
 
     def add_result(self, job: str, result: Result) -> None:
         self._database.run("REPLACE INTO results VALUES (?, ?, ?, ?, ?)", job, *result, time.time())

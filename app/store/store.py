@@ -118,6 +118,7 @@ class Store:
                 try:
                     self.jobs.write_endings()
                     self.jobs.forget_old()
+                    self.eraser.prune()
                     self.inputs.prune(OWNER, visitor_bytes)
                     self.thumbnails.prune()
                 except (StudioError, OSError) as error:

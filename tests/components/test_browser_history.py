@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from app.imaging.metadata import read_record, write_png
 from app.store.inputs import digest_of
 from tests import tiny
-from tests.components.driving import field, generate, press, reload, upload
+from tests.components.driving import field, generate, open_picture, press, reload, upload
 from tests.components.serving import ROOT
 from tests.jobs import wait_until
 
@@ -23,6 +23,11 @@ def test_restore_brings_the_servers_settings_back_and_delete_leaves_nothing(page
     expect(page.locator("#flux-maps img")).to_have_count(1)
     reload(page)
     expect(notice).to_be_in_viewport()
+    press(page, "Pause")
+    press(page, "Generate")
+    page.locator("#queue .waiting [data-action=cancel]").press("Enter")
+    expect(page.locator("#flux-status")).to_contain_text("Cancelled")
+    press(page, "Resume")
     (made,) = generate(page, studio, "flux")
     assert read_record(made)["run"]["block_cache"] == 0.25
     press(page, "Use the server's settings")
@@ -32,13 +37,29 @@ def test_restore_brings_the_servers_settings_back_and_delete_leaves_nothing(page
     page.locator(f'#history [data-action=choose][data-subject="{made.name}"]').click()
     page.once("dialog", lambda question: question.accept())
     press(page, "Delete")
+    expect(page.get_by_text("Another job still uses")).to_be_visible()
+    page.once("dialog", lambda question: question.accept())
+    page.locator("#queue .job", has_text="zebrasecret").filter(has_text="Cancelled").get_by_role(
+        "button", name="Remove"
+    ).press("Enter")
     expect(page.get_by_text("A tab still has one of its pictures")).to_be_visible()
     expect(page.locator("#queue")).not_to_contain_text("zebrasecret")
     stored = studio.data / ".store/inputs/owner" / digest_of(photo)
     assert (made.exists(), stored.exists()) == (False, True)
+    press(page, "SDXL inpainting", "tab")
+    open_picture(page, photo)
+    page.locator(".canvas .surface").click()  # a stroke, so that Undo keeps the photo
+    tiny.picture(seed=78).save(other := tmp_path / "other.png")
+    open_picture(page, other)
     press(page, "Flux ControlNet", "tab")
     expect(field(page, "Prompt")).to_have_value("zebrasecret")
-    tiny.picture(seed=78).save(other := tmp_path / "other.png")
     upload(page, "flux-image", other)
+    press(page, "SDXL inpainting", "tab")
+    press(page, "Undo")
+    expect(page.locator(".canvas .photo img")).to_have_attribute("alt", photo.name)
+    expect(page.locator(".canvas")).to_have_attribute("data-settled", "true")
+    assert stored.exists()
+    press(page, "Undo")  # the stroke, so that nothing is put aside
+    open_picture(page, other)
     wait_until(lambda: not stored.exists())
     assert not any(b"zebrasecret" in f.read_bytes() for f in studio.data.glob(".store/store.db*"))

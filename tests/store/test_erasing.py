@@ -10,11 +10,13 @@ from starlette.requests import Request
 
 from app.batches import Batch
 from app.engine.job import Job
+from app.errors import BadInput
 from app.events import Cancelled, Done
 from app.imaging import painting
 from app.imaging.metadata import write_draft
 from app.pipelines import records
 from app.store import OWNER, Store
+from app.store.erasing import Kept
 from app.store.inputs import digest_of
 from components.access import Access, Caller
 from components.account import Account
@@ -112,19 +114,55 @@ def test_an_open_job_keeps_what_it_needs_until_it_ends(engine, photos):
     wait_until(lambda: not traces(engine, "zebrasecret", photos[0]))
 
 
-def test_what_a_waiting_job_a_form_or_another_visitor_has_stays(engine, photos):
+def test_what_a_waiting_job_a_page_or_another_visitor_has_stays(engine, photos):
     made(engine, jobs.inpaint(image=photos[1]), "visitor")
     waiting = engine.submit(jobs.inpaint(image=photos[0]))
-    eraser, in_form = engine.store.eraser, [digest_of(photos[1])]
-    assert not eraser.delete(OWNER, *made(engine, jobs.inpaint(image=photos[0])), in_form)
-    assert eraser.delete(OWNER, *made(engine, jobs.inpaint(image=photos[1])), in_form)
+    eraser, inputs, digest = engine.store.eraser, engine.store.inputs, digest_of(photos[1])
+    for visitor, page in ((OWNER, "first"), (OWNER, "second"), ("visitor", "third")):
+        eraser.page_has(visitor, page, {digest})
+    kept = eraser.delete(OWNER, *made(engine, jobs.inpaint(image=photos[0])))
+    assert kept == Kept(by_page=False, by_job=True)
+    assert eraser.delete(OWNER, *made(engine, jobs.inpaint(image=photos[1]))).by_page
     assert all(file.exists() for _, file in waiting.batch.files())
-    assert engine.store.inputs.find(OWNER, *in_form)
-    eraser.left_the_form(OWNER, in_form)
-    assert [bool(engine.store.inputs.find(v, *in_form)) for v in (OWNER, "visitor")] == [
-        False,
-        True,
-    ]
+    eraser.page_has(OWNER, "first", set())
+    assert inputs.find(OWNER, digest)
+    eraser.page_has(OWNER, "second", set())
+    assert not inputs.find(OWNER, digest)
+    assert inputs.find("visitor", digest)
+
+
+def test_a_closed_page_spares_nothing_new_and_the_rest_only_for_a_reload(engine, photos):
+    eraser, digests = engine.store.eraser, {digest_of(photo) for photo in photos}
+    [first], [second] = (made(engine, jobs.inpaint(image=photo)) for photo in photos)
+    eraser.page_has(OWNER, "page", digests)
+    eraser.delete(OWNER, first)
+    eraser.page_closed("page")
+    assert eraser.delete(OWNER, second) == Kept(by_page=False, by_job=False)
+    eraser.prune()
+    assert traces(engine, *photos) == [photos[0].name]
+    eraser.page_has(OWNER, "reloaded", digests)
+    eraser.prune(after_seconds=0)
+    assert traces(engine, *photos) == [photos[0].name]
+    eraser.page_closed("reloaded")
+    eraser.prune(after_seconds=0)
+    assert traces(engine, *photos) == []
+
+
+def test_a_cancelled_try_keeps_the_photo_until_its_visitor_removes_it(engine, photos):
+    request = jobs.inpaint(image=photos[0], prompts=("zebrasecret",))
+    tried = engine.submit(request)
+    with pytest.raises(BadInput, match="Cancel it first"):
+        engine.remove(tried.id, OWNER)
+    engine.cancel(tried)
+    [name] = made(engine, request)
+    with pytest.raises(BadInput, match="has pictures"):
+        engine.remove(engine.summaries(OWNER, 1)[0].row.id, OWNER)
+    assert [row.id for row in engine.store.jobs.without_pictures(OWNER, 9)] == [tried.id]
+    assert engine.store.eraser.delete(OWNER, name).by_job
+    with pytest.raises(BadInput, match="no job with that id"):
+        engine.remove(tried.id, "visitor")
+    assert engine.remove(tried.id, OWNER) == Kept(by_page=False, by_job=False)
+    assert traces(engine, "zebrasecret", photos[0], "photozero") == []
 
 
 def test_a_mask_file_that_was_painted_over_goes_too(engine, photos, tmp_path):
@@ -144,7 +182,8 @@ def test_a_mask_file_that_was_painted_over_goes_too(engine, photos, tmp_path):
 
 def test_what_a_form_spared_goes_at_a_logout_after_a_restart(engine, photos, tmp_path):
     [name], digest = made(engine, jobs.inpaint(image=photos[0])), digest_of(photos[0])
-    assert engine.store.eraser.delete(OWNER, name, [digest])
+    engine.store.eraser.page_has(OWNER, "page", {digest})
+    assert engine.store.eraser.delete(OWNER, name).by_page
     engine.close()
     with contextlib.closing(Store.open(tmp_path / "data")) as store:
         account = Account(Access(False, ("team", "password"), None, False, b""), store)
