@@ -6,7 +6,7 @@ from typing import Any
 
 import gradio as gr
 
-from app.store.erasing import Eraser, Kept
+from app.store.erasing import Eraser
 from components.studio import PRIVATE, Studio, explained, visitor_of
 from components.task_tab import TaskTab
 from components.widgets import hidden, in_browser, script
@@ -22,14 +22,6 @@ _LIST = f"""async (listed, canvas, ...boxes) => {{
     const digests = (...texts) => [...new Set(texts.join().match(/{_DIGEST}/g))].sort();
     return JSON.stringify({{ canvas: digests(canvas, forUndo, forRedo), boxes: digests(boxes) }});
 }}"""
-_KEPT_BY_PAGE = (
-    "A tab still has one of its pictures, which goes when you take it out. If Undo can bring it "
-    "back, it goes after you close that page."
-)
-_KEPT_BY_JOB = (
-    "Another job still uses one of its input pictures. To remove that too, delete that job's "
-    "pictures, or press Remove beside it in the queue."
-)
 
 
 def follow(studio: Studio, blocks: Any, tabs: Collection[TaskTab]) -> Any:
@@ -61,10 +53,3 @@ def follow(studio: Studio, blocks: Any, tabs: Collection[TaskTab]) -> Any:
 def report(eraser: Eraser, value: Any, request: gr.Request) -> None:
     digests = set(re.findall(_DIGEST, str(value)))
     eraser.page_has(visitor_of(request), request.session_hash, digests)
-
-
-def say_what_stays(done: str, kept: Kept) -> None:
-    if kept.by_job:
-        gr.Info(f"{done} {_KEPT_BY_JOB}")
-    elif kept.by_page:
-        gr.Info(f"{done} {_KEPT_BY_PAGE}")

@@ -14,7 +14,7 @@ from app.errors import BadInput
 from app.imaging.metadata import read_record, read_settings
 from app.imaging.parameters import parameters_text
 from app.store.history import Key, Listed, Page, Query
-from components import form_inputs, live
+from components import form_inputs, kept_notice, live
 from components.actions import action_list, action_of, button
 from components.live import Live, Part, Poll
 from components.picture_routes import address
@@ -118,7 +118,7 @@ class HistoryTab:
         elif action in ("star", "unstar"):
             history.star(visitor, name, action == "star")
         elif action == "delete":
-            form_inputs.say_what_stays("Deleted.", self._eraser.delete(visitor, name))
+            kept_notice.say_what_stays("Deleted.", self._eraser.delete(visitor, name))
 
     def _shown(self, data: dict[Any, Any], visitor: str) -> Any:
         history, place, values = self._history, data[self._place], named(self.filters, data)

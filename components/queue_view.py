@@ -15,7 +15,7 @@ from app.batches import Batch
 from app.engine.summaries import Summary
 from app.errors import StudioError
 from app.events import Notice, Progress
-from components import form_inputs, job_html, live
+from components import job_html, kept_notice, live
 from components.actions import action_list, action_of
 from components.live import Live, Part, Poll
 from components.results import Results, Shown
@@ -121,7 +121,7 @@ class QueueView:
             page.refusals.pop(row.task, None)
             page.asked.pop(row.task, None)
         elif action == "remove":
-            form_inputs.say_what_stays("Removed.", engine.remove(row.id, visitor))
+            kept_notice.say_what_stays("Removed.", engine.remove(row.id, visitor))
         elif (job := engine.find(row.id)) is None:
             raise error("That job has ended already.")
         elif action == "cancel":
