@@ -18,6 +18,7 @@ from app.errors import StudioError
 from app.settings import ASSETS
 from app.store import Store
 from components.access import LOGOUT_COOKIE, Access, Caller
+from components.bodies import read_body
 
 # assets/head-access.html reads these two headers, and asks this route.
 ENDED_HEADER = "x-shard-ended"
@@ -139,10 +140,8 @@ class Account:
 
 
 async def _posted_key(request: Request) -> str:
-    length = request.headers.get("content-length", "")
-    if not length.isdecimal() or int(length) > _MOST_FORM_BYTES:
-        return ""
-    return QueryParams(await request.body()).get("key", "")
+    form = await read_body(request, _MOST_FORM_BYTES)
+    return QueryParams(form or b"").get("key", "")
 
 
 def _last_logout(request: Request) -> str:

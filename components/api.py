@@ -170,7 +170,7 @@ def _plan(studio: Studio, query: _PlanQuery, owner: bool) -> dict[str, Any]:
             f"The {query.pipeline} pipeline takes no ControlNet. Leave controlnet out, or plan "
             f"for {FluxRequest.kind}."
         )
-    subject = engine.subject(query.pipeline, values, owner, typical=True)
+    subject = engine.subject(query.pipeline, values, owner)
     host = _assumed_gpus(query)
     planner = engine.planner(subject, Hardware() if host else engine.hardware, host)
     return plans.as_json(planner, plans.outcome(planner))

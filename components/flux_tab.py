@@ -163,7 +163,8 @@ class FluxTab(TaskTab):
         return fields if "init_image" in fields else fields | {"strength": None}
 
     def _sizing_keys(self) -> list[str]:
-        own = [c.key(name) for c in self._controls for name in ("controlnet", "scale")]
+        names = "controlnet", "scale", "preprocess"  # a depth map needs a model of its own
+        own = [control.key(name) for control in self._controls for name in names]
         return [*super()._sizing_keys(), *own, "second", "strength"]
 
     def _advice(self, values: Form, request: gr.Request) -> Updates:

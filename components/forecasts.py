@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import gradio as gr
 
-from app.engine import job_settings
-from app.engine.downloads import Download, download_for, uses_depth
+from app.engine.downloads import Download, download_for
 from app.engine.resolve import Resolved
 from app.errors import DoesNotFit, StudioError, without_secrets
 from app.planning import Plan
@@ -79,12 +78,9 @@ class Forecasts:
             return question, download_notice.html_of(forecast.download)
 
         restored = tab.form[restored_settings.KEY]
-        # A kind of control map changes no plan, but may need a model of its own.
-        maps = {key: widget for key, widget in tab.form.items() if key.endswith("_preprocess")}
-        watched = tab.sizing | maps
-        inputs = watched | {"task": self.task, restored_settings.KEY: restored}
+        inputs = tab.sizing | {"task": self.task, restored_settings.KEY: restored}
         changes = [self.task.change, self._conditions.change, restored.change]
-        changes += [w.blur if key == "prompt" else w.change for key, w in watched.items()]
+        changes += [w.blur if key == "prompt" else w.change for key, w in tab.sizing.items()]
         outputs = [self.question, tab.download]
         live.refresh_after(on(changes, update, inputs, outputs, trigger_mode="always_last"))
         frame.select(lambda: tab.kind, None, self.task, **PRIVATE)
@@ -93,15 +89,10 @@ class Forecasts:
         self, question: Question, rendering: Rendering, request: gr.Request
     ) -> tuple[Plan | str, Download | None]:
         engine, owner = self._studio.engine, is_owner(request)
-        subject = subject_of(self._studio, question, owner)
+        subject = engine.subject(question.task, question.fields, owner, rendering.depth_model)
         hardware = engine.hardware_for(rendering, subject)
         offered = [choice.name for choice in engine.choices(question.task, owner)]
-        depth_model = None
-        if uses_depth(subject):
-            depth_model = job_settings.depth_model(
-                rendering.depth_model, engine.settings.depth_model, engine.public_name, owner
-            )
-        download = download_for(subject, engine.planner(subject, hardware), offered, depth_model)
+        download = download_for(subject, engine.planner(subject, hardware), offered)
         try:
             plan = engine.fleet.forecast(subject.selection, subject.stack, subject.work, hardware)
         except DoesNotFit as cause:
@@ -110,4 +101,4 @@ class Forecasts:
 
 
 def subject_of(studio: Studio, question: Question, owner: bool) -> Resolved:
-    return studio.engine.subject(question.task, question.fields, owner, typical=True)
+    return studio.engine.subject(question.task, question.fields, owner)

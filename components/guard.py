@@ -20,6 +20,7 @@ from app.units import MIB
 from components import api_calls, live, picture_routes, proxies
 from components.access import COOKIE, OWNER_HEADER, Access, Caller
 from components.account import ENDED_HEADER, Account, wrong_key_text
+from components.bodies import read_body
 from components.files import Files
 from components.uploads import Uploads
 
@@ -196,11 +197,8 @@ class Guard:
 
 
 async def _body(request: Request) -> bytes:
-    body = b""
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > _MAX_JSON_BYTES:
-            raise _Refused(413, "The request is too large. Send files as uploads.")
+    if (body := await read_body(request, _MAX_JSON_BYTES)) is None:
+        raise _Refused(413, "The request is too large. Send files as uploads.")
     return body
 
 

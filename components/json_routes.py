@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from components.bodies import read_body
 from components.picture_routes import is_logged_out
 
 _MOST_BYTES = 2**14
@@ -23,11 +24,10 @@ def json_route(
     async def endpoint(request: Request) -> Response:
         if await is_logged_out(request):
             return Response("You are logged out. Reload the page, and log in.", 401)
-        length = request.headers.get("content-length", "")
-        if not length.isdecimal() or int(length) > _MOST_BYTES:
+        if (text := await read_body(request, _MOST_BYTES)) is None:
             return Response("The request is too large.", 413)
         try:
-            body = body_type.model_validate_json(await request.body())
+            body = body_type.model_validate_json(text)
         except pydantic.ValidationError:
             return Response("The request cannot be read. Reload the page.", 400)
         return await answer(request, body)

@@ -5,7 +5,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 from app import catalog
-from app.checkpoints import Stack, depth
+from app.checkpoints import Stack
 from app.checkpoints.download import free_disk_bytes
 from app.commands import model_variant
 from app.commands.shared import (
@@ -30,8 +30,6 @@ def run(options: Namespace, settings: Settings) -> int:
     if (host := assumed_gpus(options)) is None:
         settings, host = find_gpus(settings)
     subject = plans.subject(Resolver(settings), options.task, values, typical=True)
-    depth_model = settings.depth_model if downloads.uses_depth(subject) else None
-    depth_bytes = depth.missing_bytes(depth_model) if depth_model else 0
     for notice in subject.notices:
         say_note(notice)
     if subject.selection.base and not subject.stack.networks[subject.stack.denoiser].single_file:
@@ -41,20 +39,18 @@ def run(options: Namespace, settings: Settings) -> int:
         settings = replace(settings, hardware=replace(settings.hardware, prefer="throughput"))
     work = replace(subject.work, pictures=pictures)
     planner, outcome = _planned(subject.stack, work, host, settings)
-    size_bytes = plans.download_size(planner) + depth_bytes
     if options.json:
-        answer = plans.as_json(planner, outcome) | {"download_bytes": size_bytes}
-        print(json.dumps(answer, indent=2))
+        print(json.dumps(plans.as_json(planner, outcome), indent=2))
         return 0
     if isinstance(outcome, str):
         print(f"Does not fit. {outcome}")
     else:
         print(report.as_text(outcome, host, Comparison(planner).as_text(outcome)))
-    download = downloads.download_for(subject, planner, catalog.CATALOG, depth_model)
+    download = downloads.download_for(subject, planner, catalog.CATALOG)
     if download and download.is_blocked:
         other = download.instead and f" --model {download.instead.name} needs no token."
         say_note(download.text + (other or ""))
-    print(download_text(size_bytes, free_disk_bytes()))
+    print(download_text(plans.download_size(planner), free_disk_bytes()))
     return 0
 
 

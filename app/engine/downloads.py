@@ -1,12 +1,13 @@
 """What a request would first have to download, and what stands in the way."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import huggingface_hub
 
 from app import catalog, pipelines
-from app.checkpoints import depth, hub
+from app.checkpoints import hub
 from app.checkpoints.download import free_disk_bytes, missing_bytes, missing_helpers
 from app.engine.resolve import Resolved
 from app.planning import Planner
@@ -23,23 +24,10 @@ class Download:
     instead: catalog.Entry | None  # a model that needs no token, in place of one that does
 
 
-def uses_depth(subject: Resolved) -> bool:
-    controls = getattr(subject.request, "controls", ())
-    return any(control.is_on and control.preprocess == "depth" for control in controls)
-
-
-def download_for(
-    subject: Resolved, planner: Planner, offered: Collection[str], depth_model: str | None = None
-) -> Download | None:
-    """``offered`` has the names of the models that this user may choose.
-
-    ``depth_model`` is for a subject that uses one. Raises ModelError if there is no such model.
-    """
-    sizes = missing_bytes(planner.stack, planner.parameters)
-    if lora_bytes := planner.work.lora_download_bytes:
-        sizes["a LoRA"] = lora_bytes
-    if depth_model and (depth_bytes := depth.missing_bytes(depth_model)):
-        sizes[depth_model] = depth_bytes
+def download_for(subject: Resolved, planner: Planner, offered: Collection[str]) -> Download | None:
+    """``offered`` has the names of the models that this user may choose."""
+    of_the_stack = missing_bytes(planner.stack, planner.parameters)
+    sizes = of_the_stack + Counter(planner.work.download_bytes)
     entries = {name: catalog.find(name) for name in sizes}
     missing = [
         f"{entry.title if entry else name} ({transfer_text(sizes[name])})"
@@ -72,7 +60,7 @@ def download_for(
         sentences.append("The first job that fits downloads it.")
     elif bases:
         sentences.append(_OWN_BASE)
-    elif sizes.keys() - {depth_model}:
+    elif of_the_stack or subject.loras.on_the_hub:
         sentences.append(_OWN_FILES)
     is_gated = catalog.find(subject.selection.model) in gated
     return Download(

@@ -223,9 +223,13 @@ class Engine:
         """The pipeline for these fields of a request, and its values for those left open."""
         return plans.recommended(self.resolver, task, values, owner)
 
-    def subject(self, task: str, values: Values, owner: bool, *, typical: bool = False) -> Resolved:
+    def subject(
+        self, task: str, values: Values, owner: bool, depth_model: str | None = None
+    ) -> Resolved:
         """What to plan for, from the fields of a request that may lack its pictures."""
-        return plans.subject(self.resolver, task, values, owner, typical=typical)
+        return plans.subject(
+            self.resolver, task, values, owner, typical=True, depth_model=depth_model
+        )
 
     def planner(self, subject: Resolved, hardware: Hardware, host: Host | None = None) -> Planner:
         """For this machine, unless another ``host`` is given."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from app.batches import Batch
 from app.batches.slots import pictures_of, role_of, with_slots
 from app.checkpoints import hub_loras
-from app.engine import downloads, job_settings, plans, workloads
+from app.engine import job_settings, plans, workloads
 from app.engine.control_maps import ControlMaps
 from app.engine.fleet import Fleet
 from app.engine.job import Needs
@@ -75,14 +75,9 @@ class Intake:
         self, spec: Spec, needs: Needs, hardware: Hardware, owner: bool
     ) -> tuple[Spec, list[str]]:
         """With the server's settings for those that it leaves open, and notices."""
-        asked, resolver, depth_model = spec.batch.rendering, self._resolver, None
+        asked, depth_model = spec.batch.rendering, None
         if needs.uses_depth:
-            depth_model = job_settings.depth_model(
-                asked.depth_model,
-                resolver.settings.depth_model,
-                resolver.library.public_name,
-                owner,
-            )
+            depth_model = self._resolver.depth_model(asked.depth_model, owner)
         asked = replace(asked, depth_model=depth_model)
         rendering, notices = job_settings.completed(asked, hardware, needs.stack, self._fleet.host)
         return replace(spec, batch=replace(spec.batch, rendering=rendering)), notices
@@ -133,7 +128,7 @@ class Intake:
             sample = self._sample(spec, variant, loras)
             works.append(_widened(sample) if batch.variants > 1 else sample.work)
             notices += sample.notices
-            uses_depth |= downloads.uses_depth(sample)
+            uses_depth |= sample.uses_depth
             selections.add(sample.selection)
         if len({selection.controlnets for selection in selections} - {()}) > 1:
             raise BadInput(

@@ -21,7 +21,13 @@ _SQUARE = 16, 16
 
 
 def subject(
-    resolver: Resolver, task: str, values: Values, owner: bool = True, *, typical: bool = False
+    resolver: Resolver,
+    task: str,
+    values: Values,
+    owner: bool = True,
+    *,
+    typical: bool = False,
+    depth_model: str | None = None,
 ) -> Resolved:
     """A request resolved as a job's would be, with stand-ins for the pictures that it lacks.
 
@@ -35,7 +41,7 @@ def subject(
     if typical:
         values = chosen.pipeline.typical(values, stand_in)
     request = request_type(**request_type.with_examples(values, stand_in))
-    return resolver.resolve(request, owner, no_map)
+    return resolver.resolve(request, owner, no_map, depth_model)
 
 
 def recommended(resolver: Resolver, task: str, values: Values, owner: bool) -> Chosen:
@@ -72,7 +78,8 @@ def outcome(planner: Planner) -> Plan | str:
 
 
 def download_size(planner: Planner) -> int:
-    return download_bytes(planner.stack, planner.parameters) + planner.work.lora_download_bytes
+    of_the_stack = download_bytes(planner.stack, planner.parameters)
+    return of_the_stack + sum(planner.work.download_bytes.values())
 
 
 def as_json(planner: Planner, plan: Plan | str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from app import catalog, emphasis, pipelines
 from app.batches import Batch
-from app.checkpoints import Selection, Stack, describe, hub_loras
+from app.checkpoints import Selection, Stack, describe, hub_loras, small_models
 from app.checkpoints.assumptions import Assumption
 from app.checkpoints.discovery import found_parts
 from app.checkpoints.library import Choice, Library
@@ -18,6 +18,7 @@ from app.checkpoints.loras.sizes import LoraSizes
 from app.checkpoints.resolve import PARTS, assumption_of
 from app.checkpoints.scanning import SUFFIXES
 from app.checkpoints.sources import local_path
+from app.engine import job_settings
 from app.engine.layouts import Layouts
 from app.engine.loras import RequestLoras, check_lora_count, loras_of, sizes_of_copies
 from app.errors import BadInput
@@ -52,6 +53,11 @@ class Resolved(Chosen):
     work: Workload
     loras: RequestLoras
     notices: tuple[str, ...]
+
+    @property
+    def uses_depth(self) -> bool:
+        controls = getattr(self.request, "controls", ())
+        return any(control.is_on and control.preprocess == "depth" for control in controls)
 
 
 class Resolver:
@@ -149,8 +155,14 @@ class Resolver:
         )
         return assumption_of(selection)
 
-    def resolve(self, request: Request, owner: bool, make_map: MakeMap) -> Resolved:
-        """All steps at once, in this process."""
+    def depth_model(self, asked: str | None, owner: bool) -> str:
+        servers = self.settings.depth_model
+        return job_settings.depth_model(asked, servers, self.library.public_name, owner)
+
+    def resolve(
+        self, request: Request, owner: bool, make_map: MakeMap, depth_model: str | None = None
+    ) -> Resolved:
+        """All steps at once, in this process. ``depth_model`` is in place of the server's."""
 
         def prepare(pipeline: Pipeline[Any, Any], completed: Request, stack: Stack) -> Prepared:
             return pipeline.prepare(completed, stack, make_map)
@@ -158,8 +170,11 @@ class Resolver:
         chosen = self.seeded(self.choose(request, owner))
         resolved = self.complete(chosen, self.loras(chosen, owner), prepare)
         self.check_size(resolved.inputs.size, resolved.stack)
-        to_fetch = sum(map(hub_loras.missing_bytes, resolved.loras.on_the_hub))
-        return replace(resolved, work=replace(resolved.work, lora_download_bytes=to_fetch))
+        to_fetch = {"a LoRA": sum(map(hub_loras.missing_bytes, resolved.loras.on_the_hub))}
+        if resolved.uses_depth:
+            model = self.depth_model(depth_model, owner)
+            to_fetch[model] = small_models.missing_depth_bytes(model)
+        return replace(resolved, work=replace(resolved.work, download_bytes=to_fetch))
 
     def seeded(self, chosen: Chosen) -> Chosen:
         request = chosen.request

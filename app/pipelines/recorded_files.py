@@ -9,6 +9,7 @@ from app.checkpoints.sources import local_path
 from app.checkpoints.versions import fingerprint_of
 from app.errors import StudioError
 from app.imaging.metadata import Record
+from app.pipelines.records import table
 from app.requests import Request
 
 _DIGITS = 16
@@ -29,8 +30,7 @@ def replaced(
     record: Record, request: Request, locate: Callable[[str, str], str]
 ) -> dict[str, str | None]:
     """The names that now mean another file, each with its kind. ``locate`` takes both."""
-    run = record.get("run")
-    files = run.get("files") if isinstance(run, dict) else None
+    files = table(record, "run").get("files")
     recorded = [file for file in files if isinstance(file, dict)] if isinstance(files, list) else []
     found = {}
     for name, kind in _models_in(request):

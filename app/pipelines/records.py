@@ -66,15 +66,15 @@ def request_of(record: Record) -> Request:
 
 
 def rendering_of(record: Record) -> Rendering:
-    run = _table(record, "run")
-    dtypes = _table(run, "dtypes")
+    run = table(record, "run")
+    dtypes = table(run, "dtypes")
     denoiser = dtypes.get("transformer") or dtypes.get("unet")
     return Rendering.of(run | {"dtype": denoiser, "depth_model": _name(run.get("depth_model"))})
 
 
 def found_parts(record: Record) -> dict[str, str]:
     """By component, the names of the files that completed its single-file model."""
-    parts = {part: _name(name) for part, name in _table(_table(record, "run"), "parts").items()}
+    parts = {part: _name(name) for part, name in table(table(record, "run"), "parts").items()}
     return {part: name for part, name in parts.items() if part in PARTS and isinstance(name, str)}
 
 
@@ -86,7 +86,7 @@ def parts_on_offer(parts: Mapping[str, str], library: Library, owner: bool) -> d
     }
 
 
-def _table(record: Record, key: str) -> Record:
+def table(record: Record, key: str) -> Record:
     return value if isinstance(value := record.get(key), dict) else {}
 
 
@@ -98,8 +98,7 @@ def _name(model: Any) -> Any:
 
 def input_digests(record: Record, request: Request) -> dict[str, str | None]:
     """By slot, the pictures that its request had. An older PNG has no digests."""
-    digests = record.get("inputs")
-    digests = digests if isinstance(digests, dict) else {}
+    digests = table(record, "inputs")
     # A mask is optional beside outpainting, so only its digest tells of it.
     optional = (name for name, o in request.options().items() if o.is_picture and not o.is_list)
     slots = [*pictures_of(request), *(name for name in optional if name in digests)]

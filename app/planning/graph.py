@@ -161,4 +161,4 @@ class Workload:
     encodes: int = 0  # pictures of the full size that the VAE encodes, beside controls and those
     passes: int = 1  # calls of the denoiser in a step
     prompt_parts: int = 1  # the most times over that SDXL's text encoders may be filled
-    lora_download_bytes: int = 0
+    download_bytes: dict[str, int] = field(default_factory=dict)  # by name, beside the stack's

@@ -19,7 +19,6 @@ class DepthMaps(Service):
             self._reference,
             transformers.DepthAnythingForDepthEstimation,
             transformers.DPTImageProcessorPil,
-            "Depth Anything",
             "depth",
             channel,
         )

@@ -27,7 +27,6 @@ class Segmenter(Service):
             self._reference,
             transformers.SamModel,
             transformers.SamImageProcessorPil,  # the other one needs torchvision
-            "Segment Anything",
             "select",
             channel,
         )

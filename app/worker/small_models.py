@@ -5,39 +5,26 @@ from typing import Any
 import torch
 import transformers
 
-from app import catalog
 from app.checkpoints import Part
 from app.checkpoints.download import download
 from app.checkpoints.headers import read_shapes
-from app.checkpoints.sources import incomplete, open_source
-from app.errors import ModelError
+from app.checkpoints.small_models import FILES, PROCESSOR, TITLES, WEIGHTS, checked_source
+from app.checkpoints.sources import incomplete
 from app.events import Progress
 from app.worker.service import Channel
 
-_CONFIG, _PROCESSOR, _WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
-
 
 def load(
-    reference: str, model_class: Any, processor_class: Any, title: str, kind: str, channel: Channel
+    reference: str, model_class: Any, processor_class: Any, kind: str, channel: Channel
 ) -> tuple[Any, Any]:
-    """The model and its image processor. ``kind`` is the catalog's, and names the setting."""
-    entry = catalog.find(reference)
-    source = open_source(entry.repo if entry else reference)
-    files = _CONFIG, _PROCESSOR, _WEIGHTS
-    if (
-        not source.sizes.keys() >= set(files)
-        or source.read_json(_CONFIG).get("model_type") != model_class.config_class.model_type
-    ):
-        raise ModelError(
-            f"{source.name} is not a {title} model in transformers format, with safetensors "
-            f"weights. Try --{kind}-model {catalog.default(kind).name}."
-        )
-    download([Part("", source=source, files=files)], channel.meter("Downloading"))
-    channel.send(Progress(f"Loading {title}"))
-    weights = source.path(_WEIGHTS)
+    """The model and its image processor. ``kind`` is the catalog's."""
+    source = checked_source(reference, kind)
+    download([Part("", source=source, files=FILES)], channel.meter("Downloading"))
+    channel.send(Progress(f"Loading {TITLES[kind]}"))
+    weights = source.path(WEIGHTS)
     read_shapes(weights, source.name)
     transformers.logging.disable_progress_bar()
-    processor = processor_class.from_dict(source.read_json(_PROCESSOR))
+    processor = processor_class.from_dict(source.read_json(PROCESSOR))
     model, found = model_class.from_pretrained(
         weights.parent,
         use_safetensors=True,

@@ -21,7 +21,7 @@ from components.placement_map import holdings, map_html
 
 def planned(engines, cards, task="flux", link=None, **hardware):
     engine = engines(host=named_host(cards, link), **hardware)
-    subject = engine.subject(task, {}, owner=True, typical=True)
+    subject = engine.subject(task, {}, owner=True)
     return engine, subject, engine.planner(subject, engine.hardware)
 
 

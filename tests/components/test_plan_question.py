@@ -19,7 +19,7 @@ def planned(task, fields, owner=False):
     resolver = Resolver(Settings(demo=True, public=True))
     engine = SimpleNamespace(
         recommended=functools.partial(plans.recommended, resolver),
-        subject=functools.partial(plans.subject, resolver),
+        subject=functools.partial(plans.subject, resolver, typical=True),
     )
     studio, question = SimpleNamespace(engine=engine), Question(task, fields)
     return plan_question.subject(studio, question, {}, owner=owner, own_cards=False)

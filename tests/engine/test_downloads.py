@@ -9,7 +9,7 @@ from app import catalog
 from app.checkpoints import Selection, describe, download, resolve, single_files
 from app.engine import downloads, plans, profiles
 from app.engine.resolve import Resolver
-from app.errors import StudioError
+from app.errors import ModelError, StudioError
 from app.families import family_of
 from app.planning import named_host
 from app.settings import Hardware, Settings
@@ -123,6 +123,20 @@ def test_a_plan_counts_its_depth_model(cli, models):
     for wrong in ("/no/such/model", models / "vae", "flux-dev"):
         assert cli(*plan, "depth", "--depth-model", wrong)[0] == 2
     assert cli(*plan, "canny", "--depth-model", "/no/such/model")[0] == 0
+
+
+@pytest.mark.usefixtures("offline")
+def test_so_do_the_api_and_the_page_and_a_restored_picture_may_name_another(engines):
+    engine, values = engines(), {"model": "flux", "controls": [{"controlnet": "plain"}]}
+
+    def download_bytes(preprocess, **options):
+        values["controls"][0]["preprocess"] = preprocess
+        planner = engine.planner(engine.subject("flux", values, True, **options), engine.hardware)
+        return plans.as_json(planner, plans.outcome(planner))["download_bytes"]
+
+    assert (download_bytes("depth"), download_bytes("canny")) == (99_000_000, 0)
+    with pytest.raises(ModelError, match="'model' was not found"):
+        download_bytes("depth", depth_model="/no/such/model")
 
 
 @pytest.mark.usefixtures("offline")
