@@ -1,5 +1,6 @@
 """What a safetensors or GGUF file holds, without its weights, and whether it is whole."""
 
+import functools
 import json
 import math
 import re
@@ -105,6 +106,7 @@ def _gguf_entries(path: Path, owner: str) -> dict[str, Entry]:
     }
 
 
+@functools.lru_cache(maxsize=1024)
 def _size_bytes(dtype: str, shape: tuple[int, ...]) -> int:
     bits = re.search(r"\d+", dtype)  # BF16, F8_E4M3; only BOOL has no number
     return math.prod(shape) * (int(bits[0]) if bits else 8) // 8

@@ -24,6 +24,10 @@ def fused_result(operation: Any, args: Any) -> torch.Tensor:
     return args[0].new_empty(*args[0].shape[:-1], width)
 
 
+def has_flops(operation: Any) -> bool:
+    return operation in (ATTENTION, LINEAR) or operation.overloadpacket in flop_registry
+
+
 def flops_of(operation: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
     if operation is ATTENTION:
         return 4 * args[0].numel() * args[1].shape[-2]

@@ -35,6 +35,7 @@ class Spot:
     published: torch.dtype | None = None  # in which random weights stream, as a file's would
 
 
+Layers = dict[str, Any]  # a network's modules by path, which is quicker than get_submodule
 Shard = Callable[[str, Any], Sequence[Any]]  # of a tensor or a Packed, to its like
 
 
@@ -73,6 +74,7 @@ def fill(
     names: dict[nn.Parameter, list[str]] = {}
     for key, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(key)
+    layers = dict(model.named_modules(remove_duplicate=False))
     kept_wide = getattr(model, "_keep_in_fp32_modules", None) or ()
     for empty, keys in names.items():
         key, spot = keys[0], spot_of(keys[0])
@@ -82,34 +84,35 @@ def fill(
         values = source[key] if source else empty
         if source and part.packing and stays_packed(key, empty.shape):
             packed = as_packed(values)
-            _fill_packed(model, key, shard(key, packed) if shard else [packed], spot, dtype)
+            _fill_packed(layers, key, shard(key, packed) if shard else [packed], spot, dtype)
         else:
             if isinstance(values, Packed):
                 values = values.unpacked(torch.float32 if dtype == torch.float32 else spot.dtype)
-            _fill_plain(model, keys, shard(key, values) if shard else [values], spot, dtype)
+            _fill_plain(layers, keys, shard(key, values) if shard else [values], spot, dtype)
         yield
     for key, buffer in model.named_buffers():
         spot = spot_of(key)
         if source and key in layout:  # left as built, they would give a wrong picture
             buffer = as_packed(source[key]).unpacked(spot.dtype).clone()
         path, _, attribute = key.rpartition(".")
-        model.get_submodule(path)._buffers[attribute] = buffer.to(spot.device)
+        layers[path]._buffers[attribute] = buffer.to(spot.device)
 
 
 def _fill_packed(
-    model: nn.Module, key: str, slices: Sequence[Packed], spot: Spot, dtype: torch.dtype
+    layers: Layers, key: str, slices: Sequence[Packed], spot: Spot, dtype: torch.dtype
 ) -> None:
     path = key.removesuffix(".weight")
-    layer: Any = model.get_submodule(path)
-    model.set_submodule(path, PackedLinear(layer, slices[0].form, dtype))
+    parent, _, attribute = path.rpartition(".")
+    layers[path] = PackedLinear(layers[path], slices[0].form, dtype)
+    setattr(layers[parent], attribute, layers[path])
     for name, first in slices[0].tensors.items():
         is_cut = first.dim() > 1 and (name == "data" or slices[0].form == NF4)
         own = [part.tensors[name] for part in slices] if is_cut else [first]
-        _fill_plain(model, [f"{path}.{name}"], own, spot, first.dtype)
+        _fill_plain(layers, [f"{path}.{name}"], own, spot, first.dtype)
 
 
 def _fill_plain(
-    model: nn.Module, keys: Sequence[str], slices: Slices, spot: Spot, dtype: torch.dtype
+    layers: Layers, keys: Sequence[str], slices: Slices, spot: Spot, dtype: torch.dtype
 ) -> None:
     # Vectors are small, and a LoRA may change them.
     stands_in = spot.streamed and slices[0].dim() > 1
@@ -123,7 +126,7 @@ def _fill_plain(
     parameter = nn.Parameter(values, requires_grad=False)
     for key in keys:
         path, _, attribute = key.rpartition(".")
-        layer = model.get_submodule(path)
+        layer = layers[path]
         layer._parameters[attribute] = parameter
         if stands_in:
             offload.keep_on_host(layer, attribute, slices)

@@ -34,7 +34,10 @@ def run(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
     if operation in FUSED:
         return fused_result(operation, args), flops_of(operation, args, kwargs, None)
     # Meta kernels are slow Python, and a model repeats the same few shapes in every block.
-    key = operation, _layouts(args), _layouts(tuple(kwargs.items()))
+    deciding = args
+    if torch.Tag.pointwise in operation.tags:  # blending tiles has a new factor for each row
+        deciding = [0.0 if type(arg) is float else arg for arg in args]
+    key = operation, _layouts(deciding), _layouts(tuple(kwargs.items()))
     if operation._schema.is_mutable:
         return _in_place(operation, args, kwargs, key), 0
     if key in _seen:

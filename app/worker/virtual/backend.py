@@ -12,7 +12,7 @@ from app.planning import Host
 from app.worker.kernels import FUSED, LINEAR, aten
 from app.worker.virtual import streams
 from app.worker.virtual.machine import Machine, VirtualCard, machine
-from app.worker.virtual.tensor import DEVICE_TYPE, copy, linear, run
+from app.worker.virtual.tensor import DEVICE_TYPE, copy, linear, run, to_copy
 
 _libraries: list[torch.library.Library] = []  # a registration ends when its library is collected
 _ALLOCATOR_FUNCTIONS = (
@@ -127,6 +127,7 @@ def _register() -> None:
         aten._local_scalar_dense.default,
     ):
         kernels.impl(op, functools.partial(run, op), "PrivateUse1")
+    kernels.impl(aten._to_copy.default, to_copy, "PrivateUse1")
     for op in FUSED:
         kernels.impl(op, functools.partial(run, op), "AutogradPrivateUse1")
     kernels.impl(LINEAR, linear, "AutogradPrivateUse1")

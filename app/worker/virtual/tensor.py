@@ -3,13 +3,13 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from app.worker import shapes
-from app.worker.kernels import LINEAR, aten, flops_of, has_kernel
+from app.worker.kernels import LINEAR, aten, flops_of, has_flops, has_kernel
 from app.worker.virtual import launches, streams
 from app.worker.virtual.machine import machine
 from app.worker.virtual.streams import Accesses
@@ -18,6 +18,8 @@ DEVICE_TYPE = "vgpu"
 # In elements. Smaller tensors keep their values, which schedulers and tokenizers depend on.
 WEIGHTLESS_FROM = 2**20
 
+_CPU, _META, _STRIDED = torch.device("cpu"), torch.device("meta"), torch.strided
+_make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 _INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default}
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select}  # for the card
 # By address, as the dispatcher hands a generator on in a new Python object.
@@ -43,7 +45,7 @@ class VirtualTensor(torch.Tensor):
     def __new__(cls, host: torch.Tensor, index: int | None = None, /, **options: Any) -> Any:
         if index is None:  # accelerate rebuilds a parameter as type(old)(value, **vars(old))
             return torch.nn.Parameter(host, options.get("requires_grad", True))
-        return _on_card(host, index, machine.charge(host.untyped_storage(), index), cls)
+        return _on_card(host, _device(index), machine.charge(host.untyped_storage(), index), cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -84,22 +86,22 @@ class VirtualTensor(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if not _traits(func).is_view or not isinstance(args[0], VirtualTensor):
-            return run(func, *args, **(kwargs or {}))
+        traits = _traits(func)
+        if not traits.is_view or not isinstance(base := args[0], VirtualTensor):
+            return _run(func, traits, args, kwargs or {})
         # Half of all operations are views, which need no check and launch nothing.
-        base = args[0]
-        views = func(base.host, *_map(_host, args[1:]), **(kwargs or {}))
-        return _map(lambda view: _on_card(view, base.device.index, base.accesses), views)
+        views = traits.call(*_unwrapped(args, []), **(kwargs or {}))
+        if isinstance(views, torch.Tensor):
+            return _on_card(views, base.device, base.accesses)
+        return [_on_card(view, base.device, base.accesses) for view in views]
 
 
-def _on_card(host: torch.Tensor, index: int, accesses: Accesses, cls: Any = VirtualTensor) -> Any:
-    tensor: Any = torch.Tensor._make_wrapper_subclass(
-        cls,
-        host.shape,
-        host.stride(),
-        host.storage_offset(),
-        dtype=host.dtype,
-        device=_device(index),
+def _on_card(
+    host: torch.Tensor, device: torch.device, accesses: Accesses, cls: Any = VirtualTensor
+) -> Any:
+    # By position, as torch parses keywords slowly.
+    tensor: Any = _make_wrapper(
+        cls, host.shape, host.stride(), host.storage_offset(), None, host.dtype, _STRIDED, device
     )
     tensor.host, tensor.accesses = host, accesses
     return tensor
@@ -111,16 +113,23 @@ def _device(index: int) -> torch.device:
 
 
 class _Traits(NamedTuple):
+    call: Callable[..., Any]
+    copies: Callable[..., Any] | None  # what runs in its place, as it may join two devices
     is_view: bool
     writes_first: bool  # into its first argument
     has_kernel: bool
+    has_flops: bool
     waits: bool
 
 
 @functools.cache
 def _traits(func: Any) -> _Traits:
     writes_first = func._schema.is_mutable and func._schema.arguments[0].is_write
-    return _Traits(func.is_view, writes_first, has_kernel(func), func.overloadpacket in _WAITING)
+    waits = func.overloadpacket in _WAITING
+    copies = {aten.copy_.default: copy, aten._to_copy.default: to_copy}.get(func)
+    return _Traits(
+        func._op, copies, func.is_view, writes_first, has_kernel(func), has_flops(func), waits
+    )
 
 
 class PinnedTensor(torch.Tensor):
@@ -169,49 +178,34 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
 
 def run(func: Any, *args: Any, **kwargs: Any) -> Any:
     """Run one aten operation whose inputs or output are on a virtual GPU."""
-    if func is aten.copy_.default:
-        return copy(*args, **kwargs)
-    if func is aten._to_copy.default:
-        return _to_copy(*args, **kwargs)
+    return _run(func, _traits(func), args, kwargs)
 
+
+def _run(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+    if traits.copies:
+        return traits.copies(*args, **kwargs)
     tensors: list[torch.Tensor] = []
-
-    def unwrap(tensor: torch.Tensor) -> torch.Tensor:
-        tensors.append(tensor)
-        return _host(tensor)
-
-    traits, args = _traits(func), _map(unwrap, args)
-    kwargs = kwargs and {name: _map(unwrap, value) for name, value in kwargs.items()}
+    args = _unwrapped(args, tensors)
+    if kwargs:
+        kwargs = dict(zip(kwargs, _unwrapped(kwargs.values(), tensors), strict=True))
     device = _common_device(func, tensors)
-    weightless = machine.weightless and (
-        _is_slow_on_small_inputs(func, args) or any(_host(tensor).is_meta for tensor in tensors)
-    )
-    if kwargs.get("generator") is not None and kwargs["generator"]._cdata not in _generators:
-        raise RuntimeError(f"Expected a '{DEVICE_TYPE}' device type for generator but found 'cpu'")
-    if kwargs.get("device") is not None:
-        device = torch.device(kwargs["device"])
-        if device.type == DEVICE_TYPE:
-            shape = args[0] if args and isinstance(args[0], (list, tuple)) else ()
-            kwargs["device"] = "meta" if weightless else _storage_device(shape)
+    weightless = machine.weightless and _loses_its_values(func, args, tensors)
+    if kwargs:
+        device = _named_device(args, kwargs, weightless) or device
     if device is None or device.type != DEVICE_TYPE:
         return func(*args, **kwargs)
 
-    index = device.index or 0
-    out = _run_on_shapes(func, args, kwargs) if weightless else func(*args, **kwargs)
-    flops = flops_of(func, args, kwargs, out)
-    machine.card(index).flops += flops
+    index = device.index
+    out = _run_on_shapes(func, args, kwargs) if weightless else traits.call(*args, **kwargs)
+    flops = 0
+    if traits.has_flops:
+        flops = flops_of(func, args, kwargs, out)
+        machine.card(index).flops += flops
     if traits.writes_first and isinstance(out, torch.Tensor):
         launches.kernel(index, func, tensors, tensors[:1], flops)
         return tensors[0]
-    made = []
-
-    def wrap(value: torch.Tensor) -> torch.Tensor:
-        if machine.weightless and not traits.is_view and value.numel() >= WEIGHTLESS_FROM:
-            value = _meta(value)
-        made.append(_on_card(value, index, machine.charge(value.untyped_storage(), index)))
-        return made[-1]
-
-    out = _map(wrap, out)
+    made: list[torch.Tensor] = []
+    out = _wrapped(out, device, machine.weightless and not traits.is_view, made)
     if traits.has_kernel:
         launches.kernel(index, func, tensors, made, flops)
     if traits.waits:
@@ -219,24 +213,62 @@ def run(func: Any, *args: Any, **kwargs: Any) -> Any:
     return out
 
 
+def _named_device(args: Any, kwargs: dict[str, Any], weightless: bool) -> torch.device | None:
+    """For a virtual GPU, it leaves in ``kwargs`` the device that will hold the values."""
+    if kwargs.get("generator") is not None and kwargs["generator"]._cdata not in _generators:
+        raise RuntimeError(f"Expected a '{DEVICE_TYPE}' device type for generator but found 'cpu'")
+    if (device := kwargs.get("device")) is None or device.type != DEVICE_TYPE:
+        return device
+    shape = args[0] if args and isinstance(args[0], (list, tuple)) else ()
+    kwargs["device"] = _META if weightless else _storage_device(shape)
+    return _device(device.index or 0)
+
+
+def _wrapped(value: Any, device: torch.device, drops_large: bool, made: list[torch.Tensor]) -> Any:
+    """With each tensor on the card, and added to ``made``."""
+    if isinstance(value, torch.Tensor):
+        if drops_large and value.numel() >= WEIGHTLESS_FROM:
+            value = _meta(value)
+        value = _on_card(value, device, machine.charge(value.untyped_storage(), device.index))
+        made.append(value)
+    elif isinstance(value, (list, tuple)):
+        return type(value)([_wrapped(item, device, drops_large, made) for item in value])
+    return value
+
+
+def _unwrapped(values: Iterable[Any], tensors: list[torch.Tensor]) -> list[Any]:
+    """With its values in place of each tensor, which is added to ``tensors``."""
+    plain = []
+    for value in values:
+        if type(value) is list:
+            value = _unwrapped(value, tensors)
+        elif type(value) is not int and isinstance(value, torch.Tensor):
+            tensors.append(value)
+            value = getattr(value, "host", value)
+        plain.append(value)
+    return plain
+
+
 def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     if source.is_meta and not target.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
-    if source.device != target.device:
-        machine.copied_bytes[str(source.device), str(target.device)] += target.nbytes
+    sender, receiver = source.device, target.device
+    if sender != receiver:
+        machine.copied_bytes[str(sender), str(receiver)] += target.nbytes
     launches.copy(target, source, non_blocking)
+    written, read = _host(target), _host(source)
     # What passes through pinned memory in large parts is on its way to being dropped.
-    is_passing = isinstance(target, PinnedTensor) and _storage_device(target.shape) == "meta"
-    if _host(target).is_meta or is_passing:
+    is_passing = type(target) is PinnedTensor and _storage_device(target.shape) is _META
+    if written.is_meta or is_passing:
         return target
-    if _host(source).is_meta or (source.device.index, target.device.index) in machine.corrupt_links:
-        _host(target).zero_()
+    if read.is_meta or (sender.index, receiver.index) in machine.corrupt_links:
+        written.zero_()
     else:
-        _host(target).copy_(_host(source))
+        written.copy_(read)
     return target
 
 
-def _to_copy(
+def to_copy(
     source: torch.Tensor, *, dtype: Any = None, device: Any = None, **options: Any
 ) -> torch.Tensor:
     device = torch.device(device or source.device)
@@ -268,6 +300,10 @@ def _common_device(func: Any, tensors: list[torch.Tensor]) -> torch.device | Non
             )
         found = tensor.device
     return found
+
+
+def _loses_its_values(func: Any, args: Any, tensors: list[torch.Tensor]) -> bool:
+    return any(_host(tensor).is_meta for tensor in tensors) or _is_slow_on_small_inputs(func, args)
 
 
 def _is_slow_on_small_inputs(func: Any, args: Any) -> bool:
@@ -302,8 +338,8 @@ def _host(tensor: torch.Tensor) -> torch.Tensor:
 def _meta(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_meta:
         return tensor
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
 
 
-def _storage_device(shape: Any) -> str:
-    return "meta" if machine.weightless and math.prod(shape) >= WEIGHTLESS_FROM else "cpu"
+def _storage_device(shape: Any) -> torch.device:
+    return _META if machine.weightless and math.prod(shape) >= WEIGHTLESS_FROM else _CPU
