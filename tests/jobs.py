@@ -1,8 +1,10 @@
 """Requests for the small checkpoints, and what stock diffusers makes of the same."""
 
+import functools
 import time
 
 import numpy as np
+import torch
 from PIL import Image
 
 from app import pipelines
@@ -42,6 +44,12 @@ def stock(pipe, **options):
         return pixels(run(pipe, output_type="pil", **options)[0])
     drawn = run(pipe, output_type="pil", **{"num_inference_steps": 3} | options)[0]
     return pixels(Image.composite(drawn, tiny.picture(), tiny.mask()))
+
+
+@functools.cache
+def usual(kind="flux", seed=0):
+    """Stock diffusers' picture for ``flux()`` or ``inpaint()``."""
+    return stock(getattr(tiny, kind)(), generator=torch.Generator().manual_seed(seed))
 
 
 def pixels(image):

@@ -58,7 +58,7 @@ def generate(cli, hub, models, tmp_path):
 def assert_right(result):
     code, out, errors = result
     assert code == 0, errors
-    assert jobs.difference(jobs.pixels(out.strip()), jobs.stock(tiny.flux())) <= 1
+    assert jobs.difference(jobs.pixels(out.strip()), jobs.usual()) <= 1
 
 
 def test_only_needed_files_come_once_and_then_work_offline(generate, hub):

@@ -33,6 +33,7 @@ FORMS = ("gguf", "fp8", "scaled", "scaled, newer names", "nf4", "nf4, nested", "
 
 def wide_flux(**depth):
     """Wide enough for two ranks to share blocks of 64 values."""
+    depth = {"num_layers": 2, "num_single_layers": 2} | depth
     parts = tiny.flux_parts(num_attention_heads=16, joint_attention_dim=128, **depth)
     config = parts["text_encoder_2"].config.to_dict() | {"d_model": 128, "d_ff": 128, "d_kv": 32}
     parts["text_encoder_2"] = tiny.built(

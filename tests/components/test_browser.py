@@ -18,6 +18,7 @@ from tests.components.driving import (
     field,
     generate,
     hand_over,
+    open_picture,
     press,
     reload,
     slide,
@@ -25,6 +26,7 @@ from tests.components.driving import (
     upload,
 )
 from tests.components.serving import Server
+from tests.components.test_browser_canvas import assert_alike, changed, drag, picture, shown_mask
 from tests.imaging.test_metadata import STORED
 from tests.jobs import difference, pixels, wait_until
 from training.scoring import colour_in
@@ -134,7 +136,7 @@ def test_inpainting_with_flux_takes_its_advice_and_hides_what_is_for_sdxl(page, 
 
 
 @pytest.mark.main_job
-def test_steer_flux_with_my_own_picture_and_watch_the_panel(page, studio):
+def test_steer_flux_with_my_own_picture_watch_the_panel_and_repaint_a_photo(page, studio, tmp_path):
     expect(page.locator("#banner")).to_contain_text("No GPU was found. Running on 2 virtual GPUs")
     press(page, "Unload the models")
     expect(page.locator("#panel .gpu[data-used='0']")).to_have_count(2)
@@ -160,6 +162,16 @@ def test_steer_flux_with_my_own_picture_and_watch_the_panel(page, studio):
     expect(page.locator("#panel .cut")).to_contain_text("kB")
     press(page, "Unload the models")
     expect(page.locator("#panel .gpu[data-used='0']")).to_have_count(2)
+
+    press(page, "SDXL inpainting", "tab")
+    open_picture(page, photo := picture(tmp_path, "blue"))
+    page.keyboard.press("r")
+    drag(page, (60, 40), (160, 120))
+    mask = shown_mask(page) > 0
+    field(page, "Prompt").fill("red")
+    (made,) = generate(page, studio, "inpaint")
+    assert_alike(mask, changed(made, photo))
+    assert colour_in(Image.open(made), mask) == "red"
 
 
 def test_the_forecast_is_for_the_tab_that_a_restored_png_opens(page):

@@ -84,7 +84,6 @@ def assert_alike(shown, repainted):
     assert repainted[ndimage.binary_erosion(shown)].mean() > 0.99
 
 
-@pytest.mark.main_job
 def test_each_tool_paints_what_then_is_repainted_also_after_a_reload(page, studio, tmp_path):
     source = picture(tmp_path, "blue")
     open_picture(page, source)

@@ -18,7 +18,7 @@ from app.planning import Card, Host, assumed
 from app.protocol import Failure
 from app.requests import Lora
 from app.settings import log_file
-from tests import jobs, tiny
+from tests import jobs
 from tests.engine.test_pictures import pids, seeded, with_loras
 from tests.jobs import difference, ending, pictures, stock, wait_until
 
@@ -39,10 +39,7 @@ def next_step(job):
 
 
 def assert_still_works(engine, kind="flux"):
-    assert (
-        difference(pictures(engine.submit(getattr(jobs, kind)()))[0], stock(getattr(tiny, kind)()))
-        <= 1
-    )
+    assert difference(pictures(engine.submit(getattr(jobs, kind)()))[0], jobs.usual(kind)) <= 1
 
 
 @pytest.mark.parametrize(

@@ -68,11 +68,9 @@ def pids(engine):
 
 @pytest.mark.parametrize(("kind", "strategy"), CASES)
 def test_a_batch_equals_stock_diffusers(engines, kind, strategy):
-    engine, pipe = engines(4, strategy=strategy), getattr(tiny, kind)()
+    engine = engines(4, strategy=strategy)
     made = pictures(engine.submit(getattr(jobs, kind)(count=4, seed=7)))
-    assert [
-        difference(p, stock(pipe, generator=seeded(7 + i))) <= 1 for i, p in enumerate(made)
-    ] == [True] * 4
+    assert [difference(p, jobs.usual(kind, 7 + i)) <= 1 for i, p in enumerate(made)] == [True] * 4
     assert difference(made[0], made[1]) > 10
     assert engine.fleet.deployments[0].plan.strategy == strategy
     assert sorted(engine.last_done.busy_seconds) == [0, 1, 2, 3]
@@ -109,7 +107,7 @@ def test_loras_stack_reweight_and_unload_without_a_reload(engines, kind, strateg
 def test_fp8_storage_equals_rounding_the_weights(engines, kind, strategy):
     engine = engines(strategy=strategy, fp8=True)
     pipe, request = with_loras(kind, (1.0,))
-    unrounded, made = stock(pipe), pictures(engine.submit(request))[0]
+    unrounded, made = stock_with_loras(kind, (1.0,))[0], pictures(engine.submit(request))[0]
     for piece in (piece for piece in engine.fleet.deployments[0].plan.pieces if piece.is_block):
         for path in piece.paths:
             for name, weight in (
@@ -117,14 +115,14 @@ def test_fp8_storage_equals_rounding_the_weights(engines, kind, strategy):
             ):
                 if weight.dim() > 1 and "lora_" not in name:
                     weight.copy_(weight.to(torch.float8_e4m3fn))
-    assert difference(made, stock(pipe)) <= 1
-    assert abs(made - stock(pipe)).mean() < abs(made - unrounded).mean() / 5
+    assert difference(made, rounded := stock(pipe)) <= 1
+    assert abs(made - rounded).mean() < abs(made - unrounded).mean() / 5
 
 
 @pytest.mark.parametrize(("kind", "strategy"), ONE_EACH)
 def test_streaming_from_host_memory(engines, models, kind, strategy):
     stack = describe(Selection(str(models / kind), (str(models / "plain"),) * (kind == "flux")))
-    pipe, request = with_loras(kind, (1.0,))
+    expected, request = stock_with_loras(kind, (1.0,))
     work = Resolver(Settings(models_dir=models)).resolve(request, True, no_map).work
 
     def plan(cap):
@@ -139,7 +137,7 @@ def test_streaming_from_host_memory(engines, models, kind, strategy):
     prefix = f"{stack.denoiser}."
     cap = next(c for c in caps if any(n.startswith(prefix) for n in plan(c).groups[0][0].streamed))
     engine = engines(strategy=strategy, cap=cap)
-    assert difference(pictures(engine.submit(request))[0], stock(pipe)) <= 1
+    assert difference(pictures(engine.submit(request))[0], expected) <= 1
     loaded = engine.fleet.deployments[0]
     assert loaded.plan.saving == MemorySaving.BLOCKS_STREAMED
     assert any(
@@ -158,10 +156,7 @@ def test_compiled_blocks(engines, in_workers, tmp_path, kind, strategy):
         "torch.compile = functools.partial(torch.compile, backend=backend)\n"
     )
     engine = engines(host=assumed([2**28] * 2, "cpu"), strategy=strategy, compile=True)
-    assert (
-        difference(pictures(engine.submit(getattr(jobs, kind)()))[0], stock(getattr(tiny, kind)()))
-        <= 1
-    )
+    assert difference(pictures(engine.submit(getattr(jobs, kind)()))[0], jobs.usual(kind)) <= 1
     assert (tmp_path / "traced").exists()
 
 
@@ -310,7 +305,7 @@ def test_a_lora_for_another_model_costs_only_its_job(engines):
     workers = pids(engine)
     with pytest.raises(BadInput, match=r"inpaint-lora-1\.safetensors was made for another model"):
         engine.submit(jobs.flux(loras=(Lora("inpaint-lora-1.safetensors"),)))
-    assert difference(pictures(engine.submit(jobs.flux()))[0], stock(tiny.flux())) <= 1
+    assert difference(pictures(engine.submit(jobs.flux()))[0], jobs.usual()) <= 1
     assert pids(engine) == workers
 
 

@@ -107,7 +107,7 @@ def test_only_the_first_rank_holds_the_text_encoders_and_a_cancel_stops_all(engi
         if isinstance(event, Progress) and event.stage == "Denoising" and event.done:
             engine.cancel(job)
     assert isinstance(event, Cancelled)
-    assert difference(pictures(engine.submit(jobs.flux()))[0], stock(tiny.flux())) <= 1
+    assert difference(pictures(engine.submit(jobs.flux()))[0], jobs.usual()) <= 1
     assert isinstance(engine.last_done, Done)
     on_cards = [
         {cell.component for cell in report.cells if not cell.streamed}

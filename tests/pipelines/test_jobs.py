@@ -1,5 +1,6 @@
 """Each job gives stock diffusers' picture, however it is placed."""
 
+import functools
 import itertools
 import random
 from dataclasses import replace
@@ -93,25 +94,34 @@ def test_float16_beside_a_vae_in_float32(models, name):
     assert drawn(runner, resolved).std() > 1
 
 
-def check_job(engine, models, case):
-    """With a LoRA and previews, two at a time, and restored from its PNG."""
+@functools.cache
+def stock_with_lora(models, name):
+    """The picture without it, and those of two seeds with it."""
+    case = CASES[name]
     pipe = case.make_pipe()
     plain = case.stock(pipe)
     pipe.load_lora_weights(load_file(models / case.lora), adapter_name="a")
     pipe.set_adapters(["a"], [0.8])
+    generators = (torch.Generator().manual_seed(seed) for seed in (0, 1))
+    return plain, [case.stock(pipe, generator=generator) for generator in generators]
+
+
+def check_job(engine, models, name):
+    """With a LoRA and previews, two at a time, and restored from its PNG."""
+    case = CASES[name]
+    plain, expected = stock_with_lora(models, name)
     request = replace(case.request, loras=(Lora(case.lora, 0.8),), count=2)
     events = list(engine.submit(request, previews=True).events())
     paths = {event.seed: event.path for event in events if isinstance(event, Saved)}
     assert sorted(paths) == [0, 1], events[-1]
     for seed, path in paths.items():
-        expected = case.stock(pipe, generator=torch.Generator().manual_seed(seed))
-        assert difference(jobs.pixels(path), expected) <= 1
+        assert difference(jobs.pixels(path), expected[seed]) <= 1
     assert difference(jobs.pixels(paths[0]), plain) > 2
     assert any(isinstance(event, Progress) and event.preview for event in events)
     restored = records.request_of(read_record(paths[1]))
     assert (type(restored), restored.seed, restored.loras) == (type(request), 1, request.loras)
-    for name in ("prompts", "model", "steps", "guidance", "strength"):
-        assert getattr(restored, name, None) == getattr(request, name, None)
+    for field in ("prompts", "model", "steps", "guidance", "strength"):
+        assert getattr(restored, field, None) == getattr(request, field, None)
 
 
 def workers(engine):
@@ -122,7 +132,7 @@ def workers(engine):
 def test_the_jobs_of_one_flux_model_share_its_workers(engines, models, strategy):
     engine, seen = engines(strategy=strategy), set()
     for name in ("img2img-control", "text", "img2img", "flux-inpaint"):
-        check_job(engine, models, CASES[name])
+        check_job(engine, models, name)
         seen.add(tuple(workers(engine)))
     assert len(seen) == 1
 
@@ -138,11 +148,11 @@ def test_the_jobs_of_one_flux_model_share_its_workers(engines, models, strategy)
     ],
 )
 def test_editing_through_the_engine(engines, models, name, strategy):
-    check_job(engines(strategy=strategy), models, CASES[name])
+    check_job(engines(strategy=strategy), models, name)
 
 
 def test_fill_through_the_engine(engines, models):
-    check_job(engines(3), models, CASES["fill"])
+    check_job(engines(3), models, "fill")
 
 
 def test_no_controlnet_is_loaded_without_a_control_and_one_at_scale_0_changes_nothing(engines):

@@ -35,6 +35,7 @@ _SHORTER = {
     "text_encoder_2": {"num_layers": 2, "num_hidden_layers": 2},
     "text_encoder": {"num_hidden_layers": 2},
     "unet": {"transformer_layers_per_block": (1, 1, 2)},
+    "vae": {"layers_per_block": 1},
 }
 
 

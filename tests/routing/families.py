@@ -35,8 +35,13 @@ def language_model():
     return tiny.built(21, lambda: transformers.Qwen3Model(config))
 
 
-def flux():
-    return tiny.quiet(diffusers.FluxPipeline(**tiny.flux_parts()))
+def flux(**transformer):
+    return tiny.quiet(diffusers.FluxPipeline(**tiny.flux_parts(**transformer)))
+
+
+def short_flux():
+    """Dynamo traces every block of a whole model anew, at half a second each."""
+    return flux(num_layers=2, num_single_layers=2)
 
 
 def sdxl_union():

@@ -35,7 +35,7 @@ def _no_compiled_code():
 
 @pytest.mark.parametrize("steps", [(route, whole), (blocks, route), (route, method)])
 def test_a_denoiser_compiles_without_a_break_beside_other_devices(machine, steps):
-    pipe = families.flux()
+    pipe = families.short_flux()
     expected = run(pipe)
     pipe.vae.to(gpu(0))
     route(pipe, home="cpu")

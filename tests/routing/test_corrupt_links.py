@@ -62,7 +62,7 @@ def test_a_callback_is_right_beside_a_compiled_denoiser():
     def there_and_back(pipe, step, timestep, tensors):
         return {"latents": tensors["latents"].to(gpu(0)).to(gpu(1)).cpu()}
 
-    pipe = families.flux()
+    pipe = families.short_flux()
     expected = run(pipe)
     pipe.vae.to(gpu(0))
     pipe.text_encoder.to(gpu(1))

@@ -14,7 +14,7 @@ from app.worker import prefetch, upload, virtual
 from app.worker.prefetch import Prefetcher
 from app.worker.service import Channel, StopRequested
 from app.worker.virtual import StreamRace
-from tests import jobs, tiny
+from tests import jobs
 from tests.planning import traced
 from tests.worker.runners import Flux, started
 
@@ -28,7 +28,7 @@ from tests.worker.runners import Flux, started
     ],
 )
 def test_a_planted_missing_wait_is_caught(models, monkeypatch, wait, planted, words):
-    assert jobs.difference(started(models, streams=True).draw(), jobs.stock(tiny.flux())) <= 1
+    assert jobs.difference(started(models, streams=True).draw(), jobs.usual()) <= 1
     monkeypatch.setattr(Prefetcher, wait, planted)
     # With room for one tensor in a buffer, the host would wait so often that it hides the race.
     monkeypatch.setattr(upload, "STAGING_BUFFERS", 2000)
