@@ -141,7 +141,7 @@ def test_a_download_does_not_hold_up_a_loaded_model(engines, hub, models, monkey
     monkeypatch.setattr(engine.fleet, "download", held_up)
     slow = engine.submit(jobs.inpaint(model="someone/inpaint"))
     jobs.wait_until(lambda: "download" in getattr(engine.progress(slow), "stage", ""))
-    assert len(pictures(engine.submit(jobs.flux(count=PATIENCE + 1)))) == PATIENCE + 1
+    assert len(pictures(engine.submit(jobs.flux(count=PATIENCE + 1, steps=1)))) == PATIENCE + 1
     assert not slow.ended
     may_go_on.set()
     assert len(pictures(slow)) == 1

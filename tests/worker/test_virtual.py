@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from app.worker import virtual
+from app.worker import shapes, virtual
 
 
 def test_torch_reports_the_cards_as_its_accelerator(machine):
@@ -50,6 +50,16 @@ def test_a_linear_layer_costs_what_its_parts_do(weightless, has_bias):
     parts, *expected = counted(torch.ops.aten.linear.default.decompose)
     assert torch.equal(whole, parts)
     assert costs == expected
+
+
+def test_a_shape_that_is_remembered_follows_a_numbers_type_and_a_factor_that_decides_it():
+    virtual.install([2**40], weightless=True)
+    whole = torch.empty(1, 1, 2**10, 2**10, dtype=torch.int32, device="vgpu:0")
+    dtypes = [(whole * number).dtype for number in (2, 0.5, 0.25)]
+    assert dtypes == [torch.int32, torch.float32, torch.float32]
+    for step, length in ((1.0, 8), (2.0, 4)):
+        made, _ = shapes.run(torch.ops.aten.arange.start_step, (0, 8, step), {"device": "meta"})
+        assert len(made) == length
 
 
 def test_weightless_cards_count_memory_and_flops_without_values():

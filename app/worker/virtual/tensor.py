@@ -126,7 +126,7 @@ class _Traits(NamedTuple):
 def _traits(func: Any) -> _Traits:
     writes_first = func._schema.is_mutable and func._schema.arguments[0].is_write
     waits = func.overloadpacket in _WAITING
-    copies = {aten.copy_.default: copy, aten._to_copy.default: to_copy}.get(func)
+    copies: Any = {aten.copy_.default: copy, aten._to_copy.default: to_copy}.get(func)
     return _Traits(
         func._op, copies, func.is_view, writes_first, has_kernel(func), has_flops(func), waits
     )
