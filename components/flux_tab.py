@@ -148,7 +148,7 @@ class FluxTab(TaskTab):
         outputs = [self._bar.notice, form["restored"]]
         on(changes, _picture_notice, watched, outputs, trigger_mode="always_last")
 
-        names = "preprocess", "canny_low", "canny_high"
+        names = "controlnet", "preprocess", "mode", "canny_low", "canny_high"
         keys = [control.key(name) for control in self._controls for name in names]
         keys += ["unused", "model", "size", "fit", "second", "files", *_BOXES]
         mapped = self.sizing | {key: form[key] for key in keys}
@@ -163,7 +163,8 @@ class FluxTab(TaskTab):
         return fields if "init_image" in fields else fields | {"strength": None}
 
     def _sizing_keys(self) -> list[str]:
-        names = "controlnet", "scale", "preprocess"  # a depth map needs a model of its own
+        # A depth map needs a model of its own, and a ready-made one may need a mode.
+        names = "controlnet", "scale", "preprocess", "mode"
         own = [control.key(name) for control in self._controls for name in names]
         return [*super()._sizing_keys(), *own, "second", "strength"]
 

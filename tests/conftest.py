@@ -11,8 +11,6 @@ from hypothesis import settings
 
 from tests.mock_hub import MockHub
 
-gc.disable()  # until all is imported
-
 # Set before huggingface_hub is imported, here or in a worker: no test can reach the real Hub.
 _hub, _home = MockHub(), tempfile.mkdtemp(prefix="hub-home-")
 _state = tempfile.mkdtemp(prefix="studio-state-")
@@ -57,7 +55,8 @@ def pytest_configure(config):
         if len(cores) == worker["workercount"]:
             os.sched_setaffinity(0, {cores[int(worker["workerid"].removeprefix("gw"))]})
             # Or gloo's thread, which spins, would push aside the rank that it waits for.
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            with contextlib.suppress(OSError):  # a sandbox may refuse
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_runtest_setup(item):
@@ -73,7 +72,6 @@ def pytest_collection_finish():
 
     processes._PRELOADED.append("tests.preloaded")
     gc.freeze()  # so that collections pass over the millions of objects that torch and Gradio hold
-    gc.enable()
     gc.set_threshold(20_000)  # quicker, and a forecast cannot lean on a collection
 
 

@@ -110,7 +110,7 @@ def pipe_without_a_reader():
     [
         (("generate", "flux", *DEMO, "--steps", "2"), {141}),
         (PLAN, {0, 141}),  # its text may wait in a buffer until the work is done
-        (("--help",), {0}),
+        (("--help",), {0, 141}),  # early releases of Python 3.11 pass the error on
     ],
     ids=["generate", "plan", "help"],
 )

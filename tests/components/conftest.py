@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="package")
 def studio(tmp_path_factory):
     """A workstation's first run: the owner's LoRAs are in --models-dir."""
-    from diffusers import FluxPipeline
+    from diffusers import FluxControlNetModel, FluxPipeline
     from safetensors.torch import save_file
 
     from app.settings import ASSETS
@@ -31,6 +31,8 @@ def studio(tmp_path_factory):
     (folder / "models").mkdir()
     shutil.copytree(ASSETS / "demo/flux", folder / "models/my-flux")
     tiny.klein().save_pretrained(folder / "models/my-klein")
+    union = FluxControlNetModel.load_config(ASSETS / "demo/controlnet") | {"num_mode": 10}
+    FluxControlNetModel.from_config(union).save_pretrained(folder / "models/my-union")
     save_file(
         tiny.lora(FluxPipeline.from_pretrained(ASSETS / "demo/flux")),
         folder / "models/style.safetensors",

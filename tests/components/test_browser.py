@@ -174,6 +174,20 @@ def test_steer_flux_with_my_own_picture_watch_the_panel_and_repaint_a_photo(page
     assert colour_in(Image.open(made), mask) == "red"
 
 
+def test_the_forecast_and_the_preview_follow_a_controls_map_and_mode(page):
+    start_flux(page, "green")
+    press(page, "Control")
+    choose(page, "ControlNet", "my-union")
+    choose(page, "Control map", "Ready-made map")
+    for place in ("#flux-maps", "#panel"):
+        expect(page.locator(place)).to_contain_text("The control mode is missing")
+    choose(page, "Mode", "4 pose")
+    expect(page.locator("#flux-maps img")).to_have_count(1)
+    expect(page.locator("#panel")).not_to_contain_text("The control mode is missing")
+    choose(page, "Control map", "Depth")
+    expect(page.locator("#flux-workspace")).to_contain_text("Not on this disk yet: Depth Anything")
+
+
 def test_the_forecast_is_for_the_tab_that_a_restored_png_opens(page):
     press(page, "Unload the models")
     panel = page.locator("#panel")

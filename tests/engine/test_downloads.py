@@ -126,7 +126,7 @@ def test_a_plan_counts_its_depth_model(cli, models):
 
 
 @pytest.mark.usefixtures("offline")
-def test_so_do_the_api_and_the_page_and_a_restored_picture_may_name_another(engines):
+def test_so_does_an_engines_plan_which_may_name_another(engines):
     engine, values = engines(), {"model": "flux", "controls": [{"controlnet": "plain"}]}
 
     def download_bytes(preprocess, **options):

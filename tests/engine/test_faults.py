@@ -181,7 +181,7 @@ def test_a_job_keeps_the_lora_that_it_was_given_and_the_next_gets_the_new_one(
 ):
     file, engine = tmp_path / "training.safetensors", engines()
     shutil.copyfile(models / "flux-lora-1.safetensors", file)
-    request = jobs.flux(loras=(Lora(str(file)),), steps=4, count=4)
+    request = jobs.flux(loras=(Lora(str(file)),), steps=10, count=4)
     first, _ = denoising(engine, request)
     file.write_bytes(b"")  # as a trainer begins to save
     with pytest.raises(BadInput, match=r"training\.safetensors is incomplete"):
@@ -189,7 +189,7 @@ def test_a_job_keeps_the_lora_that_it_was_given_and_the_next_gets_the_new_one(
     shutil.copyfile(models / "flux-lora-2.safetensors", file)
     second = engine.submit(replace(request, count=1))
     made, [changed] = pictures(first), pictures(second)
-    expected = stock(with_loras("flux", (1.0,))[0], num_inference_steps=4, generator=seeded(3))
+    expected = stock(with_loras("flux", (1.0,))[0], num_inference_steps=10, generator=seeded(3))
     assert difference(made[3], expected) <= 1 < difference(made[0], changed)
     assert not list((engine.store.root / "loras").iterdir())
 
