@@ -8,6 +8,7 @@ import contextlib
 import io
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -133,8 +134,8 @@ class Soak:
                 for part in answer["parts"]:
                     versions[part["name"]] = part["version"]
                     if part["name"] == "panel.value":
-                        number = part["value"].partition(" job")[0].rpartition(">")[2]
-                        self._jobs = int(number) if number.isdecimal() else 0
+                        count = re.search(r">(\d+) jobs?<", part["value"])
+                        self._jobs = int(count[1]) if count else 0
 
     def _ask(self, wish: Wish, pool: ThreadPoolExecutor) -> None:
         """Until the server has the job. After a kill, the client looks before it asks again."""
