@@ -377,7 +377,7 @@ def test_new_files_are_found_and_each_list_suits_the_model(page, studio):
     listing = page.locator("#models-listing")
     try:
         press(page, "Models", "tab")
-        expect(listing).to_contain_text("2 models, 1 LoRA.")
+        expect(listing).to_contain_text("2 models, 1 ControlNet, 1 LoRA.")
         press(page, "Refresh the list")
         expect(listing).to_contain_text("<b>old.safetensors is a Stable Diffusion 1.5")
         press(page, "Flux ControlNet", "tab")
