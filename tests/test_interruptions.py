@@ -110,7 +110,8 @@ def pipe_without_a_reader():
     [
         (("generate", "flux", *DEMO, "--steps", "2"), {141}),
         (PLAN, {0, 141}),  # its text may wait in a buffer until the work is done
-        (("--help",), {0, 141}),  # early releases of Python 3.11 pass the error on
+        # An older argparse passes the error on.
+        (("--help",), {0} if sys.version_info >= (3, 11, 4) else {0, 141}),
     ],
     ids=["generate", "plan", "help"],
 )
