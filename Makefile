@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := app components training benchmarks
+SOURCES := app/shardstudio components/shardstudio_ui training benchmarks
+# gpu-check runs where nothing is installed.
+export PYTHONPATH := $(CURDIR)/app:$(CURDIR)/components
 DEV_TOOLS = $(shell $(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["dev"])')
 
@@ -35,7 +37,7 @@ wheel-check: .venv/.dev
 
 # After a change to the catalog, the tracer, or the pins of torch, diffusers or transformers.
 profiles: .venv/.run
-	$(BIN)/python -m app.worker.tracing
+	$(BIN)/python -m shardstudio.runtime.tracing
 
 gpu-check:
 	$(AT_HAND) -m benchmarks.gpu_check $(ARGS)
@@ -47,11 +49,12 @@ $(BIN)/python:
 torch: | $(BIN)/python
 	$(BIN)/pip install $(TORCH_PIN)+$(TORCH) --index-url https://download.pytorch.org/whl/$(TORCH)
 
-# After the chosen torch, so that the default one is not downloaded as well.
-.venv/.run: requirements.txt | $(BIN)/python $(if $(TORCH),torch)
-	$(BIN)/pip install -r requirements.txt
+# After the chosen torch, so that the default one is not downloaded as well. The app itself is
+# installed too, for `from shardstudio import route` in the user's own scripts.
+.venv/.run: requirements.txt pyproject.toml | $(BIN)/python $(if $(TORCH),torch)
+	$(BIN)/pip install --editable .
 	touch $@
 
-.venv/.dev: .venv/.run pyproject.toml
+.venv/.dev: .venv/.run
 	$(BIN)/pip install $(DEV_TOOLS)
 	touch $@

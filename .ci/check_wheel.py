@@ -3,6 +3,7 @@
 The new environment borrows this one's dependencies, which saves installing torch again.
 """
 
+import os
 import socket
 import subprocess
 import sys
@@ -26,6 +27,9 @@ def check(folder: Path) -> None:
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     run(python, "-m", "pip", "install", "--no-deps", *folder.glob("*.whl"))
     subprocess.check_call([python, "-m", "pip", "check"])
+    installed = {path.name for path in packages.iterdir() if path.is_dir() and not path.suffix}
+    assert installed == {"shardstudio", "shardstudio_ui"}, installed
+    assert len(list(packages.rglob("accelerate_hooks.py"))) == 1, "routing is there twice"
 
     (folder / "app.py").write_text("raise SystemExit('this is the user\\'s own app.py')\n")
     (folder / "script.py").write_text("from shardstudio import placement, route, unroute\n")
@@ -53,6 +57,7 @@ def _page(address: str) -> bytes:
 
 
 if __name__ == "__main__":
+    os.environ.pop("PYTHONPATH", None)  # make names the checkout there
     with tempfile.TemporaryDirectory() as name:
         check(Path(name))
     print("The wheel installs, generates and serves.")

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from app.planning import Host
+    from shardstudio.planning import Host
 
 Result = dict[str, Any]
 ROOT = Path(__file__).parents[1]
@@ -52,10 +52,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _check(gpu: int, out: Path, deadline: float) -> int:
     # Imported late, so that all of the missing packages are named at once.
-    from app.commands.bench import save
-    from app.engine import hosts
-    from app.engine.measurements import Measurements
-    from app.settings import Settings
+    from shardstudio.cli.bench import save
+    from shardstudio.engine.fleet import hosts
+    from shardstudio.engine.fleet.measurements import Measurements
+    from shardstudio.settings import Settings
 
     found = hosts.probe(Settings())
     _, host = hosts.detect(Settings(), found=found)
@@ -109,9 +109,9 @@ def run_python(
 
 
 def full_size_rows(host: "Host", gpu: int, deadline: float) -> Iterator[Result]:
-    from app.commands.timed_rows import Row, time_rows
-    from app.settings import Hardware, Settings
-    from app.units import GIB
+    from shardstudio.cli.bench.timed_rows import Row, time_rows
+    from shardstudio.settings import Hardware, Settings
+    from shardstudio.units import GIB
 
     for cap in CAPS_GIB:
         for kind in ("flux", "inpaint"):
@@ -129,7 +129,7 @@ def add_hidden_share(rows: Sequence[Result], link_bytes_per_second: float) -> No
 
     The arithmetic's time is that of a row which streams no block. A small card has none.
     """
-    from app.commands.timed_rows import STEPS
+    from shardstudio.cli.bench.timed_rows import STEPS
 
     last = rows[-1]
     alike = (row for row in rows if row["kind"] == last["kind"] and "skipped" not in row)
@@ -179,7 +179,7 @@ def faults(report: Result) -> list[str]:
 
 
 def table(rows: Sequence[Result]) -> str:
-    from app.planning import report
+    from shardstudio.planning import report
 
     sizes = {
         "forecast MiB": "forecast_peak_bytes",

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from PIL import Image, PngImagePlugin
 
-from app.store import OWNER, Store
-from app.store.history import Query
+from shardstudio.store import OWNER, Store
+from shardstudio.store.history import Query
 
 PICTURES, PAGE = 20_000, 25
 _RECORD = '{{"version": 1, "pipeline": "{}", "model": "model-{}", "prompt": "{}"}}'

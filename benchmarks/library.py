@@ -11,8 +11,8 @@ from pathlib import Path
 
 import httpx
 
-from app.checkpoints.library import Library
-from app.settings import Settings
+from shardstudio.checkpoints.library import Library
+from shardstudio.settings import Settings
 
 PORT = 7879
 LORAS, LAYERS, ROUNDS = 5000, 300, 3

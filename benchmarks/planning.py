@@ -5,11 +5,11 @@ import time
 import timeit
 from dataclasses import replace
 
-from app.checkpoints import Selection, describe
-from app.engine import profiles
-from app.engine.plans import outcome
-from app.planning import Workload, named_host
-from app.settings import Hardware
+from shardstudio.checkpoints import Selection, describe
+from shardstudio.engine.fleet import profiles
+from shardstudio.engine.plans import outcome
+from shardstudio.planning import Workload, named_host
+from shardstudio.settings import Hardware
 
 CARDS = (
     "24GiB",

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from app.checkpoints import synthetic
-from app.commands.timed_rows import task_for
-from app.planning import assumed
-from app.protocol import Baseline
-from app.routing import bridge_devices, route
-from app.routing.model import Router
-from app.worker.baselines import StockPipeline
-from app.worker.service import Channel
+from shardstudio.checkpoints import synthetic
+from shardstudio.cli.bench.timed_rows import task_for
+from shardstudio.planning import assumed
+from shardstudio.protocol import Baseline
+from shardstudio.routing import bridge_devices, route
+from shardstudio.routing.model import Router
+from shardstudio.worker.service import Channel
+from shardstudio.worker.services.baselines import StockPipeline
 
 spent_seconds: dict[str, float] = dict.fromkeys(("enter", "leave", "read"), 0.0)
 

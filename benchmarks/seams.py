@@ -10,9 +10,9 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from app.imaging import inpainting
-from app.imaging.reading import read_picture
-from app.requests import InpaintRequest
+from shardstudio.imaging.io.reading import read_picture
+from shardstudio.imaging.masks import inpainting
+from shardstudio.requests.tasks import InpaintRequest
 
 SIDE = 512
 _ACROSS = np.linspace(-1, 1, SIDE)[:, None]

@@ -28,9 +28,9 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from app.imaging.metadata import read_record
-from app.settings import ASSETS
 from benchmarks.visitor import Refused, Visitor
+from shardstudio.imaging.metadata.png_record import read_record
+from shardstudio.settings import ASSETS
 
 VISITORS, JOBS, WORKER_KILLS, SERVER_KILLS = 20, 200, 10, 3
 PHOTO_SHARE, CANCEL_SHARE = 0.2, 0.15

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from app import cli
+from shardstudio.cli.main import main as run_command
 
 _STOCK_STEP_SECONDS, _LEAST_GAIN = 1.58, 1.65
 
@@ -18,7 +18,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "bench.json")
         flags = "--assume-gpus", "2xa10", "--assume-link", "pcie3", "--strategy", "sequence"
-        if code := cli.main(["bench", *flags, "--out", str(file)]):
+        if code := run_command(["bench", *flags, "--out", str(file)]):
             return code
         one, batch = json.loads(file.read_text())["rows"]
     stock_seconds = one["stock_step_seconds"]

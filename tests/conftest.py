@@ -26,7 +26,10 @@ if "TRACED_PROFILES" not in os.environ:
 Path(_state, "shardstudio").mkdir()
 with contextlib.suppress(OSError):  # Windows may allow no links
     Path(_state, "shardstudio/profiles").symlink_to(os.environ["TRACED_PROFILES"])
+_root = Path(__file__).parents[1]
 os.environ.update(
+    # The processes that tests start must run this checkout, whatever is installed.
+    PYTHONPATH=os.pathsep.join(map(str, (_root / "app", _root / "components", _root))),
     HF_ENDPOINT=_hub.address,
     HF_HOME=_home,
     XDG_CACHE_HOME=_state,  # the measured speeds
@@ -68,7 +71,7 @@ def pytest_runtest_setup(item):
 
 
 def pytest_collection_finish():
-    from app.engine import processes
+    from shardstudio.engine.fleet import processes
 
     processes._PRELOADED.append("tests.preloaded")
     gc.freeze()  # so that collections pass over the millions of objects that torch and Gradio hold
@@ -94,8 +97,9 @@ def _forked_workers(request, monkeypatch):
 @pytest.fixture
 def machine():
     """Eight fresh virtual GPUs in this process."""
-    from app.routing import links
-    from app.worker import upload, virtual
+    from shardstudio.routing import links
+    from shardstudio.runtime import virtual
+    from shardstudio.runtime.weights import upload
 
     links._verdicts.clear()
     upload.staging.cache_clear()
@@ -113,8 +117,8 @@ def models(tmp_path_factory):
 @pytest.fixture
 def hub():
     """The mock Hub, empty, with an empty cache and no token."""
-    from app.checkpoints import hub_loras
-    from app.checkpoints.hub import forget_listings
+    from shardstudio.checkpoints.hub import hub_loras
+    from shardstudio.checkpoints.hub.repos import forget_listings
 
     _hub.reset()
     forget_listings()
@@ -129,7 +133,7 @@ def nvml(monkeypatch):
     """Makes NVML list cards in this process. It takes the arguments of ``stand_ins``."""
     import pynvml
 
-    from app import monitor
+    from shardstudio.machine import monitor
     from tests.nvml import stand_ins
 
     def forget():
@@ -151,7 +155,7 @@ def in_workers(monkeypatch, tmp_path, pytestconfig):
 
     def install(code):
         (tmp_path / "sitecustomize.py").write_text(code)
-        monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{pytestconfig.rootpath}")
+        monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}")
 
     return install
 
@@ -159,9 +163,9 @@ def in_workers(monkeypatch, tmp_path, pytestconfig):
 @pytest.fixture
 def engines(tmp_path, models):
     """Makes engines on virtual GPUs, and closes them afterwards."""
-    from app.engine import Engine
-    from app.planning import assumed
-    from app.settings import Hardware, Settings
+    from shardstudio.engine import Engine
+    from shardstudio.planning import assumed
+    from shardstudio.settings import Hardware, Settings
 
     with contextlib.ExitStack() as stack:
 
@@ -179,7 +183,7 @@ def engines(tmp_path, models):
 @pytest.fixture
 def cli(capsys):
     """Runs the command line in this process. Returns the exit code, output and errors."""
-    from app.cli import main
+    from shardstudio.cli.main import main
 
     def run(*arguments):
         code = main([str(argument) for argument in arguments])

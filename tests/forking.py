@@ -4,8 +4,8 @@ import functools
 import os
 from pathlib import Path
 
-from app.engine import processes
-from app.worker import entry
+from shardstudio.engine.fleet import processes
+from shardstudio.worker import entry
 
 # A CPU does not heat up as a card does, so it need not be measured for seconds.
 BRIEF_MEASURING = {"_HEATING_SECONDS": 0.01, "_TIMED_SECONDS": 0.05, "_BURST_SECONDS": 0.001}

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from app import pipelines
-from app.events import Done, Saved
-from app.protocol import Draw
-from app.requests import Control, FluxRequest, InpaintRequest
+from shardstudio import pipelines
+from shardstudio.events import Done, Saved
+from shardstudio.protocol import Draw
+from shardstudio.requests.tasks import Control, FluxRequest, InpaintRequest
 from tests import tiny
 from tests.routing.helpers import run
 

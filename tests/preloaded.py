@@ -10,11 +10,9 @@ import diffusers
 import torch
 import transformers
 
-import app.worker.main
-import app.worker.runner
-import app.worker.tracing  # noqa: F401
 import tests.forking
-from app.worker import measuring, virtual
+from shardstudio.runtime import virtual
+from shardstudio.worker.services import measuring
 
 gc.set_threshold(20_000)
 vars(measuring).update(tests.forking.BRIEF_MEASURING)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from app.checkpoints import synthetic
-from app.planning import assumed
 from benchmarks import gpu_check
+from shardstudio.checkpoints import synthetic
+from shardstudio.planning import assumed
 
 PASSED = {"doctor": {"exit_code": 0}, "tests": {"exit_code": 0}}
 
@@ -55,7 +55,7 @@ def test_what_outlasts_the_time_is_ended_and_is_a_fault():
 def test_neither_it_nor_its_tests_need_gradio():
     script = (
         "import sys; sys.modules['gradio'] = sys.modules['playwright'] = None\n"
-        "import pytest, app.commands.bench, app.commands.doctor\n"
+        "import pytest, shardstudio.cli.bench, shardstudio.cli.doctor\n"
         "from benchmarks.gpu_check import TESTS\n"
         "sys.exit(pytest.main([*TESTS, '--collect-only']))"
     )

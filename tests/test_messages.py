@@ -3,7 +3,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 ERRORS = {"StudioError", "BadInput", "ModelError", "DoesNotFit"}
-NOT_IN_THE_PAGE = ("app/commands", "app/settings", "app/cli.py", "app/routing")
+NOT_IN_THE_PAGE = tuple(f"app/shardstudio/{name}" for name in ("cli", "settings", "routing"))
 NAMES = ("torch", "diffusers", "klein", "fp8", "bfloat16", "float16")  # which are written small
 
 

@@ -1,8 +1,8 @@
 """Settings lie below the registries, so they repeat some names. These must agree."""
 
-from app import pipelines, settings
-from app.families import FAMILIES, family_of
-from app.planning.strategies import STRATEGIES
+from shardstudio import pipelines, settings
+from shardstudio.families import FAMILIES, family_of
+from shardstudio.planning.strategies import STRATEGIES
 
 
 def test_each_strategy_and_component_can_be_named_in_the_settings():

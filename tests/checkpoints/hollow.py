@@ -6,10 +6,9 @@ import math
 
 import torch
 
-from app import catalog
-from app.checkpoints import Part
-from app.checkpoints.names import origins
-from app.worker import loading, weights
+from shardstudio.checkpoints import Part, catalog
+from shardstudio.models.names import origins
+from shardstudio.runtime.weights import files, loading
 
 _BYTES = {"F32": 4, "F16": 2, "F8_E4M3": 1, "U8": 1, "I8": 1}
 
@@ -35,7 +34,7 @@ def built(architecture, **changes):
 def original(architecture, prefix="", naming=1, **changes):
     """By the app's own names, which a test holds against diffusers' converters."""
     model = built(architecture, **changes)
-    layout, shapes = weights.layout_of(model), {}
+    layout, shapes = files.layout_of(model), {}
     names = origins(type(model).__name__, layout)
     for key, shape in layout.items():
         path, _, attribute = key.rpartition(".")

@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
-from app.checkpoints import Selection, resolve
-from app.checkpoints.library import Library
-from app.errors import ModelError
-from app.settings import Settings
+from shardstudio.checkpoints import Selection, resolve
+from shardstudio.checkpoints.library import Library
+from shardstudio.errors import ModelError
+from shardstudio.settings import Settings
 
 VAE = "vae/diffusion_pytorch_model.safetensors"
 

@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 
-from app.checkpoints import library as library_module
-from app.checkpoints import scanning
-from app.checkpoints.library import Library
-from app.cli import _joined, parser
-from app.engine.resolve import Resolver
-from app.errors import BadInput
-from app.settings import Settings, cache_dir, load
+from shardstudio.checkpoints import library as library_module
+from shardstudio.checkpoints.files import scanning
+from shardstudio.checkpoints.library import Library
+from shardstudio.cli.main import _joined, parser
+from shardstudio.engine.intake.resolve import Resolver
+from shardstudio.errors import BadInput
+from shardstudio.settings import Settings, cache_dir, load
 from tests.checkpoints import hollow
 
 LORA = {"lora_unet_single_blocks_30_linear2.lora_down.weight": (1, 20)}

@@ -11,20 +11,20 @@ import pytest
 import torch
 from torch import nn
 
-from app.checkpoints import Selection, resolve
-from app.engine import hosts, profiles
-from app.engine.deployment import Deployment
-from app.engine.measurements import Measurements
-from app.engine.processes import WorkerFailed
-from app.planning import Workload
-from app.planning.graph import Mode
-from app.planning.storage import PLAIN
-from app.planning.weights import STAGING_BYTES
-from app.protocol import Share
-from app.settings import Hardware, Settings
-from app.worker.offload import Visits
-from app.worker.prefetch import Cycle
-from app.worker.upload import upload
+from shardstudio.checkpoints import Selection, resolve
+from shardstudio.engine.fleet import hosts, profiles
+from shardstudio.engine.fleet.deployment import Deployment
+from shardstudio.engine.fleet.measurements import Measurements
+from shardstudio.engine.fleet.processes import WorkerFailed
+from shardstudio.planning import Workload
+from shardstudio.planning.cost.graph import Mode
+from shardstudio.planning.cost.weights import STAGING_BYTES
+from shardstudio.planning.storage import PLAIN
+from shardstudio.protocol import Share
+from shardstudio.runtime.weights.offload import Visits
+from shardstudio.runtime.weights.prefetch import Cycle
+from shardstudio.runtime.weights.upload import upload
+from shardstudio.settings import Hardware, Settings
 from tests import jobs, tiny
 
 pytestmark = pytest.mark.cuda
@@ -109,7 +109,7 @@ def test_the_drivers_own_out_of_memory_error_is_recognised():
     script = (
         "import os; os.environ['PYTORCH_NO_CUDA_MEMORY_CACHING'] = '1'\n"
         "import torch\n"
-        "from app.worker.failures import failure_of\n"
+        "from shardstudio.worker.failures import failure_of\n"
         "size = torch.cuda.get_device_properties(0).total_memory + 1\n"
         "try:\n"
         "    torch.empty(size, dtype=torch.uint8, device='cuda:0')\n"

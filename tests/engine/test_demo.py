@@ -2,8 +2,8 @@
 
 from PIL import Image
 
-from app.events import Progress
-from app.requests import Control, EditRequest, FluxRequest, InpaintRequest
+from shardstudio.events import Progress
+from shardstudio.requests.tasks import Control, EditRequest, FluxRequest, InpaintRequest
 from tests.jobs import pictures
 from training import edits, scenes, scoring
 

@@ -8,16 +8,16 @@ import diffusers
 import pytest
 import torch
 
-from app.checkpoints import Selection, describe
-from app.engine import profiles
-from app.engine.resolve import Resolver
-from app.errors import BadInput
-from app.events import Notice, Progress
-from app.pipelines.pipeline import no_map
-from app.planning import MemorySaving, assumed
-from app.planning.strategies import FEATURES, STRATEGIES
-from app.requests import InpaintRequest, Lora
-from app.settings import Hardware, Settings
+from shardstudio.checkpoints import Selection, describe
+from shardstudio.engine.fleet import profiles
+from shardstudio.engine.intake.resolve import Resolver
+from shardstudio.errors import BadInput
+from shardstudio.events import Notice, Progress
+from shardstudio.pipelines.pipeline import no_map
+from shardstudio.planning import MemorySaving, assumed
+from shardstudio.planning.strategies import FEATURES, STRATEGIES
+from shardstudio.requests.tasks import InpaintRequest, Lora
+from shardstudio.settings import Hardware, Settings
 from tests import jobs, tiny
 from tests.jobs import control, difference, ending, pictures, stock
 

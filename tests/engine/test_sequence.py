@@ -5,11 +5,11 @@ from dataclasses import replace
 import diffusers
 import pytest
 
-from app.events import Cancelled, Done, Progress
-from app.planning import MemorySaving, assumed
-from app.planning.graph import Mode
-from app.planning.planner import Planner
-from app.planning.shares import dealt
+from shardstudio.events import Cancelled, Done, Progress
+from shardstudio.planning import MemorySaving, assumed
+from shardstudio.planning.cost.graph import Mode
+from shardstudio.planning.search.planner import Planner
+from shardstudio.planning.shares import dealt
 from tests import jobs, tiny
 from tests.jobs import control, difference, pictures, stock
 from tests.pipelines.cases import CASES

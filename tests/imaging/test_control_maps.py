@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageOps
 
-from app.imaging.control import simple_map
-from app.imaging.reading import read_picture
-from app.pipelines.picture_work import control_region
-from app.requests import Control
+from shardstudio.imaging.control.maps import simple_map
+from shardstudio.imaging.io.reading import read_picture
+from shardstudio.pipelines.picture_work import control_region
+from shardstudio.requests.tasks import Control
 from tests import tiny
 
 SIZE = 192, 128

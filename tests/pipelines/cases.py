@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import diffusers
 from PIL import Image
 
-from app.requests import EditRequest, Request
+from shardstudio.requests.tasks import EditRequest, Request
 from tests import jobs, tiny
 from tests.routing.helpers import run
 

@@ -2,12 +2,12 @@ import json
 
 import pytest
 
-from app.batches import Batch, Sweep
-from app.commands.repeating import sweeps_from
-from app.errors import BadInput
-from app.imaging.metadata import read_record
-from app.pipelines import grid_records
-from app.requests import InpaintRequest, Lora
+from shardstudio.cli.repeating import sweeps_from
+from shardstudio.errors import BadInput
+from shardstudio.imaging.metadata.png_record import read_record
+from shardstudio.pipelines.records import grid_records
+from shardstudio.requests.batches import Batch, Sweep
+from shardstudio.requests.tasks import InpaintRequest, Lora
 from tests import jobs
 
 STYLE = Lora(source="styles/ink.safetensors", weight=0.5)

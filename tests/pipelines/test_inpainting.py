@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from app.cli import parser
-from app.commands.request_flags import request_values
-from app.engine import plans
-from app.engine.resolve import Resolver
-from app.events import Notice, Saved
-from app.imaging.metadata import read_record
-from app.pipelines import records
-from app.pipelines.pipeline import no_map
-from app.settings import Settings
+from shardstudio.cli.main import parser
+from shardstudio.cli.request_flags import request_values
+from shardstudio.engine import plans
+from shardstudio.engine.intake.resolve import Resolver
+from shardstudio.events import Notice, Saved
+from shardstudio.imaging.metadata.png_record import read_record
+from shardstudio.pipelines.pipeline import no_map
+from shardstudio.pipelines.records import request_records
+from shardstudio.settings import Settings
 from tests import jobs, tiny
 from tests.pipelines.cases import edit
 
@@ -75,7 +75,7 @@ def test_jobs_remove_match_colours_tell_how_a_mask_was_read_and_restore(engines)
         events = list(engine.submit(request).events())
         assert any(isinstance(e, Notice) and "erased from it" in e.text for e in events)
         [path] = [event.path for event in events if isinstance(event, Saved)]
-        restored = records.request_of(read_record(path))
+        restored = request_records.request_of(read_record(path))
         assert (restored.remove, restored.match_colours) == (request.remove, request.match_colours)
         assert np.array_equal(jobs.pixels(path)[~area], jobs.pixels(photo)[~area])
         return jobs.pixels(path)

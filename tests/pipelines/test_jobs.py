@@ -10,20 +10,20 @@ import torch
 from PIL import ImageOps
 from safetensors.torch import load_file, save_file
 
-from app.checkpoints import resolve
-from app.engine import profiles
-from app.engine.resolve import Resolver
-from app.errors import BadInput
-from app.events import Progress, Saved
-from app.imaging.metadata import read_record
-from app.pipelines import records
-from app.planning import Arrangement, assumed
-from app.planning.graph import Mode
-from app.protocol import Draw, Load
-from app.requests import Lora
-from app.settings import Hardware, Settings
-from app.worker import virtual
-from app.worker.runner import Runner
+from shardstudio.checkpoints import resolve
+from shardstudio.engine.fleet import profiles
+from shardstudio.engine.intake.resolve import Resolver
+from shardstudio.errors import BadInput
+from shardstudio.events import Progress, Saved
+from shardstudio.imaging.metadata.png_record import read_record
+from shardstudio.pipelines.records import request_records
+from shardstudio.planning import Arrangement, assumed
+from shardstudio.planning.cost.graph import Mode
+from shardstudio.protocol import Draw, Load
+from shardstudio.requests.tasks import Lora
+from shardstudio.runtime import virtual
+from shardstudio.settings import Hardware, Settings
+from shardstudio.worker.runner import Runner
 from tests import jobs, tiny
 from tests.jobs import control, difference, pictures
 from tests.pipelines.cases import CASES, FIRST, SECOND, THIRD, edit
@@ -118,7 +118,7 @@ def check_job(engine, models, name):
         assert difference(jobs.pixels(path), expected[seed]) <= 1
     assert difference(jobs.pixels(paths[0]), plain) > 2
     assert any(isinstance(event, Progress) and event.preview for event in events)
-    restored = records.request_of(read_record(paths[1]))
+    restored = request_records.request_of(read_record(paths[1]))
     assert (type(restored), restored.seed, restored.loras) == (type(request), 1, request.loras)
     for field in ("prompts", "model", "steps", "guidance", "strength"):
         assert getattr(restored, field, None) == getattr(request, field, None)

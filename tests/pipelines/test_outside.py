@@ -6,9 +6,9 @@ from pathlib import Path
 import diffusers
 import pytest
 
-from app import pipelines
-from app.imaging.metadata import read_record
-from app.pipelines import records
+from shardstudio import pipelines
+from shardstudio.imaging.metadata.png_record import read_record
+from shardstudio.pipelines.records import request_records
 from tests import jobs, tiny
 from tests.pipelines.outside.restyle import Restyle
 from tests.routing.helpers import run
@@ -42,7 +42,7 @@ def test_it_draws_stock_diffusers_picture_and_records_its_option(restyle, models
     expected = run(pipe, num_inference_steps=4, strength=0.75, output_type="pil")[0]
     path = Path(output.strip())
     assert jobs.difference(jobs.pixels(path), jobs.pixels(expected)) <= 1
-    assert records.request_of(read_record(path)).amount == 0.75
+    assert request_records.request_of(read_record(path)).amount == 0.75
 
 
 def test_a_second_pipeline_for_the_same_models_is_refused(restyle):

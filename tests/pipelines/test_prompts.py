@@ -5,16 +5,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app import emphasis
-from app.engine.resolve import Resolver
-from app.errors import BadInput, ModelError
-from app.events import Notice, Saved
-from app.imaging.metadata import read_record
-from app.pipelines.pipeline import no_map
-from app.prompt_tags import split_tags
-from app.requests import Lora
-from app.settings import ASSETS, Settings
-from app.worker import clip_prompts
+from shardstudio.engine.intake.resolve import Resolver
+from shardstudio.errors import BadInput, ModelError
+from shardstudio.events import Notice, Saved
+from shardstudio.imaging.metadata.png_record import read_record
+from shardstudio.pipelines.pipeline import no_map
+from shardstudio.requests.prompts import emphasis
+from shardstudio.requests.prompts.prompt_tags import split_tags
+from shardstudio.requests.tasks import Lora
+from shardstudio.runtime import clip_prompts
+from shardstudio.settings import ASSETS, Settings
 from tests import jobs, tiny
 from tests.engine.test_pictures import with_loras
 

@@ -9,20 +9,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.batches import Sweep
-from app.commands.repeating import values_from
-from app.errors import BadInput
-from app.events import Saved
-from app.imaging.metadata import read_record
-from app.pipelines import grid_records, records
-from app.requests import FluxRequest, Lora
-from app.settings import Settings
-from app.settings.rendering import Rendering
+from shardstudio.cli.repeating import values_from
+from shardstudio.errors import BadInput
+from shardstudio.events import Saved
+from shardstudio.imaging.metadata.png_record import read_record
+from shardstudio.pipelines.records import grid_records, request_records
+from shardstudio.requests.batches import Sweep
+from shardstudio.requests.tasks import FluxRequest, Lora
+from shardstudio.settings import Settings
+from shardstudio.settings.rendering import Rendering
 from tests import jobs
 from tests.checkpoints import hollow
-from tests.imaging.test_comfy import JUNK
+from tests.imaging.metadata.test_comfy import JUNK
 
-GRID = Path(__file__).parents[1] / "imaging/stored/grid-v1.png"
+GRID = Path(__file__).parents[1] / "imaging/metadata/stored/grid-v1.png"
 RECORD = read_record(GRID)
 
 
@@ -33,8 +33,8 @@ def test_the_stored_grid_opens_whole():
     assert batch.request.prompts == ("a cat", "a dog <lora:fur.safetensors:0.7>")
     assert batch.request.loras == (Lora("styles/ink.safetensors", 0.5),)
     assert batch.request.model_variant == "kontext"
-    assert records.rendering_of(RECORD) == Rendering("bfloat16", True, 0.1, "my-depth")
-    assert records.found_parts(RECORD) == {"vae": "vae/ae.safetensors"}
+    assert request_records.rendering_of(RECORD) == Rendering("bfloat16", True, 0.1, "my-depth")
+    assert request_records.found_parts(RECORD) == {"vae": "vae/ae.safetensors"}
 
 
 def repeated(folder, **flags):
@@ -97,9 +97,9 @@ def test_any_record_gives_a_request_or_a_refusal(data):
     for index in data.draw(st.lists(st.integers(0, len(places) - 1), min_size=1, max_size=3)):
         holder, key = places[index]
         holder[key] = data.draw(JUNK)
-    records.rendering_of(record)
-    records.found_parts(record)
+    request_records.rendering_of(record)
+    request_records.found_parts(record)
     with contextlib.suppress(BadInput):
-        records.input_digests(record, records.request_of(record))
+        request_records.input_digests(record, request_records.request_of(record))
     with contextlib.suppress(BadInput):
         grid_records.batch_of(record)

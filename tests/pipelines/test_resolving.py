@@ -5,12 +5,12 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from app.engine import plans
-from app.engine.resolve import Resolver
-from app.errors import BadInput
-from app.pipelines.pipeline import no_map
-from app.requests import FluxRequest, Lora
-from app.settings import Settings
+from shardstudio.engine import plans
+from shardstudio.engine.intake.resolve import Resolver
+from shardstudio.errors import BadInput
+from shardstudio.pipelines.pipeline import no_map
+from shardstudio.requests.tasks import FluxRequest, Lora
+from shardstudio.settings import Settings
 from tests import jobs, tiny
 from tests.pipelines.cases import edit
 

@@ -7,16 +7,16 @@ import diffusers
 import pytest
 import torch
 
-from app.checkpoints import Selection, resolve
-from app.engine import plans
-from app.engine.resolve import Resolver
-from app.families.sdxl import Sdxl
-from app.planning import Workload, assumed
-from app.protocol import Load
-from app.samplers import SAMPLERS, SamplerName
-from app.settings import Hardware, Settings
-from app.worker import schedulers
-from app.worker.runner import Runner
+from shardstudio.checkpoints import Selection, resolve
+from shardstudio.engine import plans
+from shardstudio.engine.intake.resolve import Resolver
+from shardstudio.families.sdxl import Sdxl
+from shardstudio.planning import Workload, assumed
+from shardstudio.protocol import Load
+from shardstudio.requests.samplers import SAMPLERS, SamplerName
+from shardstudio.runtime import schedulers
+from shardstudio.settings import Hardware, Settings
+from shardstudio.worker.runner import Runner
 from tests import jobs, tiny
 from tests.planning import traced
 from tests.planning.counting import SILENT

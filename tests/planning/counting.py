@@ -13,22 +13,23 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from app import pipelines
-from app.checkpoints import Selection
-from app.checkpoints.loras import sizes
-from app.checkpoints.loras.matching import Layers
-from app.checkpoints.synthetic import full_size
-from app.engine.deployment import Deployment
-from app.pipelines.pipeline import no_map
-from app.planning import assumed
-from app.planning.profile import config_json
-from app.protocol import Load
-from app.requests import Control, EditRequest, FluxRequest, InpaintRequest, Lora
-from app.settings import Hardware
-from app.units import GIB, parse_cards
-from app.worker import loading, virtual, weights
-from app.worker.runner import Runner
-from app.worker.service import Channel
+from shardstudio import pipelines
+from shardstudio.checkpoints import Selection
+from shardstudio.checkpoints.loras import sizes
+from shardstudio.checkpoints.loras.matching import Layers
+from shardstudio.checkpoints.synthetic import full_size
+from shardstudio.engine.fleet.deployment import Deployment
+from shardstudio.pipelines.pipeline import no_map
+from shardstudio.planning import assumed
+from shardstudio.planning.cost.profile import config_json
+from shardstudio.protocol import Load
+from shardstudio.requests.tasks import Control, EditRequest, FluxRequest, InpaintRequest, Lora
+from shardstudio.runtime import virtual
+from shardstudio.runtime.weights import files, loading
+from shardstudio.settings import Hardware
+from shardstudio.units import GIB, parse_cards
+from shardstudio.worker.runner import Runner
+from shardstudio.worker.service import Channel
 from tests import jobs
 from tests.planning import traced
 
@@ -85,7 +86,7 @@ def built(part):
 def lora_sizes(stack, shapes):
     if not shapes:
         return {}
-    layouts = {name: weights.layout_of(built(p)) for name, p in stack.networks.items()}
+    layouts = {name: files.layout_of(built(p)) for name, p in stack.networks.items()}
     return sizes.lora_sizes([Layers(stack, layouts).match("lora", shapes)])
 
 
@@ -153,7 +154,7 @@ def peaks(rig, folder):
             ),
             weightless=True,
         )
-        with mock.patch("app.worker.runner.connect", LoneRank):
+        with mock.patch("shardstudio.worker.runner.connect", LoneRank):
             runner.start(SILENT)
         virtual.machine.reset_counters()  # of the link test, on empty cards
         with ThreadPoolExecutor(in_flight) as pool:

@@ -5,10 +5,10 @@ import random
 from dataclasses import dataclass, replace
 from functools import partial
 
-from app.checkpoints import Selection, synthetic
-from app.errors import DoesNotFit
-from app.planning import MemorySaving, Workload, assumed
-from app.settings import Hardware
+from shardstudio.checkpoints import Selection, synthetic
+from shardstudio.errors import DoesNotFit
+from shardstudio.planning import MemorySaving, Workload, assumed
+from shardstudio.settings import Hardware
 from tests.planning import counting, traced
 
 FEATURES = ("tensor", "guidance", "LoRA", "block cache", "in flight", "tiling", "streaming", "fp8")

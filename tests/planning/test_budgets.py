@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import pytest
 
-from app.catalog import CATALOG
-from app.checkpoints import Selection, describe, resolve
-from app.checkpoints.download import download
-from app.checkpoints.loras.sizes import LoraSize
-from app.engine import plans
-from app.errors import DoesNotFit
-from app.planning import PRESETS, Card, Host, Link, MemorySaving, Workload, assumed
-from app.settings import Hardware
-from app.units import GIB, MIB
+from shardstudio.checkpoints import Selection, describe, resolve
+from shardstudio.checkpoints.catalog import CATALOG
+from shardstudio.checkpoints.hub.download import download
+from shardstudio.checkpoints.loras.sizes import LoraSize
+from shardstudio.engine import plans
+from shardstudio.errors import DoesNotFit
+from shardstudio.planning import PRESETS, Card, Host, Link, MemorySaving, Workload, assumed
+from shardstudio.settings import Hardware
+from shardstudio.units import GIB, MIB
 from tests.planning import traced
 from tests.planning.test_planner import FLUX, SDXL, planner
 

@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 import pytest
 
-from app import catalog
-from app.checkpoints import Selection, describe
-from app.checkpoints.synthetic import full_size
-from app.planning import MemorySaving, Workload, assumed
-from app.settings import Hardware
-from app.units import MIB
-from app.worker import loading, virtual
+from shardstudio.checkpoints import Selection, catalog, describe
+from shardstudio.checkpoints.synthetic import full_size
+from shardstudio.planning import MemorySaving, Workload, assumed
+from shardstudio.runtime import virtual
+from shardstudio.runtime.weights import loading
+from shardstudio.settings import Hardware
+from shardstudio.units import MIB
 from tests.planning import counting, traced
 from tests.planning.counting import Counted
 

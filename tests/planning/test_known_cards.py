@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from app.errors import BadInput
-from app.planning import named_host
-from app.units import GIB
+from shardstudio.errors import BadInput
+from shardstudio.planning import named_host
+from shardstudio.units import GIB
 from tests.planning.test_planner import FLUX, planner
 
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.checkpoints import Selection, describe
-from app.errors import BadInput, DoesNotFit
-from app.planning import (
+from shardstudio.checkpoints import Selection, describe
+from shardstudio.errors import BadInput, DoesNotFit
+from shardstudio.planning import (
     PRESETS,
     Arrangement,
     Card,
@@ -18,10 +18,10 @@ from app.planning import (
     assumed,
     named_host,
 )
-from app.planning.forecast import card_needs
-from app.planning.strategies import STAGES
-from app.settings import Hardware
-from app.units import GIB, parse_cards
+from shardstudio.planning.cost.forecast import card_needs
+from shardstudio.planning.strategies import STAGES
+from shardstudio.settings import Hardware
+from shardstudio.units import GIB, parse_cards
 from tests.planning import traced
 
 FLUX = describe(Selection("flux-dev", ("union-pro-2",)))

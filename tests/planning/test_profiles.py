@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import pytest
 
-from app import catalog
-from app.checkpoints import Part, Selection, describe
-from app.engine import profiles
-from app.engine.processes import Abandoned
-from app.errors import BadInput
-from app.planning import Workload, assumed, profile_store
-from app.planning.profile import Subject, config_json
-from app.settings import Hardware, cache_dir
-from app.worker import loading
-from app.worker.tracing import shipping, trace
+from shardstudio.checkpoints import Part, Selection, catalog, describe
+from shardstudio.engine.fleet import profiles
+from shardstudio.engine.fleet.processes import Abandoned
+from shardstudio.errors import BadInput
+from shardstudio.planning import Workload, assumed
+from shardstudio.planning.cost import profile_store
+from shardstudio.planning.cost.profile import Subject, config_json
+from shardstudio.runtime.tracing import shipping, trace
+from shardstudio.runtime.weights import loading
+from shardstudio.settings import Hardware, cache_dir
 
 VIRTUAL = assumed([2**30], "vgpu")
 
@@ -127,7 +127,7 @@ def test_the_wait_for_a_trace_can_be_abandoned():
 
 def test_a_catalog_plan_starts_no_process_and_imports_no_torch(pytestconfig, tmp_path):
     code = (
-        "import sys; from app.cli import main; "
+        "import sys; from shardstudio.cli.main import main; "
         "main(['plan', 'flux', '--assume-gpus', '2x24GiB', '--json']); "
         "sys.exit('torch' in sys.modules)"
     )

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from app.units import MIB
+from shardstudio.units import MIB
 from tests.planning import counting, rigs
 
 # Later seeds with rare cases: two nets on two cards, widened XLabs controls, a small picture.

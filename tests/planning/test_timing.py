@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from app.checkpoints import synthetic
-from app.commands import simulated
-from app.engine.fleet import serves_as_well
-from app.planning import Workload, named_host
-from app.planning.plan import cards_of
-from app.settings import Hardware, Settings
-from app.units import GIB
+from shardstudio.checkpoints import synthetic
+from shardstudio.cli.bench import simulated
+from shardstudio.engine.fleet.fleet import serves_as_well
+from shardstudio.planning import Workload, named_host
+from shardstudio.planning.plan import cards_of
+from shardstudio.settings import Hardware, Settings
+from shardstudio.units import GIB
 from tests.planning import counting, rigs, traced
 from tests.planning.test_planner import FLUX, planner
 

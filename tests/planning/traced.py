@@ -1,7 +1,8 @@
 """Planners whose missing profiles are traced in this process, which has torch already."""
 
-from app.planning import Planner, profile_store
-from app.worker.tracing import trace
+from shardstudio.planning import Planner
+from shardstudio.planning.cost import profile_store
+from shardstudio.runtime.tracing import trace
 
 
 def profiles(subjects):

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from app.cli import parser
-from app.imaging.metadata import read_record
-from app.pipelines import records
-from app.settings import ASSETS
+from shardstudio.cli.main import parser
+from shardstudio.imaging.metadata.png_record import read_record
+from shardstudio.pipelines.records import request_records
+from shardstudio.settings import ASSETS
 from tests import jobs
 
 HERE = Path(__file__).parent
@@ -55,8 +55,8 @@ def test_a_seed_gives_the_same_picture_and_record(cli, tmp_path, monkeypatch, na
 )
 def test_a_stored_png_is_restored_whole(path):
     stored = read_record(path)
-    request = records.request_of(stored)
-    again = records.record_of(request, *request.prompts, request.seed, stored["size"], str)
+    request = request_records.request_of(stored)
+    again = request_records.record_of(request, *request.prompts, request.seed, stored["size"], str)
     restorable = stored.keys() - {"version", "run", "inputs", "grid", "sweep"}  # not the request's
     assert json.loads(json.dumps({key: again[key] for key in restorable})) == {
         key: stored[key] for key in restorable

@@ -8,7 +8,7 @@ import torch
 from diffusers.quantizers.gguf import utils as gguf_layers
 from torch import nn
 
-from app.worker.virtual.tensor import VirtualTensor
+from shardstudio.runtime.virtual.tensor import VirtualTensor
 from tests import tiny
 from tests.routing import families
 from tests.routing.helpers import denoiser

@@ -10,7 +10,7 @@ import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 
-from app.routing import bridge_devices, route, unroute
+from shardstudio.routing import bridge_devices, route, unroute
 from tests import tiny
 from tests.routing import families
 from tests.routing.additions import ADDITIONS, PIPELINES, Script, load_ip_adapter, quantise
@@ -121,7 +121,7 @@ def test_a_users_own_move_gathers_a_split_model(machine):
     assert len({weight.device for weight in unet.parameters()}) == 1
 
 
-@pytest.mark.filterwarnings("ignore::app.routing.RoutingWarning")
+@pytest.mark.filterwarnings("ignore::shardstudio.routing.RoutingWarning")
 def test_diffusers_own_gguf_weights_on_the_cpu_beside_a_gpu(machine):
     script = Script(families.flux().to(gpu(0)))
     script.pipe.transformer.transformer_blocks[2:].to("cpu")

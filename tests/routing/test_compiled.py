@@ -5,11 +5,11 @@ on the CPU.
 import pytest
 import torch
 
-from app.routing import RoutingError, route, runs_on
+from shardstudio.routing import RoutingError, route, runs_on
 from tests.routing import families
 from tests.routing.helpers import assert_same, gpu, run
 
-pytestmark = pytest.mark.filterwarnings("ignore::app.routing.RoutingWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::shardstudio.routing.RoutingWarning")
 ONE_GRAPH = {"backend": "eager", "fullgraph": True}
 
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from app.routing import bridge_devices, link_is_sound, route
+from shardstudio.routing import bridge_devices, link_is_sound, route
 from tests import tiny
 from tests.routing import families
 from tests.routing.helpers import assert_same, gpu, run

@@ -5,12 +5,12 @@ import random
 import numpy as np
 import pytest
 
-from app.routing import route
+from shardstudio.routing import route
 from tests.routing import families
 from tests.routing.families import draw
 from tests.routing.helpers import assert_same, gpu, scatter, with_cut_denoiser
 
-pytestmark = pytest.mark.filterwarnings("ignore::app.routing.RoutingWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::shardstudio.routing.RoutingWarning")
 CONTROLLED = [families.sdxl_union, families.sd3_controlnet, families.qwen_controlnet]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from app.routing import placement, route
+from shardstudio.routing import placement, route
 from tests import tiny
 from tests.routing.helpers import assert_same, gpu, networks, run
 
@@ -18,7 +18,7 @@ def offloaded(pipe, offload, is_routed_first):
     return pipe
 
 
-@pytest.mark.filterwarnings("error::app.routing.RoutingWarning")
+@pytest.mark.filterwarnings("error::shardstudio.routing.RoutingWarning")
 @pytest.mark.parametrize("method", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
 def test_accelerates_offloading(detected, method, is_routed_first):
     stock, pipe = tiny.flux("union", "singles"), tiny.flux("union", "singles")
@@ -32,7 +32,7 @@ def test_accelerates_offloading(detected, method, is_routed_first):
     assert_same(run(pipe), run(stock))
 
 
-@pytest.mark.filterwarnings("ignore::app.routing.RoutingWarning")  # before it is offloaded
+@pytest.mark.filterwarnings("ignore::shardstudio.routing.RoutingWarning")  # before it is offloaded
 @pytest.mark.parametrize("groups", GROUPS)
 def test_a_group_offloaded_model_counts_as_on_its_gpu(machine, groups, is_routed_first):
     """It moves weights by assigning to ``.data``, so only a real GPU can run it."""

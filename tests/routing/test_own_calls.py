@@ -6,7 +6,7 @@ import diffusers
 import pytest
 import torch
 
-from app.routing import route, unroute
+from shardstudio.routing import route, unroute
 from tests import tiny
 from tests.routing import families
 from tests.routing.helpers import MIXED, assert_same, dispatch, gpu, run, spread, with_cut_denoiser

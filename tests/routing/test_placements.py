@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 import torch
 
-from app import routing
-from app.routing import unroute
-from app.worker import virtual
+from shardstudio import routing
+from shardstudio.routing import unroute
+from shardstudio.runtime import virtual
 from tests import tiny
 from tests.routing import families
 from tests.routing.helpers import (
@@ -27,7 +27,7 @@ from tests.routing.helpers import (
     spread,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::app.routing.RoutingWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::shardstudio.routing.RoutingWarning")
 route = functools.partial(routing.route, strict=True)
 
 

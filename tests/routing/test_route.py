@@ -13,7 +13,14 @@ import pytest
 import torch
 from accelerate import dispatch_model
 
-from app.routing import CorruptLinkWarning, RoutingError, RoutingWarning, placement, route, unroute
+from shardstudio.routing import (
+    CorruptLinkWarning,
+    RoutingError,
+    RoutingWarning,
+    placement,
+    route,
+    unroute,
+)
 from tests import tiny
 from tests.routing import helpers
 from tests.routing.helpers import assert_same, cut, gpu, networks, run, spread, weight_devices

@@ -10,7 +10,7 @@ import random
 import numpy as np
 import pytest
 
-from app.routing import route, unroute
+from shardstudio.routing import route, unroute
 from tests.routing.additions import ADDITIONS, CACHES, PIPELINES, Script
 from tests.routing.helpers import (
     assert_same,
@@ -22,7 +22,7 @@ from tests.routing.helpers import (
     with_cut_denoiser,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::app.routing.RoutingWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::shardstudio.routing.RoutingWarning")
 PAIRS = [(name, addition) for name, (_, added) in PIPELINES.items() for addition in added]
 
 

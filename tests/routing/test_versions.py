@@ -11,8 +11,8 @@ import pytest
 import torch
 from diffusers.hooks import HookRegistry
 
-import app.routing
-from app.routing import RoutingError, route
+import shardstudio.routing
+from shardstudio.routing import RoutingError, route
 from tests import tiny
 from tests.routing import families
 from tests.routing.additions import ADDITIONS, Script
@@ -20,12 +20,12 @@ from tests.routing.helpers import assert_same, cut, gpu, run, with_cut_denoiser
 
 
 def test_the_package_imports_when_copied_alone_beside_a_torch_that_lacks_names(tmp_path):
-    shutil.copytree(Path(app.routing.__file__).parent, tmp_path / "copied")
+    shutil.copytree(Path(shardstudio.routing.__file__).parent, tmp_path / "copied")
     script = """
 import sys, torch, torch.utils.weak
 del torch.compiler.disable, torch.compiler.is_dynamo_compiling, torch.utils.weak.WeakIdKeyDictionary
 import copied
-print({'app', 'diffusers', 'accelerate'} & set(sys.modules))
+print({'shardstudio', 'diffusers', 'accelerate'} & set(sys.modules))
 """
     out = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert out.strip() == "set()"

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from app import drafts
-from app.errors import BadInput, StudioError
-from app.settings import ASSETS, Limits
-from app.store import OWNER, Store
-from app.store.inputs import Inputs
+from shardstudio import drafts
+from shardstudio.errors import BadInput, StudioError
+from shardstudio.settings import ASSETS, Limits
+from shardstudio.store import OWNER, Store
+from shardstudio.store.inputs import Inputs
 from tests import jobs
 from tests.jobs import pictures, wait_until
 
@@ -167,7 +167,7 @@ def test_the_stored_jobs_are_there_after_a_start_on_a_full_disk(paused, tmp_path
     engine.close()
     script = """
 import pathlib, resource, sys
-from app.store import Store
+from shardstudio.store import Store
 resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))  # no file may grow
 store = Store.open(pathlib.Path(sys.argv[1]))
 print(store.notices, len(store.jobs.open()))

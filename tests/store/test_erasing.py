@@ -8,18 +8,18 @@ from pathlib import Path
 import pytest
 from starlette.requests import Request
 
-from app.batches import Batch
-from app.engine.job import Job
-from app.errors import BadInput
-from app.events import Cancelled, Done
-from app.imaging import painting
-from app.imaging.metadata import write_draft
-from app.pipelines import records
-from app.store import OWNER, Store
-from app.store.erasing import Kept
-from app.store.inputs import digest_of
-from components.access import Access, Caller
-from components.account import Account
+from shardstudio.engine.queue.job import Job
+from shardstudio.errors import BadInput
+from shardstudio.events import Cancelled, Done
+from shardstudio.imaging.masks import painting
+from shardstudio.imaging.metadata.png_record import write_draft
+from shardstudio.pipelines.records import request_records
+from shardstudio.requests.batches import Batch
+from shardstudio.store import OWNER, Store
+from shardstudio.store.erasing import Kept
+from shardstudio.store.inputs import digest_of
+from shardstudio_ui.server.access import Access, Caller
+from shardstudio_ui.server.account import Account
 from tests import jobs, tiny
 from tests.jobs import wait_until
 
@@ -42,7 +42,7 @@ def photos(tmp_path):
 def save(engine, job: Job, index):
     store, position = engine.store, job.batch.position(index)
     request = job.batch.variant(position.variant)
-    record = records.record_of(request, request.prompts[position.prompt], 0, (32, 32), str)
+    record = request_records.record_of(request, request.prompts[position.prompt], 0, (32, 32), str)
     record["inputs"] = {"image": request.image.parent.name, "mask": request.mask.parent.name}
     write_draft(tiny.picture(seed=5), store.draft(job.id, index, job.folder), record)
     path = store.publish(job.id, index, 0, job.folder / f"{request.image.stem}-{index}.png")

@@ -7,10 +7,10 @@ import time
 import pytest
 from PIL import Image
 
-from app.errors import BadInput
-from app.imaging.metadata import write_png
-from app.store import OWNER, Store
-from app.store.history import Query
+from shardstudio.errors import BadInput
+from shardstudio.imaging.metadata.png_record import write_png
+from shardstudio.store import OWNER, Store
+from shardstudio.store.history import Query
 from tests.released.test_release import HERE as RELEASED
 
 

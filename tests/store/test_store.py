@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from app.batches import Batch, Sweep
-from app.errors import BadInput, StudioError
-from app.imaging.metadata import read_record
-from app.requests import Lora
-from app.settings import ASSETS
-from app.store import OWNER, Store, inputs
-from app.store import jobs as stored_jobs
-from app.store.jobs import Result
+from shardstudio.errors import BadInput, StudioError
+from shardstudio.imaging.metadata.png_record import read_record
+from shardstudio.requests.batches import Batch, Sweep
+from shardstudio.requests.tasks import Lora
+from shardstudio.settings import ASSETS
+from shardstudio.store import OWNER, Store, inputs
+from shardstudio.store import jobs as stored_jobs
+from shardstudio.store.jobs import Result
 from tests import jobs, tiny
 from tests.jobs import difference, pictures, pixels, wait_until
 

@@ -7,13 +7,13 @@ from PIL import Image
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from app.imaging.control import fitted_region, size_like
-from app.imaging.reading import read_picture
-from app.options import CONFIG, Number, PictureSource
-from app.pipelines import Pipeline
-from app.planning import Workload
-from app.prepared import Prepared
-from app.requests import Request
+from shardstudio.imaging.control.maps import fitted_region, size_like
+from shardstudio.imaging.io.reading import read_picture
+from shardstudio.pipelines import Pipeline
+from shardstudio.planning import Workload
+from shardstudio.requests.options import CONFIG, Number, PictureSource
+from shardstudio.requests.prepared import Prepared
+from shardstudio.requests.tasks import Request
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)

@@ -1,0 +1,149 @@
+"""Tells what kind of model a folder or a single file is, and refuses one of the wrong kind."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardstudio.checkpoints import catalog
+from shardstudio.checkpoints.files.contents import Held, is_lone, networks_in
+from shardstudio.checkpoints.files.unsupported import refuse_known
+from shardstudio.checkpoints.formats.stored import FP8, read_stored
+from shardstudio.checkpoints.hub.sources import Source
+from shardstudio.checkpoints.loras.keys import is_lora
+from shardstudio.checkpoints.loras.kinds import lora_families
+from shardstudio.errors import ModelError
+from shardstudio.families import FAMILIES, family_of
+from shardstudio.models.family import Shapes
+
+# By component, the classes that may be given for it alone.
+_PART_CLASSES = {
+    "controlnet": {"FluxControlNetModel"},
+    **{
+        name: {own for family in FAMILIES for own in family.networks.get(name, ())}
+        for name in ("vae", "text_encoder", "text_encoder_2")
+    },
+}
+_VAE_FAMILIES = {4: "sdxl", 16: "flux"}  # by latent channels, as they share a class
+_TITLES = {
+    **{kind: title for family in FAMILIES for kind, title in family.kinds.items()},
+    "controlnet": "a Flux ControlNet",
+    "vae": "a VAE",
+    "text_encoder": "a first text encoder (CLIP-L or Qwen3)",
+    "text_encoder_2": "a second text encoder (T5 or CLIP-G)",
+    "depth": "a depth model",
+    "select": "a model that selects objects",
+    "lora": "a LoRA",
+}
+
+
+class Identity(NamedTuple):
+    kinds: tuple[str, ...] = ()  # that it may be, the likeliest first; none if it cannot be loaded
+    families: tuple[str, ...] = ()  # that a part or a LoRA may serve; none if that is not known
+
+
+def identify(source: Source) -> Identity:
+    """Raises ModelError for what is known, but cannot be loaded."""
+    if source.is_single_file:
+        return identify_file(source.path(source.name))
+    if "model_index.json" in source.sizes:
+        return Identity(_kinds_of_pipeline(source))
+    if "config.json" in source.sizes:
+        found = class_of(source.read_json("config.json"))
+        return _as_parts([(kind, found) for kind, own in _PART_CLASSES.items() if found in own])
+    return Identity()
+
+
+def identify_file(path: Path) -> Identity:
+    stored = read_stored(path)
+    shapes = {key: weight.shape for key, weight in stored.items()}
+    if is_lora(shapes):
+        return Identity(("lora",), lora_families(path.name, shapes))
+    held = held_in(path.name, shapes)
+    if any(network.component == "controlnet" for network in held):
+        return Identity(("controlnet",))
+    if kinds := tuple(kind for family in FAMILIES for kind in family.kinds_of_file(shapes)):
+        forms = {weight.form for weight in stored.values()} - {None, FP8}
+        if forms and any(network.component == "unet" for network in held):
+            raise ModelError(
+                f"{path.name} is SDXL quantised as {min(map(str, forms))}, which is supported only "
+                "for Flux. Use its fp16 release; --fp8 halves its memory."
+            )
+        return Identity(kinds)
+    if not is_lone(held, shapes):
+        return Identity()
+    identity = _as_parts([(network.component, network.class_name) for network in held])
+    if family := _VAE_FAMILIES.get(held[0].config.get("latent_channels", 0)):
+        return identity._replace(families=(family,))
+    return identity
+
+
+def held_in(name: str, shapes: Shapes) -> list[Held]:
+    refuse_known(name, shapes)
+    try:
+        return networks_in(shapes)
+    except ModelError as error:
+        raise ModelError(str(error).replace("The model", name, 1)) from None
+    except (KeyError, ValueError, IndexError, ZeroDivisionError) as error:
+        fault = f"it lacks {error}" if isinstance(error, KeyError) else "a tensor has an odd shape"
+        raise ModelError(
+            f"{name} is incomplete, or a model of an unknown design: {fault}. Use another release."
+        ) from None
+
+
+def _as_parts(roles: Sequence[tuple[str, Any]]) -> Identity:
+    families = (
+        family.name
+        for family in FAMILIES
+        if any(class_name in family.networks.get(kind, ()) for kind, class_name in roles)
+    )
+    return Identity(tuple(kind for kind, _ in roles), tuple(families))
+
+
+def class_of(config: Mapping[str, Any]) -> Any:
+    """From the config.json of diffusers or of transformers."""
+    listed = config.get("architectures")
+    return str(
+        config.get("_class_name") or (listed[0] if isinstance(listed, list) and listed else "")
+    )
+
+
+def _kinds_of_pipeline(source: Source) -> tuple[str, ...]:
+    index = source.read_json("model_index.json")
+    found = class_names(index)
+    for family in FAMILIES:
+        if all(found.get(name) in classes for name, classes in family.networks.items()):
+            denoiser = source.read_json(f"{family.denoiser}/config.json")
+            return (family.kind_of_folder(source.name, index.get("_class_name"), denoiser),)
+    if index.get("requires_aesthetics_score"):
+        raise ModelError(
+            f"{source.name} is the SDXL refiner, which is not supported. Use an SDXL base or "
+            "inpainting model."
+        )
+    raise ModelError(
+        f"{source.name} is not in a format that can be loaded: it is a {index.get('_class_name')} "
+        "with other networks than those of SDXL, FLUX.1 and FLUX.2 klein. Use one of those."
+    )
+
+
+def class_names(index: Mapping[str, Any]) -> dict[str, str]:
+    """Only the two libraries count: any other entry names code inside the repository."""
+    return {
+        name: entry[1]
+        for name, entry in index.items()
+        if isinstance(entry, list) and len(entry) == 2 and entry[0] in ("diffusers", "transformers")
+    }
+
+
+def accepted_kind(name: str, found: Sequence[str], wanted: Sequence[str]) -> str:
+    """The wanted kind that a model of one of the found kinds serves as."""
+    others = [family.also_serves_as.get(kind) for kind in found if (family := family_of(kind))]
+    for kind in (*found, *others):
+        if kind and kind in wanted:
+            return kind
+    what = f"is {_TITLES[found[0]]}, not" if found else "is not in a format that can be loaded as"
+    titles = " or ".join(_TITLES[kind] for kind in wanted)
+    examples = [entry.name for entry in catalog.CATALOG.values() if entry.kind in wanted]
+    remedy = f"Choose another, such as {examples[0]}." if examples else "Choose another."
+    if "vae" in wanted:  # none in the catalog suits every family
+        remedy = "Choose another, or leave it out to use the model's own."
+    raise ModelError(f"{name} {what} {titles}. {remedy}")

@@ -1,0 +1,92 @@
+"""What LoRAs take once they are loaded, by the module that holds them."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from shardstudio.checkpoints.loras.keys import Update
+from shardstudio.checkpoints.loras.matching import Match, Target
+
+# The modules that the planner's pieces are made of: a block, or a child of the model.
+_MODULE = re.compile(r"(?:down|up)_blocks\.\d+\.\w+\.\d+|\D+\.\d+\b|\w+")
+_MODULATION = re.compile(r"blocks\.\d+\.norm1?(_context)?\.linear")
+_DIVIDED = re.compile(r"transformer_blocks\.|encoder\.block\.")
+_BY_INPUT = re.compile(r"(proj_out|to_out\.0|to_add_out|net\.2|linear|\.o|\.wo)$")
+
+
+class LoraSize(NamedTuple):
+    """In parameters."""
+
+    total: int = 0
+    divisible: int = 0  # by the tensor strategy
+    modulation: int = 0  # on the layers that may stay in host memory
+    largest_merged: int = 0  # the largest weight that is merged with its update for a call
+    all_merged: int = 0
+    rank_share: float = 0.0  # the most that a rank is of its layer's inputs
+
+    def plus(self, other: "LoraSize") -> "LoraSize":
+        return LoraSize(
+            self.total + other.total,
+            self.divisible + other.divisible,
+            self.modulation + other.modulation,
+            max(self.largest_merged, other.largest_merged),
+            self.all_merged + other.all_merged,
+            max(self.rank_share, other.rank_share),
+        )
+
+
+LoraSizes = Mapping[str, LoraSize]  # by component and module, as "transformer.transformer_blocks.3"
+
+
+def lora_sizes(matches: Iterable[Match]) -> LoraSizes:
+    sizes: dict[str, LoraSize] = defaultdict(LoraSize)
+    for match in matches:
+        for update, targets in match.placed:
+            for target in targets:
+                module = _MODULE.match(target.path)
+                assert module is not None
+                key = f"{target.component}.{module[0]}"
+                sizes[key] = sizes[key].plus(_size(update, target))
+    return dict(sizes)
+
+
+def largest_of(alternatives: Iterable[LoraSizes]) -> LoraSizes:
+    """Enough for any one of them."""
+    own: dict[str, list[LoraSize]] = defaultdict(list)
+    for sizes in alternatives:
+        for key, size in sizes.items():
+            own[key].append(size)
+    return {
+        key: LoraSize(*map(max, zip(*sizes, strict=True)))._replace(
+            # These two are taken off the total.
+            divisible=min(size.divisible for size in sizes),
+            modulation=min(size.modulation for size in sizes),
+        )
+        for key, sizes in own.items()
+    }
+
+
+def _size(update: Update, target: Target) -> LoraSize:
+    rows, columns = target.shape[0], math.prod(target.shape[1:])
+    total = divisible = 0
+    for factor in update.factors:
+        if update.is_kronecker:
+            total += math.prod(factor.shape)
+        elif factor.rank:
+            total += factor.rank * (rows + columns)
+            divisible += factor.rank * (columns if _BY_INPUT.search(target.path) else rows)
+        else:
+            total, divisible = total + rows * columns, divisible + rows * columns
+    if "magnitude" in update.keys or not update.factors:
+        total += max(rows, columns) if update.factors else 2 * rows
+    merged = 0 if update.is_low_rank or not update.factors else rows * columns
+    return LoraSize(
+        total,
+        divisible * bool(_DIVIDED.search(target.path)),
+        total * bool(_MODULATION.search(target.path)),
+        merged,
+        merged,
+        update.rank / target.shape[1] if update.is_low_rank else 0.0,
+    )

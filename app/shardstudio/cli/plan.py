@@ -1,0 +1,71 @@
+"""``plan``: whether a request fits, as a table or as JSON. Either answer exits 0."""
+
+import json
+from argparse import Namespace
+from dataclasses import replace
+
+from shardstudio.checkpoints import Stack, catalog
+from shardstudio.checkpoints.hub.download import free_disk_bytes
+from shardstudio.cli import model_variant
+from shardstudio.cli.shared import (
+    assumed_gpus,
+    find_gpus,
+    measurements_of,
+    say_note,
+    say_notice,
+    values_of,
+)
+from shardstudio.engine import plans
+from shardstudio.engine.fleet import profiles
+from shardstudio.engine.intake import downloads
+from shardstudio.engine.intake.resolve import Resolver
+from shardstudio.engine.wording import download_text
+from shardstudio.planning import Host, Plan, Planner, Workload, report
+from shardstudio.planning.search.comparison import Comparison
+from shardstudio.settings import Settings
+
+
+def run(options: Namespace, settings: Settings) -> int:
+    values = values_of(options)
+    model_variant.announce(options.task, values, options.variant, settings)
+    if (host := assumed_gpus(options)) is None:
+        settings, host = find_gpus(settings)
+    subject = plans.subject(Resolver(settings), options.task, values, typical=True)
+    for notice in subject.notices:
+        say_note(notice)
+    if subject.selection.base and not subject.stack.networks[subject.stack.denoiser].single_file:
+        say_note("--base has no effect, as only a single-file model takes one.")
+    pictures = subject.request.pictures
+    if pictures > 1 and "prefer" not in settings.given:
+        settings = replace(settings, hardware=replace(settings.hardware, prefer="throughput"))
+    work = replace(subject.work, pictures=pictures)
+    planner, outcome = _planned(subject.stack, work, host, settings)
+    if options.json:
+        print(json.dumps(plans.as_json(planner, outcome), indent=2))
+        return 0
+    if isinstance(outcome, str):
+        print(f"Does not fit. {outcome}")
+    else:
+        print(report.as_text(outcome, host, Comparison(planner).as_text(outcome)))
+    download = downloads.download_for(subject, planner, catalog.CATALOG)
+    if download and download.is_blocked:
+        other = download.instead and f" --model {download.instead.name} needs no token."
+        say_note(download.text + (other or ""))
+    print(download_text(plans.download_size(planner), free_disk_bytes()))
+    return 0
+
+
+def _planned(
+    stack: Stack, work: Workload, host: Host, settings: Settings
+) -> tuple[Planner, Plan | str]:
+    """With all that a job would have measured before it loads."""
+    hardware, measurements = settings.hardware, measurements_of(host, settings)
+    while True:
+        planner = profiles.planner(
+            stack, work, measurements.applied_to(host, hardware.via_host), hardware
+        )
+        plan = plans.outcome(planner)
+        if isinstance(plan, str) or not (cards := measurements.untimed_group(plan, hardware)):
+            return planner, plan
+        with measurements.self_test(plan.collective_groups, hardware, say_notice):
+            measurements.time_collectives(cards, hardware)

@@ -1,0 +1,1 @@
+"""What is loaded on the GPUs, and the worker processes that hold it."""

@@ -1,0 +1,1 @@
+"""Work that the engine hands to processes without a GPU."""

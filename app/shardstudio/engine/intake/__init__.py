@@ -1,0 +1,1 @@
+"""Checks and completes a request before it becomes a job."""

@@ -1,0 +1,1 @@
+"""Accepted jobs, from their turn to their saved pictures."""

@@ -1,0 +1,355 @@
+"""Sees each picture of the queue through its preparation, a worker, and onto the disk."""
+
+import contextlib
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from shardstudio.engine.fleet.deployment import InFlight
+from shardstudio.engine.fleet.fleet import Fleet, MustDownload
+from shardstudio.engine.fleet.processes import Abandoned, Workers
+from shardstudio.engine.intake import workloads
+from shardstudio.engine.intake.preparing import Preparer
+from shardstudio.engine.intake.resolve import Resolved
+from shardstudio.engine.queue import faults
+from shardstudio.engine.queue.fair_queue import FairQueue
+from shardstudio.engine.queue.job import Job, Placed
+from shardstudio.engine.queue.saving import Saver
+from shardstudio.errors import CannotWrite, DoesNotFit
+from shardstudio.events import Done, Ending, Notice, Progress, Saved
+from shardstudio.protocol import Draw, Drawn, Update
+from shardstudio.store.jobs import Jobs
+
+_MOST_UNSAVED = 4  # drawn pictures, beyond which the GPUs wait for the disk
+_HELD_SECONDS = 1.0  # at least, between two tries to save
+_HELD_SHARE = 0.1  # at most, of the time spent on those tries
+_log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    """``changed`` is the engine's lock. It guards the queue, its jobs and these attributes."""
+
+    def __init__(
+        self,
+        changed: threading.Condition,
+        fleet: Fleet,
+        preparer: Preparer,
+        saver: Saver,
+        stored: Jobs,
+        is_new: Callable[[str], bool],
+        release: Callable[[Job], None],
+        waits_for_the_disk: bool,
+    ) -> None:
+        self._changed, self._fleet, self._preparer = changed, fleet, preparer
+        self._saver, self._stored, self._release = saver, stored, release
+        self.queue = FairQueue[Job](self._can_start, is_new)
+        self.paused, self.closed = stored.paused, False
+        self.placing: Job | None = None
+        self.last_done: Done | None = None
+        self.seconds_per_effort: dict[object, float] = {}  # by pipeline
+        self.downloading: list[object] = []  # the ``models`` of jobs
+        self._one_download = threading.Lock()  # so that each sees the disk's true free space
+        self._unsaved = 0
+        self._waits_for_the_disk = waits_for_the_disk
+        self._blocked: dict[object, Progress] = {}  # each save that the disk refuses, with why
+        self.thread = threading.Thread(target=self._schedule, daemon=True)
+        self.thread.start()
+
+    @property
+    def held(self) -> Progress | None:
+        """Why no picture starts, while one cannot be saved."""
+        return next(iter(self._blocked.values()), None)
+
+    def decide(self, job: Job, outcome: Ending) -> None:
+        """Stored at once, though its pictures may take a moment to stop."""
+        with self._changed:
+            if not job.outcome:
+                job.outcome = outcome
+                if not self.closed:  # then it goes on at the next start
+                    self._stored.end(job.id, outcome, job.notices)
+            job.pending.clear()
+            self.settle(job)
+
+    def settle(self, job: Job) -> None:
+        """Ends a job that has nothing left to do."""
+        if job.ended or job.running or job.pending:
+            pass
+        elif job.outcome:
+            self.queue.remove(job)
+            self._preparer.forget(job)
+            if not self.closed:
+                self._release(job)
+            job.emit(job.outcome)
+        elif job.batch.grids and not job.has_tried_grids:
+            job.has_tried_grids, job.running = True, 1
+            threading.Thread(target=self._grids, args=[job], daemon=True).start()
+        elif job.failures:
+            self.decide(job, faults.summed_up(job))
+        else:
+            phases, busy = dict(job.phase_seconds), dict(job.busy_seconds)
+            self.last_done = Done(job.elapsed_seconds(), phases, busy)
+            self.decide(job, self.last_done)
+        self._changed.notify_all()
+
+    def _notify(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _can_start(self, job: Job) -> bool:
+        return job.known_needs is not None and job.models not in self.downloading
+
+    def _schedule(self) -> None:
+        while unplaced := self._next_to_place():
+            self._place(*unplaced)
+            del unplaced  # or its pictures would stay in memory while the queue is idle
+
+    def _next_to_place(self) -> tuple[Job, int, Resolved] | None:
+        """Start pictures as groups have room, until one needs planning or loading."""
+        with self._changed:
+            self.placing = None
+            while not self.closed:
+                if not (job := self._next_job()):
+                    self._changed.wait()
+                elif (resolved := self._prepared(job)) is None:
+                    continue
+                elif not (job.placed and job.placed.deployment.usable) or (
+                    job.placed.work != resolved.work
+                ):
+                    self.placing = job
+                    return job, job.pending[0], resolved
+                elif not self._start(job, resolved, job.placed):
+                    self._changed.wait()
+                resolved = None
+        return None
+
+    def _next_job(self) -> Job | None:
+        if self.paused or self.held or self._unsaved >= _MOST_UNSAVED:
+            return None
+        loaded = [(d.selection, d.hardware) for d in self._fleet.deployments if not d.retired]
+        return self.queue.peek(loaded)
+
+    def _prepared(self, job: Job) -> Resolved | None:
+        """For its next picture. None after a wait or a failure, when the queue may have changed."""
+        index = job.pending[0]
+        outcome = self._preparer.ready(job, job.batch.position(index).variant, self._notify)
+        if outcome is None:
+            self._changed.wait()
+        elif isinstance(error := outcome.exception(), Exception):
+            self.queue.served(job)  # or a folder of bad files would keep the turn
+            faults.fail_variant(job, job.pending.popleft(), faults.failure_of(job, error))
+            self.settle(job)
+        else:
+            return outcome.result()
+        return None
+
+    def _place(self, job: Job, index: int, resolved: Resolved) -> None:
+        with self._changed:
+            if job.batch.variants == 1:  # its true shape is known now
+                job.known_needs = replace(job.needs, work=resolved.work)
+            rivals = [other.needs.work for other in self.queue.jobs if other.models == job.models]
+        try:
+            placed = self._fleet.place(job, resolved.work, rivals, lambda: self._unwanted(job))
+        except Abandoned:
+            return
+        except MustDownload as missing:
+            with self._changed:
+                self.downloading.append(job.models)
+            threading.Thread(target=self._download, args=[job, missing], daemon=True).start()
+            return
+        except Exception as error:
+            with self._changed:
+                if index not in job.pending:  # it was cancelled or given up meanwhile
+                    return
+                if faults.may_try_again(job, index, error, self._fleet, None):
+                    return
+                if faults.is_loss(error) or isinstance(error, DoesNotFit):
+                    self.queue.served(job)
+                    job.pending.remove(index)
+                    self._give_up(job, index, error)
+                else:
+                    self.decide(job, faults.failure_of(job, error))
+            return
+        before = job.placed and (job.placed.deployment, job.placed.plan.tile_vae)
+        if before != (placed.deployment, placed.plan.tile_vae):  # or each file would repeat them
+            for note in placed.plan.notes:
+                job.emit(Notice(note))
+        job.placed = placed
+
+    def _download(self, job: Job, missing: MustDownload) -> None:
+        """Jobs for other models go on meanwhile."""
+
+        def update(event: Update) -> None:
+            for other in self._waiting_for(job):
+                other.emit(event)
+
+        try:
+            update(Progress("Waiting to download"))
+            with self._one_download:
+                self._fleet.download(missing.parts, update, lambda: self._unwanted(job))
+        except Abandoned:
+            pass
+        except Exception as error:
+            with self._changed:
+                index = job.pending[0] if job.pending else 0
+                if not faults.may_try_again(job, index, error, self._fleet, None):
+                    self.decide(job, faults.failure_of(job, error))
+        finally:
+            with self._changed:
+                self.downloading.remove(job.models)
+                self._changed.notify_all()
+
+    def _waiting_for(self, job: Job) -> list[Job]:
+        with self._changed:
+            return [o for o in self.queue.jobs if o.models == job.models and not o.outcome]
+
+    def _unwanted(self, job: Job) -> bool:
+        """A cancelled job's load goes on if another job is waiting for the same."""
+        return self.closed or not self._waiting_for(job)
+
+    def _start(self, job: Job, resolved: Resolved, placed: Placed) -> bool:
+        """Whether a group had room for the job's next picture."""
+        index, copies = job.pending[0], job.spec.lora_copies
+        prompt = job.batch.position(index).prompt
+        own = resolved.loras.by_prompt[prompt]
+        loras = tuple(replace(lora, source=str(copies[lora.source])) for lora in own)
+        picture = InFlight(placed.plan.most_in_flight, (loras, placed.plan.tile_vae))
+        if (group := placed.deployment.free_group(picture)) is None:
+            return False
+        self.queue.served(job)
+        placed.deployment.add(group, picture)
+        job.pending.popleft()
+        job.running, job.started = job.running + 1, job.started or time.monotonic()
+        task = Draw(
+            replace(resolved.inputs, loras=loras),
+            resolved.request.prompts[prompt],
+            job.batch.seed(index),
+            placed.plan.tile_vae,
+            job.spec.previews,
+        )
+        arguments = job, index, resolved, placed, group, picture, task
+        threading.Thread(target=self._picture, args=arguments, daemon=True).start()
+        return True
+
+    def _picture(
+        self,
+        job: Job,
+        index: int,
+        resolved: Resolved,
+        placed: Placed,
+        group: Workers,
+        picture: InFlight,
+        task: Draw,
+    ) -> None:
+        def relay(update: Update) -> None:
+            job.emit(replace(update, picture=index) if isinstance(update, Progress) else update)
+
+        answers = None
+        try:
+            drawn = group.run(task, relay, lambda: job.outcome is not None)
+            placed.deployment.check_files()
+            answers = drawn
+        except Exception as error:
+            self._drawing_failed(job, index, error, placed)
+        with self._changed:  # the GPUs go on while the picture is saved
+            placed.deployment.in_flight[group].remove(picture)
+            self._unsaved += 1
+            self._changed.notify_all()
+        with self._running(job):
+            try:
+                if not answers:
+                    return
+                assert answers[0].image is not None
+                drawing = job, index, resolved, placed.plan, answers[0].image
+                if saved := self._saved(job, functools.partial(self._saver.picture, *drawing)):
+                    self._count(job, index, placed, answers)
+                    job.emit(saved)
+                    if picture.alone and group is placed.deployment.groups[0]:
+                        self._fleet.note_steps(placed, answers[0].step_seconds)
+            finally:
+                with self._changed:
+                    self._unsaved -= 1
+
+    def _grids(self, job: Job) -> None:
+        with self._running(job):
+            job.emit(Progress("Making the grid"))
+            for source in range(job.batch.grids):
+                is_wanted = not job.outcome and job.batch.pictures + source not in job.made
+                save = functools.partial(self._saver.grid, job, source)
+                if is_wanted and (saved := self._saved(job, save)):
+                    job.emit(saved)
+
+    def _saved(self, job: Job, save: Callable[[], Saved | None]) -> Saved | None:
+        """A full or read-only folder holds the queue, until it is mended or the job has ended."""
+        try:
+            while True:
+                began = time.monotonic()
+                try:
+                    return save()
+                except CannotWrite as error:
+                    if not self._waits_for_the_disk:
+                        raise
+                    held = Progress(f"The queue is held, and will go on by itself. {error}")
+                seconds = max(_HELD_SECONDS, (time.monotonic() - began) / _HELD_SHARE)
+                with self._changed:
+                    if not self.held:
+                        _log.warning(held.stage)
+                    self._blocked[save] = held
+                    job.emit(held)
+                    if self._changed.wait_for(lambda: job.outcome, seconds):
+                        return None
+        finally:
+            with self._changed:
+                self._blocked.pop(save, None)
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def _running(self, job: Job) -> Iterator[None]:
+        """The last part of some work that ``job.running`` counts. An error ends the job."""
+        try:
+            yield
+        except Exception as error:
+            if not self.closed:
+                self.decide(job, faults.failure_of(job, error))
+        finally:
+            with self._changed:
+                job.running -= 1
+                if not job.running:
+                    job.drop_preview()
+                self.settle(job)
+
+    def _count(self, job: Job, index: int, placed: Placed, answers: list[Drawn]) -> None:
+        plan, phases = placed.plan, answers[0].phase_seconds
+        with self._changed:
+            job.made.add(index)
+            job.failures_in_a_row = 0
+            for phase, seconds in phases.items():
+                job.phase_seconds[phase] += seconds
+            for card, seconds in (item for drawn in answers for item in drawn.busy_seconds.items()):
+                job.busy_seconds[card] += seconds
+            at_once = min(plan.most_in_flight, plan.cards_per_picture) * len(plan.groups)
+            rate = sum(phases.values()) / workloads.effort(placed.work) / at_once
+            self.seconds_per_effort[job.needs.pipeline] = rate
+
+    def _drawing_failed(self, job: Job, index: int, error: Exception, placed: Placed) -> None:
+        with self._changed:
+            may_retry = faults.may_try_again(job, index, error, self._fleet, placed.deployment)
+            if job.outcome:
+                return
+            if may_retry:
+                job.pending.appendleft(index)
+                self.queue.give_turn_back(job)
+            else:
+                self._give_up(job, index, error)
+
+    def _give_up(self, job: Job, index: int, error: Exception) -> None:
+        failure = faults.failure_of(job, error)
+        if faults.is_loss(error):
+            faults.fail_pictures(job, [index], failure)
+        else:
+            faults.fail_variant(job, index, failure)
+        if faults.is_hopeless(job, error):
+            job.pending.clear()
+        self.settle(job)

@@ -1,0 +1,157 @@
+"""FLUX.2 klein, 4B and 9B."""
+
+import re
+from types import MappingProxyType
+
+from shardstudio.errors import ModelError
+from shardstudio.families.flux import has_flux_blocks
+from shardstudio.models.family import (
+    Config,
+    Configs,
+    Family,
+    Shapes,
+    Variant,
+    block_count,
+    denoiser_shapes,
+    shape_of,
+    vae_scale,
+)
+
+TEXT_LAYERS = (9, 18, 27)  # whose outputs, side by side, are the prompt's embedding
+# One more than it reads, since a model's last hidden state has been through the final norm.
+_LOADED_LAYERS = max(TEXT_LAYERS) + 1
+_TEXT_WIDTH_4B = 7680
+_MOST_BLOCKS = 8, 24  # double and single
+_PIPELINE_CLASSES = ("Flux2KleinPipeline", "Flux2KleinInpaintPipeline")
+# The ends of a word in a name such as "klein9bkvfp8" or "kleinMixKv", and none in "rebase".
+_START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?i:(?<=klein)|(?<=\db)))"
+_END = (
+    r"(?:(?![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?=[A-Z][a-z])"
+    r"|(?=(?i:(?:(?:nv|mx)?fp|bf|nf|int|q|v)\d)))"
+)
+_KV = Variant(
+    "kv",
+    "klein KV",
+    "flux2",
+    rf"{_START}(?i:(?<!q)kv(cache)?){_END}",
+    refusal="That variant attends to its pictures in another way, which is not supported. "
+    "Use a plain klein model, such as klein-9b.",
+)
+_VARIANTS = (
+    _KV,
+    Variant(
+        "base",
+        "klein base",
+        "flux2",
+        # A model that is "distilled from base" is distilled.
+        rf"{_START}(?i:(un|de|no[nt]?)[\W_]?distill)|^(?!.*(?i:distill)).*{_START}(?i:base){_END}",
+        {"is_distilled": False},
+    ),
+    Variant("distilled", "distilled klein", "flux2", r"(?i)distill", {"is_distilled": True}),
+)
+
+
+class Flux2(Family):
+    name = "flux2"
+    title = "FLUX.2 klein"
+    worker = "shardstudio.runtime.families.flux2"
+    kinds = MappingProxyType({"flux2": "a FLUX.2 klein model"})
+    networks = MappingProxyType(
+        {
+            "transformer": ("Flux2Transformer2DModel",),
+            "text_encoder": ("Qwen3ForCausalLM", "Qwen3Model"),
+            "vae": ("AutoencoderKLFlux2",),
+        }
+    )
+    denoiser = "transformer"
+    text_encoders = ("text_encoder",)
+    tokenizers = ("tokenizer",)
+    pipeline_options = ("is_distilled",)
+    catalog_options = MappingProxyType({"is_distilled": True})
+    exchange_overlap = MappingProxyType(
+        {"transformer_blocks": 0.34, "single_transformer_blocks": 0.28}
+    )
+    half_precision = "bfloat16"
+
+    def kind_of_folder(self, name: str, pipeline_class: str | None, denoiser: Config) -> str:
+        # The KV variant has the same networks, but was trained to attend in another way.
+        if pipeline_class not in (None, *_PIPELINE_CLASSES):
+            raise ModelError(
+                f"The model is made for a {pipeline_class}, which is not supported. Use a plain "
+                "klein model, such as klein-4b or klein-9b."
+            )
+        if re.search(_KV.in_name, name):  # its index may name the plain pipeline
+            raise ModelError(
+                f"{name} is taken as {_KV.title}, by its name. {_KV.refusal} If that is wrong, "
+                "give the folder another name."
+            )
+        return "flux2"
+
+    def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:
+        marks = {f"double_stream_modulation_img.{name}.weight" for name in ("lin", "linear")}
+        return ("flux2",) if marks & denoiser_shapes(shapes).keys() else ()
+
+    def default_base(self, shapes: Shapes) -> str:
+        is_4b = self.denoiser_in_file(shapes)["joint_attention_dim"] == _TEXT_WIDTH_4B
+        return "klein-4b" if is_4b else "klein-9b"
+
+    def denoiser_in_file(self, shapes: Shapes) -> Config:
+        names = denoiser_shapes(shapes)
+        return {
+            "joint_attention_dim": shape_of(names, "txt_in", "context_embedder")[1],
+            "num_layers": block_count(names, "double_blocks")
+            or block_count(names, "transformer_blocks"),
+            "num_single_layers": block_count(names, "single_blocks")
+            or block_count(names, "single_transformer_blocks"),
+        }
+
+    def variants_of_file(self, shapes: Shapes) -> tuple[Variant, ...]:
+        return _VARIANTS
+
+    def lora_fits(self, updates: Shapes) -> bool:
+        text = "\n".join(updates)
+        singles = map(int, re.findall(r"single_(?:transformer_)?blocks_(\d{1,9})", text))
+        of_flux1 = r"single\w+_to_[qkv]$|proj_mlp|_net_|_\d+_(norm|\w*mod)\w*_lin|processor"
+        return (
+            has_flux_blocks(updates, _MOST_BLOCKS[0])
+            and max(singles, default=0) < _MOST_BLOCKS[1]
+            and not re.search(of_flux1, text, re.MULTILINE)
+        )
+
+    def part_fault(self, component: str, configs: Configs) -> str | None:
+        transformer, part = configs["transformer"], configs[component]
+        if component == "vae":
+            channels, packed = (
+                transformer.get("in_channels", 128),
+                4 * part.get("latent_channels", 32),
+            )
+            if channels == packed:
+                return None
+            return (
+                f"The transformer takes {channels} channels and the VAE gives {packed}. Use the "
+                "model's own VAE."
+            )
+        width = len(TEXT_LAYERS) * part["hidden_size"]
+        is_deep_enough = part["num_hidden_layers"] >= max(TEXT_LAYERS)
+        if is_deep_enough and transformer.get("joint_attention_dim") == width:
+            return None
+        return (
+            "The transformer was made for another text encoder. klein 4B needs Qwen3 4B, and "
+            "klein 9B needs Qwen3 8B; FLUX.2 dev is not supported."
+        )
+
+    def size_multiple(self, configs: Configs) -> int:
+        return 2 * vae_scale(configs["vae"])
+
+    def text_tokens(self, configs: Configs) -> int:
+        return int(min(512, configs["tokenizer"].get("model_max_length", 512)))
+
+    def as_loaded(self, component: str, class_name: str, config: Config) -> tuple[str, Config]:
+        """The text encoder is a language model, whose head and last layers are never read."""
+        if component != "text_encoder":
+            return class_name, config
+        layers = min(_LOADED_LAYERS, config.get("num_hidden_layers", 0))
+        shortened = {**config, "num_hidden_layers": layers, "use_cache": False}
+        if config.get("layer_types"):
+            shortened["layer_types"] = config["layer_types"][:layers]
+        return "Qwen3Model", shortened

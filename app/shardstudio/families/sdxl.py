@@ -1,0 +1,117 @@
+"""SDXL, with a 9-channel UNet for inpainting or an ordinary 4-channel one."""
+
+import re
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from shardstudio.errors import ModelError
+from shardstudio.models.family import (
+    VAES,
+    Config,
+    Configs,
+    Family,
+    Shapes,
+    clip_tokenizer,
+    denoiser_shapes,
+    shape_of,
+    vae_scale,
+)
+
+_SCHEDULER = {
+    "beta_start": 0.00085,
+    "beta_end": 0.012,
+    "beta_schedule": "scaled_linear",
+    "steps_offset": 1,
+    "timestep_spacing": "leading",
+}
+_EARLIER_TEXT_WIDTHS = 768, 1024  # of SD 1.5 and 2, whose layers have the same names
+COMMA_REACH = 20 / 75  # the end of a window of tokens in which it is cut at a comma
+_MARKS = (  # with the original names, and with diffusers'
+    {"input_blocks.0.0.weight", "label_emb.0.0.weight"},
+    {"conv_in.weight", "add_embedding.linear_1.weight"},
+)
+
+
+class Sdxl(Family):
+    name = "sdxl"
+    title = "SDXL"
+    worker = "shardstudio.runtime.families.sdxl"
+    kinds = MappingProxyType({"sdxl": "an SDXL model"})
+    networks = MappingProxyType(
+        {
+            "unet": ("UNet2DConditionModel",),
+            "text_encoder": ("CLIPTextModel",),
+            "text_encoder_2": ("CLIPTextModelWithProjection",),
+            "vae": VAES,
+        }
+    )
+    denoiser = "unet"
+    text_encoders = ("text_encoder", "text_encoder_2")
+    tokenizers = ("tokenizer", "tokenizer_2")
+    pipeline_options = ("force_zeros_for_empty_prompt", "requires_aesthetics_score")
+    half_precision = "float16"
+    batches_guidance = True
+    open_tokenizers = MappingProxyType(
+        {"tokenizer": clip_tokenizer(), "tokenizer_2": clip_tokenizer(pad_token="!")}
+    )
+    lookalikes = MappingProxyType({"vae": r"^(?!.*xl)"})  # SD 1.5's has the same shapes
+
+    def kind_of_folder(self, name: str, pipeline_class: str | None, denoiser: Config) -> str:
+        return "sdxl"
+
+    def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:
+        names = denoiser_shapes(shapes).keys()
+        return ("sdxl",) if any(marks <= names for marks in _MARKS) else ()
+
+    def default_base(self, shapes: Shapes) -> str:
+        return "sdxl-inpaint"
+
+    def denoiser_in_file(self, shapes: Shapes) -> Config:
+        return {"in_channels": shape_of(denoiser_shapes(shapes), "input_blocks.0.0", "conv_in")[1]}
+
+    def lora_fits(self, updates: Shapes) -> bool:
+        text_widths = {shape[1] for name, shape in updates.items() if name.endswith("attn2_to_k")}
+        is_unet = any(re.search(r"(put|up|down)_blocks_|(mid|middle)_block_", n) for n in updates)
+        return is_unet and text_widths.isdisjoint(_EARLIER_TEXT_WIDTHS)
+
+    def part_fault(self, component: str, configs: Configs) -> str | None:
+        unet, part = configs["unet"], configs[component]
+        if component == "vae":
+            if (latent := part.get("latent_channels", 4)) == 4:
+                return None
+            return f"The VAE has {latent} latent channels and SDXL needs 4. Try sdxl-vae-fp16-fix."
+        width = sum(configs[name]["hidden_size"] for name in self.text_encoders)
+        lengths = {configs[name].get("max_position_embeddings", 77) for name in self.text_encoders}
+        if width == unet.get("cross_attention_dim") and len(lengths) == 1:
+            return None
+        return "The text encoders do not suit the UNet. SDXL needs the usual clip_l and clip_g."
+
+    def check(self, configs: Configs) -> None:
+        unet = configs["unet"]
+        is_sdxl = unet.get("addition_embed_type") == "text_time"
+        if not is_sdxl or unet.get("in_channels", 4) not in (4, 9):
+            raise ModelError("The UNet is not an SDXL one with 4 or 9 channels. Try sdxl-inpaint.")
+        super().check(configs)
+
+    def scheduler(self, configs: Configs) -> tuple[str, Config]:
+        return "EulerDiscreteScheduler", _SCHEDULER
+
+    def scheduler_in_file(self, shapes: Shapes, metadata: Mapping[str, str]) -> Config:
+        """Empty tensors mark these, or else a note of the trainer's."""
+        changes: dict[str, object] = {}
+        stated = metadata.get("modelspec.prediction_type", "").startswith("v")
+        if stated or "v_pred" in shapes or metadata.get("ss_v_parameterization") == "True":
+            changes["prediction_type"] = "v_prediction"
+        if changes and ("ztsnr" in shapes or metadata.get("ss_zero_terminal_snr") == "True"):
+            # It was trained to start from pure noise, which only the last timestep has.
+            changes |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+        return changes
+
+    def size_multiple(self, configs: Configs) -> int:
+        return max(8, vae_scale(configs["vae"]))
+
+    def text_tokens(self, configs: Configs) -> int:
+        return configs["text_encoder_2"].get("max_position_embeddings", 77)
+
+    def native_size(self, configs: Configs) -> int:
+        return (configs["unet"].get("sample_size") or 128) * vae_scale(configs["vae"])

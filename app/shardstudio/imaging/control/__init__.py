@@ -1,0 +1,1 @@
+"""Control maps that need no model."""

@@ -1,0 +1,1 @@
+"""Reads pictures, however they were saved."""

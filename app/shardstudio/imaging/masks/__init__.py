@@ -1,0 +1,1 @@
+"""Masks, and the cutting and pasting round an inpainting model."""

@@ -1,0 +1,1 @@
+"""The settings inside pictures: ours, and other tools'."""

@@ -1,0 +1,1 @@
+"""What this computer has: its GPUs' readings, its host memory and its build of torch."""

@@ -1,0 +1,54 @@
+"""The pipelines, and the tasks that they serve. docs/architecture.md says how to add one."""
+
+from typing import Any
+
+from shardstudio.checkpoints import Stack
+from shardstudio.errors import BadInput
+from shardstudio.pipelines.flux import Flux
+from shardstudio.pipelines.flux_inpaint import FluxInpaint
+from shardstudio.pipelines.klein import KleinEdit, KleinText
+from shardstudio.pipelines.kontext import Kontext
+from shardstudio.pipelines.pipeline import Pipeline
+from shardstudio.pipelines.sdxl_inpaint import SdxlInpaint
+from shardstudio.requests.tasks import Request
+
+# A task's first pipeline has its default model.
+PIPELINES: list[Pipeline[Any, Any]] = [
+    Flux(),
+    KleinText(),
+    SdxlInpaint(),
+    FluxInpaint(),
+    KleinEdit(),
+    Kontext(),
+]
+
+__all__ = ["PIPELINES", "Pipeline", "kinds_of", "pipeline_for", "register", "request_type", "tasks"]
+
+
+def register(pipeline: Pipeline[Any, Any]) -> None:
+    """For a pipeline outside this package. Call it before the command line or the page is built."""
+    task = pipeline.request_type.kind
+    if tasks().get(task, pipeline.request_type) is not pipeline.request_type:
+        raise ValueError(f"The task {task} already has another request class.")
+    if taken := set(pipeline.kinds) & set(kinds_of(task)):
+        raise ValueError(f"The task {task} already has a pipeline for {', '.join(sorted(taken))}.")
+    PIPELINES.append(pipeline)
+
+
+def tasks() -> dict[str, type[Request]]:
+    return {pipeline.request_type.kind: pipeline.request_type for pipeline in PIPELINES}
+
+
+def request_type(task: object) -> type[Request]:
+    if not (isinstance(task, str) and task in tasks()):
+        raise BadInput(f"The pipeline must be one of {', '.join(tasks())}.")
+    return tasks()[task]
+
+
+def kinds_of(task: str) -> tuple[str, ...]:
+    """The kinds of model that can do a task."""
+    return tuple(kind for p in PIPELINES if p.request_type.kind == task for kind in p.kinds)
+
+
+def pipeline_for(task: str, stack: Stack) -> Pipeline[Any, Any]:
+    return next(p for p in PIPELINES if p.request_type.kind == task and stack.kind in p.kinds)

@@ -1,0 +1,121 @@
+"""FLUX.1 from text or from a picture, with up to two controls."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from shardstudio.checkpoints import Stack, catalog
+from shardstudio.errors import BadInput
+from shardstudio.imaging.control.maps import fitted_region, padded, size_like
+from shardstudio.imaging.io.reading import read_picture
+from shardstudio.pipelines.flux_models import advice_for, steps_run
+from shardstudio.pipelines.pipeline import MakeMap, Pipeline, given_or
+from shardstudio.planning import Workload
+from shardstudio.requests.prepared import ControlMap, FluxInputs
+from shardstudio.requests.tasks import Control, Example, FluxRequest, Values
+
+_STRENGTH = 0.6  # diffusers' own default
+_NEAREST_MODE = {"soft-edge": "canny", "line-art": "canny"}  # all are white lines on black
+
+
+class Flux(Pipeline[FluxRequest, FluxInputs]):
+    request_type = FluxRequest
+    kinds = ("flux",)
+    worker = "shardstudio.runtime.pipelines.flux"
+
+    def typical(self, values: Values, example: Example) -> Values:
+        """One control, unless the values say otherwise."""
+        says = any(values.get(name) is not None for name in ("controls", "init_image", "strength"))
+        return values if says else {**values, "controls": [{}]}
+
+    def notices(self, request: FluxRequest, stack: Stack) -> Iterator[str]:
+        request = self.complete(request, stack)
+        steps = steps_run(given_or(request.steps, 1), given_or(request.strength, 1.0))
+        for control in request.controls:
+            start, end = control.start, given_or(control.end, 1.0)
+            # diffusers' rule: a step is steered only if all of it lies between the two.
+            steers = any(start <= i / steps and (i + 1) / steps <= end for i in range(steps))
+            if control.is_on and not steers:
+                yield (
+                    f"A control has no effect, as no step of {steps} lies wholly between its "
+                    f"start ({start}) and end ({end}). Widen them, or add steps."
+                )
+
+    def advice(self, request: FluxRequest, stack: Stack) -> catalog.Entry:
+        entry = advice_for(request.model, stack)
+        if entry.demo or not (entry.guidance and request.controlnets):
+            return entry
+        net = catalog.recommended(request.controlnets[0], "controlnet")
+        return replace(entry, steps=net.steps or entry.steps)
+
+    def complete(self, request: FluxRequest, stack: Stack) -> FluxRequest:
+        loaded = dict(zip(request.controlnets, stack.controlnets, strict=True))
+        controls = []
+        for control in request.controls:
+            net = loaded.get(control.controlnet or "") if control.is_on else None
+            modes = stack.networks[net].config.get("num_mode") if net else None
+            controls.append(_completed(control, modes))
+        strength = None if request.init_image is None else given_or(request.strength, _STRENGTH)
+        return replace(
+            super().complete(request, stack), controls=tuple(controls), strength=strength
+        )
+
+    def prepare(self, request: FluxRequest, stack: Stack, make_map: MakeMap) -> FluxInputs:
+        start = request.init_image and read_picture(request.init_image, "init image")
+        steering = [(c, read_picture(c.image)) for c in request.controls if c.is_on]
+        # A control that is off still gives the shape, so that scales can be compared.
+        first = start or (steering and steering[0][1])
+        if not first and request.controls:
+            first = read_picture(request.controls[0].image)
+        shape = first.rgb.size if first else (1, 1)
+        size = request.size or size_like(shape, stack.native_size, stack.size_multiple)
+        controls = tuple(
+            ControlMap(
+                make_map(picture, control, size, request.fit),
+                given_or(control.scale, 1.0),
+                control.start,
+                given_or(control.end, 1.0),
+                control.mode,
+            )
+            for control, picture in steering
+        )
+        init_image = None
+        if start:
+            init_image = padded(fitted_region(start.flattened(), size, request.fit), size)
+        return FluxInputs(
+            **self.basics(request, size),
+            controls=controls,
+            init_image=init_image,
+            strength=given_or(request.strength, 1.0),
+        )
+
+    def workload(self, inputs: FluxInputs, stack: Stack) -> Workload:
+        return replace(
+            super().workload(inputs, stack),
+            steps=steps_run(inputs.steps, inputs.strength),
+            controls=len(inputs.controls),
+            encodes=int(inputs.init_image is not None),
+        )
+
+
+def _completed(control: Control, mode_count: int | None) -> Control:
+    entry = catalog.recommended(control.controlnet or "", "controlnet")
+    preprocess: str = control.preprocess or entry.usual_map
+    scale, end = entry.control(preprocess)
+    mode = None if control.is_on else control.mode  # nets without a mode embedding ignore it
+    if mode_count:
+        modes = entry.modes or catalog.CATALOG["union-pro"].modes[:mode_count]
+        name = _NEAREST_MODE.get(preprocess, preprocess)
+        mode = given_or(control.mode, modes.index(name) if name in modes else None)
+        if mode is None or mode >= (len(entry.modes) or mode_count):
+            listed = ", ".join(f"{index} {name}" for index, name in enumerate(modes))
+            raise BadInput(
+                f"The control mode is {'missing' if mode is None else mode}. This ControlNet needs "
+                f"one of: {listed}."
+            )
+    return replace(
+        control,
+        preprocess=preprocess,  # type: ignore[arg-type]
+        scale=given_or(control.scale, scale),
+        end=given_or(control.end, end if control.start < end else 1.0),
+        mode=mode,
+    )

@@ -1,0 +1,85 @@
+"""A task for one family of models, without torch. Its other half is in the worker."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+from PIL import Image
+
+from shardstudio.checkpoints import Stack, catalog
+from shardstudio.imaging.control.maps import Size
+from shardstudio.imaging.io.reading import Picture
+from shardstudio.planning import Workload
+from shardstudio.requests.options import PictureSource
+from shardstudio.requests.prepared import Prepared
+from shardstudio.requests.tasks import Control, Example, Request, Values
+
+R = TypeVar("R", bound=Request)
+P = TypeVar("P", bound=Prepared)
+_Value = TypeVar("_Value")
+MakeMap = Callable[[Picture, Control, Size, str], Image.Image]  # the last is how to fit it
+Finisher = Callable[[Image.Image], Image.Image]
+
+
+class Pipeline(ABC, Generic[R, P]):
+    """A request passes through ``complete``, ``prepare`` and ``workload``, in that order."""
+
+    request_type: type[R]
+    kinds: tuple[str, ...]  # of model that it takes, all of one family
+    worker: str  # the module of its other half
+    unused_options: tuple[str, ...] = ()  # of its task; the page hides them
+
+    def typical(self, values: Values, example: Example) -> Values:
+        """With the optional pictures that the demo and a plan assume when none is given."""
+        return values
+
+    def notices(self, request: R, stack: Stack) -> Iterable[str]:
+        """What the user should know about how the request is taken."""
+        return ()
+
+    def advice(self, request: R, stack: Stack) -> catalog.Entry:
+        """The catalog entry whose recommended values suit the request's model."""
+        return catalog.recommended(request.model or "", stack.kind)
+
+    def complete(self, request: R, stack: Stack) -> R:
+        """With recommended values for those left open. A PNG records this request."""
+        advice = self.advice(request, stack)
+        return replace(
+            request,
+            steps=given_or(request.steps, advice.steps),
+            guidance=given_or(request.guidance, advice.guidance),
+        )
+
+    @abstractmethod
+    def prepare(self, request: R, stack: Stack, make_map: MakeMap) -> P:
+        """Reads a completed request's pictures, and brings them to the model's size."""
+
+    def workload(self, inputs: P, stack: Stack) -> Workload:
+        """What decides its memory and time. The engine adds the LoRAs."""
+        return Workload(*inputs.size, inputs.steps, controls=0, guided=False)
+
+    def check_job(self, inputs: P) -> None:
+        """Raises BadInput for what can be planned, but not drawn."""
+
+    def canvas_pixels(self, request: R, size_of: Callable[[PictureSource], Size]) -> int:
+        """How many the finisher holds. It decides whether a helper process does that work."""
+        return 0
+
+    def finisher(self, request: R, stack: Stack) -> Finisher:
+        """From the model's picture to the user's. It may hold a large photo, so it is made late."""
+        return lambda drawn: drawn
+
+    def basics(self, request: R, size: Size) -> dict[str, Any]:
+        """The fields of ``Prepared`` itself."""
+        shared = {name: getattr(request, name) for name in ("steps", "guidance", "loras")}
+        return {"worker": self.worker, "size": size, **shared}
+
+
+def given_or(value: _Value | None, default: _Value) -> _Value:
+    return default if value is None else value
+
+
+def no_map(picture: Picture, control: Control, size: Size, fit: str) -> Image.Image:
+    """Where only a map's size matters."""
+    return Image.new("RGB", size)

@@ -1,0 +1,1 @@
+"""A request as a picture records it, and back."""

@@ -1,0 +1,121 @@
+"""A request as a PNG records it, and back. docs/formats.md lists the keys."""
+
+from collections.abc import Callable, Mapping
+from pathlib import PureWindowsPath
+from typing import Any
+
+from PIL import Image
+
+from shardstudio.checkpoints.library import Library
+from shardstudio.checkpoints.resolve import PARTS
+from shardstudio.errors import BadInput
+from shardstudio.imaging.metadata.png_record import Record
+from shardstudio.pipelines import request_type
+from shardstudio.requests.batches.slots import pictures_of
+from shardstudio.requests.options import Options
+from shardstudio.requests.tasks import Request
+from shardstudio.settings.rendering import Rendering
+
+_OF_THE_JOB = ("prompts", "count")  # a picture has one prompt, and no count
+_UNRECORDED = {"emphasis": False}  # a picture without the key was drawn without it
+_BLANK = Image.new("RGB", (1, 1))
+
+
+def record_of(
+    request: Request,
+    prompt: str,
+    seed: int,
+    size: tuple[int, int],
+    public_name: Callable[[str], str],
+) -> Record:
+    """For one picture of a completed request. ``size`` is that at which the model worked."""
+    record = {"pipeline": request.kind, "prompt": prompt, **_stored(request, public_name)}
+    record["loras"] = [
+        {"name": lora["source"], "weight": lora["weight"]} for lora in record["loras"]
+    ]
+    return record | {"seed": seed, "size": size, "auto_size": request.size is None}
+
+
+def _stored(holder: Options, public_name: Callable[[str], str]) -> Record:
+    record: Record = {}
+    for name, option in holder.options().items():
+        value = getattr(holder, name)
+        if option.group:
+            record[name] = [_stored(item, public_name) for item in value]
+        elif option.is_picture and option.is_list:
+            record[f"{name}_count"] = len(value)
+        elif not (option.is_picture or name in _OF_THE_JOB):
+            record[name] = public_name(value) if option.model and value else value
+    return record
+
+
+def request_of(record: Record) -> Request:
+    """Its pictures are blank, as a PNG does not hold them. A missing key takes its default."""
+    task = request_type(record.get("pipeline"))
+    try:
+        loras = [
+            {"source": lora["name"], "weight": lora["weight"]} for lora in record.get("loras", ())
+        ]
+        values = _known(task, _UNRECORDED | record | {"loras": loras})
+        values["prompts"] = [record.get("prompt", "")]
+        if record.get("auto_size"):
+            values["size"] = None
+        return task(**task.with_examples(values, lambda _: _BLANK))
+    except (KeyError, TypeError, AttributeError):
+        raise BadInput("The picture's settings are damaged. Use the PNG as it was saved.") from None
+
+
+def rendering_of(record: Record) -> Rendering:
+    run = table(record, "run")
+    dtypes = table(run, "dtypes")
+    denoiser = dtypes.get("transformer") or dtypes.get("unet")
+    return Rendering.of(run | {"dtype": denoiser, "depth_model": _name(run.get("depth_model"))})
+
+
+def found_parts(record: Record) -> dict[str, str]:
+    """By component, the names of the files that completed its single-file model."""
+    parts = {part: _name(name) for part, name in table(table(record, "run"), "parts").items()}
+    return {part: name for part, name in parts.items() if part in PARTS and isinstance(name, str)}
+
+
+def parts_on_offer(parts: Mapping[str, str], library: Library, owner: bool) -> dict[str, str]:
+    return {
+        part: name
+        for part, name in parts.items()
+        if any(choice.name == name for choice in library.of_kind(part, owner=owner))
+    }
+
+
+def table(record: Record, key: str) -> Record:
+    return value if isinstance(value := record.get(key), dict) else {}
+
+
+def _name(model: Any) -> Any:
+    """We store no path. One from a stranger could make Windows log in to the host that it names."""
+    is_path = isinstance(model, str) and PureWindowsPath(model).root
+    return PureWindowsPath(model).name or None if is_path else model
+
+
+def input_digests(record: Record, request: Request) -> dict[str, str | None]:
+    """By slot, the pictures that its request had. An older PNG has no digests."""
+    digests = table(record, "inputs")
+    # A mask is optional beside outpainting, so only its digest tells of it.
+    optional = (name for name, o in request.options().items() if o.is_picture and not o.is_list)
+    slots = [*pictures_of(request), *(name for name in optional if name in digests)]
+    return {
+        slot: digest if isinstance(digest := digests.get(slot), str) else None for slot in slots
+    }
+
+
+def _known(holder: type[Options], record: Mapping[str, Any]) -> dict[str, Any]:
+    """Never a picture: a record comes from anybody, and must not name a file to read."""
+    values: dict[str, Any] = {}
+    for name, option in holder.options().items():
+        if option.is_picture and option.is_list:
+            most = option.most_items or 1
+            values[name] = [_BLANK] * min(record.get(f"{name}_count", most), most)
+        elif name in record and not (option.is_picture or name in _OF_THE_JOB):
+            group = option.group
+            value = _name(record[name]) if option.model else record[name]
+            values[name] = [_known(group, item) for item in value] if group else value
+    return values

@@ -1,0 +1,1 @@
+"""The memory, traffic and time that an arrangement takes."""

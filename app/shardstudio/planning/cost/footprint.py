@@ -1,0 +1,201 @@
+"""What one process needs for a request: weights by piece, and working memory by segment."""
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from shardstudio.checkpoints import Stack
+from shardstudio.planning.cost.graph import BETWEEN, Mode, Piece, TokenShare, Unit, Workload
+from shardstudio.planning.cost.profile import Amount, largest
+from shardstudio.planning.cost.segments import MARGIN, Segments, segments_of
+from shardstudio.planning.cost.step import denoising_step, unit_of
+from shardstudio.planning.cost.subjects import StackProfiles
+from shardstudio.planning.cost.vae import Vae
+from shardstudio.planning.cost.weights import Weights
+from shardstudio.planning.cost.workspace import workspace_bytes
+from shardstudio.planning.hardware.cards import Card
+from shardstudio.planning.precision import SIZES
+from shardstudio.planning.storage import PLAIN, Storage
+from shardstudio.planning.strategies import STAGES, Strategy
+
+Bytes = TypeVar("Bytes", int, np.ndarray)
+
+
+class Footprint:
+    def __init__(
+        self,
+        stack: Stack,
+        profiles: StackProfiles,
+        work: Workload,
+        dtypes: Mapping[str, str],
+        *,
+        storage: Storage = PLAIN,
+        strategy: Strategy = STAGES,
+        ranks: int = 1,
+        block_cache: bool = False,
+        workspaces: bool = False,
+        mode: Mode,
+        share: TokenShare,
+    ) -> None:
+        """``workspaces`` is for real GPUs, which need more than their tensors."""
+        self._workspaces = workspaces
+        self._speeds: dict[tuple[float, ...], float] = {}
+        self.stack, self.work, self.dtypes = stack, work, dtypes
+        self.storage, self.strategy, self.ranks = storage, strategy, ranks
+        self.mode, self.share = mode, share
+        self.divided = strategy.divided(stack, ranks)
+        self.step = denoising_step(
+            stack,
+            profiles,
+            work,
+            ranks=self._ranks_of(stack.denoiser),
+            batch_parts=ranks if strategy.splits_batch else 1,
+            block_cache=block_cache,
+            token_ranks=ranks if strategy.splits_tokens else 1,
+            token_part=share.part,
+            mode=mode,
+        )
+        self.text = [
+            unit_of(name, unit, functools.partial(Amount.at, ranks=self._ranks_of(name)))
+            for name, profile in profiles.text_encoders.items()
+            for unit in profile.units
+            if share.is_first
+        ]
+        self._vae = Vae(stack, profiles, work, share)
+        self.vae = self._vae.unit
+        ranks_of = {name: self._ranks_of(name) for name in stack.networks}
+        self.weights = Weights(
+            stack,
+            self._pieces(),
+            dtypes,
+            work.loras,
+            storage,
+            mode,
+            ranks_of,
+            strategy.splits_tokens,
+        )
+        self.text_working_bytes = self._add_text_encoding(profiles)
+        self._add_pictures()
+        for index, unit in enumerate(self.step.units):
+            if call_bytes := max(map(self.weights.call_bytes, unit.pieces)):
+                self.step.hold(call_bytes, [index], index, index)
+        if mode.modulation_once:
+            self._add_modulation_outputs()
+        self.step.put_home_first()
+
+    def _add_modulation_outputs(self) -> None:
+        """A network's cards each hold all of them for a step."""
+        for name in (*self.stack.controlnets, self.stack.denoiser):
+            own = [index for index, unit in enumerate(self.step.units) if unit.component == name]
+            outputs = sum(p.count.modulation_outputs for p in self._pieces() if p.component == name)
+            self.step.hold(outputs * SIZES[self.dtypes[name]], own, own[0], own[-1])
+
+    def seconds(self, unit: Unit, card: Card) -> float:
+        """Its arithmetic and its memory traffic, by estimate."""
+        dtype, moved_bytes = self.dtypes[unit.component], unit.moved_bytes
+        # The unit has a share of the modulation weights' traffic. A step reads all or none.
+        modulation = unit.calls * self.modulation_bytes(unit)
+        moved_bytes += modulation * ((not self.mode.modulation_once) - self.share.part)
+        products = card.product_flops(dtype, convolution=unit.component == "vae")
+        return (
+            (unit.flops - unit.attention_flops) / products
+            + unit.attention_flops / card.attention_flops(dtype)
+            + moved_bytes / card.memory_bytes_per_second
+        )
+
+    def modulation_bytes(self, unit: Unit) -> int:
+        parameters = sum(piece.count.modulation for piece in unit.pieces)
+        return parameters * SIZES[self.dtypes[unit.component]]
+
+    def speed(self, card: Card) -> float:
+        """The FLOPs a second at which a card gets through a step."""
+        key = card.flops, card.attention_share, card.float32_share, card.flops_per_byte
+        if key not in self._speeds:
+            seconds = sum(self.seconds(unit, card) for unit in self.step.units)
+            self._speeds[key] = sum(unit.flops for unit in self.step.units) / seconds
+        return self._speeds[key]
+
+    def _ranks_of(self, component: str) -> int:
+        """Those between which its weights are divided."""
+        return self.ranks if component in self.divided else 1
+
+    def _add_text_encoding(self, profiles: StackProfiles) -> int:
+        """Gives home the encoders' outputs, and returns what a card with an encoder needs."""
+        output_bytes, beside_outputs = 0.0, 0.0
+        for name, profile in profiles.text_encoders.items():
+            own = sum(port.size_bytes.at() for port in profile.outputs)
+            peak = largest(profile.peak_bytes, ranks=self._ranks_of(name))
+            output_bytes, beside_outputs = output_bytes + own, max(beside_outputs, peak - own)
+        # The embeddings are joined from those outputs, and are what a step takes at any size.
+        prompt_bytes = sum(port.size_bytes.fixed for port in profiles.denoiser.inputs)
+        on_home = output_bytes + (1 + self.work.passes) * prompt_bytes
+        self.step.hold(on_home, [self.step.home], -BETWEEN, -BETWEEN)
+        call_bytes = (self.weights.call_bytes(p) for unit in self.text for p in unit.pieces)
+        return int(MARGIN * (on_home + beside_outputs)) + max(call_bytes, default=0)
+
+    def _add_pictures(self) -> None:
+        """Those that home holds as pixels."""
+        end, pixels = len(self.step.units), self.work.width * self.work.height
+        picture_bytes = self._picture_bytes(self.stack.denoiser, pixels)
+        if self.work.encodes:  # a pipeline may keep one that it has encoded
+            self.step.hold(picture_bytes, [self.step.home], 0, end)
+            self.step.input_bytes += picture_bytes
+        # Home makes the finished picture fit for saving, in up to four copies.
+        finishing = end - BETWEEN
+        self.step.hold(
+            4 * self._picture_bytes("vae", pixels), [self.step.home], finishing, finishing
+        )
+        self.step.hold(picture_bytes, [self.step.home], finishing, end)
+
+    @functools.cached_property
+    def pieces(self) -> list[Piece]:
+        return self._pieces()
+
+    def _pieces(self) -> list[Piece]:
+        return [piece for unit in (*self.step.units, *self.text, self.vae) for piece in unit.pieces]
+
+    def pool_bytes(
+        self, tensor_bytes: Bytes, convolution_bytes: float = 0, *, first: bool = True
+    ) -> Bytes:
+        """What the allocator holds for a picture with so many bytes of tensors."""
+        if not self._workspaces:
+            return tensor_bytes
+        return tensor_bytes + workspace_bytes(tensor_bytes, convolution_bytes, first=first)
+
+    def slots_bytes(self, pieces: Sequence[Piece], streamed: Collection[str]) -> int:
+        """What a card needs to stream its share of these pieces, beside their working memory."""
+        slots_bytes = self.weights.slots_bytes(pieces, streamed)
+        if not (self.mode.modulation_once and any(piece.count.modulation for piece in pieces)):
+            return slots_bytes
+        # These are filled before the first block, and so have its working memory too.
+        beside_bytes = 2 * self.step.state_bytes - self.step.least_working_bytes
+        return max(slots_bytes, int(self.weights.modulation_slots_bytes + beside_bytes))
+
+    def _picture_bytes(self, component: str, pixels: int) -> int:
+        return 3 * pixels * SIZES[self.dtypes[component]]
+
+    @property
+    def vae_input_bytes(self) -> int:
+        """A picture on its way into the VAE: as it arrives, and in the VAE's precision."""
+        pixels = self._vae.encoding.pixels
+        return self._picture_bytes(self.stack.denoiser, pixels) + self._picture_bytes("vae", pixels)
+
+    def encoding_bytes(self, tiled: bool) -> int:
+        """Before the first step, with the inputs that are held meanwhile."""
+        held = self.vae_input_bytes + self.step.input_bytes
+        return int(MARGIN * (self._vae.encoding.peak_bytes[tiled] + held))
+
+    def decoding_bytes(self, tiled: bool) -> int:
+        # Overlapping tiles, their rows and the joined picture are alive together.
+        joining = 4 * self._picture_bytes("vae", self._vae.decoding.pixels) if tiled else 0
+        return int(MARGIN * (self._vae.decoding.peak_bytes[tiled] + joining))
+
+    def vae_convolution_bytes(self, tiled: bool, decodes: bool = True) -> int:
+        decoding = self._vae.decoding.convolution_bytes[tiled] if decodes else 0
+        return int(max(self._vae.encoding.convolution_bytes[tiled], decoding))
+
+    @functools.cached_property
+    def segments(self) -> Segments:
+        return segments_of(self.step, whole_only=self.ranks > 1)  # a rank runs every unit

@@ -1,0 +1,1 @@
+"""The cards and links that a plan is made for."""

@@ -1,0 +1,177 @@
+"""The GPUs that a plan is made for, real or assumed."""
+
+import itertools
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from shardstudio.errors import BadInput
+from shardstudio.settings import COMPONENT_LABELS, Hardware, setting_text
+from shardstudio.units import GIB
+
+Backend = Literal["cuda", "vgpu", "cpu"]  # with "cpu" a card is a core, for benchmarks
+Trial = tuple[str, str, frozenset[int]]
+DEFAULT_RESERVE_BYTES = GIB
+
+
+@dataclass(frozen=True)
+class Card:
+    index: int
+    name: str
+    total_bytes: int
+    used_bytes: int = 0  # by other programs
+    capability: tuple[int, int] = (8, 6)
+    flops: float = 70e12  # a second, in large 16-bit matrix products; an A10's unless given
+    uuid: str | None = None  # only a real card has one
+    unusable: str | None = None  # why torch cannot run on it, with the remedy
+    host_bytes_per_second: float = 12e9  # from a mapped file, through pinned buffers
+    measured: bool = False  # all of its speeds
+    # Its other speeds, in relation to `flops`.
+    attention_share: float = 0.86
+    float32_share: float = 0.26
+    flops_per_byte: float = 146  # in the time that one byte of its memory is read or written
+
+    def product_flops(self, dtype: str, *, convolution: bool = False) -> float:
+        if dtype != "float32":
+            return self.flops
+        has_tf32 = convolution and self.capability >= (8, 0)
+        return self.flops * (0.5 if has_tf32 else self.float32_share)
+
+    def attention_flops(self, dtype: str) -> float:
+        return self.flops * (self.float32_share if dtype == "float32" else self.attention_share)
+
+    @property
+    def memory_bytes_per_second(self) -> float:
+        return self.flops / self.flops_per_byte
+
+
+class CardSpeeds(NamedTuple):
+    """The fields of a Card that are measured."""
+
+    flops: float
+    host_bytes_per_second: float
+    attention_share: float
+    float32_share: float
+    flops_per_byte: float
+
+    @classmethod
+    def of(cls, card: Card) -> "CardSpeeds":
+        return cls(*(getattr(card, name) for name in cls._fields))
+
+    def given_to(self, card: Card) -> Card:
+        return replace(card, measured=True, **self._asdict())
+
+
+@dataclass(frozen=True)
+class Link:
+    """Direct copies from one card to another."""
+
+    sound: bool
+    bytes_per_second: float  # through host memory, if it is not sound
+
+
+@dataclass(frozen=True)
+class Host:
+    cards: tuple[Card, ...]
+    backend: Backend = "cuda"
+    link_bytes_per_second: float = 5e9  # for a pair that is not in `links`: PCIe 3
+    links: Mapping[tuple[int, int], Link] = field(default_factory=dict)  # by (source, target)
+    # Bytes a second that each of these cards sends in an all-reduce, where that was timed.
+    collectives: Mapping[frozenset[int], float] = field(default_factory=dict)
+    no_peer_access: bool = False  # NCCL failed its self-test with it
+    no_collectives: str | None = None  # why `auto` must not use several processes for a picture
+    memory_bytes: int | None = None  # of host memory, that workers may take; None if unknown
+    fault: str | None = None  # why torch cannot use this machine's real GPUs, with the remedy
+    left_out: tuple[int, ...] = ()  # by `selected`; a cap may still name them
+    simulated: bool = False  # virtual cards without values, on a clock that has these speeds
+    # A real step's time over its estimate, by family, strategy and the cards of a group.
+    corrections: Mapping[Trial, float] = field(default_factory=dict)
+
+    @property
+    def measured(self) -> bool:
+        """Whether every card's speeds, and every pair's, are measurements."""
+        pairs = itertools.permutations((card.index for card in self.cards), 2)
+        return all(card.measured for card in self.cards) and all(p in self.links for p in pairs)
+
+    def link_speed(self, source: int, target: int) -> float:
+        link = self.links.get((source, target))
+        return link.bytes_per_second if link else self.link_bytes_per_second
+
+    def collective_speed(self, cards: Iterable[int]) -> float:
+        """Until it is timed, that of the slowest copy, which it is unlikely to beat."""
+        group = frozenset(cards)
+        copies = itertools.starmap(self.link_speed, itertools.permutations(group, 2))
+        return self.collectives.get(group) or min(copies)
+
+    def card(self, index: int) -> Card:
+        return next(card for card in self.cards if card.index == index)
+
+    def correction(self, trial: Trial) -> float:
+        """What has not run is taken to be as far off as the rest, or it would look better."""
+        known = [ratio for other, ratio in self.corrections.items() if other[0] == trial[0]]
+        return self.corrections.get(trial) or statistics.fmean(known or [1])
+
+    def allows_peer_access(self, cards: Iterable[int], via_host: bool) -> bool:
+        links = (self.links.get(pair) for pair in itertools.permutations(cards, 2))
+        return not (via_host or self.no_peer_access) and all(link.sound for link in links if link)
+
+    def device(self, index: int) -> str:
+        return "cpu" if self.backend == "cpu" else f"{self.backend}:{index}"
+
+    def selected(self, hardware: Hardware) -> "Host":
+        known = [card.index for card in self.cards]
+        chosen = known if hardware.gpus is None else hardware.gpus
+        _check_named_cards(hardware, chosen, known, sorted([*known, *self.left_out]))
+        cards = tuple(card for card in self.cards if card.index in chosen)
+        if unusable := next((card for card in cards if card.unusable), None):
+            raise BadInput(
+                f"{unusable.unusable} Or leave GPU {unusable.index} out of {setting_text('gpus')}."
+            )
+        others = (index for index in known if index not in chosen)
+        return replace(self, cards=cards, left_out=(*self.left_out, *others))
+
+    def reserve_bytes(self, hardware: Hardware) -> int:
+        if hardware.reserve is not None:
+            return hardware.reserve
+        return DEFAULT_RESERVE_BYTES if self.backend == "cuda" else 0
+
+    def budget_bytes(self, card: Card, hardware: Hardware) -> int:
+        """A cap bounds all that the app takes on a card, so the reserve comes out of it."""
+        free = card.total_bytes - card.used_bytes
+        return max(0, min(free, hardware.cap.get(card.index, free)) - self.reserve_bytes(hardware))
+
+
+def _check_named_cards(
+    hardware: Hardware, chosen: Sequence[int], known: Sequence[int], present: Sequence[int]
+) -> None:
+    """``present`` also has the cards that an earlier selection left out."""
+    gpus, caps, pins = map(setting_text, ("gpus", "cap", "pin"))
+    for index in chosen:
+        if index not in known:
+            raise BadInput(f"There is no GPU {index}. In {gpus}, choose {_either(known)}.")
+    for index in hardware.cap:
+        if index not in present:
+            raise BadInput(f"There is no GPU {index}. In {caps}, cap only {_either(present)}.")
+    for name, index in hardware.pin.items():
+        if index in chosen:
+            continue
+        start = f"{COMPONENT_LABELS[name]} is pinned to GPU {index}"
+        remedy = f"In {pins}, move it to {_either(chosen)}"
+        if index not in present:
+            raise BadInput(f"{start}, and there is no such GPU. {remedy}.")
+        raise BadInput(f"{start}, which is not chosen. {remedy}, or add GPU {index} to {gpus}.")
+
+
+def _either(indices: Sequence[int]) -> str:
+    *others, last = map(str, indices)
+    return f"GPU {', '.join(others)} or {last}" if others else f"GPU {last}"
+
+
+def assumed(sizes_bytes: Sequence[int], backend: Backend = "cuda") -> Host:
+    name = {"cuda": "Assumed GPU", "vgpu": "Virtual GPU", "cpu": "CPU core"}[backend]
+    flops = Card.flops if backend == "cuda" else 5e10
+    cards = (Card(index, name, size, flops=flops) for index, size in enumerate(sizes_bytes))
+    # Without GPUs, ranks exchange through gloo.
+    link = Host.link_bytes_per_second if backend == "cuda" else 2e9
+    return Host(tuple(cards), backend, link)

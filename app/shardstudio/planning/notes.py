@@ -1,0 +1,95 @@
+"""What a plan tells its user about what it gives up."""
+
+from collections.abc import Iterator, Sequence
+
+from shardstudio.checkpoints import catalog
+from shardstudio.planning.cost import timing
+from shardstudio.planning.cost.footprint import Footprint
+from shardstudio.planning.hardware.cards import Host
+from shardstudio.planning.plan import Arrangement, Group, HostForecast
+from shardstudio.settings import COMPONENT_LABELS, setting_text
+from shardstudio.units import GIB, memory_text, seconds_text, transfer_text
+
+_NOTICEABLE_SECONDS = 0.05
+_HEAVY_BYTES = 4 * GIB  # in each step, which the host must also find room for
+_MUCH_SMALLER = 0.75
+
+
+def plan_notes(
+    footprints: Sequence[Footprint], group: Group, tiled: bool, host: Host, memory: HostForecast
+) -> tuple[str, ...]:
+    notes = [*_once_notes(footprints[0], group[0], host), *_block_notes(footprints, group, host)]
+    if tiled:
+        notes.insert(
+            0, "The VAE works in tiles, which is a little slower and changes the picture slightly."
+        )
+    if memory.fits and memory.available_bytes and memory.total_bytes > memory.available_bytes:
+        in_steps = memory.private_bytes + memory.step_cache_bytes > memory.available_bytes
+        cost = "again and again, which is much slower" if in_steps else "for each new prompt"
+        notes.append(
+            f"The plan wants {memory_text(memory.total_bytes)} of host memory and "
+            f"{memory_text(memory.available_bytes)} is available, so streamed weights will be "
+            f"read from the disk {cost}. Close other programs to avoid that."
+        )
+    return (*notes, *_storage_notes(footprints[0]))
+
+
+def _storage_notes(footprint: Footprint) -> Iterator[str]:
+    stack, storage = footprint.stack, footprint.storage
+    packed = {name: part.packing.title for name, part in stack.networks.items() if part.packing}
+    if packed:
+        listed = ", ".join(f"{COMPONENT_LABELS[name]} ({title})" for name, title in packed.items())
+        yield f"These stay quantised, and are unpacked layer by layer: {listed}."
+    if storage.note and stack.denoiser in packed:
+        yield f"{setting_text('fp8')} has no effect, as this model is quantised already."
+    elif storage.note:
+        yield storage.note
+
+
+def _once_notes(footprint: Footprint, rank: Arrangement, host: Host) -> Iterator[str]:
+    text = (p for unit in footprint.text for p in unit.pieces if p.name in rank.streamed)
+    sizes = {
+        "text encoders": sum(map(footprint.weights.streamed_bytes, text)),
+        "modulation layers": sum(map(footprint.weights.modulation_file_bytes, footprint.pieces)),
+    }
+    if parts := [f"{name} ({memory_text(size)})" for name, size in sizes.items() if size]:
+        seconds = timing.prompt_seconds(footprint, rank, host)
+        yield (
+            f"The {' and the '.join(parts)} stay in host memory and stream through a GPU, which "
+            f"takes an estimated {seconds_text(seconds)} for each new prompt."
+        )
+
+
+def _block_notes(footprints: Sequence[Footprint], group: Group, host: Host) -> Iterator[str]:
+    def size_bytes(footprint: Footprint, rank: Arrangement) -> int:
+        blocks = (p for p in footprint.pieces if p.is_block and p.name in rank.streamed)
+        return sum(map(footprint.weights.streamed_bytes, blocks))
+
+    ranks = list(zip(footprints, group, strict=True))
+    if not (most_bytes := max(size_bytes(*rank) for rank in ranks)):
+        return
+    size = memory_text(most_bytes)
+    start = f"Some denoiser blocks ({size}) stay in host memory and stream through a GPU"
+    delay = max(timing.streaming_delay(*rank, host) for rank in ranks)
+    stack = footprints[0].stack
+    if delay < _NOTICEABLE_SECONDS:
+        yield f"{start} while the others compute, which costs little time."
+    else:
+        yield f"{start}, which adds an estimated {seconds_text(delay)} to each step."
+        if not (footprints[0].storage.is_converted or stack.networks[stack.denoiser].packing):
+            yield f"With {setting_text('fp8')}, less would stream, but the picture would change."
+    is_heavy = delay >= _NOTICEABLE_SECONDS or most_bytes > _HEAVY_BYTES
+    if is_heavy and (smaller := _smaller_models(footprints[0])):
+        yield f"A quantised Flux would stream less. As the model, try {' or '.join(smaller)}."
+
+
+def _smaller_models(footprint: Footprint) -> list[str]:
+    stack, weights = footprint.stack, footprint.weights
+    pieces = (piece for piece in footprint.pieces if piece.component == stack.denoiser)
+    own_bytes = sum(weights.file_bytes(p) + weights.modulation_file_bytes(p) for p in pieces)
+    return [
+        f'"{entry.title}" ({entry.name}, {transfer_text(file.size_bytes)})'
+        for entry in catalog.CATALOG.values()
+        if entry.kind == stack.kind and (file := entry.files.get(stack.denoiser))
+        if file.size_bytes < _MUCH_SMALLER * own_bytes
+    ]

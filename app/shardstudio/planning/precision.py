@@ -1,0 +1,35 @@
+"""Which precision each component runs in."""
+
+from shardstudio.checkpoints import Stack
+from shardstudio.planning.hardware.cards import Host
+from shardstudio.settings import setting_text
+
+SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+def has_bfloat16(host: Host) -> bool:
+    """Older cards claim it, but emulate it, and have no fused attention for it."""
+    return all(card.capability >= (8, 0) for card in host.cards)
+
+
+def obstacle(host: Host, asked: str) -> str | None:
+    if asked != "bfloat16" or has_bfloat16(host):
+        return None
+    old = min(host.cards, key=lambda card: card.capability)
+    return (
+        f"The precision bfloat16 needs compute capability 8.0, and GPU {old.index} ({old.name}) "
+        f"has {old.capability[0]}.{old.capability[1]}: its attention would take several GiB more, "
+        f"and be slow. Set {setting_text('dtype')} to auto, float16 or float32."
+    )
+
+
+def choose(stack: Stack, host: Host, asked: str) -> dict[str, str]:
+    dtype = asked
+    if asked == "auto":
+        dtype = stack.family.half_precision if has_bfloat16(host) else "float16"
+        dtype = dtype if host.backend == "cuda" else "float32"
+    dtypes = dict.fromkeys(stack.networks, dtype)
+    vae = stack.networks["vae"]
+    if dtype == "float16" and vae.config.get("force_upcast", vae.class_name != "AutoencoderTiny"):
+        dtypes["vae"] = "float32"  # it overflows float16
+    return dtypes

@@ -1,0 +1,163 @@
+"""A Plan as JSON and as a table."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from shardstudio.planning.hardware.cards import Host
+from shardstudio.planning.plan import HostForecast, Plan, cards_of
+from shardstudio.units import memory_text, seconds_text, step_text, transfer_text
+
+
+def placement(plan: Plan, host: Host) -> dict[str, str]:
+    """Module path -> device, for the first group. Streamed weights live on the CPU.
+
+    A component that is all in one place is one entry; one that every rank holds a copy or a
+    share of lists their devices.
+    """
+    entries: dict[str, dict[str, str]] = {}
+    for piece in plan.pieces:
+        devices = (
+            "cpu" if piece.name in rank.streamed else host.device(rank.cards[piece.name])
+            for rank in plan.groups[0]
+        )
+        paths = (f"{piece.component}.{path}" for path in piece.paths)
+        entries.setdefault(piece.component, {}).update(
+            dict.fromkeys(paths, ",".join(dict.fromkeys(devices)))
+        )
+    merged: dict[str, str] = {}
+    for component, paths_to in entries.items():
+        places = set(paths_to.values())
+        merged |= {component: places.pop()} if len(places) == 1 else paths_to
+    return merged
+
+
+def as_json(
+    outcome: Plan | str, host: Host, budgets: Mapping[int, int], strategy: str
+) -> dict[str, Any]:
+    """``outcome`` is a Plan, or the reason why there is none."""
+    if isinstance(outcome, str):
+        gpus = [
+            {
+                "index": i,
+                "weights_bytes": 0,
+                "peak_bytes": 0,
+                "workspace_bytes": 0,
+                "budget_bytes": b,
+            }
+            for i, b in budgets.items()
+        ]
+        return {
+            "fits": False,
+            "strategy": strategy,
+            "reason": outcome,
+            "placement": {},
+            "host_bytes": 0,
+            "host_available_bytes": host.memory_bytes,
+            "gpus": gpus,
+        }
+    fields = ("index", "weights_bytes", "peak_bytes", "workspace_bytes", "budget_bytes")
+    return {
+        "fits": True,
+        "strategy": outcome.strategy,
+        "reason": outcome.reason,
+        "notes": list(outcome.notes),
+        "dtypes": dict(outcome.dtypes),
+        "groups": [sorted(cards_of(g)) for g in outcome.groups],
+        "pictures_in_flight": outcome.most_in_flight,
+        "tile_vae": outcome.tile_vae,
+        "traffic_bytes_per_step": outcome.traffic_bytes,
+        "modulation_once": outcome.mode.modulation_once,
+        **estimates(outcome),
+        "host_bytes": outcome.host.total_bytes,
+        "host_cache_bytes": outcome.host.cache_bytes,
+        "host_pinned_bytes": outcome.host.pinned_bytes,
+        "host_available_bytes": host.memory_bytes,
+        "cuts": [vars(crossing) for crossing in outcome.crossings],
+        "placement": placement(outcome, host),
+        "gpus": [
+            {name: getattr(gpu, name) for name in fields} | {"flops_per_step": int(gpu.flops)}
+            for gpu in outcome.gpus
+        ],
+    }
+
+
+def estimates(plan: Plan) -> dict[str, float]:
+    return {
+        "estimated_step_seconds": round(plan.step_seconds, 3),
+        "estimated_picture_seconds": round(plan.picture_seconds, 2),
+        "estimated_batch_seconds": round(plan.batch_seconds, 2),
+    }
+
+
+def runs(plan: Plan, host: Host) -> Iterator[tuple[str, str]]:
+    """The placement, with a component's consecutive modules on one device as one entry."""
+    entries = placement(plan, host).items()
+    for (component, device), run in itertools.groupby(
+        entries, lambda e: (e[0].split(".")[0], e[1])
+    ):
+        first, *rest = (path for path, _ in run)
+        yield first + (f" to {rest[-1].removeprefix(component + '.')}" if rest else ""), device
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def host_text(memory: HostForecast) -> str:
+    text = f"Host memory: an estimated {memory_text(memory.total_bytes)}"
+    if memory.cache_bytes:
+        text += f", of which {memory_text(memory.cache_bytes)} is file cache for streamed weights"
+    if memory.available_bytes is not None:
+        text += f"; {memory_text(memory.available_bytes)} is available"
+    return f"{text}."
+
+
+def as_text(plan: Plan, host: Host, comparison: str) -> str:
+    total_flops = sum(gpu.flops for gpu in plan.gpus) / len(plan.groups)
+    names = {card.index: card.name for card in host.cards}
+    gpus: list[tuple[str, ...]] = [
+        ("GPU", "name", "weights", "peak", "workspace", "budget", "share of a step")
+    ]
+    for gpu in plan.gpus:
+        sizes = map(
+            memory_text, (gpu.weights_bytes, gpu.peak_bytes, gpu.workspace_bytes, gpu.budget_bytes)
+        )
+        gpus.append((str(gpu.index), names[gpu.index], *sizes, f"{gpu.flops / total_flops:.0%}"))
+    modules = [("modules", "device"), *runs(plan, host)]
+    cuts = [
+        f"Cut before {c.piece}: GPU {c.source} to {c.target}, {transfer_text(c.size_bytes)} a step."
+        for c in plan.crossings
+    ]
+    summary = [
+        *plan.notes,
+        f"Precision: {', '.join(f'{name} {dtype}' for name, dtype in plan.dtypes.items())}.",
+    ]
+    estimate = (
+        f"Estimated: {step_text(plan.step_seconds)} a step, "
+        f"{seconds_text(plan.picture_seconds)} for one picture, "
+        f"{seconds_text(plan.batch_seconds)} each in a batch; "
+        f"{transfer_text(plan.traffic_bytes)} between GPUs a step."
+    )
+    return "\n\n".join(
+        [
+            f"Fits. Strategy: {plan.strategy}. {plan.reason}\n{estimate}\n{comparison}".strip(),
+            "\n".join(summary),
+            table(gpus),
+            table(modules),
+            "\n".join([*cuts, host_text(plan.host)]),
+        ]
+    )
+
+
+def link_bytes(plan: Plan) -> dict[str, int]:
+    """Bytes a step over each link of the first group. Ranks exchange round a ring."""
+    homes = [rank.home for rank in plan.groups[0]]
+    if len(homes) > 1:
+        ring = zip(homes, [*homes[1:], homes[0]], strict=True)
+        return {f"{source}>{target}": plan.traffic_bytes // len(homes) for source, target in ring}
+    links = {f"{cut.source}>{cut.target}": cut.size_bytes for cut in plan.crossings}
+    if plan.crossings:  # the prediction goes home
+        links[f"{plan.crossings[-1].target}>{homes[0]}"] = plan.traffic_bytes - sum(links.values())
+    return links

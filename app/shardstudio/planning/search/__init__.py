@@ -1,0 +1,1 @@
+"""Tries arrangements and strategies, and chooses among them."""

@@ -1,0 +1,212 @@
+"""The plain data that the engine and its workers exchange."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from PIL import Image
+
+from shardstudio.checkpoints import Part, Stack
+from shardstudio.events import Notice, Progress
+from shardstudio.machine.builds import Build
+from shardstudio.planning import Host, Plan
+from shardstudio.planning.cost.profile import Design, Subject
+from shardstudio.requests.prepared import Prepared
+from shardstudio.settings import Hardware
+
+SETUP = 0  # the task id of a worker's start-up
+LINKING = "Testing the links"  # the stage in which a group's ranks try their collectives
+KEPT_PICTURES = 4  # the latest that were clicked on, for which another click is quick
+BaselineName = Literal["one-device", "device-map", "cpu-offload"]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Find the GPUs, answer with a Found, and exit."""
+
+
+@dataclass(frozen=True)
+class Found:
+    host: Host
+    build: Build
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Time this host's cards and links, touch no others, answer with a Host, and exit."""
+
+    host: Host
+    via_host: bool = False  # make no direct copy between cards
+
+
+@dataclass(frozen=True)
+class TimeCollectives:
+    """As one rank on these cards: test and time an all-reduce, answer with its speed, and exit."""
+
+    host: Host
+    cards: tuple[int, ...]
+    rank: int
+    store: Path
+    peer_access: bool
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Download these parts' files, and exit."""
+
+    parts: tuple[Part, ...]
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Build these networks without weights, answer with their layouts, and exit."""
+
+    designs: tuple[Design, ...]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Run these networks on shapes alone, answer with their profiles, and exit."""
+
+    subjects: tuple[Subject, ...]
+
+
+@dataclass(frozen=True)
+class Depth:
+    """Serve depth maps on the CPU. A task is a picture."""
+
+    model: str
+
+
+@dataclass(frozen=True)
+class Select:
+    """Serve Segment Anything on the CPU. A task is a Click, and its answer a list of outlines."""
+
+    model: str
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """Load a stock pipeline, without routing, to compare with. A task is a Draw."""
+
+    name: BaselineName
+    stack: Stack
+    host: Host
+    dtypes: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Load:
+    """Load one rank of a plan. A task is a Draw."""
+
+    stack: Stack
+    host: Host
+    hardware: Hardware
+    plan: Plan
+    group: int = 0
+    rank: int = 0
+    store: Path | None = None  # where the ranks of a group find each other
+
+    @property
+    def cards(self) -> list[int]:
+        return sorted(set(self.plan.groups[self.group][self.rank].cards.values()))
+
+
+Setup = (
+    Probe | Measure | TimeCollectives | Fetch | Outline | Trace | Depth | Select | Baseline | Load
+)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One picture."""
+
+    inputs: Prepared
+    prompt: str
+    seed: int
+    tile_vae: bool = False
+    previews: bool = False
+
+
+@dataclass(frozen=True)
+class Click:
+    picture: Image.Image  # a reduced copy of the photo
+    point: tuple[float, float]  # in the photo's own pixels
+    full_size: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Stop:
+    pass
+
+
+@dataclass(frozen=True)
+class Share:
+    """A loaded plan's share of the cards. It has no answer."""
+
+    limit_bytes: Mapping[int, int]  # for the allocator, by card
+    alone: bool  # beside another pipeline, it gives its cache back whenever it falls idle
+
+
+@dataclass(frozen=True)
+class Drawn:
+    image: Image.Image | None  # only the first rank decodes
+    phase_seconds: Mapping[str, float] = field(default_factory=dict)
+    busy_seconds: Mapping[int, float] = field(default_factory=dict)
+    denoising_span: tuple[float, float] = (0.0, 0.0)  # on the monotonic clock
+    step_seconds: tuple[float, ...] = ()
+    whole_span: tuple[float, float] = (0.0, 0.0)  # with the prompt and the VAE
+
+
+@dataclass(frozen=True)
+class Result:
+    value: object = None
+
+
+@dataclass(frozen=True)
+class Stopped:
+    pass
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    # "input" and "error" leave a lone process fit for more work; "fault" does not.
+    kind: Literal["input", "error", "fault", "memory", "collectives"] = "fault"
+    cards: tuple[int, ...] = ()  # that may be the one out of memory
+    is_loss: bool = False  # its process was killed, crashed or hung
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A piece of a model, as its tensors lie now."""
+
+    component: str
+    name: str
+    size_bytes: int
+    card: int | None  # None until it is loaded
+    streamed: bool = False
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One process's allocator on one card. What is reserved and not allocated is its cache."""
+
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_bytes: int
+    reserved_peak_bytes: int
+    retries: int  # the times that it had to give up its cache to go on
+
+
+@dataclass(frozen=True)
+class Report:
+    """Sent unasked, so that the panel never waits for a worker."""
+
+    memory: Mapping[int, Memory]  # by card
+    cells: tuple[Cell, ...] = ()
+
+
+Update = Progress | Notice
+Outcome = Result | Stopped | Failure

@@ -1,0 +1,1 @@
+"""What users ask for: tasks, their options, prompts and batches."""

@@ -1,0 +1,52 @@
+"""What a model is given: no value is left open, and every picture has its final size.
+
+Workers unpickle these, so this module must not import OpenCV.
+"""
+
+from dataclasses import dataclass
+
+from PIL import Image
+
+from shardstudio.requests.tasks import Lora
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    worker: str  # the module of its pipeline's other half
+    size: tuple[int, int]
+    steps: int
+    guidance: float
+    loras: tuple[Lora, ...] = ()
+    negative_prompt: str = ""
+    emphasis: bool = False
+    notices: tuple[str, ...] = ()  # how its pictures were read
+
+
+@dataclass(frozen=True)
+class ControlMap:
+    image: Image.Image
+    scale: float
+    start: float
+    end: float
+    mode: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FluxInputs(Prepared):
+    controls: tuple[ControlMap, ...] = ()
+    init_image: Image.Image | None = None
+    strength: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class InpaintInputs(Prepared):
+    image: Image.Image
+    mask: Image.Image
+    strength: float
+    sampler: str = "default"
+    prompt_parts: int = 1  # at most
+
+
+@dataclass(frozen=True, kw_only=True)
+class EditInputs(Prepared):
+    references: tuple[Image.Image, ...] = ()

@@ -1,0 +1,1 @@
+"""A planned pipeline on its devices. It needs torch, and no worker process."""

@@ -1,0 +1,125 @@
+"""A layer's LoRA updates, and how it computes with them.
+
+A plain LoRA runs beside the layer. Any other would double the layer's arithmetic that way, so it is
+merged into a copy of the weight for each call.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from shardstudio.runtime.parallel.hooks import Ranges
+from shardstudio.runtime.weights.packed import PackedLinear
+
+
+class Region(NamedTuple):
+    """The part of an update that one layer, or one rank's share of it, takes."""
+
+    rows: Ranges
+    columns: Ranges
+
+
+def taken(tensor: torch.Tensor, ranges: Ranges, dim: int) -> torch.Tensor:
+    parts = [tensor.narrow(dim, own.start, len(own)) for own in ranges]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+class Delta(nn.Module):
+    """One update of one layer. Its tensors are parameters, so they stream with the layer."""
+
+    factors: Any
+    gain: torch.Tensor | None
+
+    def __init__(self, factors: Sequence[Sequence[torch.Tensor]], scale: float) -> None:
+        """Each factor is a matrix, or two whose product it is. They multiply element by element."""
+        super().__init__()
+        self.factors = nn.ModuleList(nn.ParameterList(map(_fixed, own)) for own in factors)
+        self.scale, self.strength = scale, 1.0
+        self.register_parameter("gain", None)  # DoRA's: what each channel is multiplied by, less 1
+
+    @property
+    def runs_beside(self) -> bool:
+        return self.gain is None and [len(own) for own in self.factors] == [2]
+
+    def matrix(self) -> torch.Tensor:
+        """Without its scale. A kernel is part of the columns."""
+        # In place, as only LoHa has a second factor, and its first is a product.
+        return functools.reduce(torch.Tensor.mul_, map(_product, self.factors))
+
+    def add_to(self, merged: torch.Tensor, weight: torch.Tensor) -> None:
+        matrix = self.matrix()
+        columns = slice(matrix.shape[1])  # an inpainting model's first layer has more
+        if self.gain is None:
+            merged[:, columns].add_(matrix, alpha=self.strength * self.scale)
+            return
+        merged[:, columns].addcmul_(weight[:, columns], self.gain, value=self.strength)
+        merged[:, columns].addcmul_(matrix, self.gain + 1, value=self.strength * self.scale)
+
+
+class KroneckerDelta(Delta):
+    """LoKr. Its two matrices stay whole, since a row of the product has a row of each."""
+
+    def __init__(self, outer: torch.Tensor, inner: torch.Tensor, scale: float, region: Region):
+        super().__init__([[outer], [inner]], scale)
+        self.region = region
+
+    def matrix(self) -> torch.Tensor:
+        outer, inner = map(_product, self.factors)
+        rows, columns = (
+            torch.cat([torch.arange(own.start, own.stop, device=inner.device) for own in ranges])
+            for ranges in self.region
+        )
+        height, width = inner.shape
+        matrix = outer[rows[:, None] // height, columns // width]
+        return matrix.mul_(inner[rows[:, None] % height, columns % width])
+
+
+def attach(layer: nn.Module, delta: Delta) -> None:
+    """In place of ``forward``, so that all hooks, such as a sum between ranks, stay outside."""
+    if not hasattr(layer, "lora_deltas"):
+        layer.lora_deltas = nn.ModuleList()
+        layer.forward = functools.partial(_forward, layer)
+    layer.lora_deltas.append(delta)  # type: ignore[union-attr,operator]
+
+
+def detach(layer: nn.Module) -> None:
+    if hasattr(layer, "lora_deltas"):
+        del layer.lora_deltas, layer.forward
+
+
+def _forward(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    is_packed = isinstance(layer, PackedLinear)
+    weight = layer.wide_weight(inputs.shape[-1]) if is_packed else layer.weight
+    inputs, deltas = (
+        inputs.to(weight.dtype),
+        [delta for delta in layer.lora_deltas if delta.strength],
+    )
+    if to_merge := [delta for delta in deltas if not delta.runs_beside]:
+        merged = weight.clone(memory_format=torch.contiguous_format)
+        for delta in to_merge:
+            delta.add_to(merged.flatten(1), weight.flatten(1))
+        weight = merged
+    is_convolution = isinstance(layer, nn.Conv2d)
+    apply = layer._conv_forward if is_convolution else nn.functional.linear
+    outputs = apply(inputs, weight, layer.bias).contiguous()
+    for delta in (delta for delta in deltas if delta.runs_beside):
+        (up, down), scale = delta.factors[0], delta.strength * delta.scale
+        # In place, since a second tensor of the outputs' size would be a block's peak.
+        if is_convolution:
+            narrow = apply(inputs, down.view(-1, *weight.shape[1:]), None).flatten(2)
+            outputs.flatten(2).baddbmm_(up.expand(len(narrow), -1, -1), narrow, alpha=scale)
+        else:
+            narrow = apply(inputs, down).reshape(-1, len(down))
+            outputs.view(-1, len(up)).addmm_(narrow, up.T, alpha=scale)
+    return outputs
+
+
+def _product(matrices: Any) -> torch.Tensor:
+    return matrices[0] if len(matrices) == 1 else matrices[0] @ matrices[1]
+
+
+def _fixed(tensor: torch.Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor, requires_grad=False)

@@ -1,0 +1,75 @@
+"""Gives a rank its share of the text's and the picture's tokens, as a model is called."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardstudio.planning.cost.step import GATHERS
+from shardstudio.planning.shares import dealt, own_part
+from shardstudio.runtime import devices
+from shardstudio.runtime.parallel.peers import Exchange, Peers
+
+
+class TokenSplit:
+    """For one model. A ControlNet's residuals stay split, as the transformer's tokens are."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._is_split = False  # not with fewer tokens than ranks; each then runs them all
+        self._picture: list[int] = []  # tokens by rank
+        self._keys: list[int] = []
+        self._reached: deque[Any] = deque()  # an event for each of the last gathers
+
+    def install(self, model: Any, *, is_denoiser: bool) -> None:
+        model.register_forward_pre_hook(self._split, with_kwargs=True)
+        if is_denoiser:
+            model.register_forward_hook(self._join)
+        else:  # only here is a control in tokens for every kind of ControlNet
+            model.controlnet_x_embedder.register_forward_pre_hook(self._split_control)
+
+    @torch.compiler.disable
+    def start_gathering(self, own: torch.Tensor) -> Exchange:
+        """Of keys or values, as (batch, tokens, heads, width). Their order does not matter."""
+        if not self._is_split:
+            return Exchange(own)
+        self._keep_pace(own.device)
+        # Every rank puts a Union net's mode token first, and it must count once.
+        repeated = own.shape[1] - self._keys[self._peers.rank]
+        return self._peers.start_gathering(own[:, repeated:], self._keys, dim=1)
+
+    def _keep_pace(self, device: torch.device) -> None:
+        """NCCL's buffers are reused only once it is done, so the host stays within one block."""
+        self._reached.append(devices.mark(device))
+        if len(self._reached) > GATHERS:
+            self._reached.popleft().synchronize()
+
+    def _split(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        picture, text = (
+            kwargs[name].shape[1] for name in ("hidden_states", "encoder_hidden_states")
+        )
+        self._is_split = min(picture, text) >= self._peers.count
+        if not self._is_split:
+            return None
+        self._picture, words = dealt(picture, self._peers.shares), dealt(text, self._peers.shares)
+        self._keys = [sum(pair) for pair in zip(self._picture, words, strict=True)]
+        self._keys[0] += getattr(model, "union", False)
+        of_picture, of_text = (
+            own_part(counts, self._peers.rank) for counts in (self._picture, words)
+        )
+        parts = {
+            "hidden_states": of_picture,
+            "img_ids": of_picture,
+            "encoder_hidden_states": of_text,
+            "txt_ids": of_text,
+        }
+        return args, kwargs | {name: kwargs[name][..., part, :] for name, part in parts.items()}
+
+    def _split_control(self, embedder: nn.Module, args: Any) -> Any:
+        return (args[0][:, own_part(self._picture, self._peers.rank)],) if self._is_split else None
+
+    def _join(self, model: nn.Module, args: Any, output: Any) -> Any:
+        if not self._is_split:
+            return None
+        return (self._peers.start_gathering(output[0], self._picture, dim=1).result(),)

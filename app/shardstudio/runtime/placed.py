@@ -1,0 +1,165 @@
+"""One rank's networks, loaded where its plan puts them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardstudio.models.family import Shapes
+from shardstudio.planning import storage
+from shardstudio.planning.cost.graph import Piece
+from shardstudio.planning.strategies import STRATEGIES
+from shardstudio.protocol import Cell, Load
+from shardstudio.runtime.device_locks import DeviceLocks
+from shardstudio.runtime.modulation import Modulation, modulated_norms
+from shardstudio.runtime.parallel.hooks import Divides, Hooks
+from shardstudio.runtime.parallel.peers import Peers
+from shardstudio.runtime.weights import files, loading
+from shardstudio.runtime.weights.offload import Visits
+from shardstudio.runtime.weights.prefetch import Cycle
+
+_HOST = torch.device("cpu")
+_CELLS_SECONDS = 0.5  # between readings during a load, which the placement map shows
+
+
+class PlacedNetworks:
+    def __init__(self, setup: Load) -> None:
+        self._setup = setup
+        self.arrangement = setup.plan.groups[setup.group][setup.rank]
+        self.cards = setup.cards
+        self.models: dict[str, Any] = {}
+        self.layouts: dict[str, Shapes] = {}  # as they are before any weight is divided or packed
+        self.divisions: dict[str, Divides] = {}
+        self.cells: tuple[Cell, ...] = ()
+        self.modulations: list[Modulation] = []
+        self._strategy = STRATEGIES[setup.plan.strategy]
+        self._visits: dict[int, Visits] = {}
+
+    def device(self, card: int) -> torch.device:
+        return torch.device(self._setup.host.device(card))
+
+    def dtype(self, component: str) -> torch.dtype:
+        return getattr(torch, self._setup.plan.dtypes[component])
+
+    def load(
+        self, hooks: Hooks | None, locks: DeviceLocks, report: Callable[[int, int], None]
+    ) -> None:
+        setup, networks = self._setup, self._setup.stack.trimmed().networks
+        self.models = {name: loading.build(part) for name, part in networks.items()}
+        self.layouts = {name: files.layout_of(model) for name, model in self.models.items()}
+        if hooks:
+            self.divisions = {name: hooks.divide(self.models[name]) for name in setup.plan.divided}
+        done, total = 0, sum(1 for model in self.models.values() for _ in model.parameters())
+        self.read_cells()
+        read_at = time.monotonic()
+        for name, model in self.models.items():
+            division = self.divisions.get(name)
+            for _ in loading.fill(
+                networks[name], model, self._spots(name), division.shard if division else None
+            ):
+                done += 1
+                report(done, total)
+                if time.monotonic() - read_at > _CELLS_SECONDS:
+                    self.read_cells()
+                    read_at = time.monotonic()
+            if division:
+                division.connect()
+        self._add_hooks(locks, hooks.peers if hooks and self._strategy.splits_tokens else None)
+        if hooks:
+            hooks.install(setup.stack, self.models)
+        self.read_cells()
+
+    def release_slots(self) -> None:
+        """While no picture is being drawn."""
+        for visits in self._visits.values():
+            visits.prefetcher.release()
+
+    def _add_hooks(self, locks: DeviceLocks, peers: Peers | None) -> None:
+        setup, cards = self._setup, self.arrangement.cards
+        dtype, kept_as = self.dtype(setup.stack.denoiser), storage.chosen(setup.hardware)
+        self._visits = {card: Visits(self.device(card), dtype, kept_as) for card in self.cards}
+        for piece in setup.plan.pieces:
+            for module in self._modules(piece):
+                locks.guard(module, cards[piece.name])
+        modulated = (
+            piece.component for piece in setup.plan.pieces if self._modulation_apart(piece)
+        )
+        for name in dict.fromkeys(modulated):
+            pieces = (p for p in setup.plan.pieces if p.component == name and p.is_block)
+            blocks = {block: cards[p.name] for p in pieces for block in self._modules(p)}
+            self.modulations.append(
+                Modulation(self.models[name], blocks, self._visits, locks, peers)
+            )
+        for card, visits in self._visits.items():
+            self._add_visits([p for p in setup.plan.pieces if cards[p.name] == card], visits)
+
+    def _add_visits(self, pieces: list[Piece], visits: Visits) -> None:
+        streamed = [piece for piece in pieces if piece.name in self.arrangement.streamed]
+        for is_block in (False, True):  # the text encoders run once, and the blocks in each step
+            if modules := [m for p in streamed if p.is_block == is_block for m in self._modules(p)]:
+                cycle = Cycle(modules, visits.absent, repeats=is_block)
+                for module in modules:
+                    visits.for_each_call(module, cycle)
+        for piece in pieces:
+            for module in self._modules(piece):
+                if piece.component == "vae":  # it needs the most room, and gets that of the slots
+                    module.register_forward_pre_hook(lambda *_: visits.prefetcher.release())
+                elif piece not in streamed and self._spot(piece).storage.is_converted:
+                    visits.for_each_call(module, None)
+
+    def _modules(self, piece: Piece) -> list[nn.Module]:
+        return [self.models[piece.component].get_submodule(path) for path in piece.paths]
+
+    def _modulation_apart(self, piece: Piece) -> list[str]:
+        """The paths of its norms whose modulation layers stay in host memory."""
+        if not (self._setup.plan.mode.modulation_once and piece.count.modulation):
+            return []
+        (block,) = self._modules(piece)
+        norms = modulated_norms(block)
+        return [f"{piece.paths[0]}.{name}" for name, m in block.named_children() if m in norms]
+
+    def _spot(self, piece: Piece) -> loading.Spot:
+        streamed = piece.name in self.arrangement.streamed
+        device = _HOST if streamed else self.device(self.arrangement.cards[piece.name])
+        kept_as = storage.chosen(self._setup.hardware).of(piece, self._setup.stack)
+        narrowed = kept_as.is_converted and not self._strategy.splits_tokens
+        dtype, published = self.dtype(piece.component), self._setup.stack.family.half_precision
+        return loading.Spot(device, dtype, kept_as, streamed, narrowed, getattr(torch, published))
+
+    def _spots(self, component: str) -> Callable[[str], loading.Spot]:
+        pieces = [piece for piece in self._setup.plan.pieces if piece.component == component]
+        spots = {path: self._spot(piece) for piece in pieces for path in piece.paths}
+        for piece in pieces:
+            on_host = replace(
+                self._spot(piece), device=_HOST, streamed=True, narrowed_on_host=False
+            )
+            spots |= dict.fromkeys(self._modulation_apart(piece), on_host)
+
+        def spot_of(key: str) -> loading.Spot:
+            # Layers that the planner does not know of, such as class embeddings, join the stem.
+            return spots[loading.owner_path(key, spots) or pieces[0].paths[0]]
+
+        return spot_of
+
+    def read_cells(self) -> None:
+        """From the tensors. Not while a picture runs, as streamed weights are then on the move."""
+        cells = []
+        for piece in self._setup.plan.pieces:
+            model = self.models[piece.component]
+            tensors = {t for module in self._modules(piece) for t in module.parameters()}
+            for path in self._modulation_apart(piece):
+                tensors -= set(model.get_submodule(path).parameters())
+            devices = {tensor.device for tensor in tensors}
+            device, card = devices.pop(), None
+            if not devices and device.type != "meta":
+                # Weights in host memory show no card; theirs is the one that they visit.
+                card = self.arrangement.cards[piece.name] if device.index is None else device.index
+            streamed = device.type == "cpu" and self._setup.host.backend != "cpu"
+            name = ", ".join(piece.paths)
+            cells.append(
+                Cell(piece.component, name, sum(t.nbytes for t in tensors), card, streamed)
+            )
+        self.cells = tuple(cells)

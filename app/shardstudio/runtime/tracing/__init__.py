@@ -1,0 +1,5 @@
+"""Runs a network's real class on shapes alone, and makes the profile that the planner reads."""
+
+from shardstudio.runtime.tracing.tracer import Tracer, trace
+
+__all__ = ["Tracer", "trace"]

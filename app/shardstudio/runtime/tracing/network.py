@@ -1,0 +1,84 @@
+"""What tracing must be told of a class: where it may be cut, and what to call it with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from shardstudio.planning.cost.profile import Subject
+
+
+class Modules(NamedTuple):
+    """Those of one piece. The first gives the piece its name."""
+
+    paths: tuple[str, ...]
+    is_block: bool = False
+
+
+Units = list[list[Modules]]  # in the order that they run
+
+
+@dataclass(frozen=True)
+class Example:
+    """Makes the arguments for a picture of so many rows and columns of tokens."""
+
+    subject: Subject
+    rows: int
+    columns: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+    def floats(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype or getattr(torch, self.subject.dtype), device="meta")
+
+    def integers(self, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.int64, device="meta")
+
+    def picture(self, channels: int, scale: int, batch: int = 1) -> torch.Tensor:
+        return self.floats(batch, channels, self.rows * scale, self.columns * scale)
+
+
+@dataclass(frozen=True)
+class Network:
+    """Each function takes the model."""
+
+    units: Callable[[Any], Units]
+    arguments: Callable[[Any, Example], dict[str, Any]]
+    patch: Callable[[Any], int] = lambda model: 1  # the latents along one side of a token
+    batch: int = 1
+    sees_picture: bool = True
+    most_ranks: Callable[[Any], int] = lambda model: 1  # that its weights can be divided between
+    takes_pixels: Callable[[Any], bool] = lambda model: False  # as a ControlNet's control
+    # A ControlNet's outputs that the denoiser's blocks take in turn, and not each for a run.
+    taken_in_turn: Callable[[Any], tuple[str, ...]] = lambda model: ()
+
+
+def children(model: Any, *lists: str) -> list[str]:
+    return [f"{path}.{index}" for path in lists for index in range(len(model.get_submodule(path)))]
+
+
+def present(model: Any, *names: str) -> tuple[str, ...]:
+    return tuple(name for name in names if getattr(model, name, None) is not None)
+
+
+def with_ends(model: Any, stem: str, units: Units, head: Sequence[str] = ()) -> Units:
+    """The stem is named, and also takes each child with weights that is in no other piece."""
+    if head:
+        units[-1].append(Modules(tuple(head)))
+    taken = {path.split(".")[0] for unit in units for piece in unit for path in piece.paths}
+    others = [
+        name
+        for name, child in model.named_children()
+        if name not in {stem, *taken} and [*child.parameters(), *child.buffers()]
+    ]
+    units[0].insert(0, Modules((stem, *others)))
+    return units
+
+
+def layer_units(model: Any, stem: tuple[str, ...], layers: str, head: str) -> Units:
+    units = [[Modules(stem)], *([Modules((path,))] for path in children(model, layers))]
+    units[-1].append(Modules((head,)))
+    return units

@@ -1,0 +1,97 @@
+"""FLUX.1: its transformer, its ControlNets and T5."""
+
+import math
+from typing import Any
+
+import torch
+
+from shardstudio.runtime.tracing.network import (
+    Example,
+    Modules,
+    Network,
+    Units,
+    children,
+    layer_units,
+    with_ends,
+)
+
+
+def _blocks(model: Any) -> list[Modules]:
+    paths = children(model, "transformer_blocks", "single_transformer_blocks")
+    return [Modules((path,), is_block=True) for path in paths]
+
+
+def transformer_units(model: Any) -> Units:
+    units = [[block] for block in _blocks(model)]
+    return with_ends(model, "x_embedder", units, ("norm_out", "proj_out"))
+
+
+def _transformer_arguments(model: Any, example: Example) -> dict[str, Any]:
+    config, text = model.config, example.subject.text_tokens
+    axes = len(config.axes_dims_rope)
+    arguments: dict[str, Any] = {
+        "hidden_states": example.floats(1, example.tokens, config.in_channels),
+        "encoder_hidden_states": example.floats(1, text, config.joint_attention_dim),
+        "pooled_projections": example.floats(1, config.pooled_projection_dim),
+        "timestep": example.floats(1),
+        "guidance": example.floats(1, dtype=torch.float32) if config.guidance_embeds else None,
+        "img_ids": example.floats(example.tokens, axes),
+        "txt_ids": example.floats(text, axes),
+    }
+    for name in example.subject.residuals:  # one for each block, as routing hands them over
+        blocks = model.single_transformer_blocks if "single" in name else model.transformer_blocks
+        arguments[name] = [example.floats(1, example.tokens, model.inner_dim) for _ in blocks]
+    return arguments
+
+
+def _controlnet_units(model: Any) -> Units:
+    heads = children(model, "controlnet_blocks", "controlnet_single_blocks")
+    pairs = zip(_blocks(model), heads, strict=True)
+    return with_ends(model, "x_embedder", [[block, Modules((head,))] for block, head in pairs])
+
+
+def _controlnet_arguments(model: Any, example: Example) -> dict[str, Any]:
+    control = example.floats(1, example.tokens, model.config.in_channels)
+    if model.input_hint_block is not None:  # it takes pixels, and halves them in each other layer
+        scale = 2 ** (len(model.input_hint_block.blocks) // 2)
+        control = example.picture(3, scale * model.config.patch_size)
+    mode = example.integers(1, 1) if model.union else None
+    arguments = _transformer_arguments(model, example)
+    return arguments | {"controlnet_cond": control, "controlnet_mode": mode}
+
+
+def _taken_in_turn(model: Any) -> tuple[str, ...]:
+    return () if model.input_hint_block is None else ("controlnet_block_samples",)
+
+
+def _t5_units(model: Any) -> Units:
+    stem = ("shared", "encoder.embed_tokens")
+    return layer_units(model, stem, "encoder.block", "encoder.final_layer_norm")
+
+
+def _t5_arguments(model: Any, example: Example) -> dict[str, Any]:
+    return {"input_ids": example.integers(1, example.subject.text_tokens)}
+
+
+NETWORKS = {
+    "FluxTransformer2DModel": Network(
+        transformer_units,
+        _transformer_arguments,
+        patch=lambda model: 2,
+        most_ranks=lambda model: model.config.num_attention_heads,
+    ),
+    "FluxControlNetModel": Network(
+        _controlnet_units,
+        _controlnet_arguments,
+        patch=lambda model: 2,
+        most_ranks=lambda model: model.config.num_attention_heads,
+        takes_pixels=lambda model: model.input_hint_block is not None,
+        taken_in_turn=_taken_in_turn,
+    ),
+    "T5EncoderModel": Network(
+        _t5_units,
+        _t5_arguments,
+        sees_picture=False,
+        most_ranks=lambda model: math.gcd(model.config.num_heads, model.config.d_ff),
+    ),
+}

@@ -1,0 +1,50 @@
+"""A network on the meta device, set up by the same code that sets up a real one."""
+
+import json
+from typing import cast
+
+import torch
+
+from shardstudio.checkpoints import Part
+from shardstudio.planning.cost.profile import Subject
+from shardstudio.runtime.parallel.peers import Peers
+from shardstudio.runtime.parallel.tensor import Division
+from shardstudio.runtime.tracing.networks import network_of
+from shardstudio.runtime.weights import loading
+
+
+class CountingPeers:
+    """Stands for the other ranks."""
+
+    rank = 0
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.summed_bytes: list[int] = []
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.summed_bytes.append(tensor.nbytes)
+        return tensor
+
+
+class Specimen:
+    def __init__(self, subject: Subject, ranks: int) -> None:
+        self.subject, self.network = subject, network_of(subject.class_name)
+        part = Part(subject.class_name, json.loads(subject.config_json))
+        self.model = loading.build(part)
+        self.units = self.network.units(self.model)
+        self.peers = CountingPeers(ranks)
+        division = Division(self.model, cast(Peers, self.peers)) if ranks > 1 else None
+        spot = loading.Spot(torch.device("meta"), getattr(torch, subject.dtype))
+        shard = division.shard if division else None
+        for _ in loading.fill(part, self.model, lambda key: spot, shard):
+            pass
+        self.model.to("meta")
+        self.weights = {
+            path: list(self.model.get_submodule(path).parameters())
+            for unit in self.units
+            for piece in unit
+            for path in piece.paths
+        }
+        if division:
+            division.connect()

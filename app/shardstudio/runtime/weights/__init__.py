@@ -1,0 +1,1 @@
+"""Brings weights from their files to the devices, and keeps them there or streams them."""

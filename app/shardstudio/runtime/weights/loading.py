@@ -1,0 +1,182 @@
+"""Builds each network empty, then sends each weight from its file to its device."""
+
+import functools
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch import nn
+from transformers.initialization import no_init_weights
+
+from shardstudio.checkpoints import Part
+from shardstudio.checkpoints.formats.packing import stays_packed
+from shardstudio.checkpoints.formats.stored import NF4
+from shardstudio.errors import ModelError
+from shardstudio.planning.storage import PLAIN, Storage
+from shardstudio.runtime import schedulers, virtual
+from shardstudio.runtime.weights import files, offload
+from shardstudio.runtime.weights.packed import Packed, PackedLinear, as_packed
+from shardstudio.runtime.weights.storage import kept_dtype
+from shardstudio.runtime.weights.upload import Slices, joined_shape, upload
+
+
+@dataclass(frozen=True)
+class Spot:
+    """Where and how the tensors of a module are kept."""
+
+    device: torch.device
+    dtype: torch.dtype
+    storage: Storage = PLAIN
+    streamed: bool = False
+    narrowed_on_host: bool = False  # a streamed weight is kept as a private copy in its storage
+    published: torch.dtype | None = None  # in which random weights stream, as a file's would
+
+
+Layers = dict[str, Any]  # a network's modules by path, which is quicker than get_submodule
+Shard = Callable[[str, Any], Sequence[Any]]  # of a tensor or a Packed, to its like
+
+
+def owner_path(key: str, paths: Container[str]) -> str:
+    """The longest of the module paths that a tensor's name lies under, or else ""."""
+    while key and key not in paths:
+        key = key.rpartition(".")[0]
+    return key
+
+
+def build(part: Part) -> Any:
+    """The network with its parameters on the meta device."""
+    config = {key: value for key, value in part.config.items() if not key.startswith("_")}
+    if config.get("quantization_config"):
+        raise ModelError(
+            f"The {part.class_name} is quantised in a diffusers folder, which is not supported. "
+            "Use its bf16 release, or a single fp8, GGUF or NF4 file."
+        )
+    with init_empty_weights(include_buffers=False), no_init_weights():
+        if hasattr(diffusers, part.class_name):
+            model = getattr(diffusers, part.class_name).from_config(config)
+        else:
+            cls = getattr(transformers, part.class_name)
+            model = cls(cls.config_class(**config))
+    if part.class_name == "T5EncoderModel":  # building on meta unties them
+        model.encoder.embed_tokens.weight = model.shared.weight
+    return model.eval().requires_grad_(False)
+
+
+def fill(
+    part: Part, model: Any, spot_of: Callable[[str], Spot], shard: Shard | None = None
+) -> Iterator[None]:
+    """Load the weights, yielding after each. A part without a source gets random ones."""
+    layout = files.layout_of(model)
+    source = files.Weights(part, layout) if part.source else None
+    names: dict[nn.Parameter, list[str]] = {}
+    for key, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(key)
+    layers = dict(model.named_modules(remove_duplicate=False))
+    kept_wide = getattr(model, "_keep_in_fp32_modules", None) or ()
+    for empty, keys in names.items():
+        key, spot = keys[0], spot_of(keys[0])
+        dtype = kept_dtype(spot.storage, empty, spot.dtype)
+        if dtype == torch.float16 and any(step in kept_wide for step in key.split(".")):
+            dtype = torch.float32
+        values = source[key] if source else empty
+        if source and part.packing and stays_packed(key, empty.shape):
+            packed = as_packed(values)
+            _fill_packed(layers, key, shard(key, packed) if shard else [packed], spot, dtype)
+        else:
+            if isinstance(values, Packed):
+                values = values.unpacked(torch.float32 if dtype == torch.float32 else spot.dtype)
+            _fill_plain(layers, keys, shard(key, values) if shard else [values], spot, dtype)
+        yield
+    for key, buffer in model.named_buffers():
+        spot = spot_of(key)
+        if source and key in layout:  # left as built, they would give a wrong picture
+            buffer = as_packed(source[key]).unpacked(spot.dtype).clone()
+        path, _, attribute = key.rpartition(".")
+        layers[path]._buffers[attribute] = buffer.to(spot.device)
+
+
+def _fill_packed(
+    layers: Layers, key: str, slices: Sequence[Packed], spot: Spot, dtype: torch.dtype
+) -> None:
+    path = key.removesuffix(".weight")
+    parent, _, attribute = path.rpartition(".")
+    layers[path] = PackedLinear(layers[path], slices[0].form, dtype)
+    setattr(layers[parent], attribute, layers[path])
+    for name, first in slices[0].tensors.items():
+        is_cut = first.dim() > 1 and (name == "data" or slices[0].form == NF4)
+        own = [part.tensors[name] for part in slices] if is_cut else [first]
+        _fill_plain(layers, [f"{path}.{name}"], own, spot, first.dtype)
+
+
+def _fill_plain(
+    layers: Layers, keys: Sequence[str], slices: Slices, spot: Spot, dtype: torch.dtype
+) -> None:
+    # Vectors are small, and a LoRA may change them.
+    stands_in = spot.streamed and slices[0].dim() > 1
+    if stands_in:
+        slices = _for_streaming(slices, spot, dtype)
+        values = offload.stand_in(slices, dtype)
+    elif slices[0].is_meta:
+        values = _random(joined_shape(slices), spot.device, spot.dtype).to(dtype)
+    else:
+        values = upload(slices, spot.device, dtype)
+    parameter = nn.Parameter(values, requires_grad=False)
+    for key in keys:
+        path, _, attribute = key.rpartition(".")
+        layer = layers[path]
+        layer._parameters[attribute] = parameter
+        if stands_in:
+            offload.keep_on_host(layer, attribute, slices)
+
+
+def _for_streaming(slices: Slices, spot: Spot, dtype: torch.dtype) -> Slices:
+    """Views of the file, which cost no private memory, or else a narrow copy."""
+    if slices[0].is_meta:
+        sent = dtype if spot.narrowed_on_host else spot.published or dtype
+        return [_shared_random(joined_shape(slices), spot.dtype, sent)]
+    if spot.narrowed_on_host and slices[0].dtype != dtype:
+        return [upload(slices, spot.device, dtype)]  # half as much then travels in each step
+    return slices
+
+
+def _random(shape: torch.Size, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """Small enough that activations stay finite through any depth."""
+    values = torch.empty(shape, device=device, dtype=dtype)
+    if virtual.machine.weightless:
+        return values  # never touched, so streamed weights take no host memory either
+    bound = (shape[1:].numel() if len(shape) > 1 else 100) ** -0.5
+    return values.uniform_(-bound, bound)
+
+
+@functools.cache
+def _shared_random(shape: torch.Size, drawn_in: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
+    """Streamed random weights have no file to stay in, so those of one shape are one tensor."""
+    if virtual.machine.weightless:
+        return torch.empty(shape, dtype=dtype)  # a cast would touch every page
+    return _random(shape, torch.device("cpu"), drawn_in).to(dtype)
+
+
+def helper(part: Part) -> Any:
+    """A tokenizer or a scheduler."""
+    if part.class_name.endswith("Scheduler") and hasattr(diffusers, part.class_name):
+        return schedulers.own(part.class_name, part.config)
+    assert part.source is not None
+    folder = part.source.path(part.files[0]).parent
+    try:
+        cls = getattr(transformers, part.class_name)
+        if not issubclass(cls, transformers.PreTrainedTokenizerBase):
+            raise TypeError(part.class_name)
+        options = {"model_max_length": part.config.get("model_max_length", 512)}
+        options |= part.config if part.single_file else {}  # it has no folder of a model's own
+        tokenizer = cls.from_pretrained(folder, local_files_only=True, **options)
+        tokenizer.chat_template = tokenizer.chat_template or part.config.get("chat_template")
+        return tokenizer
+    except Exception as error:
+        raise ModelError(
+            f"The {folder.name} of {part.source.name} cannot be loaded ({type(error).__name__}). "
+            "Download or copy the model again."
+        ) from error

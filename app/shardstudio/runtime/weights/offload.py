@@ -1,0 +1,117 @@
+"""Weights that exist in computable form only during their module's call.
+
+This serves both streaming from host memory and fp8 storage.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardstudio.planning.storage import Storage
+from shardstudio.routing import runs_on
+from shardstudio.runtime.weights.prefetch import Cycle, Prefetcher, Weight
+from shardstudio.runtime.weights.storage import widened_dtype
+from shardstudio.runtime.weights.upload import Slices, joined_shape
+
+_STREAMED, _IS_SKIPPED = "_streamed_weights", "_is_skipped"
+
+
+def keep_on_host(layer: nn.Module, name: str, slices: Slices) -> None:
+    """Record where a stand-in's values are."""
+    vars(layer).setdefault(_STREAMED, {})[name] = slices
+
+
+def stand_in(slices: Slices, dtype: torch.dtype) -> torch.Tensor:
+    """Takes a streamed weight's place between calls, in no memory.
+
+    The values keep their file's dtype, but pipelines and LoRAs read the dtype of the computation
+    off the parameters. It is NaN, so that computing with it cannot go unnoticed.
+    """
+    value = float("nan") if dtype.is_floating_point else 255  # packed bytes; NaN in most scales
+    return torch.tensor(value).to(dtype).expand(joined_shape(slices))
+
+
+def skip_when(module: nn.Module, is_skipped: Callable[[], bool]) -> None:
+    """For a module that does not read its weights in some calls."""
+    vars(module)[_IS_SKIPPED] = is_skipped
+
+
+class Swaps(threading.local):
+    """Changes that last for a module's call.
+
+    By thread, since the hook that undoes them also runs for a picture that was stopped at the door.
+    """
+
+    def __init__(self) -> None:
+        self.stack = contextlib.ExitStack()
+
+    def swap(self, table: dict[str, Any], name: str, value: Any) -> None:
+        self.stack.callback(table.__setitem__, name, table[name])
+        table[name] = value
+
+    def undo(self, *_: Any) -> None:
+        self.stack.close()
+
+
+class Visits:
+    """Makes modules computable on one card. Its lock ensures that one thread does so at a time."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, storage: Storage) -> None:
+        """``dtype`` is what the weights that are kept in ``storage`` compute in."""
+        self.device, self._dtype, self._storage = device, dtype, storage
+        self.prefetcher = Prefetcher(device)
+        self._apart: set[nn.Module] = set()
+
+    def set_apart(self, module: nn.Module) -> None:
+        """Its weights stay in host memory when the module that holds it is called."""
+        runs_on(module, self.device)
+        self._apart.add(module)
+
+    def for_each_call(self, module: nn.Module, cycle: Cycle | None) -> None:
+        """``cycle`` is that of a streamed module."""
+        swaps = Swaps()
+
+        def arrive(*_: Any) -> None:
+            if not vars(module).get(_IS_SKIPPED, bool)():
+                swaps.stack.enter_context(self.computable(module, cycle))
+
+        runs_on(module, self.device)
+        module.register_forward_pre_hook(arrive)
+        module.register_forward_hook(swaps.undo, always_call=True)
+
+    @contextlib.contextmanager
+    def computable(self, module: nn.Module, cycle: Cycle | None) -> Iterator[None]:
+        swaps = Swaps()
+        with swaps.stack:
+            if cycle:
+                for weight, copy in swaps.stack.enter_context(
+                    self.prefetcher.fetched(module, cycle)
+                ):
+                    swaps.swap(weight.table, weight.name, copy)
+            for _, table, name, tensor in self._tensors(module) if self._storage.dtype else ():
+                wide = widened_dtype(self._storage, tensor, self._dtype)
+                swaps.swap(table, name, tensor.to(wide))
+            yield
+
+    def absent(self, module: nn.Module) -> list[Weight]:
+        """The weights that must be sent for its call."""
+        weights = []
+        for layer, table, name, tensor in self._tensors(module):
+            slices = vars(layer).get(_STREAMED, {}).get(name)
+            if slices or tensor.device != self.device:
+                weights.append(Weight(table, name, tensor, slices or [tensor]))
+        return weights
+
+    def _tensors(self, layer: nn.Module) -> Iterator[tuple[nn.Module, Any, str, torch.Tensor]]:
+        """Looked up anew, as a LoRA adds layers."""
+        for table in (layer._parameters, layer._buffers):
+            for name, tensor in table.items():
+                if tensor is not None:
+                    yield layer, table, name, tensor
+        for child in layer.children():
+            if child not in self._apart:
+                yield from self._tensors(child)

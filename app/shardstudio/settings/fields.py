@@ -1,0 +1,266 @@
+"""Each setting, declared once. Making one of these objects reads no variable and no file."""
+
+import ipaddress
+from collections.abc import Callable, Mapping
+from dataclasses import field
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+from pydantic.dataclasses import dataclass
+
+from shardstudio.errors import BadInput
+from shardstudio.settings import forms
+from shardstudio.settings.labels import setting_text
+from shardstudio.settings.option import SERVE_ONLY, options_of
+from shardstudio.units import GIB, MAX_BYTES, MIB
+
+StrategyName = Literal["stages", "replicas", "guidance", "tensor", "sequence"]
+
+STRATEGIES = ("auto", *get_args(StrategyName))
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+PREFERENCES = ("latency", "throughput")
+COMPONENTS = ("transformer", "unet", "controlnet", "text_encoder", "text_encoder_2", "vae")
+VIRTUAL_GPU_BYTES = 256 * MIB
+
+
+def _some_gpus(gpus: tuple[int, ...] | None) -> tuple[int, ...] | None:
+    if gpus == ():
+        raise BadInput(f"No GPU is chosen in {setting_text('gpus')}. Choose at least one.")
+    return gpus
+
+
+def _among(choices: tuple[str, ...]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in choices:
+            raise ValueError  # the form has the words
+        return name
+
+    return AfterValidator(check)
+
+
+def _known_component(name: str) -> str:
+    if name not in COMPONENTS:
+        raise BadInput(f"pin '{name}' is unknown. Use {', '.join(COMPONENTS)}.")
+    return name
+
+
+_Bytes = Annotated[int, Field(ge=0, le=MAX_BYTES)]
+_Switch = Annotated[bool, forms.SWITCH]
+_Limit = Annotated[int, forms.whole("N"), Field(ge=1, le=10**9)]
+_QueueLimit = Annotated[int, forms.whole("N"), Field(ge=1, le=10**4), SERVE_ONLY]
+_CONFIG = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+
+class _Checked:
+    """A bad value raises BadInput, whose text is written for the user."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _explain(cls, values: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            option = options_of(cls).get(str(problem["loc"][0])) if problem["loc"] else None
+            if option is None:
+                raise
+            raise BadInput(option.complaint(problem["input"])) from None
+
+
+@dataclass(frozen=True, config=_CONFIG)
+class Hardware(_Checked):
+    """How to use the GPUs. The Hardware tab changes these while the app runs."""
+
+    gpus: Annotated[
+        tuple[int, ...] | None,
+        forms.GPUS,
+        AfterValidator(_some_gpus),
+        Field(description="the GPUs to use, in CUDA's numbering (default: all)"),
+    ] = None
+    strategy: Annotated[
+        str,
+        forms.one_of(STRATEGIES),
+        _among(STRATEGIES),
+        Field(description="how the GPUs share the work"),
+    ] = "auto"
+    prefer: Annotated[
+        str,
+        forms.one_of(PREFERENCES),
+        _among(PREFERENCES),
+        Field(description="what auto aims for: one picture soonest, or most pictures"),
+    ] = "latency"
+    dtype: Annotated[
+        str, forms.one_of(DTYPES), _among(DTYPES), Field(description="the precision to compute in")
+    ] = "auto"
+    reserve: Annotated[
+        _Bytes | None,
+        forms.SIZE,
+        Field(description="memory left unplanned on each GPU (default: 1GiB on a real one)"),
+    ] = None
+    cap: Annotated[
+        Mapping[int, _Bytes], forms.CAPS, Field(description="the most memory to use on a GPU")
+    ] = field(default_factory=dict)
+    pin: Annotated[
+        Mapping[Annotated[str, AfterValidator(_known_component)], int],
+        forms.PINS,
+        Field(description="keep a component on a GPU"),
+    ] = field(default_factory=dict)
+    fp8: Annotated[
+        _Switch, Field(description="store the denoiser's weights in fp8; changes the picture")
+    ] = False
+    compile: Annotated[_Switch, Field(description="torch.compile the repeated blocks")] = False
+    block_cache: Annotated[
+        float,
+        forms.number("THRESHOLD"),
+        Field(ge=0, le=1, description="first-block caching (0 is off; try 0.1); changes pictures"),
+    ] = 0.0
+    via_host: Annotated[
+        _Switch, Field(description="send GPU-to-GPU copies through host memory")
+    ] = False
+
+
+@dataclass(frozen=True, config=_CONFIG)
+class Limits(_Checked):
+    max_pixels: Annotated[_Limit, Field(description="most pixels that a model works on")] = 2048**2
+    max_steps: Annotated[_Limit, Field(description="most steps for a picture")] = 150
+    max_count: Annotated[_Limit, Field(description="most pictures in a visitor's job")] = 64
+    max_owner_count: Annotated[
+        _Limit, Field(description="most pictures in a job of the owner's")
+    ] = 2000
+    max_prompt: Annotated[_Limit, Field(description="most characters in a prompt")] = 4000
+    max_upload: Annotated[
+        _Bytes, forms.SIZE, SERVE_ONLY, Field(description="largest upload (default: 100MiB)")
+    ] = 100 * MIB
+    max_visitor_uploads: Annotated[
+        _Bytes,
+        forms.SIZE,
+        SERVE_ONLY,
+        Field(description="most that one visitor's uploads may take (default: 1GiB)"),
+    ] = GIB
+    max_visitor_results: Annotated[
+        _Bytes,
+        forms.SIZE,
+        SERVE_ONLY,
+        Field(description="most that one visitor's pictures may take (default: 2GiB)"),
+    ] = 2 * GIB
+    max_shared_results: Annotated[
+        _Bytes,
+        forms.SIZE,
+        SERVE_ONLY,
+        Field(description="most that all visitors' pictures may take together (default: 10GiB)"),
+    ] = 10 * GIB
+    max_queue: Annotated[_QueueLimit, Field(description="most jobs waiting in all")] = 100
+    max_visitor_queue: Annotated[
+        _QueueLimit, Field(description="most jobs waiting for one visitor")
+    ] = 20
+
+
+@dataclass(frozen=True, config=_CONFIG)
+class Settings(_Checked):
+    hardware: Hardware = field(default_factory=Hardware)
+    limits: Limits = field(default_factory=Limits)
+    config: Annotated[
+        Path | None,
+        forms.path("FILE"),
+        Field(description="a TOML file of settings (default: config.toml in your config folder)"),
+    ] = None
+    virtual_gpus: Annotated[
+        tuple[int, ...],  # capacities in bytes
+        forms.cards(VIRTUAL_GPU_BYTES),
+        Field(description="run on the CPU, as so many virtual GPUs"),
+    ] = ()
+    demo: Annotated[_Switch, Field(description="use the small demo models")] = False
+    models_dir: Annotated[
+        tuple[Path, ...],
+        BeforeValidator(forms.FOLDERS.read),
+        forms.FOLDERS,
+        Field(description="a folder of your checkpoints and LoRAs; give it again for another"),
+    ] = ()
+    depth_model: Annotated[
+        str, forms.text("X"), Field(description="the model that makes depth maps")
+    ] = "depth-anything-small"
+    select_model: Annotated[
+        str, forms.text("X"), Field(description="the model that selects an object by a click")
+    ] = "sam-base"
+    no_metadata: Annotated[_Switch, Field(description="write PNGs without their settings")] = False
+    hang_seconds: Annotated[
+        float,
+        forms.number("S"),
+        Field(ge=1, le=10**6, description="end a worker that makes no progress for so long"),
+    ] = 600.0
+    data_dir: Annotated[
+        Path,
+        forms.path("DIR"),
+        SERVE_ONLY,
+        Field(description="the folder of History and the queue"),
+    ] = Path("outputs")
+    host: Annotated[
+        str, forms.text("HOST"), SERVE_ONLY, Field(description="the address to listen on")
+    ] = "127.0.0.1"
+    port: Annotated[
+        int,
+        forms.whole("PORT"),
+        SERVE_ONLY,
+        Field(ge=1, le=65535, description="the port to listen on"),
+    ] = 7860
+    share: Annotated[_Switch, SERVE_ONLY, Field(description="open a Gradio share link")] = False
+    auth: Annotated[
+        tuple[str, str] | None, forms.LOGIN, SERVE_ONLY, Field(description="require this login")
+    ] = field(default=None, repr=False)
+    public: Annotated[_Switch, SERVE_ONLY, Field(description="let visitors in without a login")] = (
+        False
+    )
+    owner_key: Annotated[
+        str | None,
+        forms.text("SECRET"),
+        SERVE_ONLY,
+        Field(description="a key that makes its holder the owner"),
+    ] = field(default=None, repr=False)
+    offer: Annotated[
+        tuple[str, ...],
+        forms.NAMES,
+        SERVE_ONLY,
+        Field(description="the models and LoRAs that visitors may choose"),
+    ] = ()
+
+    # The rest is found out, not chosen.
+    on_space: bool = False
+    visible_gpus: str | None = None  # CUDA_VISIBLE_DEVICES
+    given: frozenset[str] = frozenset()  # the settings that the user chose, in any of three ways
+    from_file: frozenset[str] = frozenset()  # those of them that no flag or variable gave
+    tab_choices: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # stored, by table
+    hardware_before_tab: Hardware | None = None  # once stored choices have been laid over it
+
+    @property
+    def shared(self) -> bool:
+        """Whether people other than the owner can reach the page."""
+        return self.share or self.public or self.on_space or not is_loopback(self.host)
+
+    @property
+    def has_login(self) -> bool:
+        """A shared page gets a made-up one, unless it is meant to be public."""
+        return self.auth is not None or (self.shared and not (self.public or self.on_space))
+
+    def count_limit(self, owner: bool) -> tuple[int, str]:
+        """The most pictures in a job, and its flag. A lone --max-count holds for the owner too."""
+        if not owner or ("max_count" in self.given and "max_owner_count" not in self.given):
+            return self.limits.max_count, "--max-count"
+        return self.limits.max_owner_count, "--max-owner-count"
+
+
+OPTIONS = options_of(Hardware) | options_of(Settings) | options_of(Limits)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,40 @@
+"""The settings of a server that change a picture. A job keeps its own, and a PNG records them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any, Self
+
+from pydantic import Field, StrictBool, ValidationError
+from pydantic.dataclasses import dataclass
+
+from shardstudio.settings.fields import Hardware
+
+_OF_HARDWARE = ("dtype", "fp8", "block_cache")
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """One that is None is left to the server."""
+
+    dtype: Annotated[str, Field(pattern="^(bfloat16|float16|float32)$")] | None = None
+    fp8: StrictBool | None = None
+    block_cache: Annotated[float, Field(ge=0, le=1)] | None = None
+    depth_model: Annotated[str, Field(pattern=r"^\P{C}+$", max_length=4096)] | None = None
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """They may come from anybody's PNG. A wrong one costs only itself."""
+        found = cls()
+        for name in vars(found):
+            try:
+                found = replace(found, **{name: values.get(name)})
+            except ValidationError:
+                continue
+        return found
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def laid_over(self, hardware: Hardware) -> Hardware:
+        return replace(hardware, **{n: v for n, v in self.given.items() if n in _OF_HARDWARE})

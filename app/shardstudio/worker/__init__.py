@@ -1,0 +1,1 @@
+"""The processes that the engine starts, and what each kind does."""

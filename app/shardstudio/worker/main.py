@@ -1,0 +1,144 @@
+"""A worker process's loop. It imports torch late, so that it notices its parent's end early."""
+
+import contextlib
+import logging
+import os
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any
+
+import tqdm
+
+from shardstudio import protocol, settings
+from shardstudio.protocol import SETUP, Result, Share, Stop, Stopped
+from shardstudio.worker import logs
+from shardstudio.worker.failures import failure_of
+from shardstudio.worker.service import Channel, Service, StopRequested
+
+_log = logging.getLogger(__name__)
+_REPORT_SECONDS = 0.25
+
+
+def main(connection: Connection, setup: protocol.Setup) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends us
+    logs.start(settings.log_file())
+    _log.info("A worker starts: %s", type(setup).__name__)
+    sending = threading.Lock()
+    stops: dict[int, threading.Event] = {}
+    tasks: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+
+    def send(task_id: int, message: object) -> None:
+        with sending, contextlib.suppress(OSError):
+            connection.send((task_id, message))
+
+    def listen() -> None:
+        try:
+            while True:
+                task_id, message = connection.recv()
+                if not isinstance(message, Stop):
+                    stops[task_id] = threading.Event()
+                    tasks.put((task_id, message))
+                elif stop := stops.get(task_id):
+                    stop.set()
+        finally:
+            os._exit(0)  # the parent is gone, and nothing else would free the GPUs
+
+    def attempt(task_id: int, work: Callable[[Channel], object]) -> None:
+        channel = Channel(
+            lambda update: send(task_id, update), stops.get(task_id) or threading.Event()
+        )
+        outcome: protocol.Outcome
+        try:
+            outcome = Result(work(channel))
+        except StopRequested:
+            outcome = Stopped()
+        except Exception as error:
+            outcome = failure_of(error, _cards(setup))
+        stops.pop(task_id, None)
+        try:
+            service.after_task()
+            if report := service.report():
+                send(SETUP, report)
+        except Exception as error:  # after a fault, CUDA fails at every call
+            if not isinstance(outcome, protocol.Failure):
+                outcome = failure_of(error, _cards(setup))
+        send(task_id, outcome)
+
+    def keep_reporting() -> None:
+        last = None
+        while True:
+            if (report := service.report()) != last:
+                send(SETUP, last := report)
+            time.sleep(_REPORT_SECONDS)
+
+    threading.Thread(target=listen, daemon=True).start()
+    try:
+        service = _service(setup)
+    except Exception as error:  # opening a context on a full card, for one
+        send(SETUP, failure_of(error, _cards(setup)))
+        threading.Event().wait()  # for the engine, to which an exit would look like a crash
+    logs.take_over_libraries()
+    threading.Thread(target=keep_reporting, daemon=True).start()
+    attempt(SETUP, service.start)
+    with ThreadPoolExecutor(service.most_at_once) as pool:
+        while True:
+            task_id, task = tasks.get()
+            if isinstance(task, Share):
+                service.share(task)
+                continue
+            pool.submit(attempt, task_id, lambda channel, task=task: service.run(task, channel))  # type: ignore[misc]
+
+
+def _service(setup: protocol.Setup) -> Service:
+    tqdm.tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process leaks
+    if isinstance(setup, protocol.Probe):
+        from shardstudio.worker.services.probe import Prober
+
+        return Prober()
+    if isinstance(setup, protocol.Measure):
+        from shardstudio.worker.services.measuring import Measurer
+
+        return Measurer(setup)
+    if isinstance(setup, protocol.TimeCollectives):
+        from shardstudio.worker.services.measuring import CollectiveTimer
+
+        return CollectiveTimer(setup)
+    if isinstance(setup, protocol.Fetch):
+        from shardstudio.worker.services.fetching import Fetcher
+
+        return Fetcher(setup)
+    if isinstance(setup, protocol.Outline):
+        from shardstudio.runtime.tracing.layouts import Builder
+
+        return Builder(setup.designs)
+    if isinstance(setup, protocol.Trace):
+        from shardstudio.runtime.tracing import Tracer
+
+        return Tracer(setup.subjects)
+    if isinstance(setup, protocol.Depth):
+        from shardstudio.worker.services.depth import DepthMaps
+
+        return DepthMaps(setup)
+    if isinstance(setup, protocol.Select):
+        from shardstudio.worker.services.segmenting import Segmenter
+
+        return Segmenter(setup)
+    if isinstance(setup, protocol.Baseline):
+        from shardstudio.worker.services.baselines import StockPipeline
+
+        return StockPipeline(setup)
+    from shardstudio.worker.runner import Runner
+
+    return Runner(setup)
+
+
+def _cards(setup: protocol.Setup) -> list[int]:
+    """Those that this process loads onto."""
+    if isinstance(setup, protocol.TimeCollectives):
+        return [setup.cards[setup.rank]]
+    return setup.cards if isinstance(setup, protocol.Load) else []

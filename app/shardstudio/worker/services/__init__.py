@@ -1,0 +1,1 @@
+"""What a worker can do besides drawing with a plan."""

@@ -1,0 +1,97 @@
+"""Stock diffusers, placed in the ways that people use without this app."""
+
+import collections
+import itertools
+from typing import Any
+
+import torch
+from accelerate import dispatch_model, infer_auto_device_map
+
+from shardstudio.protocol import Baseline, Draw, Drawn, Report
+from shardstudio.runtime import devices, families, pipelines
+from shardstudio.runtime.weights import loading
+from shardstudio.worker.service import Channel, Service
+
+_SPLIT = ("transformer", "text_encoder_2")  # what people load with device_map="auto"
+
+
+class StockPipeline(Service):
+    def __init__(self, setup: Baseline) -> None:
+        self._setup, self._splits = setup, setup.name == "device-map"
+        cards = [card.index for card in setup.host.cards][: None if self._splits else 1]
+        self._cards = cards
+        devices.activate(setup.host, cards)
+        self._devices = [torch.device(setup.host.device(card)) for card in cards]
+
+    def report(self) -> Report:
+        return Report(devices.memory(self._setup.host, self._cards))
+
+    def start(self, channel: Channel) -> None:
+        stack = self._setup.stack
+        parts = {name: loading.helper(part) for name, part in stack.helpers.items()}
+        parts |= {name: self._network(name) for name in stack.networks}
+        self.pipes = pipelines.Pipes(stack, parts, None, self._place)
+        for device in self._devices:
+            devices.finish(device)
+        devices.end_of_task()
+
+    def _place(self, pipe: Any) -> None:
+        if self._setup.name == "cpu-offload":
+            pipe.enable_model_cpu_offload(device=self._devices[0])
+
+    def _network(self, name: str) -> Any:
+        part = self._setup.stack.networks[name]
+        # Without the app's casts at the VAE, all parts must have the denoiser's precision.
+        dtype = getattr(torch, self._setup.dtypes[self._setup.stack.denoiser])
+        model = loading.build(part)
+        places = {
+            "": torch.device("cpu") if self._setup.name == "cpu-offload" else self._devices[0]
+        }
+        if self._splits and name in _SPLIT:
+            # Equal shares of the bytes, with the room that accelerate keeps for the largest layer.
+            total = sum(weight.numel() for weight in model.parameters()) * dtype.itemsize
+            room = dict.fromkeys(
+                range(len(self._devices)), int(total * (1 / len(self._devices) + 0.1))
+            )
+            dealt = infer_auto_device_map(
+                model, room | {len(room) - 1: total}, list(model._no_split_modules), dtype
+            )
+            places = {path: self._devices[index] for path, index in dealt.items()}
+
+        def spot_of(key: str) -> loading.Spot:
+            return loading.Spot(places[loading.owner_path(key, places)], dtype)
+
+        collections.deque(loading.fill(part, model, spot_of), maxlen=0)
+        if len(set(places.values())) > 1:
+            dispatch_model(
+                model, {path: str(d) for path, d in places.items()}, str(self._devices[0])
+            )
+        return model
+
+    @torch.no_grad()
+    def run(self, task: Draw, channel: Channel) -> Drawn:
+        pipe, stack = self.pipes.drawing(task.inputs), self._setup.stack
+        family = families.half_of(stack.family)
+        devices.make_current(self._devices[0])
+        times: list[float] = []
+        started = devices.start_of_task()
+
+        def mark(*_: Any) -> dict[str, Any]:
+            for device in self._devices:
+                devices.finish(device)
+            times.append(devices.now())
+            return {}
+
+        embeddings = family.encode(pipe, stack, family.texts(stack, task.inputs, task.prompt))
+        pipelines.on_loop_start(pipe, mark)
+        image = pipe(
+            **pipelines.call_arguments(pipe, task),
+            **embeddings,
+            callback_on_step_end=mark,
+        ).images[0]
+        return Drawn(
+            image,
+            denoising_span=(times[0], times[-1]),
+            step_seconds=tuple(end - start for start, end in itertools.pairwise(times)),
+            whole_span=(started, devices.end_of_task()),
+        )

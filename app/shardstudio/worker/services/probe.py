@@ -1,0 +1,41 @@
+"""Finds the GPUs. It opens no CUDA context, so it is quick and takes none of their memory."""
+
+import warnings
+
+import torch
+
+from shardstudio.machine import builds, monitor
+from shardstudio.planning import Card, Host
+from shardstudio.protocol import Found
+from shardstudio.worker.service import Channel, Service
+
+
+class Prober(Service):
+    def start(self, channel: Channel) -> Found:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        build = builds.Build(
+            str(torch.__version__),
+            torch.version.cuda,
+            tuple(torch.cuda.get_arch_list()),
+            complaint=str(caught[0].message).partition(" (Triggered")[0] if caught else "",
+        )
+        has_nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
+        host = Host(
+            tuple(_card(index, build) for index in range(count)),
+            no_collectives=None if has_nccl else "this torch build has no NCCL",
+        )
+        return Found(host, build)
+
+
+def _card(index: int, build: builds.Build) -> Card:
+    found = torch.cuda.get_device_properties(index)
+    capability = found.major, found.minor
+    return Card(
+        index,
+        found.name,
+        found.total_memory,
+        capability=capability,
+        uuid=str(found.uuid),
+        unusable=builds.missing_kernels(found.name, capability, build, monitor.driver_version()),
+    )

@@ -1,1 +1,0 @@
-"""Everything that imports torch, routing aside. It runs in processes that the engine spawns."""

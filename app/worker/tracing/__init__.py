@@ -1,5 +1,0 @@
-"""Runs a network's real class on shapes alone, and makes the profile that the planner reads."""
-
-from app.worker.tracing.tracer import Tracer, trace
-
-__all__ = ["Tracer", "trace"]

@@ -1,0 +1,165 @@
+"""The files that the server hands out, each to one visitor, and their removal."""
+
+import contextlib
+import filecmp
+import hashlib
+import os
+import shutil
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from shardstudio import drafts
+from shardstudio.engine import OWNER
+from shardstudio.errors import BadInput, StudioError
+from shardstudio.units import GIB
+
+_SWEEP_SECONDS = 300
+_KEPT_SECONDS = 24 * 3600  # an open page still needs its uploads
+_KEPT_BYTES = 10 * GIB
+_SHOWN = "shown-"
+
+
+def no_room(what: str, cause: str | None = "No space left on device") -> StudioError:
+    return StudioError(
+        f"{what} could not be written to the server's temporary folder: {cause}. Free some space "
+        "there, or point TMPDIR elsewhere."
+    )
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    try:
+        return filecmp.cmp(one, other, shallow=False)
+    except OSError:
+        return False
+
+
+class Files:
+    """Gradio's cache. Gradio serves a file that is already in it from where it lies."""
+
+    def __init__(self) -> None:
+        self.root = Path(tempfile.mkdtemp(prefix="shardstudio-")).resolve()
+        self._uploaders: dict[str, set[str]] = {}
+        self._removing = threading.Lock()
+        self._closed = threading.Event()
+        threading.Thread(target=self._keep_sweeping, daemon=True).start()
+
+    def uploaded(self, visitor: str, path: str) -> None:
+        self._uploaders.setdefault(os.path.realpath(path), set()).add(visitor)
+
+    def may_read(self, visitor: str, path: str) -> bool:
+        """The text alone must pass first. On Windows, resolving a path can log in to its host."""
+        given = Path(path)
+        if "\0" in path or ".." in given.parts or not self._is_own(visitor, given):
+            return False
+        try:
+            return self._is_own(visitor, Path(os.path.realpath(given)))
+        except ValueError:  # it cannot be encoded
+            return False
+
+    def withdraw(self, visitor: str, path: Path) -> None:
+        """Removes an upload, unless another visitor has sent the same."""
+        uploaders = self._uploaders.get(real := os.path.realpath(path), set())
+        uploaders.discard(visitor)
+        if not uploaders:
+            self._uploaders.pop(real, None)
+            path.unlink(missing_ok=True)
+
+    def publish(self, visitor: str, path: Path) -> str:
+        """A copy that this visitor may fetch."""
+        try:
+            target = self._copy_of(visitor, path)
+        except OSError:
+            raise BadInput(f"'{path.name}' is no longer there.") from None
+        try:
+            os.utime(target)  # a copy that is handed out again counts as new
+        except FileNotFoundError:
+            with self.draft(visitor) as draft:
+                shutil.copyfile(path, draft)
+                with self._removing:
+                    drafts.commit(draft, target)
+        return str(target)
+
+    def remove_copies(self, visitor: str, originals: Sequence[Path]) -> None:
+        """Of a result or a stored input that is about to be deleted, and what was made of it."""
+        uploads = [Path(path) for path, who in self._uploaders.copy().items() if visitor in who]
+        own = list(self._folder(visitor).rglob("*"))
+        for original in originals:
+            for upload in uploads:
+                if _is_same(upload, original):
+                    self.withdraw(visitor, upload)
+            views = (self.view_of(visitor, original, suffix) for suffix in ("png", "webp"))
+            for path in (*views, *(path for path in own if _is_same(path, original))):
+                self._remove(path)
+        # Nothing says which picture a control map is of. A page has those that it shows.
+        for path in self._folder(visitor).glob(f"{_SHOWN}*"):
+            self._remove(path)
+
+    def view_of(self, visitor: str, stored_input: Path, suffix: str) -> Path:
+        """Where its copy for the browser belongs."""
+        return self.root / f"{visitor}-{stored_input.parent.name}.{suffix}"
+
+    def show(self, visitor: str, image: Image.Image) -> str:
+        with self.draft(visitor, _SHOWN) as path:
+            image.save(path, compress_level=1)
+        return str(path)
+
+    @contextlib.contextmanager
+    def draft(self, visitor: str, prefix: str = "") -> Iterator[Path]:
+        """A new PNG's path, for this visitor."""
+        path = self._folder(visitor) / f"{prefix}{uuid.uuid4().hex}.png"
+        try:
+            with self._removing:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.touch()  # a sweep removes empty folders
+            yield path
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                path.unlink()
+            raise no_room("A picture", error.strerror) from None
+
+    def sweep(self) -> None:
+        """Remove what is old, and then the oldest of what is too much."""
+        found = []
+        for path in self.root.rglob("*"):
+            with contextlib.suppress(OSError):
+                if path.is_file():
+                    found.append((path.stat().st_mtime, path.stat().st_size, path))
+        kept_bytes = 0
+        for changed, size, path in sorted(found, reverse=True):
+            kept_bytes += size
+            if kept_bytes > _KEPT_BYTES or time.time() - changed > _KEPT_SECONDS:
+                self._uploaders.pop(str(path), None)
+                self._remove(path)
+
+    def close(self) -> None:
+        self._closed.set()
+        shutil.rmtree(self.root, ignore_errors=True)
+
+    def _remove(self, path: Path) -> None:
+        with self._removing, contextlib.suppress(OSError):
+            path.unlink()
+            if path.parent != self.root:
+                path.parent.rmdir()
+
+    def _is_own(self, visitor: str, path: Path) -> bool:
+        own = self.root if visitor == OWNER else self._folder(visitor)
+        return path.is_relative_to(own) or visitor in self._uploaders.get(str(path), ())
+
+    def _folder(self, visitor: str) -> Path:
+        return self.root / "for" / visitor
+
+    def _copy_of(self, visitor: str, path: Path) -> Path:
+        """Two files may have one name, at once or one after the other."""
+        found = path.stat()
+        version = os.fsencode(f"{path} {found.st_size} {found.st_mtime_ns}")
+        return self._folder(visitor) / hashlib.sha256(version).hexdigest()[:16] / path.name
+
+    def _keep_sweeping(self) -> None:
+        while not self._closed.wait(_SWEEP_SECONDS):
+            self.sweep()

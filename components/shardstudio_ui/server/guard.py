@@ -1,0 +1,222 @@
+"""Stands in front of Gradio. It names each visitor, and closes what Gradio leaves open."""
+
+import contextlib
+import json
+import re
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from gradio.route_utils import get_hostname, is_cross_origin_browser_request
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from shardstudio.engine import OWNER
+from shardstudio.errors import BadInput, StudioError
+from shardstudio.settings import is_loopback
+from shardstudio.units import MIB
+from shardstudio_ui.api import calls
+from shardstudio_ui.server import live, picture_routes, proxies
+from shardstudio_ui.server.access import COOKIE, OWNER_HEADER, Access, Caller
+from shardstudio_ui.server.account import ENDED_HEADER, Account, wrong_key_text
+from shardstudio_ui.server.bodies import read_body
+from shardstudio_ui.server.files import Files
+from shardstudio_ui.server.uploads import Uploads
+
+# Only these are served, so a route that a later Gradio adds is closed until it is listed.
+_PAGES = re.compile(
+    r"/(|config/?|login/?|theme\.css|favicon\.ico|robots\.txt|manifest\.json|(assets|static|svelte)/.*)"
+)
+_PLAIN = re.compile(
+    r"info/?|openapi\.json|app_id/?|user/?|login_check/?|startup-events|upload_progress"
+)
+_WITH_BODY = re.compile(r"queue/join|cancel|reset/?|call/(v2/)?\w+/?")
+_WITH_SESSION = re.compile(r"(?:heartbeat|call/(?:v2/)?\w+)/([\w-]+)")
+_API = "/gradio_api/"
+_MAX_JSON_BYTES = 2 * MIB
+_MAX_SESSIONS = 20_000
+
+
+class _Refused(Exception):
+    def __init__(self, status: int, reason: str, headers: dict[str, str] | None = None) -> None:
+        self._status, self._reason, self._headers = status, reason, headers
+
+    def response(self, as_text: bool) -> Response:
+        if as_text:
+            return PlainTextResponse(self._reason, self._status)
+        content = {"detail": self._reason, "error": self._reason}
+        return JSONResponse(content, self._status, self._headers)
+
+
+class Guard:
+    def __init__(
+        self, app: ASGIApp, access: Access, files: Files, uploads: Uploads, account: Account
+    ) -> None:
+        self._app, self._access, self._files, self._uploads = app, access, files, uploads
+        self._account = account
+        self._sessions: OrderedDict[str, str] = OrderedDict()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close"})
+        request, route = Request(scope, receive), scope["path"].removeprefix(_API)
+        uploading = route == "upload"
+        with contextlib.ExitStack() as stack:
+            try:
+                caller = self._caller(request)
+                if response := await self._account.answer(request, caller):
+                    return await response(scope, receive, send)
+                receive = await self._check(request, route, caller) or receive
+                if uploading:
+                    self._admit_upload(request, caller.visitor, stack)
+            except _Refused as refusal:
+                # The page shows an upload's answer as it is, and so does a browser a page's.
+                as_text = uploading or request.headers.get("accept", "").startswith("text/html")
+                return await refusal.response(as_text)(scope, receive, send)
+            scope.setdefault("state", {})["visitor"] = caller.visitor
+            send = self._account.replying(request, caller, send)
+            send = self._replying(route, caller.visitor, send)
+            return await calls.answer(self._app, route, scope, receive, send)
+
+    def _caller(self, request: Request) -> Caller:
+        access = self._access
+        # Gradio asks for that route itself, through whatever proxy the environment names.
+        is_open = access.shared or request.scope["path"] == f"{_API}startup-events"
+        if not is_open and (reason := proxies.refusal(request)):
+            raise _Refused(403, reason)
+        if access.shared and (key := request.headers.get(OWNER_HEADER)):
+            if not access.is_owner_key(key):
+                raise _Refused(403, wrong_key_text(access))
+            return Caller(OWNER, is_owner=True)
+        # A workstation asks for no cookie, and Gradio lets any site read from such as [::1].
+        could_read = not access.shared and "origin" in request.headers
+        could_act = request.method not in ("GET", "HEAD")
+        if (could_read or could_act) and self._is_from_another_site(request):
+            raise _Refused(403, "Another site's page may not act here. Open the app's own address.")
+        return access.caller(request.cookies.get(COOKIE))
+
+    def _is_from_another_site(self, request: Request) -> bool:
+        """On a workstation, a page that is served from the same machine is the owner's own."""
+        is_local = is_loopback(get_hostname(request.headers.get("origin", "")))
+        return is_cross_origin_browser_request(request) and (self._access.shared or not is_local)
+
+    def _replying(self, route: str, visitor: str, send: Send) -> Send:
+        uploading, answer = route == "upload", b""
+
+        async def reply(message: Message) -> None:
+            nonlocal uploading, answer
+            if message["type"] == "http.response.start":
+                uploading &= message["status"] == 200
+                if route.startswith("file="):
+                    MutableHeaders(scope=message)["cache-control"] = "private"
+            elif uploading:
+                answer += message.get("body", b"")
+                for path in () if message.get("more_body") else json.loads(answer):
+                    self._uploads.received(visitor, path)
+            await send(message)
+
+        return reply
+
+    def _admit_upload(self, request: Request, visitor: str, stack: contextlib.ExitStack) -> None:
+        """It may hold many files. Gradio checks the size of each."""
+        if not (length := request.headers.get("content-length", "")).isdecimal():
+            raise _Refused(413, "An upload must state its length.")
+        try:
+            stack.enter_context(self._uploads.receiving(visitor, int(length)))
+        except StudioError as cause:
+            raise _Refused(413 if isinstance(cause, BadInput) else 507, str(cause)) from None
+
+    async def _check(self, request: Request, route: str, caller: Caller) -> Receive | None:
+        """Raises _Refused. If it has read the body, it returns a way to read it again."""
+        if route == "/login" or route == "/login/":
+            return _replay(await _body(request), request.receive)
+        if _PAGES.fullmatch(route) or _PLAIN.fullmatch(route):
+            return None
+        if route.startswith(f"/{picture_routes.PREFIX}") and route != live.PATH:
+            return None  # these check the login themselves
+        if await picture_routes.is_logged_out(request):  # before anything is done for it
+            raise _Refused(401, "Log in first.")
+        if route in ("queue/data", live.PATH):
+            for session in request.query_params.getlist("session_hash"):
+                self._claim(session, caller)
+            return None
+        if route == "upload":
+            return None
+        if route.startswith("file="):
+            self._check_file(caller.visitor, route.removeprefix("file="))
+        elif request.method == "POST" and _WITH_BODY.fullmatch(route):
+            body = await _body(request)
+            if "json" not in request.headers.get("content-type", "").lower():
+                raise _Refused(400, "Send the body with Content-Type: application/json.")
+            self._check_body(request.app.get_blocks(), route, body, caller)
+            return _replay(body, request.receive)
+        elif request.method == "GET" and (match := _WITH_SESSION.fullmatch(route)):
+            self._claim(match[1], caller)
+        else:
+            raise _Refused(404, "Not Found")
+        return None
+
+    def _check_body(self, blocks: Any, route: str, body: bytes, caller: Caller) -> None:
+        try:
+            content = json.loads(body.decode())
+            session, paths = content.get("session_hash"), list(_paths(content))
+        except (ValueError, AttributeError, RecursionError):
+            raise _Refused(400, "The body must be a JSON object, in UTF-8.") from None
+        if session is not None:
+            if not str(session).isprintable():
+                raise _Refused(422, "In the body, session_hash is wrong. Use letters and digits.")
+            self._claim(str(session), caller)
+        for path in paths:
+            self._check_file(caller.visitor, path)
+        try:
+            calls.check(blocks, route, content)
+        except BadInput as error:
+            status = 404 if isinstance(error, calls.NoSuchEndpoint) else 422
+            raise _Refused(status, str(error)) from None
+
+    def _check_file(self, visitor: str, path: object) -> None:
+        if not (isinstance(path, str) and self._files.may_read(visitor, path)):
+            raise _Refused(403, "That is not a file of yours. Upload it; URLs are not fetched.")
+
+    def _claim(self, session: str, caller: Caller) -> None:
+        """A page's stream of results belongs to whoever used its name first.
+
+        It passes to the owner with its browser, but never back, as it then holds the owner's state.
+        """
+        holder = self._sessions.setdefault(session, caller.visitor)
+        if holder not in (caller.visitor, caller.browser):
+            reason = "That page belongs to another visitor. Reload it."
+            raise _Refused(403, reason, {ENDED_HEADER: "owner" if holder == OWNER else "visitor"})
+        self._sessions[session] = caller.visitor
+        self._sessions.move_to_end(session)
+        if len(self._sessions) > _MAX_SESSIONS:
+            self._sessions.popitem(last=False)
+
+
+async def _body(request: Request) -> bytes:
+    if (body := await read_body(request, _MAX_JSON_BYTES)) is None:
+        raise _Refused(413, "The request is too large. Send files as uploads.")
+    return body
+
+
+def _replay(body: bytes, receive: Receive) -> Receive:
+    unread = [{"type": "http.request", "body": body}]
+
+    async def again() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return again
+
+
+def _paths(value: Any) -> Iterator[object]:
+    """Everything that Gradio would take for a file: it opens or downloads it before any handler."""
+    if isinstance(value, dict):
+        if "path" in value:
+            yield value["path"]
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        yield from _paths(item)

@@ -1,0 +1,176 @@
+"""The Hardware tab: how the GPUs are used, and what each choice would give."""
+
+from html import escape
+from typing import Any
+
+import gradio as gr
+
+from shardstudio.engine.engine import require_owner
+from shardstudio.engine.fleet import profiles
+from shardstudio.engine.intake.resolve import Resolved
+from shardstudio.errors import StudioError, without_secrets
+from shardstudio.planning import LINKS, PRESETS, Planner, named_host
+from shardstudio.planning.strategies import STRATEGIES
+from shardstudio.settings import Hardware, save_hardware
+from shardstudio_ui.studio import PRIVATE, Form, Studio, is_owner, on, visitor_of
+from shardstudio_ui.tabs.hardware import check, plan_question
+from shardstudio_ui.tabs.hardware import form as hardware_form
+from shardstudio_ui.tabs.hardware.plan_html import job_text, plan_html, refusal_html
+from shardstudio_ui.widgets import hidden, in_browser
+
+_COUNT_IF_OPEN = (
+    '(n) => `${Number(n) + document.querySelector("#hardware-plan").checkVisibility()}`'
+)
+_REVEAL_LINE = (
+    '() => { setTimeout(() => document.querySelector("#hardware-applied")'
+    '.scrollIntoView({ block: "nearest" })); }'
+)
+_OWN = "This machine"
+_COMMON_RIGS = ("2x3060", "2x3090", "2x4090", "4090,3060")
+_LINK_TITLES = {"pcie3": "PCIe 3, or 4 with 8 lanes", "pcie4": "PCIe 4", "nvlink": "NVLink"}
+
+
+class HardwareTab:
+    def __init__(self, studio: Studio, tab: Any, question: Any) -> None:
+        """``question`` is the state that holds what the last tab asks to plan for."""
+        self._studio, self._cards = studio, studio.engine.fleet.host.cards
+        with gr.Row(elem_id="hardware"):
+            with gr.Column(min_width=300, scale=2):
+                self._form = form = hardware_form.lay_out(self._cards, studio.engine.hardware)
+                self.apply = gr.Button("Apply", variant="primary", elem_id="hardware-apply")
+                line = gr.HTML(elem_id="hardware-applied")
+            with gr.Column(min_width=300, scale=3):
+                with gr.Row(elem_id="hardware-question"):
+                    cards, typed = _cards_field(), _typed_fields()
+                lists = {"assume": cards} | _fields_for_other_cards(cards)
+                outlook = gr.HTML(elem_id="hardware-plan")
+        changes = [component.change for component in form.values()]
+        on([tab.select], self._current, {}, [*form.values(), self.apply])
+        asking = [tab.select, *changes, *(component.change for component in lists.values())]
+        asking += [event for box in typed.values() for event in (box.submit, box.blur)]
+        # The last tab's question may arrive after this tab has opened. Closed, it plans nothing.
+        late = hidden(0)
+        in_browser([question.change], _COUNT_IF_OPEN, late, late)
+        asking.append(late.change)
+        inputs = form | lists | typed | {"question": question}
+        on(asking, self._outlook, inputs, outlook, trigger_mode="always_last")
+
+        # Cleared in the browser, and only by the user, so that no late answer wipes a newer line.
+        edits = [component.input for component in form.values()]
+        gr.on([tab.select, *edits], None, None, line, js="() => ''", **PRIVATE)
+        sent = gr.State()
+        self.applied = on(
+            [self.apply.click], self._apply, form | {"question": question}, [line, sent]
+        )
+        self.applied.then(None, js=_REVEAL_LINE)
+        on([self.applied.then], _cleared_if_changed, form | {"sent": sent}, line)
+
+    def _hardware(self, values: Form) -> Hardware:
+        return hardware_form.read(self._cards, values, self._studio.settings.hardware.reserve)
+
+    def _current(self, _: Form, request: gr.Request) -> dict[Any, Any]:
+        values = hardware_form.shown(self._cards, self._studio.engine.hardware)
+        owner = is_owner(request)
+        label = "Apply" if owner else "Only the owner can apply these"
+        updates = {self._form[name]: value for name, value in values.items()}
+        return updates | {self.apply: gr.update(value=label, interactive=owner)}
+
+    def _apply(self, values: Form, request: gr.Request) -> tuple[str, Form]:
+        question = values.pop("question")
+        try:
+            require_owner(visitor_of(request), "change the hardware settings")
+            hardware = self._hardware(values)
+            check.check(self._studio, hardware, question)
+            self._studio.engine.set_hardware(hardware, visitor_of(request))
+        except StudioError as error:
+            return refusal_html(f"Nothing was changed. {without_secrets(str(error))}"), values
+        text, look = "Applied. The next job uses these settings.", "status done"
+        try:
+            text += f" {save_hardware(self._studio.settings, hardware)}"
+        except StudioError as error:
+            text, look = f"{text} A restart forgets them: {error}", "notice"
+        return f'<div class="{look}" role="status">{escape(text)}</div>', values
+
+    def _outlook(self, values: Form, request: gr.Request) -> str:
+        studio, own = self._studio, _is_own(values["assume"])
+        try:
+            typed = plan_question.typed_fields(values["size"], values["steps"])
+            subject = plan_question.subject(
+                studio, values["question"], typed, owner=is_owner(request), own_cards=own
+            )
+            if own:
+                planner = studio.engine.planner(subject, self._hardware(values))
+            else:
+                planner = self._planner_for_other_cards(subject, values)
+        except StudioError as error:
+            return refusal_html(without_secrets(str(error)))
+        return plan_html(planner, job_text(studio.engine, subject))
+
+    def _planner_for_other_cards(self, subject: Resolved, values: Form) -> Planner:
+        """For one picture, as `plan` is. The engine's own planner assumes a full queue."""
+        settings = self._studio.settings
+        chosen = hardware_form.for_any_cards(values) | {"strategy": values["other_strategy"]}
+        reserve = None if settings.virtual_gpus else settings.hardware.reserve
+        host = named_host(values["assume"], values["link"])
+        return profiles.planner(
+            subject.stack, subject.work, host, Hardware(**chosen, reserve=reserve)
+        )
+
+
+def _cleared_if_changed(values: Form, _: gr.Request) -> Any:
+    """A field may have changed while Apply was on its way."""
+    return gr.skip() if values.pop("sent") == values else ""
+
+
+def _typed_fields() -> Form:
+    look: Form = {"info": "Or as in the last tab.", "max_lines": 1, "min_width": 140}
+    return {
+        "size": gr.Textbox(label=plan_question.SIZE_LABEL, placeholder="WIDTHxHEIGHT", **look),
+        "steps": gr.Textbox(label=plan_question.STEPS_LABEL, **look),
+    }
+
+
+def _cards_field() -> Any:
+    return gr.Dropdown(
+        [_OWN, *_COMMON_RIGS, *PRESETS],
+        value=_OWN,
+        label="Plan for",
+        allow_custom_value=True,
+        elem_id="hardware-assume",
+        elem_classes="takes-typed",
+        info="Or type cards, such as 4090,3060 or 2x24GiB.",
+        min_width=280,
+        scale=2,
+    )
+
+
+def _fields_for_other_cards(cards: Any) -> Form:
+    with gr.Row(visible=False) as others:
+        link = gr.Dropdown(
+            [("Usual", ""), *((_LINK_TITLES[link], link) for link in LINKS)],
+            value="",
+            label="Link",
+            elem_id="hardware-link",
+            info="Between those cards.",
+            min_width=140,
+        )
+        strategy = gr.Dropdown(
+            ["auto", *STRATEGIES],
+            value="auto",
+            label="Planned strategy",
+            info="This machine's strategy, GPUs, caps and pins do not carry over.",
+            min_width=140,
+            scale=2,
+        )
+    on(
+        [cards.change],
+        lambda values, _: gr.update(visible=not _is_own(values["cards"])),
+        {"cards": cards},
+        others,
+        trigger_mode="always_last",
+    )
+    return {"link": link, "other_strategy": strategy}
+
+
+def _is_own(cards: str | None) -> bool:
+    return cards in (_OWN, "", None)

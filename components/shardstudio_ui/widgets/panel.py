@@ -1,0 +1,192 @@
+"""The GPU cards and the placement map, as HTML."""
+
+from collections.abc import Collection, Iterable
+from html import escape
+
+from shardstudio.engine.status import HISTORY_SECONDS, GpuStatus, Status
+from shardstudio.engine.wording import counted
+from shardstudio.events import Done
+from shardstudio.planning import Card, Plan
+from shardstudio.planning.plan import GpuForecast
+from shardstudio.units import memory_text, seconds_text, transfer_text
+from shardstudio_ui.widgets.placement_map import GPU_COLOURS, map_html
+
+_NAMES = {
+    "controlnet": "ControlNet",
+    "controlnet_2": "ControlNet 2",
+    "transformer": "Transformer",
+    "unet": "UNet",
+    "text_encoder": "Text encoder",
+    "text_encoder_2": "Text encoder 2",
+    "vae": "VAE",
+    "working": "Working memory",
+    "workspace": "Workspaces",
+    "cached": "Cache, free for the next picture",
+    "other": "Other programs and driver",
+}
+_BLOCKED = "It would fit, but cannot be downloaded. The note above Generate says why."
+
+
+def panel_html(
+    status: Status,
+    forecast: Plan | str | None,
+    selected: Collection[int] | None = None,
+    is_blocked: bool = False,
+) -> str:
+    """``selected`` has the cards that jobs may use, unless that is all of them.
+
+    With ``is_blocked``, the model is not here and cannot be downloaded.
+    """
+    planned = {gpu.index: gpu for gpu in forecast.gpus} if isinstance(forecast, Plan) else {}
+    cards = "".join(
+        _card(gpu, planned.get(gpu.card.index), status.last_done, selected) for gpu in status.gpus
+    )
+    shown = {name for gpu in status.gpus for name in gpu.component_bytes}
+    shown |= {name for plan in planned.values() for name in plan.component_bytes}
+    shown |= {"working", *("other" for gpu in status.gpus if gpu.other_bytes)}
+    shown |= {"cached" for gpu in status.gpus if gpu.cached_bytes}
+    shown |= {"workspace" for plan in planned.values() if plan.workspace_bytes}
+    legend = "".join(
+        f'<span><i class="part-{name}"></i>{title}</span>'
+        for name, title in _NAMES.items()
+        if name in shown
+    )
+    maps = (
+        "".join(map(map_html, status.loaded))
+        or '<p class="hint">Nothing is loaded. The first job loads its model.</p>'
+    )
+    jobs = f'<span class="hint">{counted(status.jobs, "job")}</span>' if status.jobs else ""
+    notes = forecast.notes if isinstance(forecast, Plan) else ()
+    notices = "".join(f'<p class="notice">{escape(note)}</p>' for note in notes)
+    verdict = _verdict(_BLOCKED if is_blocked and planned else forecast, len(notes))
+    # What may grow long comes after the map, which so stays in view.
+    return (
+        f'<div class="panel">{verdict}<div class="gpus">{cards}</div>'
+        f'<div class="details"><h2>Placement{jobs}</h2>{maps}</div><div>{notices}</div>'
+        f'<div class="legend">{legend}</div>'
+        f'<div class="details">{_last_job(status.last_done)}</div></div>'
+    )
+
+
+def _bar(parts: Iterable[tuple[str, int]], total_bytes: int, kind: str) -> str:
+    spans = "".join(
+        f'<span class="part-{name}" style="width:{100 * size / total_bytes:.2f}%" '
+        f'title="{_NAMES[name]}: {memory_text(size)}"></span>'
+        for name, size in parts
+        if size
+    )
+    return f'<div class="bar {kind}">{spans}</div>'
+
+
+def forecast_html(gpu: GpuForecast, card: Card) -> str:
+    parts = [
+        *gpu.component_bytes.items(),
+        ("working", gpu.peak_bytes - gpu.weights_bytes),
+        ("workspace", gpu.workspace_bytes),
+        ("other", card.used_bytes),
+    ]
+    return (
+        f'{_bar(parts, card.total_bytes, "forecast")}<div class="figures forecast-text" title="The '
+        f'peak with its workspaces, and what may be used">{_forecast_text(gpu)}</div>'
+    )
+
+
+def _forecast_text(gpu: GpuForecast) -> str:
+    if not gpu.peak_bytes:
+        return "Forecast: not needed"
+    return f"Forecast: {memory_text(gpu.needed_bytes)} of {memory_text(gpu.budget_bytes)}"
+
+
+def _card(
+    gpu: GpuStatus, planned: GpuForecast | None, last: Done | None, selected: Collection[int] | None
+) -> str:
+    card, reading = gpu.card, gpu.reading
+    parts = [
+        *gpu.component_bytes.items(),
+        ("working", gpu.working_bytes),
+        ("cached", gpu.cached_bytes),
+        ("other", gpu.other_bytes),
+    ]
+    readings = [
+        form.format(value)
+        for form, value in (
+            ("{}% busy", reading.utilisation_percent),
+            ("{} °C", reading.temperature_celsius),
+            ("{:.0f} W", reading.power_watts),
+        )
+        if value is not None
+    ]
+    if last and last.seconds:
+        busy_seconds = last.busy_seconds.get(card.index, 0)
+        readings.append(f"last job: busy {min(1, busy_seconds / last.seconds):.0%}")
+    model = card.name.removeprefix("NVIDIA ").removeprefix("GeForce ")
+    amounts = {
+        "used": gpu.used_bytes - gpu.cached_bytes,
+        **({"cache": gpu.cached_bytes} if gpu.cached_bytes else {}),
+        "free": max(0, card.total_bytes - gpu.used_bytes),
+    }
+    figures = "".join(f"<span>{memory_text(n)} {name}</span>" for name, n in amounts.items())
+    used = f"{memory_text(amounts['used'])} used"
+    title = " · ".join([used, *([_forecast_text(planned)] if planned else []), *readings])
+    is_off = selected is not None and card.index not in selected
+    mark = '<em title="Choose it in the Hardware tab">not selected</em>' if is_off else ""
+    return (
+        f'<section class="gpu{" off" * is_off}" data-gpu="{card.index}" '
+        f'data-used="{gpu.used_bytes}" title="{title}">'
+        f'<header><i class="cell on-{card.index % GPU_COLOURS}">{card.index}</i>'
+        f'<b title="{escape(card.name)}">{escape(model)}</b>{mark or _line(gpu)}</header>'
+        f"{_bar(parts, card.total_bytes, 'live')}"
+        f'<div class="figures">{figures}</div>'
+        f"{forecast_html(planned, card) if planned else ''}"
+        f'<div class="figures readings">{" · ".join(readings)}</div></section>'
+    )
+
+
+def _line(gpu: GpuStatus) -> str:
+    history, total = gpu.history_bytes, gpu.card.total_bytes
+    # From the left edge at once, so that an idle panel does not change.
+    history = history[:1] * (HISTORY_SECONDS - len(history)) + history
+    points = " ".join(f"{x},{19 - 18 * min(1, used / total):.1f}" for x, used in enumerate(history))
+    return (
+        f'<svg viewBox="0 0 {HISTORY_SECONDS - 1} 20" preserveAspectRatio="none" role="img">'
+        f'<title>Memory in the last minute</title><polyline points="{points}"/></svg>'
+    )
+
+
+def _verdict(forecast: Plan | str | None, notes: int) -> str:
+    """Its title says the same while the panel is folded."""
+    if forecast is None:
+        return "<div></div>"
+    if isinstance(forecast, str):
+        text = escape(forecast)
+        return f'<div><div class="status failed verdict" title="{text}">{text}</div></div>'
+    more = (
+        f' <span class="hint" title="Under the map">{counted(notes, "note")}</span>'
+        if notes
+        else ""
+    )
+    return (
+        '<div><div class="status done verdict" title="These settings fit.">These settings fit, '
+        f"with <b>{forecast.strategy}</b>.{more}</div></div>"
+    )
+
+
+def cuts_html(plan: Plan) -> str:
+    if not plan.traffic_bytes:
+        return ""
+    return (
+        '<p class="hint">'
+        f"{transfer_text(plan.traffic_bytes)} cross between GPUs in each step (counted).</p>"
+    )
+
+
+def _last_job(done: Done | None) -> str:
+    if done is None:
+        return ""
+    phases = "".join(
+        f"<span>{name} <b>{seconds_text(s)}</b></span>" for name, s in done.phase_seconds.items()
+    )
+    return (
+        f'<h2>Last job<span class="hint">{seconds_text(done.seconds)}</span></h2>'
+        f'<div class="legend phases">{phases}</div>'
+    )
