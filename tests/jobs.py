@@ -38,6 +38,12 @@ def draw(request, stack, prompt="a cat", seed=0, **options):
     return Draw(inputs, prompt, seed, **options)
 
 
+def call(pipeline, task, **options):
+    """A planned pipeline's picture for a task."""
+    options |= {"tile_vae": task.tile_vae, "previews": task.previews}
+    return pipeline(task.inputs, task.prompt, task.seed, **options).image
+
+
 def stock(pipe, **options):
     """For inpainting, with the unmasked pixels put back as the app does."""
     if not hasattr(pipe, "unet"):

@@ -23,6 +23,14 @@ class CannotWrite(StudioError):
     """A folder is full or read-only. The same will work once that is mended."""
 
 
+class StopRequested(Exception):
+    """Unwinds a task that was cancelled."""
+
+
+class CollectivesFailed(Exception):
+    """The ranks of a group cannot exchange data correctly."""
+
+
 def without_tokens(text: str) -> str:
     return re.sub(r"\bhf_\w{8,}", "[token]", text)
 

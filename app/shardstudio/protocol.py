@@ -1,14 +1,14 @@
 """The plain data that the engine and its workers exchange."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from PIL import Image
 
 from shardstudio.checkpoints import Part, Stack
-from shardstudio.events import Notice, Progress
+from shardstudio.events import Cell, Memory, Notice, Progress
 from shardstudio.machine.builds import Build
 from shardstudio.planning import Host, Plan
 from shardstudio.planning.cost.profile import Design, Subject
@@ -150,16 +150,6 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Drawn:
-    image: Image.Image | None  # only the first rank decodes
-    phase_seconds: Mapping[str, float] = field(default_factory=dict)
-    busy_seconds: Mapping[int, float] = field(default_factory=dict)
-    denoising_span: tuple[float, float] = (0.0, 0.0)  # on the monotonic clock
-    step_seconds: tuple[float, ...] = ()
-    whole_span: tuple[float, float] = (0.0, 0.0)  # with the prompt and the VAE
-
-
-@dataclass(frozen=True)
 class Result:
     value: object = None
 
@@ -176,28 +166,6 @@ class Failure:
     kind: Literal["input", "error", "fault", "memory", "collectives"] = "fault"
     cards: tuple[int, ...] = ()  # that may be the one out of memory
     is_loss: bool = False  # its process was killed, crashed or hung
-
-
-@dataclass(frozen=True)
-class Cell:
-    """A piece of a model, as its tensors lie now."""
-
-    component: str
-    name: str
-    size_bytes: int
-    card: int | None  # None until it is loaded
-    streamed: bool = False
-
-
-@dataclass(frozen=True)
-class Memory:
-    """One process's allocator on one card. What is reserved and not allocated is its cache."""
-
-    allocated_bytes: int
-    reserved_bytes: int
-    peak_bytes: int
-    reserved_peak_bytes: int
-    retries: int  # the times that it had to give up its cache to go on
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from unittest import mock
 
 import cachetools
 import torch
@@ -22,13 +21,13 @@ from shardstudio.engine.fleet.deployment import Deployment
 from shardstudio.pipelines.pipeline import no_map
 from shardstudio.planning import assumed
 from shardstudio.planning.cost.profile import config_json
-from shardstudio.protocol import Load
 from shardstudio.requests.tasks import Control, EditRequest, FluxRequest, InpaintRequest, Lora
 from shardstudio.runtime import virtual
+from shardstudio.runtime.parallel.peers import Exchange, Peers
+from shardstudio.runtime.planned import PlannedPipeline
 from shardstudio.runtime.weights import files, loading
 from shardstudio.settings import Hardware
 from shardstudio.units import GIB, parse_cards
-from shardstudio.worker.runner import Runner
 from shardstudio.worker.service import Channel
 from tests import jobs
 from tests.planning import traced
@@ -104,20 +103,20 @@ def lora_shapes(stack, rank, mark):
     return shapes
 
 
-class LoneRank:
+class LoneRank(Peers):
     """Stands for the other ranks, so that one can be counted in this process."""
 
-    def __init__(self, setup, device):
-        self.rank, self.count = setup.rank, len(setup.plan.groups[setup.group])
+    def __init__(self, plan, rank=0):
+        super().__init__(rank, [arrangement.share for arrangement in plan.groups[0]])
 
     def sum(self, tensor):
         return tensor
 
-    def gather(self, tensor):
-        return torch.cat([tensor] * self.count)
+    def start_gathering(self, own, counts, dim):
+        return Exchange(torch.cat([own] * self.count, dim))
 
-    def agree_to_stop(self, wish, position):
-        return wish
+    def gather_objects(self, own):
+        return [own] * self.count
 
 
 def peaks(rig, folder):
@@ -143,23 +142,15 @@ def peaks(rig, folder):
         return _peaks_of_real_ranks(rig, *draws)
     ranks = len(rig.plan.groups[0])
     for rank in {0, ranks - 1}:
-        runner = Runner(
-            Load(
-                rig.stack,
-                rig.host,
-                rig.hardware,
-                rig.plan,
-                rank=rank,
-                store=folder if ranks > 1 else None,
-            ),
-            weightless=True,
+        pipeline = PlannedPipeline(
+            rig.stack, rig.plan, rig.host, rig.hardware, rank=rank, weightless=True
         )
-        with mock.patch("shardstudio.worker.runner.connect", LoneRank):
-            runner.start(SILENT)
+        pipeline.load(LoneRank(rig.plan, rank) if ranks > 1 else None)
         virtual.machine.reset_counters()  # of the link test, on empty cards
         with ThreadPoolExecutor(in_flight) as pool:
-            list(pool.map(runner.run, draws, [SILENT] * len(draws)))
-        counted |= {card: virtual.machine.cards[card].peak_bytes for card in runner.networks.cards}
+            list(pool.map(functools.partial(jobs.call, pipeline), draws))
+        cards = pipeline.networks.cards
+        counted |= {card: virtual.machine.cards[card].peak_bytes for card in cards}
     return counted
 
 
@@ -179,9 +170,10 @@ class Counted:
         self.stack, self.job = stack, job or usual_request(stack, controls)
         self.host = assumed(parse_cards(cards), "vgpu")
         self.plan = self.planner(size).plan()
-        setup = Load(stack, self.host, self.hardware, self.plan, rank=rank)
-        self.runner = Runner(setup, weightless=True)
-        self.runner.start(SILENT)
+        self.pipeline = PlannedPipeline(
+            stack, self.plan, self.host, self.hardware, rank=rank, weightless=True
+        )
+        self.pipeline.load()
         self.weights = [card.allocated_bytes for card in virtual.machine.cards]
 
     def planner(self, size):
@@ -196,5 +188,5 @@ class Counted:
         gc.collect()
         virtual.machine.reset_counters()
         prompt = f"a cat {size} {steps}"  # a new one, or its embedding would come from the cache
-        self.runner.run(jobs.draw(request, self.stack, prompt, tile_vae=plan.tile_vae), SILENT)
+        jobs.call(self.pipeline, jobs.draw(request, self.stack, prompt, tile_vae=plan.tile_vae))
         return plan, virtual.machine

@@ -1,18 +1,14 @@
 """Small Flux models in this process, on plans that a test has changed."""
 
-import threading
 from dataclasses import replace
 
 from shardstudio.checkpoints import Selection, resolve
 from shardstudio.planning import Workload, assumed
 from shardstudio.planning.cost.graph import Mode
-from shardstudio.protocol import Load
+from shardstudio.runtime.planned import PlannedPipeline
 from shardstudio.settings import Hardware
-from shardstudio.worker.runner import Runner
-from shardstudio.worker.service import Channel
 from tests import jobs
 from tests.planning import traced
-from tests.planning.counting import SILENT
 
 
 class Flux:
@@ -26,17 +22,17 @@ class Flux:
         blocks = [piece.name for piece in plan.pieces if piece.is_block][::2]
         rank = replace(plan.groups[0][0], streamed=frozenset(blocks if streams else ()))
         self.plan = replace(plan, groups=((rank,),), mode=Mode(**mode or {}))
-        self.runner = Runner(Load(self.stack, host, hardware, self.plan))
+        self.pipeline = PlannedPipeline(self.stack, self.plan, host, hardware)
 
     def start(self):
         """Returns what it sent."""
         updates = []
-        self.runner.start(Channel(updates.append, threading.Event()))
+        self.pipeline.load(tell=updates.append)
         return updates
 
-    def draw(self, prompt="a cat", seed=0, channel=SILENT, **options):
+    def draw(self, prompt="a cat", seed=0, stop=None, **options):
         task = jobs.draw(jobs.flux(size=(32, 32), **options), self.stack, prompt, seed)
-        return jobs.pixels(self.runner.run(task, channel).image)
+        return jobs.pixels(jobs.call(self.pipeline, task, stop=stop))
 
 
 def started(models, **options):

@@ -15,7 +15,7 @@ ONCE = {"modulation_once": True}
 
 
 def layers_of(flux):
-    models = flux.runner.networks.models
+    models = flux.pipeline.networks.models
     blocks = (block for name in ("transformer", "controlnet") for block in models[name].modules())
     return [norm.linear for block in blocks for norm in modulated_norms(block)]
 

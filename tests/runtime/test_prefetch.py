@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from shardstudio.errors import StopRequested
 from shardstudio.events import Notice
 from shardstudio.planning import Workload, named_host
 from shardstudio.runtime import virtual
@@ -14,7 +15,6 @@ from shardstudio.runtime.virtual import StreamRace
 from shardstudio.runtime.weights import prefetch, upload
 from shardstudio.runtime.weights.prefetch import Prefetcher
 from shardstudio.settings import Hardware
-from shardstudio.worker.service import Channel, StopRequested
 from tests import jobs
 from tests.planning import traced
 from tests.runtime.runners import Flux, started
@@ -71,9 +71,9 @@ def test_pictures_in_flight_share_the_slots(models):
 def test_a_cancel_frees_the_slots_and_spoils_no_later_picture(models):
     flux, stop = started(models, streams=True), threading.Event()
     expected, at_rest = flux.draw(), virtual.machine.cards[0].allocated_bytes
-    block = flux.runner.pipe.transformer.transformer_blocks[2]
+    block = flux.pipeline.pipe.transformer.transformer_blocks[2]
     with block.register_forward_hook(lambda *_: stop.set()), pytest.raises(StopRequested):
-        flux.draw(channel=Channel(lambda _: None, stop))
+        flux.draw(stop=stop)
     assert jobs.difference(flux.draw(), expected) == 0
     assert virtual.machine.cards[0].allocated_bytes == at_rest
 
@@ -107,6 +107,6 @@ def test_where_pinning_fails_it_says_so_and_draws_the_same_picture(models):
 def test_what_is_pinned_is_in_the_host_budget_however_much_streams(models):
     flux = started(models, streams=True)
     flux.draw()
-    pinned_bytes = sum(buffer.nbytes for buffer in upload.staging(flux.runner._home)._buffers)
+    pinned_bytes = sum(buffer.nbytes for buffer in upload.staging(flux.pipeline.home)._buffers)
     plan = traced.planner(flux.stack, Workload(32, 32), named_host("3060"), Hardware()).plan()
     assert plan.host.private_bytes > plan.host.pinned_bytes == pinned_bytes == 32 * 2**20

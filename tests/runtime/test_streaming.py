@@ -10,24 +10,23 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from shardstudio.checkpoints import Selection, resolve
+from shardstudio.errors import StopRequested
 from shardstudio.planning import Workload, assumed
 from shardstudio.planning.storage import FP8
-from shardstudio.protocol import Load
 from shardstudio.requests.tasks import Lora
 from shardstudio.runtime.device_locks import DeviceLocks
+from shardstudio.runtime.planned import PlannedPipeline
 from shardstudio.runtime.weights import offload
 from shardstudio.runtime.weights.prefetch import Cycle
 from shardstudio.runtime.weights.upload import Staging
 from shardstudio.settings import Hardware
-from shardstudio.worker.runner import Runner
-from shardstudio.worker.service import StopRequested
 from tests import jobs, tiny
 from tests.planning import traced
-from tests.planning.counting import SILENT, LoneRank
+from tests.planning.counting import LoneRank
 
 
 @pytest.mark.parametrize("storage", ["streamed", "fp8"])
-def test_a_picture_cancelled_at_a_blocks_door_leaves_the_one_inside_alone(machine, storage):
+def test_a_picture_cancelled_before_a_block_leaves_the_one_in_that_block_alone(machine, storage):
     device, inside, go_on = torch.device("vgpu:0"), threading.Event(), threading.Event()
     block = nn.Sequential(nn.Identity(), nn.Linear(4, 4, bias=False)).requires_grad_(False)
     if storage == "fp8":
@@ -40,15 +39,14 @@ def test_a_picture_cancelled_at_a_blocks_door_leaves_the_one_inside_alone(machin
     cycle = Cycle([block], visits.absent, repeats=True) if storage == "streamed" else None
     visits.for_each_call(block, cycle)
 
-    def draw(check_stop):
-        with locks.picture(check_stop):
+    def draw(stop):
+        with locks.picture(stop):
             return block(torch.ones(4, device=device)).cpu()
 
-    def cancelled():
-        raise StopRequested
-
+    cancelled = threading.Event()
+    cancelled.set()
     with ThreadPoolExecutor(1) as pool:
-        first = pool.submit(draw, lambda: None)
+        first = pool.submit(draw, None)
         inside.wait(60)
         with pytest.raises(StopRequested):
             draw(cancelled)
@@ -74,9 +72,8 @@ def mapped_ranges():
     ("dtype", "strategy"), [("float32", "stages"), ("float16", "stages"), ("float16", "tensor")]
 )
 def test_streamed_weights_stay_in_their_file_and_give_the_resident_picture(
-    models, tmp_path, monkeypatch, dtype, strategy
+    models, tmp_path, dtype, strategy
 ):
-    monkeypatch.setattr("shardstudio.worker.runner.connect", LoneRank)
     for file in shutil.copytree(models / "flux", tmp_path / "flux").rglob("*.safetensors"):
         save_file({key: value.bfloat16() for key, value in load_file(file).items()}, file)
     stack = resolve(Selection(str(tmp_path / "flux"), (str(models / "plain"),)))
@@ -87,16 +84,16 @@ def test_streamed_weights_stay_in_their_file_and_give_the_resident_picture(
     request = jobs.flux(size=(32, 32), loras=(Lora(str(models / "flux-lora-1.safetensors")),))
     made = []
     for plan in (resident, replace(resident, groups=(ranks,))):
-        runner = Runner(Load(stack, host, hardware, plan, store=tmp_path if plan.divided else None))
-        runner.start(SILENT)
-        made.append(jobs.pixels(runner.run(jobs.draw(request, stack), SILENT).image))
+        pipeline = PlannedPipeline(stack, plan, host, hardware)
+        pipeline.load(LoneRank(plan) if plan.divided else None)
+        made.append(jobs.pixels(jobs.call(pipeline, jobs.draw(request, stack))))
     assert (jobs.difference(*made), made[0].std() > 1) == (0, True)
 
     layers = [
         layer
         for name in stack.networks
         if name != "controlnet"
-        for layer in runner.networks.models[name].modules()
+        for layer in pipeline.networks.models[name].modules()
     ]
     kept = [
         part
@@ -123,10 +120,10 @@ def test_a_loras_norm_weights_reach_streamed_blocks_and_leave_again(models, tmp_
     streamed = replace(resident, groups=((replace(resident.groups[0][0], streamed=blocks),),))
     made = []
     for plan in (resident, streamed):
-        runner = Runner(Load(stack, host, hardware, plan))
-        runner.start(SILENT)
+        pipeline = PlannedPipeline(stack, plan, host, hardware)
+        pipeline.load()
         for file in (tmp_path / "norm.safetensors", models / "flux-lora-1.safetensors"):
             request = jobs.flux(size=(32, 32), loras=(Lora(str(file)),))
-            made.append(jobs.pixels(runner.run(jobs.draw(request, stack), SILENT).image))
+            made.append(jobs.pixels(jobs.call(pipeline, jobs.draw(request, stack))))
     assert jobs.difference(made[0], made[2]) == jobs.difference(made[1], made[3]) == 0
     assert jobs.difference(made[0], made[1]) > 1

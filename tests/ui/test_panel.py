@@ -10,9 +10,9 @@ from shardstudio import settings
 from shardstudio.engine.fleet.deployment import Deployment
 from shardstudio.engine.status import Loaded
 from shardstudio.errors import BadInput
+from shardstudio.events import Cell
 from shardstudio.planning import named_host
 from shardstudio.planning.strategies import check_strategy
-from shardstudio.protocol import Cell
 from shardstudio.settings import Hardware
 from shardstudio_ui.tabs.form.forecasts import Question
 from shardstudio_ui.tabs.hardware import check as hardware_check

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shardstudio.engine.engine import Engine
-from shardstudio.events import Done
+from shardstudio.events import Cell, Done
 from shardstudio.machine import monitor
 from shardstudio.planning import Card, Plan
-from shardstudio.protocol import Cell
 
 HISTORY_SECONDS = 60
 

@@ -3,12 +3,13 @@
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
+from shardstudio.errors import StopRequested
 from shardstudio.runtime.devices import finish, new_lock, now, run_on_cores
 
 
@@ -16,7 +17,7 @@ from shardstudio.runtime.devices import finish, new_lock, now, run_on_cores
 class Holder:
     """One picture. It holds one card at a time, so none can deadlock."""
 
-    check_stop: Callable[[], None]
+    stop: threading.Event | None
     busy_seconds: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     card: int | None = None
     since: float = 0.0
@@ -32,8 +33,8 @@ class DeviceLocks:
         module.register_forward_pre_hook(lambda *_: self.acquire(card))
 
     @contextlib.contextmanager
-    def picture(self, check_stop: Callable[[], None]) -> Iterator[Holder]:
-        self._thread.holder = holder = Holder(check_stop)
+    def picture(self, stop: threading.Event | None) -> Iterator[Holder]:
+        self._thread.holder = holder = Holder(stop)
         try:
             yield holder
         finally:
@@ -42,7 +43,8 @@ class DeviceLocks:
 
     def acquire(self, card: int) -> None:
         holder: Holder = self._thread.holder
-        holder.check_stop()
+        if holder.stop and holder.stop.is_set():
+            raise StopRequested
         if holder.card != card:
             self.release()
             self._locks[card].acquire()

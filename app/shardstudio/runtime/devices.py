@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from shardstudio.events import Memory
 from shardstudio.planning import Host
-from shardstudio.protocol import Memory
 from shardstudio.runtime import virtual
-from shardstudio.runtime.virtual import clock
+from shardstudio.runtime.virtual import clock, collectives
 
 _thread = threading.local()
 _CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
@@ -114,6 +114,11 @@ def mark(device: torch.device) -> Any:
 
 def pinned(buffer: torch.Tensor, device: torch.device) -> torch.Tensor:
     return buffer.pin_memory() if device.type == "cuda" else virtual.pinned(buffer)
+
+
+def virtual_collectives(device: torch.device) -> Any:
+    """What stands for ``torch.distributed`` on a virtual GPU. None on any other device."""
+    return collectives if device.type == "vgpu" else None
 
 
 # On simulated cards, time is simulated too, and must pass from thread to thread.

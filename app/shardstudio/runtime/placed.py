@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardstudio.checkpoints import Stack
+from shardstudio.events import Cell
 from shardstudio.models.family import Shapes
-from shardstudio.planning import storage
+from shardstudio.planning import Host, Plan, storage
 from shardstudio.planning.cost.graph import Piece
+from shardstudio.planning.plan import Arrangement
 from shardstudio.planning.strategies import STRATEGIES
-from shardstudio.protocol import Cell, Load
 from shardstudio.runtime.device_locks import DeviceLocks
 from shardstudio.runtime.modulation import Modulation, modulated_norms
 from shardstudio.runtime.parallel.hooks import Divides, Hooks
@@ -20,38 +22,41 @@ from shardstudio.runtime.parallel.peers import Peers
 from shardstudio.runtime.weights import files, loading
 from shardstudio.runtime.weights.offload import Visits
 from shardstudio.runtime.weights.prefetch import Cycle
+from shardstudio.settings import Hardware
 
 _HOST = torch.device("cpu")
 _CELLS_SECONDS = 0.5  # between readings during a load, which the placement map shows
 
 
 class PlacedNetworks:
-    def __init__(self, setup: Load) -> None:
-        self._setup = setup
-        self.arrangement = setup.plan.groups[setup.group][setup.rank]
-        self.cards = setup.cards
+    def __init__(
+        self, stack: Stack, plan: Plan, host: Host, hardware: Hardware, arrangement: Arrangement
+    ) -> None:
+        self._stack, self._plan, self._host, self._hardware = stack, plan, host, hardware
+        self.arrangement = arrangement
+        self.cards = sorted(set(arrangement.cards.values()))
         self.models: dict[str, Any] = {}
         self.layouts: dict[str, Shapes] = {}  # as they are before any weight is divided or packed
         self.divisions: dict[str, Divides] = {}
         self.cells: tuple[Cell, ...] = ()
         self.modulations: list[Modulation] = []
-        self._strategy = STRATEGIES[setup.plan.strategy]
+        self._strategy = STRATEGIES[plan.strategy]
         self._visits: dict[int, Visits] = {}
 
     def device(self, card: int) -> torch.device:
-        return torch.device(self._setup.host.device(card))
+        return torch.device(self._host.device(card))
 
     def dtype(self, component: str) -> torch.dtype:
-        return getattr(torch, self._setup.plan.dtypes[component])
+        return getattr(torch, self._plan.dtypes[component])
 
     def load(
         self, hooks: Hooks | None, locks: DeviceLocks, report: Callable[[int, int], None]
     ) -> None:
-        setup, networks = self._setup, self._setup.stack.trimmed().networks
+        networks = self._stack.trimmed().networks
         self.models = {name: loading.build(part) for name, part in networks.items()}
         self.layouts = {name: files.layout_of(model) for name, model in self.models.items()}
         if hooks:
-            self.divisions = {name: hooks.divide(self.models[name]) for name in setup.plan.divided}
+            self.divisions = {name: hooks.divide(self.models[name]) for name in self._plan.divided}
         done, total = 0, sum(1 for model in self.models.values() for _ in model.parameters())
         self.read_cells()
         read_at = time.monotonic()
@@ -69,7 +74,7 @@ class PlacedNetworks:
                 division.connect()
         self._add_hooks(locks, hooks.peers if hooks and self._strategy.splits_tokens else None)
         if hooks:
-            hooks.install(setup.stack, self.models)
+            hooks.install(self._stack, self.models)
         self.read_cells()
 
     def release_slots(self) -> None:
@@ -78,23 +83,23 @@ class PlacedNetworks:
             visits.prefetcher.release()
 
     def _add_hooks(self, locks: DeviceLocks, peers: Peers | None) -> None:
-        setup, cards = self._setup, self.arrangement.cards
-        dtype, kept_as = self.dtype(setup.stack.denoiser), storage.chosen(setup.hardware)
+        cards = self.arrangement.cards
+        dtype, kept_as = self.dtype(self._stack.denoiser), storage.chosen(self._hardware)
         self._visits = {card: Visits(self.device(card), dtype, kept_as) for card in self.cards}
-        for piece in setup.plan.pieces:
+        for piece in self._plan.pieces:
             for module in self._modules(piece):
                 locks.guard(module, cards[piece.name])
         modulated = (
-            piece.component for piece in setup.plan.pieces if self._modulation_apart(piece)
+            piece.component for piece in self._plan.pieces if self._modulation_apart(piece)
         )
         for name in dict.fromkeys(modulated):
-            pieces = (p for p in setup.plan.pieces if p.component == name and p.is_block)
+            pieces = (p for p in self._plan.pieces if p.component == name and p.is_block)
             blocks = {block: cards[p.name] for p in pieces for block in self._modules(p)}
             self.modulations.append(
                 Modulation(self.models[name], blocks, self._visits, locks, peers)
             )
         for card, visits in self._visits.items():
-            self._add_visits([p for p in setup.plan.pieces if cards[p.name] == card], visits)
+            self._add_visits([p for p in self._plan.pieces if cards[p.name] == card], visits)
 
     def _add_visits(self, pieces: list[Piece], visits: Visits) -> None:
         streamed = [piece for piece in pieces if piece.name in self.arrangement.streamed]
@@ -115,7 +120,7 @@ class PlacedNetworks:
 
     def _modulation_apart(self, piece: Piece) -> list[str]:
         """The paths of its norms whose modulation layers stay in host memory."""
-        if not (self._setup.plan.mode.modulation_once and piece.count.modulation):
+        if not (self._plan.mode.modulation_once and piece.count.modulation):
             return []
         (block,) = self._modules(piece)
         norms = modulated_norms(block)
@@ -124,13 +129,13 @@ class PlacedNetworks:
     def _spot(self, piece: Piece) -> loading.Spot:
         streamed = piece.name in self.arrangement.streamed
         device = _HOST if streamed else self.device(self.arrangement.cards[piece.name])
-        kept_as = storage.chosen(self._setup.hardware).of(piece, self._setup.stack)
+        kept_as = storage.chosen(self._hardware).of(piece, self._stack)
         narrowed = kept_as.is_converted and not self._strategy.splits_tokens
-        dtype, published = self.dtype(piece.component), self._setup.stack.family.half_precision
+        dtype, published = self.dtype(piece.component), self._stack.family.half_precision
         return loading.Spot(device, dtype, kept_as, streamed, narrowed, getattr(torch, published))
 
     def _spots(self, component: str) -> Callable[[str], loading.Spot]:
-        pieces = [piece for piece in self._setup.plan.pieces if piece.component == component]
+        pieces = [piece for piece in self._plan.pieces if piece.component == component]
         spots = {path: self._spot(piece) for piece in pieces for path in piece.paths}
         for piece in pieces:
             on_host = replace(
@@ -147,7 +152,7 @@ class PlacedNetworks:
     def read_cells(self) -> None:
         """From the tensors. Not while a picture runs, as streamed weights are then on the move."""
         cells = []
-        for piece in self._setup.plan.pieces:
+        for piece in self._plan.pieces:
             model = self.models[piece.component]
             tensors = {t for module in self._modules(piece) for t in module.parameters()}
             for path in self._modulation_apart(piece):
@@ -157,7 +162,7 @@ class PlacedNetworks:
             if not devices and device.type != "meta":
                 # Weights in host memory show no card; theirs is the one that they visit.
                 card = self.arrangement.cards[piece.name] if device.index is None else device.index
-            streamed = device.type == "cpu" and self._setup.host.backend != "cpu"
+            streamed = device.type == "cpu" and self._host.backend != "cpu"
             name = ", ".join(piece.paths)
             cells.append(
                 Cell(piece.component, name, sum(t.nbytes for t in tensors), card, streamed)

@@ -5,14 +5,13 @@ from typing import Any
 from cachetools import LRUCache
 
 from shardstudio.checkpoints import Stack
-from shardstudio.events import Notice
-from shardstudio.protocol import Draw
+from shardstudio.events import Notice, Tell
+from shardstudio.requests.prepared import Prepared
 from shardstudio.runtime import devices
 from shardstudio.runtime.checks import Checks
 from shardstudio.runtime.families import Tensors, half_of
 from shardstudio.runtime.parallel.peers import Peers
 from shardstudio.units import MIB
-from shardstudio.worker.service import Channel
 
 _KEPT_BYTES = 128 * MIB  # a Flux prompt is 4 MiB, and one of klein 9B is 12
 
@@ -25,15 +24,15 @@ class Prompts:
         self._kept: LRUCache[object, Tensors] = LRUCache(_KEPT_BYTES, getsizeof=_size_bytes)
         self._lock = devices.new_lock()  # tokenizers are not thread-safe
 
-    def embeddings(self, task: Draw, loras: object, channel: Channel) -> Tensors:
+    def embeddings(self, inputs: Prepared, prompt: str, loras: object, tell: Tell) -> Tensors:
         """On the CPU. ``loras`` is part of the key, as they can change the text encoders."""
-        texts = self._family.texts(self._stack, task.inputs, task.prompt)
+        texts = self._family.texts(self._stack, inputs, prompt)
         key, limit = (tuple(texts.items()), loras), self._stack.text_tokens
         with self._lock:
             for name, text in texts.items():
                 tokens = self._family.token_count(self._pipe, text or "")
                 if tokens and tokens > limit:
-                    channel.send(
+                    tell(
                         Notice(
                             f"The {name.replace('_', ' ')} is cut short: it has {tokens} tokens "
                             f"and the model reads the first {limit}."

@@ -4,9 +4,8 @@ import logging
 import re
 from collections.abc import Sequence
 
-from shardstudio.errors import BadInput, StudioError
+from shardstudio.errors import BadInput, CollectivesFailed, StudioError
 from shardstudio.protocol import Failure
-from shardstudio.worker.service import CollectivesFailed
 
 _log = logging.getLogger(__name__)
 # Only torch's allocator raises OutOfMemoryError. The driver, cuBLAS, cuDNN and NCCL take memory

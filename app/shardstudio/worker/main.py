@@ -15,10 +15,11 @@ from typing import Any
 import tqdm
 
 from shardstudio import protocol, settings
+from shardstudio.errors import StopRequested
 from shardstudio.protocol import SETUP, Result, Share, Stop, Stopped
 from shardstudio.worker import logs
 from shardstudio.worker.failures import failure_of
-from shardstudio.worker.service import Channel, Service, StopRequested
+from shardstudio.worker.service import Channel, Service
 
 _log = logging.getLogger(__name__)
 _REPORT_SECONDS = 0.25
@@ -113,13 +114,13 @@ def _service(setup: protocol.Setup) -> Service:
 
         return Fetcher(setup)
     if isinstance(setup, protocol.Outline):
-        from shardstudio.runtime.tracing.layouts import Builder
+        from shardstudio.worker.services.tracing import Builder
 
-        return Builder(setup.designs)
+        return Builder(setup)
     if isinstance(setup, protocol.Trace):
-        from shardstudio.runtime.tracing import Tracer
+        from shardstudio.worker.services.tracing import Tracer
 
-        return Tracer(setup.subjects)
+        return Tracer(setup)
     if isinstance(setup, protocol.Depth):
         from shardstudio.worker.services.depth import DepthMaps
 

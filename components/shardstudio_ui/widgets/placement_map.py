@@ -6,9 +6,9 @@ from html import escape
 from typing import NamedTuple
 
 from shardstudio.engine.status import Loaded
+from shardstudio.events import Cell
 from shardstudio.planning import Plan
 from shardstudio.planning.strategies import STRATEGIES
-from shardstudio.protocol import Cell
 from shardstudio.settings import COMPONENT_LABELS
 from shardstudio.units import memory_text, transfer_text
 

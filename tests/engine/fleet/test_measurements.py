@@ -17,8 +17,8 @@ from shardstudio.planning import Card, Host, Link, Workload, named_host
 from shardstudio.planning.hardware.cards import CardSpeeds
 from shardstudio.protocol import Failure, Load, Measure
 from shardstudio.runtime import devices, virtual
-from shardstudio.runtime.parallel import peers
 from shardstudio.settings import Hardware
+from shardstudio.worker import runner
 from shardstudio.worker.services import measuring
 from tests import forking, jobs
 from tests.engine.test_pictures import pids
@@ -167,8 +167,8 @@ def test_a_corrupt_link_between_ranks_switches_peer_access_off(monkeypatch, corr
     host = Host(tuple(Card(i, "x", 2**36) for i in range(3)), links={corrupt: Link(False, 1e9)})
     hardware = Hardware(strategy="tensor", gpus=(0, 1))
     plan = profiles.planner(FLUX, Workload(512, 512), host, hardware).plan()
-    monkeypatch.setattr(peers, "Peers", lambda *arguments: arguments[-1])
-    assert peers.connect(Load(FLUX, host, hardware, plan, store="store"), None) is peer_access
+    monkeypatch.setattr(runner, "ProcessPeers", lambda *arguments: arguments[-1])
+    assert runner.connect(Load(FLUX, host, hardware, plan, store="store"), None) is peer_access
 
 
 def test_auto_times_the_collective_and_plans_with_that(engines):
@@ -248,12 +248,12 @@ def test_a_measurement_that_is_cancelled_is_made_for_the_next_job():
 def test_a_failed_self_test_is_tried_again_without_peer_access(engines, in_workers, fault, words):
     in_workers(
         "import os\n"
-        "from shardstudio.runtime.parallel.peers import Peers\n"
-        "def broken(self, test=Peers._self_test):\n"
+        "from shardstudio.runtime.parallel.processes import ProcessPeers\n"
+        "def broken(self, test=ProcessPeers._self_test):\n"
         "    if os.environ.get('NCCL_P2P_DISABLE') != '1':\n"
         f"        {fault}\n"
         "    return test(self)\n"
-        "Peers._self_test = broken\n"
+        "ProcessPeers._self_test = broken\n"
     )
     host = replace(HOST, backend="cpu")
     links = {(a, b): Link(True, 1e9) for a in range(3) for b in range(3) if a != b}

@@ -11,7 +11,7 @@ from shardstudio.checkpoints import Selection, describe, synthetic
 from shardstudio.engine.fleet import profiles
 from shardstudio.engine.fleet.processes import WorkerFailed, use_expandable_segments
 from shardstudio.engine.status import Watcher
-from shardstudio.errors import BadInput, DoesNotFit
+from shardstudio.errors import BadInput, CollectivesFailed, DoesNotFit
 from shardstudio.events import Done, Notice
 from shardstudio.machine import ram
 from shardstudio.planning import Host, Workload, assumed
@@ -19,7 +19,6 @@ from shardstudio.protocol import Draw
 from shardstudio.settings import Hardware
 from shardstudio.units import MIB
 from shardstudio.worker.failures import failure_of
-from shardstudio.worker.service import CollectivesFailed
 from tests import jobs
 from tests.engine.queue.test_faults import assert_still_works
 from tests.engine.test_pictures import pids

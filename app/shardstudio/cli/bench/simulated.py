@@ -15,9 +15,10 @@ from shardstudio.engine.fleet import profiles
 from shardstudio.engine.fleet.deployment import Deployment
 from shardstudio.engine.fleet.processes import Workers
 from shardstudio.errors import BadInput, DoesNotFit
+from shardstudio.events import Drawn
 from shardstudio.planning import Card, Host, Workload, named_host, precision, report
 from shardstudio.planning.strategies import REPLICAS, STRATEGIES
-from shardstudio.protocol import Baseline, Draw, Drawn
+from shardstudio.protocol import Baseline, Draw
 from shardstudio.settings import Settings
 from shardstudio.units import GIB
 

@@ -17,9 +17,10 @@ from shardstudio.engine.fleet import profiles
 from shardstudio.engine.fleet.deployment import Deployment
 from shardstudio.engine.fleet.processes import WorkerFailed, Workers
 from shardstudio.errors import StudioError
+from shardstudio.events import Memory
 from shardstudio.pipelines.pipeline import no_map
 from shardstudio.planning import Host, Workload, assumed, precision, report
-from shardstudio.protocol import Baseline, BaselineName, Draw, Memory
+from shardstudio.protocol import Baseline, BaselineName, Draw
 from shardstudio.settings import Settings
 from shardstudio.units import GIB
 

@@ -19,8 +19,8 @@ from shardstudio.engine.queue.fair_queue import FairQueue
 from shardstudio.engine.queue.job import Job, Placed
 from shardstudio.engine.queue.saving import Saver
 from shardstudio.errors import CannotWrite, DoesNotFit
-from shardstudio.events import Done, Ending, Notice, Progress, Saved
-from shardstudio.protocol import Draw, Drawn, Update
+from shardstudio.events import Done, Drawn, Ending, Notice, Progress, Saved
+from shardstudio.protocol import Draw, Update
 from shardstudio.store.jobs import Jobs
 
 _MOST_UNSAVED = 4  # drawn pictures, beyond which the GPUs wait for the disk

@@ -1,24 +1,10 @@
-"""The other ranks of a group: NCCL between real GPUs, gloo through host memory otherwise."""
+"""What a rank may ask of the other ranks of its group, however they are connected."""
 
-import datetime
-import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import distributed
-
-from shardstudio.planning.plan import cards_of
-from shardstudio.protocol import Load
-from shardstudio.runtime.virtual import collectives as virtual_collectives
-from shardstudio.worker.service import CollectivesFailed
-
-_TEST_ELEMENTS = 2**16
-# The engine ends a group as soon as a rank fails; this only bounds a wait that it cannot see.
-_TIMEOUT = datetime.timedelta(hours=1)
 
 
 @dataclass
@@ -26,7 +12,7 @@ class Exchange:
     """A gather that may still be on its way."""
 
     whole: torch.Tensor
-    works: Sequence[Any] = ()
+    works: Sequence[Any] = ()  # each has ``wait()``
     device: torch.device | None = None  # that it is wanted on
 
     @torch.compiler.disable
@@ -38,73 +24,27 @@ class Exchange:
 
 
 class Peers:
-    def __init__(
-        self,
-        store: Path,
-        rank: int,
-        shares: Sequence[float],
-        device: torch.device,
-        peer_access: bool,
-    ) -> None:
+    """A kind of rank writes the first three methods. All ranks must make the same calls."""
+
+    def __init__(self, rank: int, shares: Sequence[float]) -> None:
         """``shares`` has each rank's part of the work."""
-        self.rank, self.count, self.shares, self._device = rank, len(shares), shares, device
-        self._calls: Any = virtual_collectives if device.type == "vgpu" else distributed
-        try:
-            direct = device.type == "cuda" and distributed.is_nccl_available()
-            self._wire = device if direct or device.type == "vgpu" else torch.device("cpu")
-            if sys.platform == "linux":  # the ranks share a machine, so nothing listens outside it
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            os.environ.setdefault("NCCL_DEBUG", "WARN")  # its reasons then reach the log
-            os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")  # or it queues behind the model
-            if not peer_access:
-                os.environ["NCCL_P2P_DISABLE"] = "1"
-            distributed.init_process_group(
-                "nccl" if direct else "gloo",
-                store=distributed.FileStore(str(store), self.count),
-                rank=rank,
-                world_size=self.count,
-                timeout=_TIMEOUT,
-                device_id=device if direct else None,
-            )
-            self._on_host = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
-            sound = self._self_test()
-        except (RuntimeError, ValueError, AttributeError) as error:
-            raise CollectivesFailed(f"they could not connect ({_words(error)})") from error
-        if not sound:
-            raise CollectivesFailed("test data arrived corrupted")
+        self.rank, self.count, self.shares = rank, len(shares), shares
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Overwrites ``tensor``."""
-        total = tensor.to(self._wire).contiguous()
-        self._calls.all_reduce(total)
-        return tensor if total is tensor else tensor.copy_(total)
+        raise NotImplementedError
+
+    def start_gathering(self, own: torch.Tensor, counts: Sequence[int], dim: int) -> Exchange:
+        """``counts`` has each rank's length along ``dim``. The current stream goes on meanwhile."""
+        raise NotImplementedError
+
+    def gather_objects(self, own: Any) -> list[Any]:
+        """Every rank's, through host memory."""
+        raise NotImplementedError
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, joined along the first dimension in rank order."""
         return self.start_gathering(tensor, [len(tensor)] * self.count, dim=0).result()
-
-    def start_gathering(self, own: torch.Tensor, counts: Sequence[int], dim: int) -> Exchange:
-        """``counts`` has each rank's length along ``dim``. The current stream goes on meanwhile.
-
-        Each pair of ranks exchanges directly, since an all-gather wants equal lengths.
-        """
-        outermost = own.movedim(dim, 0)  # so that each rank's part is contiguous
-        whole = torch.empty(sum(counts), *outermost.shape[1:], dtype=own.dtype, device=self._wire)
-        parts, calls = whole.split(list(counts)), self._calls
-        parts[self.rank].copy_(outermost)
-        operations = []
-        for peer in (peer for peer in range(self.count) if peer != self.rank):
-            operations.append(calls.P2POp(calls.isend, parts[self.rank], peer))
-            operations.append(calls.P2POp(calls.irecv, parts[peer], peer))
-        works = calls.batch_isend_irecv(operations) if operations else ()
-        return Exchange(whole.movedim(0, dim), works, own.device)
-
-    def gather_objects(self, own: Any) -> list[Any]:
-        """Every rank's, through host memory."""
-        objects = [None] * self.count
-        self._calls.all_gather_object(objects, own, self._on_host)
-        return objects
 
     def agree_to_stop(self, wish: bool, position: tuple[int, int]) -> bool:
         """All ranks stop together or not at all.
@@ -116,23 +56,3 @@ class Peers:
         if any(tuple(row[1:]) != position for row in rows):
             raise RuntimeError("the ranks of the group are out of step")
         return any(row[0] for row in rows)
-
-    def _self_test(self) -> bool:
-        generator = torch.Generator().manual_seed(0)
-        # Whole numbers, whose sum is exact in any order.
-        rows = torch.randint(1, 1000, (self.count, _TEST_ELEMENTS), generator=generator).float()
-        mine = rows[self.rank : self.rank + 1].to(self._device, copy=True)
-        gathered, total = self.gather(mine).cpu(), self.sum(mine).cpu()
-        return torch.equal(gathered, rows) and torch.equal(total[0], rows.sum(dim=0))
-
-
-def connect(setup: Load, device: torch.device) -> Peers:
-    assert setup.store is not None
-    group = setup.plan.groups[setup.group]
-    peer_access = setup.host.allows_peer_access(cards_of(group), setup.hardware.via_host)
-    return Peers(setup.store, setup.rank, [rank.share for rank in group], device, peer_access)
-
-
-def _words(error: Exception) -> str:
-    """NCCL puts its reason on the last lines, after which torch may add a C++ stack."""
-    return " ".join(str(error).partition("Exception raised from")[0].split())

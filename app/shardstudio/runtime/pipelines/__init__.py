@@ -9,7 +9,6 @@ import diffusers
 import torch
 
 from shardstudio.checkpoints import Stack
-from shardstudio.protocol import Draw
 from shardstudio.requests.prepared import Prepared
 from shardstudio.runtime import families
 
@@ -60,15 +59,14 @@ class Pipes:
         return self._made[cls]
 
 
-def call_arguments(pipe: Any, task: Draw) -> dict[str, Any]:
+def call_arguments(pipe: Any, inputs: Prepared, seed: int) -> dict[str, Any]:
     """All but the prompt's. ``pipe`` may be changed."""
-    inputs = task.inputs
     return {
         "width": inputs.size[0],
         "height": inputs.size[1],
         "num_inference_steps": inputs.steps,
         "guidance_scale": inputs.guidance,
-        "generator": torch.Generator().manual_seed(task.seed),  # on the CPU, whatever the placement
+        "generator": torch.Generator().manual_seed(seed),  # on the CPU, whatever the placement
         **half_of(inputs).arguments(pipe, inputs),
     }
 

@@ -1,22 +1,12 @@
 """Builds networks without weights, for the names and shapes that their files must have."""
 
 import json
-from collections.abc import Sequence
 
 from shardstudio.checkpoints import Part
 from shardstudio.errors import ModelError, StudioError
 from shardstudio.models.family import Shapes
 from shardstudio.planning.cost.profile import Design
 from shardstudio.runtime.weights import files, loading
-from shardstudio.worker.service import Channel, Service
-
-
-class Builder(Service):
-    def __init__(self, designs: Sequence[Design]) -> None:
-        self._designs = designs
-
-    def start(self, channel: Channel) -> list[Shapes]:
-        return [layout(design) for design in self._designs]
 
 
 def layout(design: Design) -> Shapes:

@@ -1,7 +1,6 @@
 """A network on the meta device, set up by the same code that sets up a real one."""
 
 import json
-from typing import cast
 
 import torch
 
@@ -13,13 +12,11 @@ from shardstudio.runtime.tracing.networks import network_of
 from shardstudio.runtime.weights import loading
 
 
-class CountingPeers:
+class CountingPeers(Peers):
     """Stands for the other ranks."""
 
-    rank = 0
-
     def __init__(self, count: int) -> None:
-        self.count = count
+        super().__init__(0, [1.0] * count)
         self.summed_bytes: list[int] = []
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -34,7 +31,7 @@ class Specimen:
         self.model = loading.build(part)
         self.units = self.network.units(self.model)
         self.peers = CountingPeers(ranks)
-        division = Division(self.model, cast(Peers, self.peers)) if ranks > 1 else None
+        division = Division(self.model, self.peers) if ranks > 1 else None
         spot = loading.Spot(torch.device("meta"), getattr(torch, subject.dtype))
         shard = division.shard if division else None
         for _ in loading.fill(part, self.model, lambda key: spot, shard):

@@ -24,19 +24,6 @@ from shardstudio.runtime.tracing.fitting import COLUMNS, ROWS, Fit
 from shardstudio.runtime.tracing.network import Example, Modules
 from shardstudio.runtime.tracing.recorder import Life, Record, record
 from shardstudio.runtime.tracing.specimen import Specimen
-from shardstudio.worker.service import Channel, Service
-
-
-class Tracer(Service):
-    def __init__(self, subjects: Sequence[Subject]) -> None:
-        self._subjects = subjects
-
-    def start(self, channel: Channel) -> list[Profile]:
-        profiles, report = [], channel.meter("Measuring the models")
-        for subject in self._subjects:
-            profiles.append(trace(subject))
-            report(len(profiles), len(self._subjects))
-        return profiles
 
 
 def trace(subject: Subject) -> Profile:

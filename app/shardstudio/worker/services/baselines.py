@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from accelerate import dispatch_model, infer_auto_device_map
 
-from shardstudio.protocol import Baseline, Draw, Drawn, Report
+from shardstudio.events import Drawn
+from shardstudio.protocol import Baseline, Draw, Report
 from shardstudio.runtime import devices, families, pipelines
 from shardstudio.runtime.weights import loading
 from shardstudio.worker.service import Channel, Service
@@ -85,7 +86,7 @@ class StockPipeline(Service):
         embeddings = family.encode(pipe, stack, family.texts(stack, task.inputs, task.prompt))
         pipelines.on_loop_start(pipe, mark)
         image = pipe(
-            **pipelines.call_arguments(pipe, task),
+            **pipelines.call_arguments(pipe, task.inputs, task.seed),
             **embeddings,
             callback_on_step_end=mark,
         ).images[0]

@@ -20,7 +20,7 @@ from shardstudio.protocol import LINKING, Measure, TimeCollectives
 from shardstudio.routing import link_is_sound
 from shardstudio.routing.links import transfer
 from shardstudio.runtime import devices
-from shardstudio.runtime.parallel.peers import Peers
+from shardstudio.runtime.parallel.processes import ProcessPeers
 from shardstudio.runtime.weights.upload import upload
 from shardstudio.worker.service import Channel, Service
 
@@ -102,7 +102,7 @@ class CollectiveTimer(Service):
         setup, count = self._setup, len(self._setup.cards)
         device = torch.device(setup.host.device(setup.cards[setup.rank]))
         channel.send(Progress(LINKING))
-        peers = Peers(setup.store, setup.rank, [1.0] * count, device, setup.peer_access)
+        peers = ProcessPeers(setup.store, setup.rank, [1.0] * count, device, setup.peer_access)
         payload = _payload(device)
         seconds = _seconds(lambda: peers.sum(payload), device)
         return payload.nbytes * 2 * (count - 1) / count / seconds

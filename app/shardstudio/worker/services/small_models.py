@@ -16,7 +16,7 @@ from shardstudio.checkpoints.hub.small_models import (
     checked_source,
 )
 from shardstudio.checkpoints.hub.sources import incomplete
-from shardstudio.events import Progress
+from shardstudio.events import Progress, meter
 from shardstudio.worker.service import Channel
 
 
@@ -25,7 +25,7 @@ def load(
 ) -> tuple[Any, Any]:
     """The model and its image processor. ``kind`` is the catalog's."""
     source = checked_source(reference, kind)
-    download([Part("", source=source, files=FILES)], channel.meter("Downloading"))
+    download([Part("", source=source, files=FILES)], meter(channel.send, "Downloading"))
     channel.send(Progress(f"Loading {TITLES[kind]}"))
     weights = source.path(WEIGHTS)
     read_shapes(weights, source.name)

@@ -1,0 +1,225 @@
+"""One rank of a plan, as a pipeline that is loaded once and then called for each picture.
+
+pipeline = PlannedPipeline(stack, plan, host, hardware)
+pipeline.load()
+image = pipeline(inputs, "a cat", seed=0).image
+"""
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from shardstudio.checkpoints import Stack
+from shardstudio.errors import StopRequested
+from shardstudio.events import Drawn, Notice, Progress, Tell, meter
+from shardstudio.planning import Host, Plan, precision
+from shardstudio.planning.cost.vae import tile_size
+from shardstudio.planning.strategies import STRATEGIES
+from shardstudio.requests.prepared import Prepared
+from shardstudio.routing import CorruptLinkWarning, route
+from shardstudio.routing.links import check_links
+from shardstudio.runtime import devices, families
+from shardstudio.runtime.block_cache import BlockCache
+from shardstudio.runtime.checks import Checks
+from shardstudio.runtime.compile import compile_blocks
+from shardstudio.runtime.device_locks import DeviceLocks
+from shardstudio.runtime.drawing import Drawing
+from shardstudio.runtime.early_residuals import EarlyResiduals
+from shardstudio.runtime.loras import Loras
+from shardstudio.runtime.parallel import hooks_of
+from shardstudio.runtime.parallel.peers import Peers
+from shardstudio.runtime.pipelines import Pipes
+from shardstudio.runtime.placed import PlacedNetworks
+from shardstudio.runtime.previews import Palette
+from shardstudio.runtime.prompts import Prompts
+from shardstudio.runtime.weights import loading
+from shardstudio.runtime.weights.upload import staging
+from shardstudio.settings import Hardware
+
+
+def _ignore(update: Progress | Notice) -> None:
+    pass
+
+
+class PlannedPipeline:
+    """Several threads may call it at once, with the same LoRAs. They take turns on each card."""
+
+    def __init__(
+        self,
+        stack: Stack,
+        plan: Plan,
+        host: Host,
+        hardware: Hardware,
+        *,
+        group: int = 0,
+        rank: int = 0,
+        weightless: bool = False,
+    ) -> None:
+        self._stack, self._plan, self._host, self._hardware = stack, plan, host, hardware
+        self._is_first = rank == 0
+        self.networks = PlacedNetworks(stack, plan, host, hardware, plan.groups[group][rank])
+        devices.activate(host, self.networks.cards, weightless=weightless)
+        self._devices = {card: self.networks.device(card) for card in self.networks.cards}
+        self.home = self._devices[self.networks.arrangement.home]
+        self._locks = DeviceLocks(self._devices)
+        self._peers: Peers | None = None
+        self._token_peers: Peers | None = None  # the same, if the tokens are split between them
+        self._block_cache = BlockCache()
+        self._residuals = EarlyResiduals(self._locks, hardware.via_host)
+        self._palette: Palette | None = None
+        self._preparing = threading.Lock()
+        self._checks = Checks(precision.has_bfloat16(host.selected(hardware)))
+        self.drawing_threads: set[int] = set()
+
+    def limit_memory(self, limit_bytes: Mapping[int, int]) -> None:
+        own = {card: size for card, size in limit_bytes.items() if card in self._devices}
+        devices.limit_memory(self._host, own)
+
+    def load(self, peers: Peers | None = None, tell: Tell = _ignore) -> None:
+        """``peers`` are the group's other ranks, if the plan has any."""
+        stack, host, hardware = self._stack, self._host, self._hardware
+        self._peers = peers
+        self._token_peers = peers if STRATEGIES[self._plan.strategy].splits_tokens else None
+        if not (peers or hardware.via_host):
+            self._test_links(tell)
+        self.limit_memory({card.index: host.budget_bytes(card, hardware) for card in host.cards})
+        tell(Progress("Loading"))
+        self._check_pinning(tell)
+        helpers = {name: loading.helper(part) for name, part in stack.helpers.items()}
+        hooks = hooks_of(self._plan.strategy, peers) if peers else None
+        self.networks.load(hooks, self._locks, meter(tell, "Loading"))
+        models, denoiser = self.networks.models, self.networks.models[stack.denoiser]
+        # Strict, as the forecast counts only the copies between modules.
+        place = functools.partial(route, via_host=hardware.via_host, home=self.home, strict=True)
+        self._pipes = Pipes(stack, models | helpers, self.home, place)
+        vae = models["vae"]
+        self._checks.guard_vae(vae, self.networks.dtype("vae"))
+        vae.tile_sample_min_size = tile_size(vae.config)
+        vae.tile_latent_min_size = vae.tile_sample_min_size // stack.vae_scale
+        for name in (stack.denoiser, *stack.controlnets) if hardware.compile else ():
+            compile_blocks(models[name], families.half_of(stack.family).BLOCKS)
+        if hardware.block_cache and stack.family.has_block_cache:
+            controlnet = self._pipes.parts.get("controlnet")
+            self._block_cache.install(
+                denoiser, controlnet, hardware.block_cache, hardware.via_host, self._token_peers
+            )
+        if self._plan.mode.control_beside:
+            self._residuals.install([models[name] for name in stack.controlnets], denoiser)
+        self.pipe = self._pipes.basic  # routed last, so that routing wraps all of the above
+        self.loras = Loras(self.networks, stack, self.home)
+        self._prompts = Prompts(self.pipe, stack, self._checks, self._token_peers)
+        self._finish_all()
+        devices.release_cache(host)  # of the default streams, which no picture uses
+        devices.end_of_task()
+
+    def _check_pinning(self, tell: Tell) -> None:
+        gpus = (device for device in self._devices.values() if device.type != "cpu")
+        faults = (staging(device).fault for device in gpus)
+        if fault := next(filter(None, faults), None):
+            tell(
+                Notice(
+                    f"Host memory cannot be pinned ({fault}), so weights load and stream more "
+                    "slowly. Free some memory, or raise the limit on locked memory (ulimit -l)."
+                )
+            )
+
+    def _test_links(self, tell: Tell) -> None:
+        """While the cards are empty. Routing keeps the verdicts."""
+        with warnings.catch_warnings(record=True) as caught:
+            check_links(self._devices.values())
+        for warning in caught:
+            if warning.category is CorruptLinkWarning:
+                tell(Notice(str(warning.message)))
+
+    @torch.no_grad()  # a new thread starts with gradients on
+    def __call__(
+        self,
+        inputs: Prepared,
+        prompt: str,
+        seed: int,
+        *,
+        tile_vae: bool | None = None,
+        previews: bool = False,
+        tell: Tell = _ignore,
+        stop: threading.Event | None = None,
+    ) -> Drawn:
+        """Raises StopRequested once ``stop`` is set. ``tile_vae`` overrides the plan's choice."""
+        stop = stop or threading.Event()
+        decodes = self._is_first or self._token_peers is not None
+
+        def end_step(index: int) -> None:
+            self._locks.release()
+            stops = stop.is_set()
+            if self._peers:
+                stops = self._peers.agree_to_stop(stops, (seed, index))
+            if stops:
+                raise StopRequested
+
+        with self._in_flight():
+            pipe = self._prepare(inputs, self._plan.tile_vae if tile_vae is None else tile_vae)
+            # Ranks stop together, after a step. A lone one stops at its next module.
+            with (
+                devices.own_streams(self._devices.values()),
+                self._locks.picture(None if self._peers else stop) as holder,
+            ):
+                started = devices.now()
+                tell(Progress("Encoding the prompt"))
+                kept = self._prompts.embeddings(inputs, prompt, self.loras.state, tell)
+                # Every rank that shares the VAE must help to fit it.
+                palette = self._fitted_palette() if previews and decodes else None
+                self._locks.release()
+                shown = palette if self._is_first else None
+                drawing = Drawing(inputs, seed, tell, self._start_steps, end_step, shown)
+                image = drawing.run(pipe, kept, self.home, self._checks, decodes=decodes)
+                self._locks.release()
+                return drawing.timed(
+                    image if self._is_first else None, started, holder.busy_seconds
+                )
+
+    @contextlib.contextmanager
+    def _in_flight(self) -> Iterator[None]:
+        devices.make_current(self.home)
+        self.drawing_threads.add(threading.get_ident())
+        devices.start_of_task()
+        try:
+            yield
+        finally:
+            self._block_cache.reset()
+            self._residuals.reset()
+            with self._preparing:  # which a new picture passes before it takes a card
+                self.drawing_threads.remove(threading.get_ident())
+                if not self.drawing_threads:
+                    self.networks.release_slots()
+
+    def _prepare(self, inputs: Prepared, tile_vae: bool) -> Any:
+        """Sets the state that pictures in flight share, and returns diffusers' pipeline."""
+        with self._preparing:
+            self.pipe.vae.use_tiling = tile_vae
+            before = self.loras.state
+            try:
+                self.loras.apply(inputs.loras)
+            finally:
+                if self.loras.state != before:
+                    self._finish_all()
+                    self.networks.read_cells()
+                    for modulation in self.networks.modulations:
+                        modulation.forget()
+            return self._pipes.drawing(inputs)
+
+    def _finish_all(self) -> None:
+        for device in self._devices.values():
+            devices.finish(device)
+
+    def _start_steps(self, timesteps: torch.Tensor) -> None:
+        for modulation in self.networks.modulations:
+            modulation.expect(timesteps)
+
+    def _fitted_palette(self) -> Palette:
+        if self._palette is None:
+            self._palette = Palette(self.pipe, self._stack, self.home)
+        return self._palette
