@@ -1,4 +1,4 @@
-"""What release 683bc64 gave. It wrote the files beside this one, which must stay as they are."""
+"""What release 683bc64 gave. It wrote the PNGs and flags.json, which must stay as they are."""
 
 import argparse
 import json

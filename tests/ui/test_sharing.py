@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hmac
 import json
 import os
 import re
@@ -27,7 +26,7 @@ pytestmark = pytest.mark.xdist_group("sharing")  # so that they share one server
 SHAPES, SCENE, MASK = (
     handle_file(ASSETS / f"examples/{n}.png") for n in ("shapes", "scene", "scene-mask")
 )
-RELEASED = ROOT / "tests/released/api.json"  # the arguments of release 683bc64
+RELEASED = ROOT / "tests/released/api.json"  # the arguments of release 7800b06
 OWNER = {access.OWNER_HEADER: "the-key"}
 # The app with a task from outside, and a recorder in place of Gradio's ways to fetch a URL.
 RECORDING = """
@@ -104,19 +103,11 @@ def arguments(client):
 
 def test_released_arguments_keep_their_names_places_and_defaults(visitors):
     released, now = json.loads(RELEASED.read_text()), arguments(visitors()[0])
-    released["/flux_controlnet"] |= dict.fromkeys(["image", "init_image", "strength", "base"])
-    released["/sdxl_inpaint"] |= {"base": None, "emphasis": True}
-    for name in ("/flux_controlnet", "/sdxl_inpaint"):
-        released[name] |= dict.fromkeys(["text_encoder", "text_encoder_2"]) | {"wait": True}
-    released["/sdxl_inpaint"] |= {"remove": False, "match_colours": False}
-    for name in ("/flux_controlnet", "/sdxl_inpaint"):
-        released[name] |= {"variant": None}
-    released["/plan"] |= {"assume_link": None}
-    assert set(now) == {*released, "/edit", "/restyle", "/jobs", "/job", "/cancel_job"}
+    released["/sdxl_inpaint"]["emphasis"] = True  # the changelog gives the upgrade step
+    assert set(now) == {*released, "/restyle"}
     for name, expected in released.items():
-        assert list(now[name].items()) == list(expected.items())
-    assert list(now["/edit"])[:4] == ["image", "second_image", "third_image", "prompt"]
-    assert list(now["/edit"])[-2:] == ["wait", "variant"]
+        assert list(now[name].items())[: len(expected)] == list(expected.items())
+        assert "required" not in list(now[name].values())[len(expected) :]
     assert list(now["/restyle"].items())[:2] == [("image", "required"), ("amount", 0.5)]
 
 
@@ -328,9 +319,6 @@ def test_an_owners_cookie_holds_for_one_browser_and_one_key():
     assert rules.caller(owners) == owner
     assert rules.caller(f"{others}.{owners.rpartition('.')[2]}") == other
     assert replace(rules, owner_key="new").caller(owners) == access.Caller("a" * 32)
-    released = "owner." + hmac.new(b"secret", b"owner:the-key", "sha256").hexdigest()
-    assert rules.caller(released).is_owner
-    assert not replace(rules, owner_key="new").caller(released).is_owner
 
 
 @pytest.mark.parametrize("route", ["gradio_api/queue/join", "gradio_api/upload", "studio/any"])

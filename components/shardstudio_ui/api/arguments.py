@@ -1,6 +1,6 @@
 """An endpoint's arguments, made from the fields of a request, and the way back to those fields."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,6 @@ from shardstudio.requests.tasks import Request
 
 _ORDINALS = ("", "second_", "third_", "fourth_", "fifth_", "sixth_", "seventh_", "eighth_")
 _COMPONENTS = {str: gr.Textbox, int: gr.Number, float: gr.Number, bool: gr.Checkbox, Path: gr.File}
-_ADDED_LATER = ("variant",)  # after all others, which callers may give by position
 _EMPTY: dict[Any, tuple[Any, ...]] = {gr.Textbox: ("",), gr.JSON: ([], {})}
 
 
@@ -42,7 +41,7 @@ class Argument:
 
 
 def arguments_of(
-    holder: type[Options], first: tuple[str, ...] = (), more: type[Options] | None = None
+    holder: type[Options], first: Sequence[str] = (), more: type[Options] | None = None
 ) -> list[Argument]:
     """Those named in ``first``, the holder's own, those that every task has, and ``more``."""
     options = list(holder.options().values())
@@ -51,8 +50,6 @@ def arguments_of(
     options += more.options().values() if more else ()
 
     def place(argument: Argument) -> tuple[int, bool]:
-        if argument.name in _ADDED_LATER:
-            return len(first) + 1 + _ADDED_LATER.index(argument.name), True
         index = first.index(argument.name) if argument.name in first else len(first)
         return index, not argument.required
 

@@ -24,19 +24,16 @@ from shardstudio_ui.api.arguments import Argument, arguments_of, fields_of
 from shardstudio_ui.server.preprocessing import intercept
 from shardstudio_ui.studio import Studio, explained, is_owner, visitor_of
 
-# Callers may give arguments by position, so these keep their places. Newer ones follow them.
-_SHARED_ORDER = ("model", "vae", "loras", "size", "steps", "guidance", "seed", "count")
-_RELEASED_ORDER = {
-    "flux_controlnet": (
-        *("image", "prompt", "preprocess", "controlnet", "control_scale", "control_start"),
-        *("control_end", "control_mode", "canny_low", "canny_high", "second_image"),
-        *("second_control", "fit", *_SHARED_ORDER),
-    ),
-    "sdxl_inpaint": (
-        *("image", "mask", "prompt", "negative_prompt", "strength", "sampler", "invert", "grow"),
-        *("feather", "whole", "context", "outpaint", *_SHARED_ORDER, "base"),
-        *("emphasis", "text_encoder", "text_encoder_2", "wait"),
-    ),
+# Callers may give arguments by position, so these keep their places. Any others follow them.
+_POSITIONS = {
+    "flux_controlnet": """image prompt preprocess controlnet control_scale control_start control_end
+        control_mode canny_low canny_high second_image second_control fit model vae loras size steps
+        guidance seed count init_image strength base text_encoder text_encoder_2 wait variant""",
+    "sdxl_inpaint": """image mask prompt negative_prompt strength sampler invert grow feather whole
+        context outpaint model vae loras size steps guidance seed count base emphasis text_encoder
+        text_encoder_2 wait remove match_colours variant""",
+    "edit": """image second_image third_image prompt model base vae loras size steps guidance seed
+        count text_encoder text_encoder_2 wait variant""",
 }
 _Word = Annotated[Text, pydantic.AfterValidator(str.lower)]
 
@@ -80,7 +77,7 @@ def add_endpoints(studio: Studio, blocks: Any) -> None:
         trigger(handler, inputs, outputs, api_name=name, api_description=summary, preprocess=False)
 
     for task in pipelines.tasks().values():
-        arguments = arguments_of(task, _RELEASED_ORDER.get(task.endpoint, ()), _Waiting)
+        arguments = arguments_of(task, _POSITIONS.get(task.endpoint, "").split(), _Waiting)
         handler = _generation(studio, task, arguments)
         add(task.endpoint, task.summary, handler, arguments, [pictures, info])
 
@@ -129,7 +126,7 @@ def _screened(arguments: list[Argument], values: list[Any]) -> list[Any]:
     with explained():
         for argument, value in zip(arguments, values, strict=False):
             argument.check_upload(value)
-    # A list that was written for an earlier release lacks the newer arguments.
+    # A caller that gives a plain list knows nothing of the arguments that were added since.
     return [*values, *(argument.default for argument in arguments[len(values) :])]
 
 

@@ -51,9 +51,6 @@ class Access:
     def caller(self, cookie: str | None) -> Caller:
         """A cookie holds a browser's name, its signature, and for the owner a second one."""
         name, signature, owners, *_ = *(cookie or "").split("."), "", ""
-        if name == OWNER:  # an earlier release's cookie, which names no browser
-            is_owner = self._is_signed(f"{OWNER}:{self.owner_key}", signature)
-            return Caller(_new_name(), is_owner or not self.shared, has_cookie=False)
         if not (re.fullmatch("[0-9a-f]{32}", name) and self._is_signed(name, signature)):
             return Caller(_new_name(), not self.shared, has_cookie=False)
         return Caller(name, self._is_signed(self._as_owner(name), owners) or not self.shared)
