@@ -15,9 +15,9 @@ from shardstudio.events import Saved
 from shardstudio.imaging.metadata.png_record import read_record
 from shardstudio.pipelines.records import grid_records, request_records
 from shardstudio.requests.batches import Sweep
+from shardstudio.requests.rendering import Rendering
 from shardstudio.requests.tasks import FluxRequest, Lora
 from shardstudio.settings import Settings
-from shardstudio.settings.rendering import Rendering
 from tests import jobs
 from tests.checkpoints import hollow
 from tests.imaging.metadata.test_comfy import JUNK

@@ -33,18 +33,18 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _settings_flags(parser: argparse.ArgumentParser, serving: bool) -> None:
-    from shardstudio.settings import OPTIONS
+    from shardstudio.settings import OPTIONS, forms
 
     group = parser.add_argument_group(
         "settings (also SHARD_NAME in the environment, or name in the config file)"
     )
     for option in OPTIONS.values():
-        if option.serve_only and not serving:
+        if forms.SERVE_ONLY in option.field.metadata and not serving:
             continue
-        kind: dict[str, Any] = {"metavar": option.form.metavar}
-        if option.form.metavar is None:
+        kind: dict[str, Any] = {"metavar": option.metavar or "|".join(option.choices)}
+        if option.value_type is bool:
             kind = {"action": "store_const", "const": "1"}
-        if option.form.repeats:
+        if forms.REPEATS in option.field.metadata:
             # A command's parser would replace the list of the parser before it.
             kind |= {"action": "append", "dest": f"{option.name} {parser.prog}"}
         # Suppressed, so that a flag may stand before the command as well as after it.

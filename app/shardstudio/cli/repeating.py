@@ -23,9 +23,9 @@ from shardstudio.pipelines.records.restoring import restore
 from shardstudio.requests.batches.slots import fields_with, role_of, slots_in
 from shardstudio.requests.batches.sweeps import as_typed, sweepable
 from shardstudio.requests.options import Options
+from shardstudio.requests.rendering import Rendering
 from shardstudio.requests.tasks import NO_CONTROLNET, Request, Values, is_no_controlnet
 from shardstudio.settings import Settings
-from shardstudio.settings.rendering import Rendering
 from shardstudio.store.history import OWNER
 from shardstudio.store.inputs import Inputs, digest_of
 from shardstudio.store.store import FOLDER

@@ -124,8 +124,7 @@ def _add_flag(
 ) -> None:
     """Its value stays None unless it is given, so that the field alone holds the default."""
     if option.value_type is bool:
-        text = option.description + (" (default: on)" if option.default else "")
-        parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=option.help)
         return
     if option.is_picture and takes_many:
         action = _AppendPictures if repeats else _Pictures
@@ -133,14 +132,13 @@ def _add_flag(
         parser.add_argument(flag, action=action, nargs="+", type=Path, metavar="FILE", help=text)
         return
     value_type = str if option.shown.as_text else option.value_type
-    has_default = option.default and isinstance(option.default, str | int | float)
     parser.add_argument(
         flag,
         action="append" if repeats else "store",
         type=str.lower if option.choices else value_type,
         choices=option.choices or None,
         metavar=option.metavar,
-        help=option.description + (f" (default: {option.default})" if has_default else ""),
+        help=option.help,
     )
 
 

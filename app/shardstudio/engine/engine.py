@@ -36,9 +36,9 @@ from shardstudio.pipelines.records import request_records
 from shardstudio.planning import Host, Planner
 from shardstudio.protocol import Update
 from shardstudio.requests.batches import Batch
+from shardstudio.requests.rendering import Rendering
 from shardstudio.requests.tasks import Request, Values
 from shardstudio.settings import Hardware, Settings
-from shardstudio.settings.rendering import Rendering
 from shardstudio.store import OWNER, Store
 from shardstudio.store.erasing import Kept
 from shardstudio.store.jobs import KEPT_DAYS, JobRow

@@ -1,4 +1,7 @@
-"""An option is one pydantic field. Its flag, help, bounds and complaint are all read from it."""
+"""An option, of a request or of the settings, is one pydantic field.
+
+Its flag, help, bounds and complaint are all read from that field.
+"""
 
 import functools
 import reprlib
@@ -53,6 +56,7 @@ class Shown:
     expected: str | None = None  # for a complaint
     parts: tuple[str, ...] = ()  # the names of a tuple's items
     as_text: bool = False  # a flag gives text, which the field parses
+    read: Callable[[Any], Any] | None = None  # of a setting: from text, or a value of TOML's
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ class Option:
 
     @functools.cached_property
     def _facts(self) -> list[Any]:
-        return [*self.field.metadata, *_walk(self.field.annotation)]
+        return [*_walk(self.field), *_walk(self.field.annotation)]
 
     def _first(self, test: Callable[[Any], bool], default: Any = None) -> Any:
         return next(filter(test, self._facts), default)
@@ -94,6 +98,14 @@ class Option:
     @property
     def description(self) -> str:
         return self.field.description or ""
+
+    @property
+    def help(self) -> str:
+        """With the default, unless that is empty or the description words it better."""
+        is_plain = self.default and isinstance(self.default, str | int | float | Path)
+        if not is_plain or "(default:" in self.description:
+            return self.description
+        return f"{self.description} (default: {'on' if self.default is True else self.default})"
 
     @property
     def default(self) -> Any:
@@ -155,6 +167,8 @@ def _walk(annotation: Any) -> Iterator[Any]:
     """An annotation, and every type and constraint inside it."""
     yield annotation
     inner = annotation.metadata if isinstance(annotation, FieldInfo) else get_args(annotation)
+    if isinstance(annotation, pydantic.ValidateAs):
+        inner = [annotation.from_type]
     for item in inner:
         yield from _walk(item)
 

@@ -2,17 +2,14 @@
 
 from shardstudio.settings.fields import (
     COMPONENTS,
-    DTYPES,
     OPTIONS,
-    PREFERENCES,
-    STRATEGIES,
-    VIRTUAL_GPU_BYTES,
     Hardware,
     Limits,
     Settings,
     StrategyName,
     is_loopback,
 )
+from shardstudio.settings.forms import VIRTUAL_GPU_BYTES
 from shardstudio.settings.labels import COMPONENT_LABELS, LABELS, setting_text
 from shardstudio.settings.paths import ASSETS, cache_dir, default_config_file, log_file
 from shardstudio.settings.sources import load, naming_the_file
@@ -22,11 +19,8 @@ __all__ = [
     "ASSETS",
     "COMPONENTS",
     "COMPONENT_LABELS",
-    "DTYPES",
     "LABELS",
     "OPTIONS",
-    "PREFERENCES",
-    "STRATEGIES",
     "VIRTUAL_GPU_BYTES",
     "Hardware",
     "Limits",

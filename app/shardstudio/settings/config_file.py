@@ -12,12 +12,11 @@ from tomlkit.exceptions import ParseError, TOMLKitError
 from shardstudio import drafts
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.settings.fields import OPTIONS, Hardware
-from shardstudio.settings.option import options_of
 
 VERSION = 1
 # Apart, since a cap that suits a virtual GPU would leave nothing of a real one.
 REAL_TABLE, VIRTUAL_TABLE = "hardware_tab", "hardware_tab_virtual"
-TAB_SETTINGS = tuple(name for name in options_of(Hardware) if name != "reserve")
+TAB_SETTINGS = tuple(name for name in Hardware.settings() if name != "reserve")
 _KEYS = ("version", REAL_TABLE, VIRTUAL_TABLE, *(name for name in OPTIONS if name != "config"))
 _MAX_CHARACTERS = 2**20
 

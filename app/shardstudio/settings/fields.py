@@ -1,49 +1,29 @@
 """Each setting, declared once. Making one of these objects reads no variable and no file."""
 
 import ipaddress
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import field
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidateAs
 from pydantic.dataclasses import dataclass
 
 from shardstudio.errors import BadInput
+from shardstudio.requests.options import Option, Options, Shown
 from shardstudio.settings import forms
+from shardstudio.settings.forms import REPEATS, SERVE_ONLY
 from shardstudio.settings.labels import setting_text
-from shardstudio.settings.option import SERVE_ONLY, options_of
 from shardstudio.units import GIB, MAX_BYTES, MIB
 
 StrategyName = Literal["stages", "replicas", "guidance", "tensor", "sequence"]
-
-STRATEGIES = ("auto", *get_args(StrategyName))
-DTYPES = ("auto", "bfloat16", "float16", "float32")
-PREFERENCES = ("latency", "throughput")
 COMPONENTS = ("transformer", "unet", "controlnet", "text_encoder", "text_encoder_2", "vae")
-VIRTUAL_GPU_BYTES = 256 * MIB
 
 
 def _some_gpus(gpus: tuple[int, ...] | None) -> tuple[int, ...] | None:
     if gpus == ():
         raise BadInput(f"No GPU is chosen in {setting_text('gpus')}. Choose at least one.")
     return gpus
-
-
-def _among(choices: tuple[str, ...]) -> AfterValidator:
-    def check(name: str) -> str:
-        if name not in choices:
-            raise ValueError  # the form has the words
-        return name
-
-    return AfterValidator(check)
 
 
 def _known_component(name: str) -> str:
@@ -53,30 +33,31 @@ def _known_component(name: str) -> str:
 
 
 _Bytes = Annotated[int, Field(ge=0, le=MAX_BYTES)]
-_Switch = Annotated[bool, forms.SWITCH]
-_Limit = Annotated[int, forms.whole("N"), Field(ge=1, le=10**9)]
-_QueueLimit = Annotated[int, forms.whole("N"), Field(ge=1, le=10**4), SERVE_ONLY]
+_Limit = Annotated[int, Field(ge=1, le=10**9)]
+_QueueLimit = Annotated[int, Field(ge=1, le=10**4), SERVE_ONLY]
+_SizeLimit = Annotated[_Bytes, forms.SIZE, SERVE_ONLY]
+_Model = Annotated[str, Shown(metavar="X")]
+_Strategy = Annotated[str, ValidateAs(Literal["auto", StrategyName], str)]
+_Aim = Annotated[str, ValidateAs(Literal["latency", "throughput"], str)]
+_Dtype = Annotated[str, ValidateAs(Literal["auto", "bfloat16", "float16", "float32"], str)]
 _CONFIG = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
 
-class _Checked:
-    """A bad value raises BadInput, whose text is written for the user."""
-
-    @model_validator(mode="wrap")
+class _Group(Options):
     @classmethod
-    def _explain(cls, values: Any, validate: Callable[[Any], Any]) -> Any:
-        try:
-            return validate(values)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            option = options_of(cls).get(str(problem["loc"][0])) if problem["loc"] else None
-            if option is None:
-                raise
-            raise BadInput(option.complaint(problem["input"])) from None
+    def settings(cls) -> dict[str, Option]:
+        """Its other fields are groups, or are found out."""
+        return {name: option for name, option in cls.options().items() if option.description}
+
+    @classmethod
+    def _complaint(cls, error: Any) -> str:
+        if error["loc"] and (option := cls.settings().get(error["loc"][0])):
+            return forms.complaint(option, error["input"])
+        return super()._complaint(error)
 
 
 @dataclass(frozen=True, config=_CONFIG)
-class Hardware(_Checked):
+class Hardware(_Group):
     """How to use the GPUs. The Hardware tab changes these while the app runs."""
 
     gpus: Annotated[
@@ -85,21 +66,11 @@ class Hardware(_Checked):
         AfterValidator(_some_gpus),
         Field(description="the GPUs to use, in CUDA's numbering (default: all)"),
     ] = None
-    strategy: Annotated[
-        str,
-        forms.one_of(STRATEGIES),
-        _among(STRATEGIES),
-        Field(description="how the GPUs share the work"),
-    ] = "auto"
+    strategy: Annotated[_Strategy, Field(description="how the GPUs share the work")] = "auto"
     prefer: Annotated[
-        str,
-        forms.one_of(PREFERENCES),
-        _among(PREFERENCES),
-        Field(description="what auto aims for: one picture soonest, or most pictures"),
+        _Aim, Field(description="what auto aims for: one picture soonest, or most pictures")
     ] = "latency"
-    dtype: Annotated[
-        str, forms.one_of(DTYPES), _among(DTYPES), Field(description="the precision to compute in")
-    ] = "auto"
+    dtype: Annotated[_Dtype, Field(description="the precision to compute in")] = "auto"
     reserve: Annotated[
         _Bytes | None,
         forms.SIZE,
@@ -114,21 +85,21 @@ class Hardware(_Checked):
         Field(description="keep a component on a GPU"),
     ] = field(default_factory=dict)
     fp8: Annotated[
-        _Switch, Field(description="store the denoiser's weights in fp8; changes the picture")
+        bool, Field(description="store the denoiser's weights in fp8; changes the picture")
     ] = False
-    compile: Annotated[_Switch, Field(description="torch.compile the repeated blocks")] = False
+    compile: Annotated[bool, Field(description="torch.compile the repeated blocks")] = False
     block_cache: Annotated[
         float,
-        forms.number("THRESHOLD"),
+        Shown(metavar="THRESHOLD"),
         Field(ge=0, le=1, description="first-block caching (0 is off; try 0.1); changes pictures"),
     ] = 0.0
-    via_host: Annotated[
-        _Switch, Field(description="send GPU-to-GPU copies through host memory")
-    ] = False
+    via_host: Annotated[bool, Field(description="send GPU-to-GPU copies through host memory")] = (
+        False
+    )
 
 
 @dataclass(frozen=True, config=_CONFIG)
-class Limits(_Checked):
+class Limits(_Group):
     max_pixels: Annotated[_Limit, Field(description="most pixels that a model works on")] = 2048**2
     max_steps: Annotated[_Limit, Field(description="most steps for a picture")] = 150
     max_count: Annotated[_Limit, Field(description="most pictures in a visitor's job")] = 64
@@ -136,25 +107,17 @@ class Limits(_Checked):
         _Limit, Field(description="most pictures in a job of the owner's")
     ] = 2000
     max_prompt: Annotated[_Limit, Field(description="most characters in a prompt")] = 4000
-    max_upload: Annotated[
-        _Bytes, forms.SIZE, SERVE_ONLY, Field(description="largest upload (default: 100MiB)")
-    ] = 100 * MIB
+    max_upload: Annotated[_SizeLimit, Field(description="largest upload (default: 100MiB)")] = (
+        100 * MIB
+    )
     max_visitor_uploads: Annotated[
-        _Bytes,
-        forms.SIZE,
-        SERVE_ONLY,
-        Field(description="most that one visitor's uploads may take (default: 1GiB)"),
+        _SizeLimit, Field(description="most that one visitor's uploads may take (default: 1GiB)")
     ] = GIB
     max_visitor_results: Annotated[
-        _Bytes,
-        forms.SIZE,
-        SERVE_ONLY,
-        Field(description="most that one visitor's pictures may take (default: 2GiB)"),
+        _SizeLimit, Field(description="most that one visitor's pictures may take (default: 2GiB)")
     ] = 2 * GIB
     max_shared_results: Annotated[
-        _Bytes,
-        forms.SIZE,
-        SERVE_ONLY,
+        _SizeLimit,
         Field(description="most that all visitors' pictures may take together (default: 10GiB)"),
     ] = 10 * GIB
     max_queue: Annotated[_QueueLimit, Field(description="most jobs waiting in all")] = 100
@@ -164,63 +127,63 @@ class Limits(_Checked):
 
 
 @dataclass(frozen=True, config=_CONFIG)
-class Settings(_Checked):
+class Settings(_Group):
     hardware: Hardware = field(default_factory=Hardware)
     limits: Limits = field(default_factory=Limits)
     config: Annotated[
         Path | None,
-        forms.path("FILE"),
         Field(description="a TOML file of settings (default: config.toml in your config folder)"),
     ] = None
     virtual_gpus: Annotated[
         tuple[int, ...],  # capacities in bytes
-        forms.cards(VIRTUAL_GPU_BYTES),
+        forms.CARDS,
         Field(description="run on the CPU, as so many virtual GPUs"),
     ] = ()
-    demo: Annotated[_Switch, Field(description="use the small demo models")] = False
+    demo: Annotated[bool, Field(description="use the small demo models")] = False
     models_dir: Annotated[
         tuple[Path, ...],
-        BeforeValidator(forms.FOLDERS.read),
+        BeforeValidator(forms.folders),
         forms.FOLDERS,
+        REPEATS,
         Field(description="a folder of your checkpoints and LoRAs; give it again for another"),
     ] = ()
-    depth_model: Annotated[
-        str, forms.text("X"), Field(description="the model that makes depth maps")
-    ] = "depth-anything-small"
+    depth_model: Annotated[_Model, Field(description="the model that makes depth maps")] = (
+        "depth-anything-small"
+    )
     select_model: Annotated[
-        str, forms.text("X"), Field(description="the model that selects an object by a click")
+        _Model, Field(description="the model that selects an object by a click")
     ] = "sam-base"
-    no_metadata: Annotated[_Switch, Field(description="write PNGs without their settings")] = False
+    no_metadata: Annotated[bool, Field(description="write PNGs without their settings")] = False
     hang_seconds: Annotated[
         float,
-        forms.number("S"),
+        Shown(metavar="S"),
         Field(ge=1, le=10**6, description="end a worker that makes no progress for so long"),
     ] = 600.0
     data_dir: Annotated[
         Path,
-        forms.path("DIR"),
+        Shown(metavar="DIR"),
         SERVE_ONLY,
         Field(description="the folder of History and the queue"),
     ] = Path("outputs")
     host: Annotated[
-        str, forms.text("HOST"), SERVE_ONLY, Field(description="the address to listen on")
+        str, Shown(metavar="HOST"), SERVE_ONLY, Field(description="the address to listen on")
     ] = "127.0.0.1"
     port: Annotated[
         int,
-        forms.whole("PORT"),
+        Shown(metavar="PORT"),
         SERVE_ONLY,
         Field(ge=1, le=65535, description="the port to listen on"),
     ] = 7860
-    share: Annotated[_Switch, SERVE_ONLY, Field(description="open a Gradio share link")] = False
+    share: Annotated[bool, SERVE_ONLY, Field(description="open a Gradio share link")] = False
     auth: Annotated[
         tuple[str, str] | None, forms.LOGIN, SERVE_ONLY, Field(description="require this login")
     ] = field(default=None, repr=False)
-    public: Annotated[_Switch, SERVE_ONLY, Field(description="let visitors in without a login")] = (
+    public: Annotated[bool, SERVE_ONLY, Field(description="let visitors in without a login")] = (
         False
     )
     owner_key: Annotated[
         str | None,
-        forms.text("SECRET"),
+        Shown(metavar="SECRET"),
         SERVE_ONLY,
         Field(description="a key that makes its holder the owner"),
     ] = field(default=None, repr=False)
@@ -256,7 +219,7 @@ class Settings(_Checked):
         return self.limits.max_owner_count, "--max-owner-count"
 
 
-OPTIONS = options_of(Hardware) | options_of(Settings) | options_of(Limits)
+OPTIONS = Hardware.settings() | Settings.settings() | Limits.settings()
 
 
 def is_loopback(host: str) -> bool:

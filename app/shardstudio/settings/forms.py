@@ -5,32 +5,50 @@ A reader passes on what it does not recognise, and the field's type then refuses
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from shardstudio.errors import BadInput
-from shardstudio.units import parse_bytes, parse_cards
+from shardstudio.requests.options import Option, Shown
+from shardstudio.units import MIB, parse_bytes, parse_cards
 
 Reader = Callable[[Any], Any]
+# These two mark a field: the other commands lack its flag, and its flag may be given again.
+SERVE_ONLY, REPEATS = "serve only", "repeats"
+VIRTUAL_GPU_BYTES = 256 * MIB
 _SWITCH_WORDS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_EXPECTED = {bool: "true or false (or 1 or 0)", str: "text, in quotes", Path: "a path, in quotes"}
 
 
-@dataclass(frozen=True)
-class Form:
-    metavar: str | None  # None for a switch
-    expected: str  # finishes the sentence "Use ..."
-    read: Reader = lambda value: value
-    choices: tuple[str, ...] = ()
-    repeats: bool = False  # its flag may be given again
+def read(option: Option, written: Any) -> Any:
+    """The checked value. Raises BadInput."""
+    reader = option.shown.read or (_word if option.choices else _READERS[option.value_type])
+    declared: Any = option.field.rebuild_annotation()
+    try:
+        # Strict, so that `port = true` is not port 1. The reader has read all text by then.
+        return TypeAdapter(declared).validate_python(reader(written), strict=True)
+    except (ValueError, TypeError):
+        raise BadInput(complaint(option, written)) from None
+
+
+def complaint(option: Option, value: Any) -> str:
+    """Secrets are not repeated. Nor are tables, as a misplaced line may have joined one."""
+    by_type = ", ".join(option.choices) or _EXPECTED.get(option.value_type, option.expected)
+    remedy = f"Use {option.shown.expected or by_type}."
+    if not option.field.repr or not isinstance(value, str | int | float):
+        return f"{option.name} is not valid. {remedy}"
+    shown = str(value).lower() if isinstance(value, bool) else repr(value)
+    return f"{option.name} {shown} is {'unknown' if option.choices else 'not valid'}. {remedy}"
 
 
 def _from_text(parse: Callable[[str], Any]) -> Reader:
     return lambda value: parse(value) if isinstance(value, str) else value
 
 
-def _word(text: str) -> str:
-    return text.strip().lower()
+_word = _from_text(lambda text: text.strip().lower())
+_whole = _from_text(int)
 
 
 def _items(value: Any) -> Any:
@@ -48,11 +66,8 @@ def _size(value: Any) -> Any:
     return parse_bytes(str(value)) if isinstance(value, str | int | float) else value
 
 
-_whole = _from_text(int)
-
-
 def _gpus(value: Any) -> Any:
-    if _from_text(_word)(value) == "all":
+    if _word(value) == "all":
         return None
     indices = _items(value) if isinstance(value, str | list) else [value]
     return tuple(dict.fromkeys(_whole(index) for index in indices))
@@ -73,43 +88,21 @@ def _path(text: str) -> Path:
         raise BadInput(f"the home folder '{home}' was not found. Write the whole path.") from None
 
 
-def _folders(value: Any) -> Any:
+def folders(value: Any) -> Any:
     """A variable separates them as PATH does, unless a folder's own name has that character."""
     if isinstance(value, str):
         is_one = os.path.isdir(os.path.expanduser(value))  # noqa: PTH111, PTH112
         value = [value] if is_one else list(filter(None, value.split(os.pathsep)))
-    folders = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    return tuple(dict.fromkeys(map(_from_text(_path), folders)))
+    if not isinstance(value, list | tuple):
+        value = [] if value is None else [value]
+    return tuple(dict.fromkeys(map(_from_text(_path), value)))
 
 
-def text(metavar: str) -> Form:
-    return Form(metavar, "text, in quotes")
-
-
-def path(metavar: str) -> Form:
-    return Form(metavar, "a path, in quotes", _from_text(_path))
-
-
-def whole(metavar: str) -> Form:
-    return Form(metavar, "a whole number", _whole)
-
-
-def number(metavar: str) -> Form:
-    return Form(metavar, "a number", _from_text(float))
-
-
-def one_of(choices: tuple[str, ...]) -> Form:
-    return Form("|".join(choices), ", ".join(choices), _from_text(_word), choices)
-
-
-def cards(default_bytes: int) -> Form:
-    def read(value: Any) -> Any:
-        items = value if isinstance(value, list) else [value]
-        if not all(isinstance(item, str | int) for item in items):
-            raise ValueError
-        return parse_cards(",".join(map(str, items)), default_bytes)
-
-    return Form("N[xSIZE]", "a count of GPUs, or cards such as 2x512MiB", read)
+def _cards(value: Any) -> Any:
+    items = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str | int) for item in items):
+        raise ValueError
+    return parse_cards(",".join(map(str, items)), VIRTUAL_GPU_BYTES)
 
 
 def _pairs(read_key: Reader, read_value: Reader) -> Reader:
@@ -123,13 +116,24 @@ def _pairs(read_key: Reader, read_value: Reader) -> Reader:
     return read
 
 
-SWITCH = Form(None, "true or false (or 1 or 0)", _switch)
-SIZE = Form("SIZE", "an amount of memory, such as 24GiB", _size)
-GPUS = Form("0,2", "GPU numbers such as 0,2, or all", _gpus)
-CAPS = Form("GPU=SIZE,...", "GPU numbers with sizes, such as 0=20GiB", _pairs(int, _size))
-PINS = Form(
+def _form(metavar: str, expected: str, reader: Reader) -> Shown:
+    return Shown(metavar=metavar, expected=expected, read=reader)
+
+
+_READERS: dict[type, Reader] = {
+    bool: _switch,
+    int: _whole,
+    float: _from_text(float),
+    str: _from_text(str),
+    Path: _from_text(_path),
+}
+SIZE = _form("SIZE", "an amount of memory, such as 24GiB", _size)
+GPUS = _form("0,2", "GPU numbers such as 0,2, or all", _gpus)
+CARDS = _form("N[xSIZE]", "a count of GPUs, or cards such as 2x512MiB", _cards)
+CAPS = _form("GPU=SIZE,...", "GPU numbers with sizes, such as 0=20GiB", _pairs(int, _size))
+PINS = _form(
     "COMPONENT=GPU,...", "components with GPU numbers, such as vae=1", _pairs(_word, _whole)
 )
-LOGIN = Form("USER:PASSWORD", "the form USER:PASSWORD", _from_text(_login))
-FOLDERS = Form("DIR", "a path, in quotes, or a list of them", _folders, repeats=True)
-NAMES = Form("X,...", "a list of names", _items)
+LOGIN = _form("USER:PASSWORD", "the form USER:PASSWORD", _from_text(_login))
+FOLDERS = _form("DIR", "a path, in quotes, or a list of them", folders)
+NAMES = _form("X,...", "a list of names", _items)

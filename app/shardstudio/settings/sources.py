@@ -5,95 +5,50 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import AfterValidator, TypeAdapter, ValidationError, create_model
-from pydantic_settings import (
-    BaseSettings,
-    EnvSettingsSource,
-    InitSettingsSource,
-    PydanticBaseSettingsSource,
-    SettingsConfigDict,
-)
+from typing import Any
 
 from shardstudio.errors import BadInput
-from shardstudio.settings import config_file
+from shardstudio.settings import config_file, forms
 from shardstudio.settings.fields import OPTIONS, Hardware, Limits, Settings
-from shardstudio.settings.option import Option, options_of
 from shardstudio.settings.paths import default_config_file
 
 
-def _as_written(option: Option) -> Any:
-    """A type that reads the option's form, and then checks its field's own type and bounds."""
-
-    def checked(value: Any) -> Any:
-        declared: Any = Annotated[(option.field.annotation, *option.field.metadata)]
-        try:
-            # Strict, so that `port = true` is not port 1. The form has read all text by then.
-            return TypeAdapter(declared).validate_python(option.form.read(value), strict=True)
-        except BadInput as error:
-            raise ValueError(str(error)) from None
-        except (ValueError, TypeError):
-            raise ValueError(option.complaint(value)) from None
-
-    # Any, so that a variable arrives as text: read as JSON, a key of `null` would be no key.
-    return Annotated[Any, AfterValidator(checked)]
+def variable_of(name: str) -> str:
+    return f"SHARD_{name.upper()}"
 
 
-def _merged(
-    flags: Mapping[str, Any], environment: Mapping[str, str], file: Mapping[str, Any], where: str
-) -> dict[str, Any]:
-    """The checked value of each setting that any source gives. ``where`` names the file."""
-    variables = {o.variable: environment[o.variable] for o in _in_environment(environment)}
-
-    class Sources(BaseSettings):
-        model_config = SettingsConfigDict(env_prefix="SHARD_", validate_default=False)
-
-        @classmethod
-        def settings_customise_sources(
-            cls, settings_cls: type[BaseSettings], *_: Any, **__: Any
-        ) -> tuple[PydanticBaseSettingsSource, ...]:
-            from_variables = EnvSettingsSource(settings_cls)
-            from_variables.env_vars = {name.lower(): text for name, text in variables.items()}
-            from_flags = InitSettingsSource(settings_cls, dict(flags))
-            return from_flags, from_variables, InitSettingsSource(settings_cls, dict(file))
-
-    fields: dict[str, Any] = {name: (_as_written(option), None) for name, option in OPTIONS.items()}
+def _read(name: str, written: Any, source: str) -> Any:
     try:
-        merged = create_model("Written", __base__=Sources, **fields)()
-    except ValidationError as error:
-        problem = error.errors()[0]
-        option = OPTIONS[str(problem["loc"][0])]
-        if option.name in flags:
-            source = option.flag
-        elif option.variable in variables:
-            source = option.variable
-        else:
-            source = f"{where}, key {option.name}"
-        raise BadInput(f"{source}: {problem['ctx']['error']}") from None
-    return {name: getattr(merged, name) for name in merged.model_fields_set}
+        return forms.read(OPTIONS[name], written)
+    except BadInput as error:
+        raise BadInput(f"{source}: {error}") from None
 
 
-def _in_environment(environment: Mapping[str, str]) -> list[Option]:
-    """An empty variable counts as unset."""
-    return [option for option in OPTIONS.values() if environment.get(option.variable)]
+def _read_table(table: Mapping[str, Any], where: str) -> dict[str, Any]:
+    return {name: _read(name, written, f"{where}, key {name}") for name, written in table.items()}
 
 
 def load(flags: Mapping[str, Any], environment: Mapping[str, str] = os.environ) -> Settings:
     """Flags and variables are given as the text that the user typed."""
-    flags = {name: flags[name] for name in OPTIONS if flags.get(name) is not None}
-    typed = _merged(flags, environment, {}, "")
+    typed = {}
+    for name, option in OPTIONS.items():
+        if flags.get(name) is not None:
+            typed[name] = _read(name, flags[name], option.flag)
+        elif text := environment.get(variable_of(name)):  # an empty one counts as unset
+            typed[name] = _read(name, text, variable_of(name))
     path = typed.get("config") or default_config_file()
     # A config folder that is absent or closed to us, as in many containers, has no file.
     has_file = "config" in typed or os.path.isfile(path)  # noqa: PTH113
     file = config_file.read(path).unwrap() if has_file else {}
     file.pop("version", None)
     tab_choices = {
-        name: _merged({}, {}, file.pop(name), f"{path} [{name}]")
+        name: _read_table(file.pop(name), f"{path} [{name}]")
         for name in (config_file.REAL_TABLE, config_file.VIRTUAL_TABLE)
         if name in file
     }
-    values = _merged(flags, environment, file, str(path)) if file else dict(typed)
+    values = (
+        _read_table({name: file[name] for name in file if name not in typed}, str(path)) | typed
+    )
     given, from_file = frozenset(values), frozenset(values.keys() - typed.keys())
     for name in from_file:
         if isinstance(values[name], Path):  # the file must mean the same from any folder
@@ -105,7 +60,7 @@ def load(flags: Mapping[str, Any], environment: Mapping[str, str] = os.environ) 
         raise BadInput(f"{source}: {folder} is not a folder. Give the folder of your models.")
 
     def take(group: Any) -> Any:
-        return group(**{name: values.pop(name) for name in options_of(group) if name in values})
+        return group(**{name: values.pop(name) for name in group.settings() if name in values})
 
     return Settings(
         hardware=take(Hardware),

@@ -16,6 +16,7 @@ from shardstudio.settings.config_file import REAL_TABLE, TAB_SETTINGS, VIRTUAL_T
 from shardstudio.settings.fields import OPTIONS, Hardware, Settings
 from shardstudio.settings.labels import LABELS
 from shardstudio.settings.paths import default_config_file
+from shardstudio.settings.sources import variable_of
 from shardstudio.units import exact_text
 
 _NAMING_CARDS = ("pin", "cap", "gpus")
@@ -72,7 +73,7 @@ def save_hardware(settings: Settings, hardware: Hardware) -> str:
             config_file.write(path, document)
     message = "They are kept over a restart."
     if outranked := [OPTIONS[key] for key in changed if key in hidden]:
-        names = ", ".join(f"{option.flag} or {option.variable}" for option in outranked)
+        names = ", ".join(f"{option.flag} or {variable_of(option.name)}" for option in outranked)
         message += f" A start with {names} overrides them again."
     return message
 

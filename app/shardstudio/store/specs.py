@@ -9,8 +9,8 @@ from shardstudio.errors import StudioError
 from shardstudio.pipelines import request_type
 from shardstudio.requests.batches import Batch, Sweep
 from shardstudio.requests.batches.slots import fields_with, pictures_of, slots_in, with_slots
+from shardstudio.requests.rendering import Rendering
 from shardstudio.requests.tasks import Lora
-from shardstudio.settings.rendering import Rendering
 
 
 @dataclass(frozen=True)

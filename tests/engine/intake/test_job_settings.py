@@ -14,8 +14,8 @@ from shardstudio.imaging.metadata.png_record import read_record, write_png
 from shardstudio.pipelines.records import request_records
 from shardstudio.planning import named_host
 from shardstudio.requests.batches import Batch
+from shardstudio.requests.rendering import Rendering
 from shardstudio.settings import Hardware
-from shardstudio.settings.rendering import Rendering
 from shardstudio.store import OWNER, Store
 from shardstudio.store.jobs import Result
 from tests import jobs, tiny

@@ -38,7 +38,6 @@ _PRELOADED = [
     "diffusers.pipelines.flux.pipeline_flux_controlnet",
     "diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl_inpaint",
     "gguf",
-    "pydantic_settings",
     "tomlkit",
 ]
 

@@ -8,8 +8,8 @@ from shardstudio.checkpoints.hub.sources import local_path
 from shardstudio.errors import BadInput
 from shardstudio.planning import Host, precision
 from shardstudio.planning.strategies import STRATEGIES
+from shardstudio.requests.rendering import Rendering
 from shardstudio.settings import Hardware
-from shardstudio.settings.rendering import Rendering
 
 
 def completed(
@@ -38,7 +38,7 @@ def depth_model(
 
 def hardware_for(rendering: Rendering, hardware: Hardware, stack: Stack, host: Host) -> Hardware:
     """The server's cards and placement, with the job's own settings."""
-    own = rendering.laid_over(hardware)
+    own = replace(hardware, **replace(rendering, depth_model=None).given)
     # Under the name that other jobs use for it, so that one load serves them all.
     for same in (hardware, replace(hardware, dtype="auto")):
         if rendering.dtype == _dtype(stack, host, same):

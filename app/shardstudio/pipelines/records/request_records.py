@@ -13,8 +13,8 @@ from shardstudio.imaging.metadata.png_record import Record
 from shardstudio.pipelines import request_type
 from shardstudio.requests.batches.slots import pictures_of
 from shardstudio.requests.options import Options
+from shardstudio.requests.rendering import Rendering
 from shardstudio.requests.tasks import Request
-from shardstudio.settings.rendering import Rendering
 
 _OF_THE_JOB = ("prompts", "count")  # a picture has one prompt, and no count
 _UNRECORDED = {"emphasis": False}  # a picture without the key was drawn without it

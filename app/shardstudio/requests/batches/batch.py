@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from shardstudio.errors import BadInput
 from shardstudio.requests.batches.slots import pictures_of, with_slots
 from shardstudio.requests.batches.sweeps import LORA_WEIGHT, MOST_SWEEPS, Sweep, sweepable
+from shardstudio.requests.rendering import Rendering
 from shardstudio.requests.tasks import Request
-from shardstudio.settings.rendering import Rendering
 
 
 class Position(NamedTuple):

@@ -9,8 +9,8 @@ from shardstudio.engine.intake.downloads import Download, download_for
 from shardstudio.engine.intake.resolve import Resolved
 from shardstudio.errors import DoesNotFit, StudioError, without_secrets
 from shardstudio.planning import Plan
+from shardstudio.requests.rendering import Rendering
 from shardstudio.requests.tasks import Values
-from shardstudio.settings.rendering import Rendering
 from shardstudio_ui.server import live
 from shardstudio_ui.server.live import Part, Poll
 from shardstudio_ui.server.sessions import PerPage

@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 
 from shardstudio.engine.intake.job_settings import in_words
-from shardstudio.settings.rendering import Rendering
+from shardstudio.requests.rendering import Rendering
 from shardstudio_ui.studio import Form, on
 from shardstudio_ui.widgets import hidden, in_browser
 from shardstudio_ui.widgets.pictures import parsed

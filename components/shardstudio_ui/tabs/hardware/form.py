@@ -7,7 +7,7 @@ import gradio as gr
 from shardstudio.errors import BadInput
 from shardstudio.planning import Card
 from shardstudio.planning.strategies import STRATEGIES
-from shardstudio.settings import COMPONENT_LABELS, COMPONENTS, DTYPES, LABELS, Hardware
+from shardstudio.settings import COMPONENT_LABELS, COMPONENTS, LABELS, Hardware
 from shardstudio.units import GIB, MAX_BYTES, exact_text
 from shardstudio_ui.studio import Form
 
@@ -31,7 +31,7 @@ def lay_out(cards: Sequence[Card], hardware: Hardware) -> Form:
         "gpus": gr.CheckboxGroup(gpus, **named("gpus")),
         "strategy": gr.Radio(["auto", *STRATEGIES], **named("strategy")),
         "prefer": gr.Radio(wishes, **named("prefer")),
-        "dtype": gr.Dropdown(list(DTYPES), **named("dtype")),
+        "dtype": gr.Dropdown(list(Hardware.options()["dtype"].choices), **named("dtype")),
     }
     # The bounds are checked in `read`, since Gradio's own complaint does not name the field.
     with gr.Accordion(LABELS["cap"], open=False):

@@ -7,10 +7,6 @@ from typing import Annotated, Any, Self
 from pydantic import Field, StrictBool, ValidationError
 from pydantic.dataclasses import dataclass
 
-from shardstudio.settings.fields import Hardware
-
-_OF_HARDWARE = ("dtype", "fp8", "block_cache")
-
 
 @dataclass(frozen=True)
 class Rendering:
@@ -35,6 +31,3 @@ class Rendering:
     @property
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
-
-    def laid_over(self, hardware: Hardware) -> Hardware:
-        return replace(hardware, **{n: v for n, v in self.given.items() if n in _OF_HARDWARE})
