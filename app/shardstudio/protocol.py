@@ -87,6 +87,11 @@ class Select:
 
 
 @dataclass(frozen=True)
+class Pictures:
+    """Serve heavy picture work. A task is a function, and its answer a result and an error."""
+
+
+@dataclass(frozen=True)
 class Baseline:
     """Load a stock pipeline, without routing, to compare with. A task is a Draw."""
 
@@ -113,9 +118,8 @@ class Load:
         return sorted(set(self.plan.groups[self.group][self.rank].cards.values()))
 
 
-Setup = (
-    Probe | Measure | TimeCollectives | Fetch | Outline | Trace | Depth | Select | Baseline | Load
-)
+_Helper = Depth | Select | Pictures
+Setup = Probe | Measure | TimeCollectives | Fetch | Outline | Trace | _Helper | Baseline | Load
 
 
 @dataclass(frozen=True)

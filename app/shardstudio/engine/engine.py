@@ -276,7 +276,7 @@ class Engine:
                 deployment.retired = True
             self.fleet.forget_shortages()
         self.fleet.unload(loaded)
-        self.control_maps.close()
+        self.control_maps.unload()
         self.selector.unload()
 
     def close(self) -> None:

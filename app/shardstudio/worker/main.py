@@ -129,6 +129,10 @@ def _service(setup: protocol.Setup) -> Service:
         from shardstudio.worker.services.segmenting import Segmenter
 
         return Segmenter(setup)
+    if isinstance(setup, protocol.Pictures):
+        from shardstudio.worker.services.pictures import PictureWork
+
+        return PictureWork()
     if isinstance(setup, protocol.Baseline):
         from shardstudio.worker.services.baselines import StockPipeline
 

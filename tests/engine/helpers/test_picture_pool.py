@@ -30,14 +30,15 @@ def pool():
         yield opened
 
 
-def test_heavy_work_runs_in_a_helper_that_ends_when_idle(pool, monkeypatch, tmp_path):
+def test_heavy_work_runs_in_a_helper_that_ends_when_idle(pool, tmp_path):
     first = pool.run(HEAVY, os.getpid)
     assert pool.run(LIGHT_PIXELS, os.getpid) == os.getpid() != first
     with pytest.raises(BadInput, match=r"'gone\.png' cannot be opened"):
         pool.run(HEAVY, views.thumbnail, tmp_path / "gone.png")
     assert pool.run(HEAVY, os.getpid) == first
     os.kill(first, signal.SIGKILL)
-    monkeypatch.setattr(picture_pool, "_IDLE_SECONDS", 0.1)
+    for helper in pool._helpers:
+        helper.idle_seconds = 0.1
     second = pool.run(HEAVY, os.getpid)
     wait_until(lambda: not psutil.pid_exists(second))
     with pytest.raises(StudioError, match="probably for lack of host memory"):
@@ -68,7 +69,7 @@ def test_a_helper_gives_the_same_pictures(engines, monkeypatch):
     monkeypatch.setattr(picture_pool, "LIGHT_PIXELS", -1)
     made = [pictures(engine.submit(request))[0] for request in requests]
     assert list(map(difference, made, expected)) == [0, 0]
-    assert engine.pool._idle
+    assert any(helper.is_running for helper in engine.pool._helpers)
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def clicked(selector, photo, point=POINT):
 
 
 def helper_of(selector):
-    return psutil.Process(selector._helper.pids[0])
+    return psutil.Process(selector._process.pids[0])
 
 
 def started(folder):
@@ -198,7 +198,7 @@ def test_the_helper_ends_at_unload_when_idle_and_at_shutdown(engines, sam, photo
     assert selector.select(photo, POINT) == expected
     helper = helper_of(selector)
     with monkeypatch.context() as patch:
-        patch.setattr(selecting, "IDLE_SECONDS", 0)
+        patch.setattr(selector, "idle_seconds", 0)
         selector.select(photo, POINT)
     jobs.wait_until(lambda: not helper.is_running())
 
@@ -214,7 +214,7 @@ def test_an_unload_during_a_click_is_not_undone_by_that_click(selectors, photo):
     selector = selectors()
     with pytest.raises(StudioError, match="unloaded meanwhile"):
         selector.select(photo, POINT, lambda update: selector.unload())
-    assert selector._helper is None
+    assert selector._process is None
 
 
 def test_clicks_beyond_the_limit_are_refused_at_once(selectors, photo):

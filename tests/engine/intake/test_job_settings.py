@@ -114,12 +114,12 @@ def test_a_job_keeps_its_depth_model(start, monkeypatch):
 
     asked = []
 
-    def started(self, model, update):
-        asked.append(model)
+    def started(self, setup, *task):
+        asked.append(setup.model)
         if len(asked) > 1:
             raise BadInput("That is enough.")
 
-    monkeypatch.setattr(ControlMaps, "depth_model", started)
+    monkeypatch.setattr(ControlMaps, "call", started)
     request = jobs.flux(controls=(jobs.control(preprocess="depth"),))
     start(settings={"depth_model": "first/depth"}).submit(request)
     engine = start(settings={"depth_model": "second/depth"})

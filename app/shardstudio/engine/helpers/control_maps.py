@@ -8,8 +8,9 @@ from cachetools import LRUCache
 from PIL import Image
 
 from shardstudio.checkpoints.hub.sources import local_versions
-from shardstudio.engine.fleet.processes import Workers, ignore
-from shardstudio.imaging.control import maps as maps
+from shardstudio.engine.fleet.processes import ignore
+from shardstudio.engine.helpers.helper import Helper
+from shardstudio.imaging.control import maps
 from shardstudio.imaging.io.reading import Picture
 from shardstudio.pipelines.picture_work import control_region
 from shardstudio.protocol import Depth, Update
@@ -19,13 +20,12 @@ from shardstudio.settings import Settings
 _KEPT = 4
 
 
-class ControlMaps:
+class ControlMaps(Helper):
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        super().__init__(settings.hang_seconds)
+        self._usual_model = settings.depth_model
         self._kept: LRUCache[object, Image.Image] = LRUCache(_KEPT)
-        self._depth: Workers | None = None
-        self._depth_versions: object = ()  # the model that it has loaded, and its files
-        self._depth_lock = threading.RLock()
+        self._keeping = threading.Lock()
 
     def make(
         self,
@@ -50,27 +50,15 @@ class ControlMaps:
             thresholds = control.canny_low, control.canny_high
             made = maps.simple_map(region, control.preprocess or "none", thresholds)
             return maps.padded(made, size)
-        model = depth_model or self._settings.depth_model
-        versions = model, local_versions(model)
-        key = hashlib.sha256(region.tobytes()).digest(), region.size, size, versions
-        with self._depth_lock:
+        model = depth_model or self._usual_model
+        versions = local_versions(model)
+        key = hashlib.sha256(region.tobytes()).digest(), region.size, size, model, versions
+        with self._keeping:
             if key not in self._kept:
-                answers = self.depth_model(model, update).run(region, update)
-                assert answers is not None
-                self._kept[key] = maps.padded(answers[0], size)
+                depth = self.call(Depth(model), region, update, versions)
+                self._kept[key] = maps.padded(depth, size)
             return self._kept[key]
 
-    def depth_model(self, model: str, update: Callable[[Update], None] = ignore) -> Workers:
-        """Downloaded and started, if need be."""
-        with self._depth_lock:
-            versions = model, local_versions(model)
-            if self._depth is None or self._depth.dead or versions != self._depth_versions:
-                self.close()
-                self._depth_versions = versions
-                self._depth = Workers([Depth(model)], self._settings.hang_seconds)
-                self._depth.started(update)
-            return self._depth
-
-    def close(self) -> None:
-        if self._depth:
-            self._depth.close()
+    def start(self, depth_model: str, update: Callable[[Update], None]) -> None:
+        """Downloads it, if need be."""
+        self.call(Depth(depth_model), None, update, local_versions(depth_model))

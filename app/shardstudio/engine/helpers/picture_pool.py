@@ -1,48 +1,27 @@
 """Runs heavy picture work in a few helper processes, so that the web process stays small."""
 
 import contextlib
+import functools
 import math
-import multiprocessing
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shardstudio.engine.fleet import launching
+from shardstudio.engine.fleet.processes import WorkerFailed
+from shardstudio.engine.helpers.helper import Helper
 from shardstudio.errors import StudioError
-from shardstudio.imaging import helper
 from shardstudio.imaging.control.maps import Size
 from shardstudio.imaging.io.reading import MAX_PIXELS, stored_size
+from shardstudio.protocol import Pictures
 from shardstudio.requests.options import PictureSource
 
 T = TypeVar("T")
 LIGHT_PIXELS = 3_000_000  # such work takes less time than starting a process
 _HELPERS = 2
 _LIGHT_BYTES = 8 * 2**20  # some formats are read whole, even for their header
-_IDLE_SECONDS = 10  # a helper then ends, which gives all of its memory back
-
-
-class _Helper:
-    def __init__(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=helper.serve, args=(theirs,), daemon=True)
-        with theirs:
-            launching.start(context, self._process)
-        self.retirement: threading.Timer | None = None
-
-    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Any]:
-        self._connection.send((function, arguments))
-        return self._connection.recv()
-
-    def kill(self) -> None:
-        self._process.kill()
-        self._process.join()
-
-    def close(self) -> None:
-        self.kill()
-        self._connection.close()
+_IDLE_SECONDS, _HANG_SECONDS = 10, 600
 
 
 class PicturePool:
@@ -52,22 +31,18 @@ class PicturePool:
         self._light = threading.Semaphore(_HELPERS)
         self._changed = threading.Condition()
         self._waiting: deque[object] = deque()
-        self._running: list[int] = []  # the pixels of each call
-        self._idle: list[_Helper] = []
-        self._busy: set[_Helper] = set()
-        self._closed = False
+        self._helpers = [Helper(_HANG_SECONDS, _IDLE_SECONDS) for _ in range(_HELPERS)]
+        self._busy: dict[Helper, int] = {}  # each with the pixels of its call
 
     def run(self, pixels: int, function: Callable[..., T], *arguments: Any) -> T:
         """``pixels`` is how many it will hold. Its module must not import Gradio."""
         if pixels <= LIGHT_PIXELS:
             with self._light:
                 return function(*arguments)
-        with self._turn(pixels):
-            for _ in range(2):  # a helper that was killed costs one more try
-                with contextlib.suppress(EOFError, OSError), self._helper() as process:
-                    result, error = process.call(function, arguments)
-                    break
-            else:
+        with self._turn(pixels) as helper:
+            try:
+                result, error = helper.call(Pictures(), functools.partial(function, *arguments))
+            except WorkerFailed:
                 result, error = None, MemoryError()
         if isinstance(error, MemoryError):
             raise StudioError(
@@ -95,62 +70,30 @@ class PicturePool:
         return stored_size(source, role)
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            idle, busy, self._idle = self._idle, list(self._busy), []
-        for process in idle:
-            process.close()
-        for process in busy:
-            process.kill()
+        for helper in self._helpers:
+            helper.close()
 
     @contextlib.contextmanager
-    def _turn(self, pixels: int) -> Iterator[None]:
+    def _turn(self, pixels: int) -> Iterator[Helper]:
         def may_start() -> bool:
-            has_room = len(self._running) < _HELPERS and sum(self._running) + pixels <= MAX_PIXELS
-            return self._waiting[0] is ticket and (has_room or not self._running)
+            in_hand = sum(self._busy.values())
+            has_room = len(self._busy) < _HELPERS and in_hand + pixels <= MAX_PIXELS
+            return self._waiting[0] is ticket and (has_room or not self._busy)
 
         ticket = object()
         with self._changed:
             self._waiting.append(ticket)
             try:
                 self._changed.wait_for(may_start)
-                self._running.append(pixels)
+                free = (helper for helper in self._helpers if helper not in self._busy)
+                helper = max(free, key=lambda helper: helper.is_running)
+                self._busy[helper] = pixels
             finally:
                 self._waiting.remove(ticket)
                 self._changed.notify_all()
         try:
-            yield
+            yield helper
         finally:
             with self._changed:
-                self._running.remove(pixels)
+                del self._busy[helper]
                 self._changed.notify_all()
-
-    @contextlib.contextmanager
-    def _helper(self) -> Iterator[_Helper]:
-        with self._changed:
-            if self._closed:
-                raise StudioError("The app is stopping.")
-            process = self._idle.pop() if self._idle else _Helper()
-            if process.retirement:
-                process.retirement.cancel()
-            self._busy.add(process)
-        try:
-            yield process
-        except BaseException:
-            process.close()
-            raise
-        finally:
-            with self._changed:
-                self._busy.remove(process)
-        process.retirement = threading.Timer(_IDLE_SECONDS, self._retire, [process])
-        process.retirement.daemon = True
-        with self._changed:
-            self._idle.append(process)
-            process.retirement.start()
-
-    def _retire(self, process: _Helper) -> None:
-        with self._changed:
-            if process not in self._idle:
-                return
-            self._idle.remove(process)
-        process.close()

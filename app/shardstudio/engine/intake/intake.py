@@ -67,7 +67,7 @@ class Intake:
         with contextlib.ExitStack() as undo:
             spec = replace(spec, batch=self._with_copies(spec.batch, visitor, undo))
             if model := spec.batch.rendering.depth_model:
-                self._maps.depth_model(model, update)  # or its download would hold the queue up
+                self._maps.start(model, update)  # or its download would hold the queue up
             spec = replace(spec, lora_copies=self._copy_loras(loras, update))
             undo.pop_all()
         return spec, replace(needs, notices=(*batch.notices, *needs.notices, *notices))

@@ -1,0 +1,24 @@
+"""Does picture work for the web process. It needs no torch."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from shardstudio.worker.service import Channel, Service
+
+_LOW_PRIORITY = getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 5)  # Windows has classes
+
+
+class PictureWork(Service):
+    def start(self, channel: Channel) -> None:
+        with contextlib.suppress(psutil.AccessDenied):  # it may be lower already
+            psutil.Process().nice(_LOW_PRIORITY)  # so that the page answers first
+
+    def run(self, task: Callable[[], Any], channel: Channel) -> tuple[Any, Exception | None]:
+        """An error goes back as it is, since the caller tells a full disk from a bad file."""
+        try:
+            return task(), None
+        except Exception as error:
+            return None, error
