@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from shardstudio.checkpoints import Selection, resolve
+from shardstudio.checkpoints.formats import PLAIN
 from shardstudio.engine.fleet import hosts, profiles
 from shardstudio.engine.fleet.deployment import Deployment
 from shardstudio.engine.fleet.measurements import Measurements
@@ -19,7 +20,6 @@ from shardstudio.engine.fleet.processes import WorkerFailed
 from shardstudio.planning import Workload
 from shardstudio.planning.cost.graph import Mode
 from shardstudio.planning.cost.weights import STAGING_BYTES
-from shardstudio.planning.storage import PLAIN
 from shardstudio.protocol import Share
 from shardstudio.runtime.weights.offload import Visits
 from shardstudio.runtime.weights.prefetch import Cycle

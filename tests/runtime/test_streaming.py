@@ -9,10 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from shardstudio.checkpoints import Selection, resolve
+from shardstudio.checkpoints import Selection, formats, resolve
 from shardstudio.errors import StopRequested
 from shardstudio.planning import Workload, assumed
-from shardstudio.planning.storage import FP8
 from shardstudio.requests.tasks import Lora
 from shardstudio.runtime.device_locks import DeviceLocks
 from shardstudio.runtime.planned import PlannedPipeline
@@ -35,7 +34,7 @@ def test_a_picture_cancelled_before_a_block_leaves_the_one_in_that_block_alone(m
     block[0].register_forward_hook(lambda *_: (inside.set(), go_on.wait(60))[0])
     locks = DeviceLocks({0: device})
     locks.guard(block, 0)
-    visits = offload.Visits(device, torch.float32, FP8)
+    visits = offload.Visits(device, torch.float32, formats.chosen(Hardware(fp8=True)))
     cycle = Cycle([block], visits.absent, repeats=True) if storage == "streamed" else None
     visits.for_each_call(block, cycle)
 

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shardstudio.checkpoints.formats.packing import Packing
-from shardstudio.checkpoints.formats.stored import Stored, read_stored
+from shardstudio.checkpoints.formats.format import Stored
+from shardstudio.checkpoints.formats.quantised import Quantised
+from shardstudio.checkpoints.formats.stored import read_stored
 from shardstudio.checkpoints.hub.sources import Source
 from shardstudio.families import Family
 from shardstudio.models.family import Configs, controlnets, vae_scale
@@ -22,7 +23,7 @@ class Part:
     single_file: bool = False  # it has no configuration of its own, and may hold other networks
     catalog_entry: str | None = None  # where an architecture alone would get its files
     prefix: str = ""  # of its tensors' names in a single file
-    packing: Packing | None = None
+    quantised: Quantised | None = None
     file_bytes: int | None = None  # of its own tensors in a single file
 
     @property

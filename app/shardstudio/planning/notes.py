@@ -31,19 +31,19 @@ def plan_notes(
             f"{memory_text(memory.available_bytes)} is available, so streamed weights will be "
             f"read from the disk {cost}. Close other programs to avoid that."
         )
-    return (*notes, *_storage_notes(footprints[0]))
+    return (*notes, *_format_notes(footprints[0]))
 
 
-def _storage_notes(footprint: Footprint) -> Iterator[str]:
-    stack, storage = footprint.stack, footprint.storage
-    packed = {name: part.packing.title for name, part in stack.networks.items() if part.packing}
+def _format_notes(footprint: Footprint) -> Iterator[str]:
+    stack, chosen = footprint.stack, footprint.weights.chosen
+    packed = {n: p.quantised.format.title for n, p in stack.networks.items() if p.quantised}
     if packed:
         listed = ", ".join(f"{COMPONENT_LABELS[name]} ({title})" for name, title in packed.items())
         yield f"These stay quantised, and are unpacked layer by layer: {listed}."
-    if storage.note and stack.denoiser in packed:
-        yield f"{setting_text('fp8')} has no effect, as this model is quantised already."
-    elif storage.note:
-        yield storage.note
+    if chosen.setting and stack.denoiser in packed:
+        yield f"{setting_text(chosen.setting)} has no effect, as this model is quantised already."
+    elif chosen.note:
+        yield chosen.note
 
 
 def _once_notes(footprint: Footprint, rank: Arrangement, host: Host) -> Iterator[str]:
@@ -76,7 +76,7 @@ def _block_notes(footprints: Sequence[Footprint], group: Group, host: Host) -> I
         yield f"{start} while the others compute, which costs little time."
     else:
         yield f"{start}, which adds an estimated {seconds_text(delay)} to each step."
-        if not (footprints[0].storage.is_converted or stack.networks[stack.denoiser].packing):
+        if not (footprints[0].weights.chosen.setting or stack.networks[stack.denoiser].quantised):
             yield f"With {setting_text('fp8')}, less would stream, but the picture would change."
     is_heavy = delay >= _NOTICEABLE_SECONDS or most_bytes > _HEAVY_BYTES
     if is_heavy and (smaller := _smaller_models(footprints[0])):

@@ -116,6 +116,11 @@ def pinned(buffer: torch.Tensor, device: torch.device) -> torch.Tensor:
     return buffer.pin_memory() if device.type == "cuda" else virtual.pinned(buffer)
 
 
+def is_weightless() -> bool:
+    """Whether large tensors on a card keep only their shapes."""
+    return virtual.machine.weightless
+
+
 def virtual_collectives(device: torch.device) -> Any:
     """What stands for ``torch.distributed`` on a virtual GPU. None on any other device."""
     return collectives if device.type == "vgpu" else None

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardstudio.checkpoints import Stack
+from shardstudio.checkpoints import Stack, formats
 from shardstudio.events import Cell
 from shardstudio.models.family import Shapes
-from shardstudio.planning import Host, Plan, storage
+from shardstudio.planning import Host, Plan
 from shardstudio.planning.cost.graph import Piece
+from shardstudio.planning.cost.weights import format_of
 from shardstudio.planning.plan import Arrangement
 from shardstudio.planning.strategies import STRATEGIES
 from shardstudio.runtime.device_locks import DeviceLocks
@@ -84,7 +85,7 @@ class PlacedNetworks:
 
     def _add_hooks(self, locks: DeviceLocks, peers: Peers | None) -> None:
         cards = self.arrangement.cards
-        dtype, kept_as = self.dtype(self._stack.denoiser), storage.chosen(self._hardware)
+        dtype, kept_as = self.dtype(self._stack.denoiser), formats.chosen(self._hardware)
         self._visits = {card: Visits(self.device(card), dtype, kept_as) for card in self.cards}
         for piece in self._plan.pieces:
             for module in self._modules(piece):
@@ -112,7 +113,7 @@ class PlacedNetworks:
             for module in self._modules(piece):
                 if piece.component == "vae":  # it needs the most room, and gets that of the slots
                     module.register_forward_pre_hook(lambda *_: visits.prefetcher.release())
-                elif piece not in streamed and self._spot(piece).storage.is_converted:
+                elif piece not in streamed and self._spot(piece).format.is_converted:
                     visits.for_each_call(module, None)
 
     def _modules(self, piece: Piece) -> list[nn.Module]:
@@ -129,7 +130,7 @@ class PlacedNetworks:
     def _spot(self, piece: Piece) -> loading.Spot:
         streamed = piece.name in self.arrangement.streamed
         device = _HOST if streamed else self.device(self.arrangement.cards[piece.name])
-        kept_as = storage.chosen(self._hardware).of(piece, self._stack)
+        kept_as = format_of(piece, self._stack, formats.chosen(self._hardware))
         narrowed = kept_as.is_converted and not self._strategy.splits_tokens
         dtype, published = self.dtype(piece.component), self._stack.family.half_precision
         return loading.Spot(device, dtype, kept_as, streamed, narrowed, getattr(torch, published))

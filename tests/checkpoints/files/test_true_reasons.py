@@ -62,7 +62,7 @@ def test_nvfp4_scales_are_read_from_their_tiles(tmp_path):
     stored, meant = originals.quantised({"blocks.0.weight": torch.randn(144, 96)}, "nvfp4")
     file = originals.save(stored, tmp_path / "x.safetensors")
     (weight,) = read_stored(file).values()
-    unpacked = files.MappedFile(file).values(weight).unpacked(torch.float32)
+    unpacked = files.MappedFile(file).values(weight).dequantise(torch.float32)
     torch.testing.assert_close(unpacked, meant["blocks.0.weight"])
 
 

@@ -12,8 +12,7 @@ import transformers
 
 from shardstudio.checkpoints import Selection, describe, resolve
 from shardstudio.checkpoints.catalog import CATALOG
-from shardstudio.checkpoints.formats import packing
-from shardstudio.checkpoints.formats.stored import GGUF_FORMS, NF4
+from shardstudio.checkpoints.formats import FORMATS, GGUF, quantised
 from shardstudio.checkpoints.hub.download import download_bytes
 from shardstudio.errors import DoesNotFit
 from shardstudio.planning import Workload, assumed, named_host
@@ -21,7 +20,7 @@ from shardstudio.planning.cost.graph import Mode
 from shardstudio.protocol import Load
 from shardstudio.requests.tasks import Lora
 from shardstudio.runtime import virtual
-from shardstudio.runtime.weights import packed
+from shardstudio.runtime.weights import formats
 from shardstudio.settings import Hardware
 from shardstudio.worker.runner import Runner
 from tests import jobs, tiny
@@ -167,7 +166,7 @@ def test_tensor_is_refused_by_name_where_it_would_cut_a_block():
     planner = functools.partial(traced.planner, stack, work, hardware=Hardware(strategy="tensor"))
     assert planner(named_host("8x3090")).plan().cards_per_picture == 6
     part = stack.networks["transformer"]
-    odd = replace(part, packing=replace(part.packing, column_blocks=7))
+    odd = replace(part, quantised=replace(part.quantised, column_blocks=7))
     stack = replace(stack, networks={**stack.networks, "transformer": odd})
     with pytest.raises(DoesNotFit, match=r"cannot divide the Transformer \(GGUF Q4_K\) between 2"):
         traced.planner(stack, work, named_host("2x3090"), Hardware(strategy="tensor")).plan()
@@ -175,26 +174,26 @@ def test_tensor_is_refused_by_name_where_it_would_cut_a_block():
 
 def random_packed(form, rows, columns):
     generator = np.random.default_rng(0)
-    if form == NF4:
+    if form == "NF4":
         data = torch.tensor(generator.integers(0, 256, (rows, columns // 2), dtype=np.uint8))
         tensors = {"scales": torch.ones(rows, columns // 64), "table": torch.ones(512)}
-        return packed.Packed(form, torch.Size((rows, columns)), tensors | {"data": data})
+        return formats.Nf4(torch.Size((rows, columns)), tensors | {"data": data})
     block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[form]]
     # Below 64, any two bytes are a finite float16.
     data = generator.integers(0, 64, (rows, columns // block * block_bytes), dtype=np.uint8)
-    return packed.Packed(form, torch.Size((rows, columns)), {"data": torch.tensor(data)})
+    return formats.Gguf(torch.Size((rows, columns)), {"data": torch.tensor(data)}, form)
 
 
-@pytest.mark.parametrize("form", GGUF_FORMS)
+@pytest.mark.parametrize("form", GGUF)
 def test_every_gguf_type_unpacks_as_the_gguf_package_does(monkeypatch, form):
-    monkeypatch.setattr(packed, "UNPACKED_AT_ONCE", 1500)
+    monkeypatch.setattr(formats, "UNPACKED_AT_ONCE", 1500)
     weight = random_packed(form, 7, 512)
     expected = gguf.dequantize(weight.tensors["data"].numpy(), gguf.GGMLQuantizationType[form])
-    part = weight.narrow(0, 2, 5).narrow(1, 256, 256).unpacked(torch.float32)
+    part = weight.narrow(0, 2, 5).narrow(1, 256, 256).dequantise(torch.float32)
     torch.testing.assert_close(part, torch.tensor(expected)[2:, 256:])
 
 
-@pytest.mark.parametrize("form", [form for form in GGUF_FORMS if not form.startswith("IQ")])
+@pytest.mark.parametrize("form", [form for form in GGUF if not form.startswith("IQ")])
 def test_unpacking_uploads_nothing(form):
     """An upload would make the host wait for the card in every layer."""
     weight, called = random_packed(form, 4, 256), set()
@@ -205,19 +204,19 @@ def test_unpacking_uploads_nothing(form):
             return func(*args, **(kwargs or {}))
 
     with Watcher():
-        weight.unpacked(torch.bfloat16)
+        weight.dequantise(torch.bfloat16)
     assert torch.split in called and torch.tensor not in called
 
 
-@pytest.mark.parametrize("form", [*GGUF_FORMS, NF4])
+@pytest.mark.parametrize("form", [*GGUF, "NF4"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_unpacking_takes_no_more_than_is_planned(machine, form, dtype):
     weight = random_packed(form, 64, 512).moved(lambda tensor: tensor.to("vgpu:0"))
     machine.reset_counters()
     before = machine.cards[0].allocated_bytes
-    weight.unpacked(dtype)
-    rates = packing.Rates(1, 1)
-    planned = packing.Packing("", rates, 64 * 512, 1, packing._COSTS[form])
+    weight.dequantise(dtype)
+    (format,) = (format for format in FORMATS if format.name == form)
+    planned = quantised.Quantised(format, quantised.Rates(1, 1), 64 * 512, 1)
     taken = machine.cards[0].peak_bytes - before
     assert taken <= planned.unpacking_bytes(dtype.itemsize) <= 2.5 * taken
 

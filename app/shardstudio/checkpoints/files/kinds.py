@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from shardstudio.checkpoints import catalog
 from shardstudio.checkpoints.files.contents import Held, is_lone, networks_in
 from shardstudio.checkpoints.files.unsupported import refuse_known
-from shardstudio.checkpoints.formats.stored import FP8, read_stored
+from shardstudio.checkpoints.formats.stored import read_stored
 from shardstudio.checkpoints.hub.sources import Source
 from shardstudio.checkpoints.loras.keys import is_lora
 from shardstudio.checkpoints.loras.kinds import lora_families
@@ -62,10 +62,10 @@ def identify_file(path: Path) -> Identity:
     if any(network.component == "controlnet" for network in held):
         return Identity(("controlnet",))
     if kinds := tuple(kind for family in FAMILIES for kind in family.kinds_of_file(shapes)):
-        forms = {weight.form for weight in stored.values()} - {None, FP8}
+        forms = {w.format.name for w in stored.values() if not w.format.is_native}
         if forms and any(network.component == "unet" for network in held):
             raise ModelError(
-                f"{path.name} is SDXL quantised as {min(map(str, forms))}, which is supported only "
+                f"{path.name} is SDXL quantised as {min(forms)}, which is supported only "
                 "for Flux. Use its fp16 release; --fp8 halves its memory."
             )
         return Identity(kinds)

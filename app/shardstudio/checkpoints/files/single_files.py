@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardstudio.checkpoints import catalog
 from shardstudio.checkpoints.files.contents import Held
 from shardstudio.checkpoints.files.kinds import held_in
-from shardstudio.checkpoints.formats.packing import PACKED_CLASSES, assumed_packing, packing_of
+from shardstudio.checkpoints.formats.quantised import PACKED_CLASSES, assumed_gguf, measured
 from shardstudio.checkpoints.formats.stored import read_stored
 from shardstudio.checkpoints.hub.hub_cache import is_cached
 from shardstudio.checkpoints.hub.repos import Unreachable
@@ -48,8 +48,8 @@ def part_in_file(source: Source, held: Held, template: Part) -> Part:
     files = tuple(source.sizes)
     part = Part(held.class_name, config, source, files, single_file=True, prefix=held.prefix)
     stored = part.stored()
-    packing = packing_of(stored) if held.class_name in PACKED_CLASSES else None
-    return replace(part, packing=packing, file_bytes=sum(w.size_bytes for w in stored.values()))
+    quantised = measured(stored) if held.class_name in PACKED_CLASSES else None
+    return replace(part, quantised=quantised, file_bytes=sum(w.size_bytes for w in stored.values()))
 
 
 def catalog_file(component: str, wanted: catalog.HubFile, template: Part, offline: bool) -> Part:
@@ -58,8 +58,8 @@ def catalog_file(component: str, wanted: catalog.HubFile, template: Part, offlin
     if cached and wanted.file in cached.sizes:
         source = hub_file(wanted.repo, wanted.file)
         return part_in_file(source, networks_of(source)[component], template)
-    packing = assumed_packing(wanted.form, template.config) if wanted.form else None
-    part = replace(template, single_file=True, packing=packing, file_bytes=wanted.size_bytes)
+    quantised = assumed_gguf(wanted.form, template.config) if wanted.form else None
+    part = replace(template, single_file=True, quantised=quantised, file_bytes=wanted.size_bytes)
     if offline:
         return part
     source = hub_file(wanted.repo, wanted.file)

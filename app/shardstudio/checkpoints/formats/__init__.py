@@ -1,1 +1,192 @@
-"""The forms in which weights are stored."""
+"""The weight formats. ``runtime/weights/formats.py`` has the half of each that needs torch."""
+
+import json
+import math
+
+import gguf
+
+from shardstudio.checkpoints.formats.format import Format, Header, Stored, Unsupported
+from shardstudio.checkpoints.hub.sources import incomplete
+from shardstudio.settings import Hardware
+
+_SCALES = (".scale_weight", ".weight_scale")
+_TABLE_SIZE = 512  # of a 4-bit format: the two values of each byte
+
+
+class Plain(Format):
+    """Takes what no other format has."""
+
+    is_native = True
+
+    def detect(self, header: Header, key: str) -> Stored:
+        entry = header.entries[key]
+        is_number = entry.dtype in ("F64", "F32", "F16", "BF16", "I32", "I64")
+        if header.path.suffix.lower() == ".gguf" and not is_number:
+            raise Unsupported(f"GGUF's {entry.dtype}")
+        if key.endswith(".weight") and entry.dtype[0] in "IU":
+            raise Unsupported("integers of an unknown scheme")
+        return Stored(entry.shape, entry, self)
+
+
+class Fp8(Format):
+    is_native = True
+
+    def detect(self, header: Header, key: str) -> Stored | None:
+        entry = header.entries[key]
+        if not entry.dtype.startswith("F8"):
+            return None
+        header.refuse_unknown_scales(key, "fp8")
+        return Stored(entry.shape, entry, self)
+
+
+class ConvertedFp8(Format):
+    setting, dtype, weight_bytes = "fp8", "float8_e4m3fn", 1
+    note = "Denoiser weights are stored in fp8, which changes the picture."
+
+
+class ScaledFp8(Format):
+    """With one scale for each row, or one for all."""
+
+    half, companions = "formats:ScaledFp8", _SCALES
+
+    def detect(self, header: Header, key: str) -> Stored | None:
+        entry = header.entries[key]
+        if not (scales := header.beside(key, *_SCALES)):
+            return None
+        if entry.dtype[0] in "IU":
+            raise Unsupported("int8" if entry.dtype == "I8" else "scaled integers")
+        header.refuse_unknown_scales(key, "fp8")
+        if not entry.shape:
+            raise Unsupported(f"fp8 with scales of an unknown kind, such as those of {key}")
+        is_one_column = scales.shape[1:] in ((), (1,))
+        if not is_one_column or math.prod(scales.shape) not in (1, entry.shape[0]):
+            raise Unsupported("fp8 with a scale for each block (MXFP8)")
+        return Stored(entry.shape, entry, self, extras={"scales": scales})
+
+    def scale_bytes(self, weight: Stored) -> int:
+        return 4 * weight.shape[0]
+
+
+class Gguf(Format):
+    half = "formats:Gguf"
+
+    @property
+    def title(self) -> str:
+        return f"GGUF {self.name}"
+
+    @property
+    def block_sizes(self) -> tuple[int, int]:
+        """In weights and in bytes."""
+        return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.name]]
+
+    def detect(self, header: Header, key: str) -> Stored | None:
+        entry = header.entries[key]
+        if entry.dtype != self.name:
+            return None
+        return Stored(entry.shape, entry, self, self.block_sizes[0])
+
+
+class _FourBits(Format):
+    def scale_bytes(self, weight: Stored) -> int:
+        return 4 * (math.prod(weight.shape) // weight.block + _TABLE_SIZE)
+
+    def private_bytes(self, weight: Stored) -> int:
+        return 4 * (math.prod(weight.shape) // weight.block)
+
+
+class Nf4(_FourBits):
+    """bitsandbytes'. Its shape is not in the header, but in a small tensor that holds JSON."""
+
+    _STATES = (".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
+    _TENSORS = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
+    half, companions = "formats:Nf4", _STATES + _TENSORS
+
+    def detect(self, header: Header, key: str) -> Stored | None:
+        entries, entry = header.entries, header.entries[key]
+        states = [entries[key + end] for end in self._STATES if key + end in entries]
+        if not states:
+            return None
+        extras = {end[1:]: entries[key + end] for end in self._TENSORS if key + end in entries}
+        try:
+            state = json.loads(header.json_bytes(states[0]))
+            (rows, columns), block = map(int, state["shape"]), int(state["blocksize"])
+            is_whole = (
+                rows * columns == 2 * (entry.end - entry.start)
+                and extras["absmax"].shape == (math.ceil(rows * columns / block),)
+                and extras["quant_map"].shape == (16,)
+                and (extras["absmax"].dtype == "U8") == (len(extras) == len(self._TENSORS))
+            )
+        except (ValueError, KeyError, TypeError, ArithmeticError, RecursionError):
+            is_whole = False
+        if not is_whole:
+            fault = f"it is an NF4 file, but {key} has no valid NF4 scales"
+            raise incomplete(header.path.name, fault)
+        return Stored((rows, columns), entry, self, block, extras, state)
+
+    def private_bytes(self, weight: Stored) -> int:
+        return super().private_bytes(weight) if "nested_absmax" in weight.extras else 0
+
+
+class Nvfp4(_FourBits):
+    """Two values a byte, an fp8 scale for each block of them, and one scale for all."""
+
+    TILE = 128, 4  # its blocks' scales are stored in tiles of so many rows and columns
+    _BLOCK, _OVERALL = 16, ".weight_scale_2"
+    _OTHER_LAYOUT = "NVFP4 in another layout than ComfyUI's"
+    half, companions = "formats:Nvfp4", (*_SCALES, _OVERALL)
+
+    def detect(self, header: Header, key: str) -> Stored | None:
+        if not (overall := header.beside(key, self._OVERALL)):
+            return None
+        header.refuse_unknown_scales(key, "NVFP4")
+        entry, scales = header.entries[key], header.beside(key, *_SCALES)
+        if entry.dtype != "U8" or len(entry.shape) != 2 or not scales:
+            raise Unsupported(self._OTHER_LAYOUT)
+        rows, columns = entry.shape[0], 2 * entry.shape[1]
+        sides = zip((rows, columns // self._BLOCK), self.TILE, strict=True)
+        is_whole = (
+            columns % self._BLOCK == 0
+            and scales.shape == tuple(math.ceil(side / tile) * tile for side, tile in sides)
+            and scales.dtype in ("F8_E4M3", "U8")
+            and math.prod(overall.shape) == 1
+        )
+        if not is_whole:
+            raise Unsupported(self._OTHER_LAYOUT)
+        extras = {"scales": scales, "overall": overall}
+        return Stored((rows, columns), entry, self, self._BLOCK, extras)
+
+    def check_markers(self, header: Header, markers: str) -> None:
+        super().check_markers(header, markers)
+        # NVIDIA's own tool gives the same names, with the values and scales in another order.
+        own = (key for key in header.weights if header.beside(key, self._OVERALL))
+        if not markers and any(header.beside(key, ".input_scale") for key in own):
+            raise Unsupported(self._OTHER_LAYOUT)
+
+
+PLAIN = Plain("plain")
+# The types for which diffusers has a dequantiser.
+GGUF = {
+    name: Gguf(name, scratch, traffic)
+    for names, scratch, traffic in (
+        ("Q8_0", 3, 7),
+        ("Q4_0 Q4_1 Q4_K Q2_K", 6, 15),
+        ("Q6_K Q5_K Q3_K", 8, 24),
+        ("Q5_0 Q5_1 IQ4_NL IQ4_XS", 13, 39),
+    )
+    for name in names.split()
+}
+# A weight has the first one that detects it.
+FORMATS: tuple[Format, ...] = (
+    *GGUF.values(),
+    Nf4("NF4", scratch=6, traffic=23),
+    Nvfp4("NVFP4", scratch=6, traffic=23),
+    ScaledFp8("scaled fp8", traffic=7),
+    Fp8("fp8", traffic=3),
+    ConvertedFp8("fp8"),
+    PLAIN,
+)
+
+
+def chosen(hardware: Hardware) -> Format:
+    """For the blocks of a denoiser whose file is not quantised."""
+    return next((f for f in FORMATS if f.setting and getattr(hardware, f.setting)), PLAIN)

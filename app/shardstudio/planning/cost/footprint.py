@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from shardstudio.checkpoints import Stack
+from shardstudio.checkpoints.formats import PLAIN, Format
 from shardstudio.planning.cost.graph import BETWEEN, Mode, Piece, TokenShare, Unit, Workload
 from shardstudio.planning.cost.profile import Amount, largest
 from shardstudio.planning.cost.segments import MARGIN, Segments, segments_of
@@ -17,7 +18,6 @@ from shardstudio.planning.cost.weights import Weights
 from shardstudio.planning.cost.workspace import workspace_bytes
 from shardstudio.planning.hardware.cards import Card
 from shardstudio.planning.precision import SIZES
-from shardstudio.planning.storage import PLAIN, Storage
 from shardstudio.planning.strategies import STAGES, Strategy
 
 Bytes = TypeVar("Bytes", int, np.ndarray)
@@ -31,7 +31,7 @@ class Footprint:
         work: Workload,
         dtypes: Mapping[str, str],
         *,
-        storage: Storage = PLAIN,
+        format: Format = PLAIN,
         strategy: Strategy = STAGES,
         ranks: int = 1,
         block_cache: bool = False,
@@ -41,9 +41,9 @@ class Footprint:
     ) -> None:
         """``workspaces`` is for real GPUs, which need more than their tensors."""
         self._workspaces = workspaces
-        self._speeds: dict[tuple[float, ...], float] = {}
+        self._speeds: dict[object, float] = {}
         self.stack, self.work, self.dtypes = stack, work, dtypes
-        self.storage, self.strategy, self.ranks = storage, strategy, ranks
+        self.strategy, self.ranks = strategy, ranks
         self.mode, self.share = mode, share
         self.divided = strategy.divided(stack, ranks)
         self.step = denoising_step(
@@ -71,7 +71,7 @@ class Footprint:
             self._pieces(),
             dtypes,
             work.loras,
-            storage,
+            format,
             mode,
             ranks_of,
             strategy.splits_tokens,
@@ -99,6 +99,7 @@ class Footprint:
         modulation = unit.calls * self.modulation_bytes(unit)
         moved_bytes += modulation * ((not self.mode.modulation_once) - self.share.part)
         products = card.product_flops(dtype, convolution=unit.component == "vae")
+        products *= self.weights.speedup(unit, card)
         return (
             (unit.flops - unit.attention_flops) / products
             + unit.attention_flops / card.attention_flops(dtype)
@@ -111,7 +112,7 @@ class Footprint:
 
     def speed(self, card: Card) -> float:
         """The FLOPs a second at which a card gets through a step."""
-        key = card.flops, card.attention_share, card.float32_share, card.flops_per_byte
+        key = card.flops, card.attention_share, card.float32_share, card.flops_per_byte, card.name
         if key not in self._speeds:
             seconds = sum(self.seconds(unit, card) for unit in self.step.units)
             self._speeds[key] = sum(unit.flops for unit in self.step.units) / seconds

@@ -30,7 +30,7 @@ def forecast(
     work = footprint.work
     each = _WORKER_BYTES + in_flight * _PIXEL_BYTES * work.width * work.height
     each += 4 * sum(size.total for size in work.loras.values())  # those of streamed blocks stay
-    each += 2 * sum(p.packing.private_weights for p in footprint.stack.parts if p.packing)
+    each += sum(p.quantised.private_bytes for p in footprint.stack.parts if p.quantised)
     if footprint.mode.modulation_once:
         outputs = sum(piece.count.modulation_outputs for piece in footprint.pieces)
         table_bytes = work.steps * outputs * SIZES[footprint.dtypes[footprint.stack.denoiser]]

@@ -7,13 +7,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from shardstudio.checkpoints import Stack
-from shardstudio.checkpoints.formats.packing import Packing, Rates
+from shardstudio.checkpoints.formats import PLAIN, Format
+from shardstudio.checkpoints.formats.quantised import Quantised, Rates
 from shardstudio.checkpoints.loras.sizes import LoraSize, LoraSizes
-from shardstudio.planning.cost.graph import Count, Mode, Piece
+from shardstudio.planning.cost.graph import Count, Mode, Piece, Unit
 from shardstudio.planning.cost.segments import MARGIN
 from shardstudio.planning.cost.step import lora_on
+from shardstudio.planning.hardware.cards import Card
 from shardstudio.planning.precision import SIZES
-from shardstudio.planning.storage import Storage
 from shardstudio.units import MIB
 
 SLOTS = 2  # on a card, for streamed modules: one computes while the next arrives
@@ -22,13 +23,20 @@ STAGING_BUFFERS, STAGING_BYTES = 4, 8 * MIB  # pinned, for each card
 _MERGING_COPIES, _MERGING_PASSES = 3, 8
 
 
+def format_of(piece: Piece, stack: Stack, chosen: Format) -> Format:
+    """Only a denoiser's blocks are worth converting, and a quantised file's are small already."""
+    if quantised := stack.networks[piece.component].quantised:
+        return quantised.format if quantised.rates(piece.paths[0]) else PLAIN
+    return chosen if piece.is_block else PLAIN
+
+
 @dataclass(frozen=True)
 class Weights:
     stack: Stack
     pieces: Sequence[Piece]
     dtypes: Mapping[str, str]
     loras: LoraSizes
-    storage: Storage
+    chosen: Format
     mode: Mode
     ranks: Mapping[str, int]  # by component: those between which its weights are divided
     shares_files: bool  # with other ranks, which hold the same weights
@@ -42,7 +50,10 @@ class Weights:
         return counts
 
     def is_converted(self, piece: Piece) -> bool:
-        return self.storage.of(piece, self.stack).is_converted
+        return self._formats[piece.name].is_converted
+
+    def speedup(self, unit: Unit, card: Card) -> float:
+        return max(self._formats[p.name].speedup(card.name, card.capability) for p in unit.pieces)
 
     def is_narrowed_on_host(self, piece: Piece) -> bool:
         """Half as much then travels, but ranks with the same weights would each have a copy."""
@@ -84,16 +95,16 @@ class Weights:
         needed = _MERGING_COPIES * size * self._loras[piece.name].largest_merged // ranks
         if self.is_converted(piece):
             return needed + self._wide_bytes(piece, piece.largest_call or piece.count)
-        if (packing := self._packing(piece)) and self._rates(piece):
-            return needed + packing.unpacking_bytes(4 if piece.count.float32 else size, ranks)
+        if quantised := self._quantised(piece):
+            return needed + quantised.unpacking_bytes(4 if piece.count.float32 else size, ranks)
         return needed
 
     def call_traffic_bytes(self, piece: Piece, streamed: bool) -> float:
         """The same, as memory traffic. A cast reads the weights and writes them again."""
         stored, ranks = self.stored_bytes(piece), self.ranks[piece.component]
         moved = _MERGING_PASSES * self._size(piece) * self._loras[piece.name].all_merged / ranks
-        if (packing := self._packing(piece)) and self._rates(piece):
-            return moved + packing.cost.traffic * self._matrices_on_card(piece.count) / ranks
+        if quantised := self._quantised(piece):
+            return moved + quantised.format.traffic * self._matrices_on_card(piece.count) / ranks
         if self.is_converted(piece):
             return moved + stored + self._wide_bytes(piece, piece.count)
         if streamed and self.dtypes[piece.component] != self.stack.family.half_precision:
@@ -113,13 +124,17 @@ class Weights:
         lora, size = self._loras[piece.name], self._size(piece)
         parameters = (piece.count.modulation + lora.modulation) // 2
         kept_bytes, beside_bytes = parameters * size, _MERGING_COPIES * size * lora.largest_merged
-        if (packing := self._packing(piece)) and (rates := self._rates(piece)):
+        if (quantised := self._quantised(piece)) and (rates := self._rates(piece)):
             kept_bytes -= int(_modulation_matrices(piece.count) // 2 * (size - rates.modulation))
-            beside_bytes += packing.unpacking_bytes(size)
+            beside_bytes += quantised.unpacking_bytes(size)
         elif self.is_converted(piece):
             beside_bytes += kept_bytes
-            kept_bytes -= self.storage.saved_bytes(parameters, size)
+            kept_bytes -= parameters * (size - self.chosen.weight_bytes)
         return self._slots_for(piece.component, kept_bytes) + beside_bytes
+
+    @functools.cached_property
+    def _formats(self) -> dict[str, Format]:
+        return {piece.name: format_of(piece, self.stack, self.chosen) for piece in self.pieces}
 
     @functools.cached_property
     def _loras(self) -> dict[str, LoraSize]:
@@ -139,14 +154,14 @@ class Weights:
     def _slots_for(self, component: str, module_bytes: int) -> int:
         """With a part that is being cast. Only a file in float32 shows its dtype by its size."""
         is_float32 = self._file_widths[component] == SIZES[self.dtypes[component]] == 4
-        is_cast = self.storage.is_converted or not is_float32
+        is_cast = self.chosen.is_converted or not is_float32
         return int(MARGIN * SLOTS * module_bytes) + is_cast * min(STAGING_BYTES, 4 * module_bytes)
 
     def _stored_bytes(self, piece: Piece, count: Count) -> int:
         wide_bytes, size = self._wide_bytes(piece, count), self._size(piece)
         ranks, matrices = self.ranks[piece.component], self._matrices_on_card(count)
         if self.is_converted(piece):
-            return wide_bytes - self.storage.saved_bytes(matrices // ranks, size)
+            return wide_bytes - matrices // ranks * (size - self.chosen.weight_bytes)
         if not (rates := self._rates(piece)):
             return wide_bytes
         if self.mode.modulation_once:
@@ -172,13 +187,13 @@ class Weights:
     def _size(self, piece: Piece) -> int:
         return SIZES[self.dtypes[piece.component]]
 
-    def _packing(self, piece: Piece) -> Packing | None:
-        return self.stack.networks[piece.component].packing
+    def _quantised(self, piece: Piece) -> Quantised | None:
+        """None unless the piece stays as its file has it."""
+        return self.stack.networks[piece.component].quantised if self._rates(piece) else None
 
     def _rates(self, piece: Piece) -> Rates | None:
-        """None unless it stays packed."""
-        packing = self._packing(piece)
-        return packing.rates(piece.paths[0]) if packing else None
+        quantised = self.stack.networks[piece.component].quantised
+        return quantised.rates(piece.paths[0]) if quantised else None
 
     @functools.cached_property
     def _file_widths(self) -> dict[str, int]:
@@ -187,7 +202,7 @@ class Weights:
         for name, parameters in self.parameters.items():
             part = self.stack.networks[name]
             size = sum(part.source.sizes[file] for file in part.files) if part.source else 0
-            width = 2 if part.packing else (part.file_bytes or size) / parameters or 2
+            width = 2 if part.quantised else (part.file_bytes or size) / parameters or 2
             widths[name] = 2 ** int(math.log2(max(1, min(width, 4))))
         return widths
 

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from shardstudio.checkpoints import Stack
+from shardstudio.checkpoints import Stack, formats
 from shardstudio.errors import DoesNotFit
-from shardstudio.planning import precision, storage
+from shardstudio.planning import precision
 from shardstudio.planning.cost.footprint import Footprint
 from shardstudio.planning.cost.forecast import assemble
 from shardstudio.planning.cost.graph import Mode, TokenShare, Workload
@@ -120,7 +120,7 @@ class Planner:
             self.dtypes,
             strategy=strategy,
             ranks=ranks,
-            storage=storage.chosen(self.hardware),
+            format=formats.chosen(self.hardware),
             block_cache=self._caching,
             workspaces=self.host.backend == "cuda",
             mode=mode,

@@ -52,8 +52,8 @@ class Tensor(Strategy):
     def _uncut(self, stack: Stack, ranks: int) -> str | None:
         """A quantised network whose rows these ranks cannot share."""
         for name in sorted(self.divided(stack, ranks)):
-            if (packing := stack.networks[name].packing) and packing.column_blocks % ranks:
-                return f"the {COMPONENT_LABELS[name]} ({packing.title})"
+            if (kept := stack.networks[name].quantised) and kept.column_blocks % ranks:
+                return f"the {COMPONENT_LABELS[name]} ({kept.format.title})"
         return None
 
 

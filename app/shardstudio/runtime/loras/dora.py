@@ -33,7 +33,7 @@ def gains(
         for run in _runs(target.origin.rows, max(1, _AT_ONCE // columns)):
             part = weight.narrow(0, done, len(run))
             if isinstance(part, Packed):
-                part = part.moved(functools.partial(_on, device, None)).unpacked(torch.float32)
+                part = part.moved(functools.partial(_on, device, None)).dequantise(torch.float32)
             else:
                 part = place(part)
             delta = file.delta(update, Region([run], [range(columns)]), place)

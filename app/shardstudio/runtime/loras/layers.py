@@ -91,30 +91,35 @@ def detach(layer: nn.Module) -> None:
 
 
 def _forward(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    is_packed = isinstance(layer, PackedLinear)
-    weight = layer.wide_weight(inputs.shape[-1]) if is_packed else layer.weight
-    inputs, deltas = (
-        inputs.to(weight.dtype),
-        [delta for delta in layer.lora_deltas if delta.strength],
-    )
-    if to_merge := [delta for delta in deltas if not delta.runs_beside]:
-        merged = weight.clone(memory_format=torch.contiguous_format)
-        for delta in to_merge:
-            delta.add_to(merged.flatten(1), weight.flatten(1))
-        weight = merged
+    dtype = layer.dtype if isinstance(layer, PackedLinear) else layer.weight.dtype
+    inputs = inputs.to(dtype)
+    deltas = [delta for delta in layer.lora_deltas if delta.strength]
     is_convolution = isinstance(layer, nn.Conv2d)
     apply = layer._conv_forward if is_convolution else nn.functional.linear
-    outputs = apply(inputs, weight, layer.bias).contiguous()
+    if to_merge := [delta for delta in deltas if not delta.runs_beside]:
+        outputs = apply(inputs, _merged(layer, inputs, to_merge), layer.bias).contiguous()
+    else:
+        outputs = type(layer).forward(layer, inputs).contiguous()
     for delta in (delta for delta in deltas if delta.runs_beside):
         (up, down), scale = delta.factors[0], delta.strength * delta.scale
         # In place, since a second tensor of the outputs' size would be a block's peak.
         if is_convolution:
-            narrow = apply(inputs, down.view(-1, *weight.shape[1:]), None).flatten(2)
+            narrow = apply(inputs, down.view(-1, *layer.weight.shape[1:]), None).flatten(2)
             outputs.flatten(2).baddbmm_(up.expand(len(narrow), -1, -1), narrow, alpha=scale)
         else:
             narrow = apply(inputs, down).reshape(-1, len(down))
             outputs.view(-1, len(up)).addmm_(narrow, up.T, alpha=scale)
     return outputs
+
+
+def _merged(layer: Any, inputs: torch.Tensor, deltas: Sequence[Delta]) -> torch.Tensor:
+    weight = layer.weight
+    if isinstance(layer, PackedLinear):
+        weight = layer.packed(inputs.shape[-1]).dequantise(inputs.dtype)
+    merged = weight.clone(memory_format=torch.contiguous_format)
+    for delta in deltas:
+        delta.add_to(merged.flatten(1), weight.flatten(1))
+    return merged
 
 
 def _product(matrices: Any) -> torch.Tensor:

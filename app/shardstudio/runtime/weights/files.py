@@ -1,7 +1,9 @@
 """A part's weights under the names that its class uses. They are views of mapped files."""
 
 import mmap
+import pkgutil
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,15 +11,8 @@ import torch
 from shardstudio.checkpoints import Part
 from shardstudio.checkpoints.files.headers import Entry
 from shardstudio.checkpoints.files.locate import Location, locate
-from shardstudio.checkpoints.formats.stored import (
-    FP8,
-    NF4,
-    NVFP4,
-    NVFP4_TILE,
-    SCALED_FP8,
-    Stored,
-    read_stored,
-)
+from shardstudio.checkpoints.formats.format import Stored
+from shardstudio.checkpoints.formats.stored import read_stored
 from shardstudio.models.family import Shapes
 from shardstudio.runtime.weights.packed import Packed, Values, joined_rows
 
@@ -37,7 +32,6 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_FP4_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # the highest of the four bits is the sign
 
 
 class MappedFile:
@@ -51,54 +45,11 @@ class MappedFile:
         return self._flat(entry, _DTYPES[entry.dtype]).view(entry.shape)
 
     def values(self, weight: Stored) -> Values:
-        if weight.form in (None, FP8):
-            return self.tensor(weight.data)
-        shape, rows = torch.Size(weight.shape), weight.shape[0]
-        data = self._flat(weight.data, torch.uint8)
-        if weight.form == NF4:
-            return self._nf4(weight, data)
-        if weight.form == NVFP4:
-            return self._nvfp4(weight, data)
-        if weight.form == SCALED_FP8:
-            scales = self.tensor(weight.extras["scales"]).float().reshape(-1, 1).expand(rows, 1)
-            tensors = {"data": data.view(rows, -1), "scales": scales}
-            return Packed(_DTYPES[weight.data.dtype], shape, tensors)
-        if len(shape) > 1:
-            return Packed(str(weight.form), shape, {"data": data.view(rows, -1)})
-        vector = Packed(str(weight.form), torch.Size((1, rows)), {"data": data[None]})
-        return vector.unpacked(torch.float32)[0]
-
-    def _nf4(self, weight: Stored, data: torch.Tensor) -> Values:
-        extras = {name: self.tensor(entry) for name, entry in weight.extras.items()}
-        scales, code = extras["absmax"], extras["quant_map"].float()
-        if "nested_absmax" in extras:  # the scales are quantised in their turn
-            outer = extras["nested_absmax"].repeat_interleave(weight.state["nested_blocksize"])
-            scales = extras["nested_quant_map"][scales.int()] * outer[: len(scales)]
-            scales += weight.state["nested_offset"]
-        table = torch.cartesian_prod(code, code).flatten()  # by byte, the high half first
-        rows, columns = weight.shape
-        if columns % weight.block:  # its blocks run on from row to row, so it cannot be cut
-            each = scales.float().repeat_interleave(weight.block)[: rows * columns]
-            return (table.view(256, 2)[data.int()].flatten() * each).view(rows, columns)
-        tensors = {"data": data.view(rows, -1), "scales": scales.float().view(rows, -1)}
-        return Packed(NF4, torch.Size(weight.shape), tensors | {"table": table})
-
-    def _nvfp4(self, weight: Stored, data: torch.Tensor) -> Values:
-        """It unpacks as NF4 does, with other values in the table."""
-        (rows, columns), (height, width) = weight.shape, NVFP4_TILE
-        padded_rows, padded_columns = weight.extras["scales"].shape
-        scales = self._flat(weight.extras["scales"], torch.float8_e4m3fn).float()
-        # As cuBLAS wants them: tile after tile, and in a tile the rows 0, 32, 64, 96, 1, 33, ...
-        tiles = scales.view(padded_rows // height, padded_columns // width, 32, height // 32, width)
-        scales = tiles.permute(0, 3, 2, 1, 4).reshape(padded_rows, padded_columns)
-        overall = self.tensor(weight.extras["overall"]).float().reshape(())
-        code = torch.tensor([*_FP4_MAGNITUDES, *(-value for value in _FP4_MAGNITUDES)])
-        tensors = {
-            "data": data.view(rows, -1),
-            "scales": scales[:rows, : columns // weight.block] * overall,
-            "table": torch.cartesian_prod(code, code).flatten(),
-        }
-        return Packed(NF4, torch.Size(weight.shape), tensors)
+        half = pkgutil.resolve_name(f"{__package__}.{weight.format.half}")
+        name = weight.data.dtype
+        dtype = _DTYPES[name] if weight.format.is_native else _DTYPES.get(name, torch.uint8)
+        extras = {role: self.tensor(entry) for role, entry in weight.extras.items()}
+        return half.read(weight, self._flat(weight.data, dtype), extras)
 
     def _flat(self, entry: Entry, dtype: torch.dtype) -> torch.Tensor:
         count = (entry.end - entry.start) // dtype.itemsize
@@ -124,13 +75,13 @@ class Weights:
         file, weight = self._stored[location.key]
         values = _rows(file.values(weight), location)
         if isinstance(values, Packed):
-            return Packed(values.form, torch.Size(self._layout[key]), values.tensors)
+            return replace(values, shape=torch.Size(self._layout[key]))
         return values.reshape(self._layout[key])
 
 
 def _rows(values: Values, location: Location) -> Values:
     if location.transposed:
-        values = (values.unpacked(torch.float32) if isinstance(values, Packed) else values).T
+        values = (values.dequantise(torch.float32) if isinstance(values, Packed) else values).T
     return joined_rows([values.narrow(0, rows.start, len(rows)) for rows in location.rows])
 
 

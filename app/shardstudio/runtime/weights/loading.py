@@ -13,14 +13,13 @@ from torch import nn
 from transformers.initialization import no_init_weights
 
 from shardstudio.checkpoints import Part
-from shardstudio.checkpoints.formats.packing import stays_packed
-from shardstudio.checkpoints.formats.stored import NF4
+from shardstudio.checkpoints.formats import PLAIN, Format
+from shardstudio.checkpoints.formats.quantised import block_of
 from shardstudio.errors import ModelError
-from shardstudio.planning.storage import PLAIN, Storage
-from shardstudio.runtime import schedulers, virtual
+from shardstudio.runtime import devices, schedulers
 from shardstudio.runtime.weights import files, offload
-from shardstudio.runtime.weights.packed import Packed, PackedLinear, as_packed
-from shardstudio.runtime.weights.storage import kept_dtype
+from shardstudio.runtime.weights.formats import Native
+from shardstudio.runtime.weights.packed import Packed, PackedLinear, dequantised
 from shardstudio.runtime.weights.upload import Slices, joined_shape, upload
 
 
@@ -30,9 +29,9 @@ class Spot:
 
     device: torch.device
     dtype: torch.dtype
-    storage: Storage = PLAIN
+    format: Format = PLAIN
     streamed: bool = False
-    narrowed_on_host: bool = False  # a streamed weight is kept as a private copy in its storage
+    narrowed_on_host: bool = False  # a streamed weight is kept as a private copy in its format
     published: torch.dtype | None = None  # in which random weights stream, as a file's would
 
 
@@ -79,22 +78,25 @@ def fill(
     kept_wide = getattr(model, "_keep_in_fp32_modules", None) or ()
     for empty, keys in names.items():
         key, spot = keys[0], spot_of(keys[0])
-        dtype = kept_dtype(spot.storage, empty, spot.dtype)
+        dtype = spot.dtype
+        if spot.format.dtype and empty.dim() > 1:  # vectors are small and sensitive
+            dtype = getattr(torch, spot.format.dtype)
         if dtype == torch.float16 and any(step in kept_wide for step in key.split(".")):
             dtype = torch.float32
         values = source[key] if source else empty
-        if source and part.packing and stays_packed(key, empty.shape):
-            packed = as_packed(values)
+        is_linear = isinstance(layers.get(key.removesuffix(".weight")), nn.Linear)
+        if source and part.quantised and is_linear and block_of(key):
+            packed = values if isinstance(values, Packed) else Native.of(values)
             _fill_packed(layers, key, shard(key, packed) if shard else [packed], spot, dtype)
         else:
             if isinstance(values, Packed):
-                values = values.unpacked(torch.float32 if dtype == torch.float32 else spot.dtype)
+                values = values.dequantise(torch.float32 if dtype == torch.float32 else spot.dtype)
             _fill_plain(layers, keys, shard(key, values) if shard else [values], spot, dtype)
         yield
     for key, buffer in model.named_buffers():
         spot = spot_of(key)
         if source and key in layout:  # left as built, they would give a wrong picture
-            buffer = as_packed(source[key]).unpacked(spot.dtype).clone()
+            buffer = dequantised(source[key], spot.dtype).clone()
         path, _, attribute = key.rpartition(".")
         layers[path]._buffers[attribute] = buffer.to(spot.device)
 
@@ -104,11 +106,10 @@ def _fill_packed(
 ) -> None:
     path = key.removesuffix(".weight")
     parent, _, attribute = path.rpartition(".")
-    layers[path] = PackedLinear(layers[path], slices[0].form, dtype)
+    layers[path] = PackedLinear(layers[path], slices[0], dtype)
     setattr(layers[parent], attribute, layers[path])
     for name, first in slices[0].tensors.items():
-        is_cut = first.dim() > 1 and (name == "data" or slices[0].form == NF4)
-        own = [part.tensors[name] for part in slices] if is_cut else [first]
+        own = [part.tensors[name] for part in slices] if slices[0].is_cut(name, 1) else [first]
         _fill_plain(layers, [f"{path}.{name}"], own, spot, first.dtype)
 
 
@@ -146,7 +147,7 @@ def _for_streaming(slices: Slices, spot: Spot, dtype: torch.dtype) -> Slices:
 def _random(shape: torch.Size, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """Small enough that activations stay finite through any depth."""
     values = torch.empty(shape, device=device, dtype=dtype)
-    if virtual.machine.weightless:
+    if devices.is_weightless():
         return values  # never touched, so streamed weights take no host memory either
     bound = (shape[1:].numel() if len(shape) > 1 else 100) ** -0.5
     return values.uniform_(-bound, bound)
@@ -155,7 +156,7 @@ def _random(shape: torch.Size, device: torch.device, dtype: torch.dtype) -> torc
 @functools.cache
 def _shared_random(shape: torch.Size, drawn_in: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
     """Streamed random weights have no file to stay in, so those of one shape are one tensor."""
-    if virtual.machine.weightless:
+    if devices.is_weightless():
         return torch.empty(shape, dtype=dtype)  # a cast would touch every page
     return _random(shape, torch.device("cpu"), drawn_in).to(dtype)
 

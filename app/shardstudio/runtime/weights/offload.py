@@ -1,6 +1,6 @@
 """Weights that exist in computable form only during their module's call.
 
-This serves both streaming from host memory and fp8 storage.
+This serves both streaming from host memory and converted formats, such as fp8.
 """
 
 import contextlib
@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardstudio.planning.storage import Storage
+from shardstudio.checkpoints.formats import Format
 from shardstudio.routing import runs_on
 from shardstudio.runtime.weights.prefetch import Cycle, Prefetcher, Weight
-from shardstudio.runtime.weights.storage import widened_dtype
 from shardstudio.runtime.weights.upload import Slices, joined_shape
 
 _STREAMED, _IS_SKIPPED = "_streamed_weights", "_is_skipped"
@@ -40,10 +39,14 @@ def skip_when(module: nn.Module, is_skipped: Callable[[], bool]) -> None:
     vars(module)[_IS_SKIPPED] = is_skipped
 
 
+def _is_skipped(module: nn.Module) -> bool:
+    return _IS_SKIPPED in vars(module) and vars(module)[_IS_SKIPPED]()
+
+
 class Swaps(threading.local):
     """Changes that last for a module's call.
 
-    By thread, since the hook that undoes them also runs for a picture that was stopped at the door.
+    By thread: the hook that undoes them also runs for a cancelled picture, which has made none.
     """
 
     def __init__(self) -> None:
@@ -60,9 +63,10 @@ class Swaps(threading.local):
 class Visits:
     """Makes modules computable on one card. Its lock ensures that one thread does so at a time."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, storage: Storage) -> None:
-        """``dtype`` is what the weights that are kept in ``storage`` compute in."""
-        self.device, self._dtype, self._storage = device, dtype, storage
+    def __init__(self, device: torch.device, dtype: torch.dtype, format: Format) -> None:
+        """``dtype`` is what the weights that are converted to ``format`` compute in."""
+        self.device, self._dtype = device, dtype
+        self._narrow = getattr(torch, format.dtype) if format.dtype else None
         self.prefetcher = Prefetcher(device)
         self._apart: set[nn.Module] = set()
 
@@ -76,7 +80,7 @@ class Visits:
         swaps = Swaps()
 
         def arrive(*_: Any) -> None:
-            if not vars(module).get(_IS_SKIPPED, bool)():
+            if not _is_skipped(module):
                 swaps.stack.enter_context(self.computable(module, cycle))
 
         runs_on(module, self.device)
@@ -88,13 +92,12 @@ class Visits:
         swaps = Swaps()
         with swaps.stack:
             if cycle:
-                for weight, copy in swaps.stack.enter_context(
-                    self.prefetcher.fetched(module, cycle)
-                ):
+                copies = swaps.stack.enter_context(self.prefetcher.fetched(module, cycle))
+                for weight, copy in copies:
                     swaps.swap(weight.table, weight.name, copy)
-            for _, table, name, tensor in self._tensors(module) if self._storage.dtype else ():
-                wide = widened_dtype(self._storage, tensor, self._dtype)
-                swaps.swap(table, name, tensor.to(wide))
+            for _, table, name, tensor in self._tensors(module) if self._narrow else ():
+                if tensor.dtype == self._narrow:
+                    swaps.swap(table, name, tensor.to(self._dtype))
             yield
 
     def absent(self, module: nn.Module) -> list[Weight]:

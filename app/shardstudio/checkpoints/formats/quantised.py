@@ -4,12 +4,11 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import gguf
-
-from shardstudio.checkpoints.formats.stored import FP8, GGUF_FORMS, NF4, NVFP4, SCALED_FP8, Stored
+from shardstudio.checkpoints.formats import GGUF, PLAIN
+from shardstudio.checkpoints.formats.format import Format, Stored
 from shardstudio.models.family import Config
 
 # The classes whose blocks stay packed. Any other is unpacked as it loads.
@@ -30,24 +29,6 @@ _MODULATION = re.compile(r"mod(ulation)?\.lin|norm1?(_context)?\.linear")
 _NO_MATRIX = re.compile(r"relative_attention_bias|attn_rel_b")  # an embedding
 
 
-class Cost(NamedTuple):
-    """Of unpacking, in bytes for each weight. Both are counted, at 16 bits."""
-
-    scratch: int  # beside the result
-    traffic: int
-
-
-_COSTS = {
-    FP8: Cost(0, 3),
-    SCALED_FP8: Cost(0, 7),
-    **dict.fromkeys((NF4, NVFP4), Cost(6, 23)),
-    "Q8_0": Cost(3, 7),
-    **dict.fromkeys(("Q4_0", "Q4_1", "Q4_K", "Q2_K"), Cost(6, 15)),
-    **dict.fromkeys(("Q6_K", "Q5_K", "Q3_K"), Cost(8, 24)),
-    **dict.fromkeys(("Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS"), Cost(13, 39)),
-}
-
-
 class Rates(NamedTuple):
     """Bytes a weight, in one block."""
 
@@ -56,14 +37,15 @@ class Rates(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Packing:
-    title: str
+class Quantised:
+    """The figures of one file, whose weights may have several formats."""
+
+    format: Format  # of most of them, with the costs of the mixture
     usual: Rates
     largest_matrix: int  # in weights
     column_blocks: int  # every matrix has a multiple of so many blocks in a row
-    cost: Cost
     blocks: Mapping[str, Rates] = field(default_factory=dict)  # by path; the others are as usual
-    private_weights: int = 0  # that are unpacked on the host if they stream, counted at 16 bits
+    private_bytes: int = 0  # that are worked out on the host, and stay there if they stream
 
     def rates(self, path: str) -> Rates | None:
         """None for a module that is no block."""
@@ -71,7 +53,7 @@ class Packing:
 
     def unpacking_bytes(self, weight_bytes: int, ranks: int = 1) -> int:
         """What one layer's call takes beside its inputs and outputs."""
-        weights, scratch = self.largest_matrix // ranks, self.cost.scratch * weight_bytes // 2
+        weights, scratch = self.largest_matrix // ranks, self.format.scratch * weight_bytes // 2
         return weights * weight_bytes + scratch * min(weights, UNPACKED_AT_ONCE)
 
 
@@ -82,16 +64,16 @@ def block_of(name: str) -> str | None:
 
 
 def stays_packed(name: str, shape: tuple[int, ...]) -> bool:
-    """In a network that has a Packing."""
+    """In a network that is quantised. Its header cannot tell which layers are linear."""
     is_matrix = len(shape) == 2 and not _NO_MATRIX.search(name)
     return is_matrix and block_of(name) is not None
 
 
-def packing_of(weights: Mapping[str, Stored]) -> Packing | None:
+def measured(weights: Mapping[str, Stored]) -> Quantised | None:
     """None if no block is quantised."""
     kept = {name: weight for name, weight in weights.items() if stays_packed(name, weight.shape)}
-    forms = Counter(weight.form for weight in kept.values() if weight.form)
-    if not forms:
+    formats = Counter(weight.format for weight in kept.values() if weight.format != PLAIN)
+    if not formats:
         return None
     groups: dict[tuple[str, bool], list[Stored]] = defaultdict(list)
     for name, weight in kept.items():
@@ -103,31 +85,23 @@ def packing_of(weights: Mapping[str, Stored]) -> Packing | None:
     blocks = {
         path: Rates(rate(groups[path, False]), rate(groups[path, True])) for path, _ in list(groups)
     }
-    others = (w for name, w in weights.items() if name not in kept and w.form not in (None, FP8))
-    # The scales of these are worked out as they load, in float32.
-    rescaled = (w for w in kept.values() if w.form == NVFP4 or "nested_absmax" in w.extras)
-    scale_count = sum(math.prod(weight.shape) // weight.block for weight in rescaled)
-    return Packing(
-        _title(forms.most_common(1)[0][0]),
+    scratch = max(format.scratch for format in formats)
+    traffic = round(sum(format.traffic for format in formats.elements()) / formats.total())
+    unpacked = (w for name, w in weights.items() if name not in kept and not w.format.is_native)
+    unpacked_bytes = sum(2 * math.prod(weight.shape) for weight in unpacked)  # at 16 bits
+    return Quantised(
+        replace(formats.most_common(1)[0][0], scratch=scratch, traffic=traffic),
         max(blocks.values()),
         max(math.prod(weight.shape) for weight in kept.values()),
         math.gcd(*(weight.shape[1] // weight.block for weight in kept.values())),
-        Cost(
-            max(_COSTS[form].scratch for form in forms),
-            round(sum(_COSTS[form].traffic * n for form, n in forms.items()) / forms.total()),
-        ),
         blocks,
-        sum(math.prod(w.shape) for w in others) + 2 * scale_count,
+        unpacked_bytes + sum(weight.format.private_bytes(weight) for weight in kept.values()),
     )
 
 
-def assumed_packing(form: str, config: Config) -> Packing:
+def assumed_gguf(name: str, config: Config) -> Quantised:
     """For a catalog's GGUF file of Flux or T5 that is not here yet."""
-    block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[form]]
+    block, block_bytes = GGUF[name].block_sizes
     width = config.get("d_model") or config["num_attention_heads"] * config["attention_head_dim"]
     rate, largest = block_bytes / block, width * config.get("d_ff", 6 * width)
-    return Packing(_title(form), Rates(rate, rate), largest, width // block, _COSTS[form])
-
-
-def _title(form: str) -> str:
-    return f"GGUF {form}" if form in GGUF_FORMS else form
+    return Quantised(GGUF[name], Rates(rate, rate), largest, width // block)
