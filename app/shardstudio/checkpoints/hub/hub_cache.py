@@ -1,7 +1,6 @@
 """The Hub cache's snapshots of a repository. Other programs share them. It uses no network."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -97,7 +96,10 @@ def is_cached(repo: str, files: Iterable[str]) -> bool:
 
 
 def name_main(repo: str, commit: str) -> None:
-    """Lets other programs find our download offline. A ref that is there may be theirs."""
+    """Lets other programs find our download offline. A ref that is there may be theirs.
+
+    The Hub client would write the latest commit in its place, whose files may not be here.
+    """
     ref = repo_folder(repo) / "refs" / "main"
     with contextlib.suppress(OSError):  # it is there, or the cache is read-only
         ref.parent.mkdir(exist_ok=True)
@@ -107,18 +109,6 @@ def name_main(repo: str, commit: str) -> None:
 
 def has_blob(repo: str, blob: str | None) -> bool:
     return bool(blob and _HASH.fullmatch(blob) and (repo_folder(repo) / "blobs" / blob).is_file())
-
-
-def link_blobs(repo: str, commit: str, blobs: Mapping[str, str]) -> None:
-    """Gives a commit's snapshot those of its files whose content came with another commit."""
-    root = repo_folder(repo)
-    snapshot = root / "snapshots" / commit
-    for file, blob in blobs.items():
-        link = Path(os.path.normpath(snapshot / file))
-        if _HASH.fullmatch(commit) and link.is_relative_to(snapshot) and has_blob(repo, blob):
-            with contextlib.suppress(OSError):  # it is there, or the Hub client will make it
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(os.path.relpath(root / "blobs" / blob, link.parent))
 
 
 def _refs(repo: str) -> dict[str, str]:

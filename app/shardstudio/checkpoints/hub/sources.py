@@ -13,7 +13,7 @@ import huggingface_hub
 
 from shardstudio.checkpoints.files.versions import Version, version_of
 from shardstudio.checkpoints.hub import hub_cache, repos
-from shardstudio.errors import ModelError
+from shardstudio.errors import ModelError, StudioError
 from shardstudio.requests.tasks import WEIGHT_SUFFIXES
 
 _MARKERS = ("model_index.json", "config.json")
@@ -168,9 +168,13 @@ def hub_source(repo: str, wanted: Callable[[Collection[str]], Collection[str]]) 
         if usable and (usable.weights or isinstance(error, repos.Unreachable)):
             return _snapshot_source(repo, usable)
         raise
-    blobs = {file: listing.blobs[file] for file in wanted(listing.sizes)}
-    hub_cache.link_blobs(repo, listing.commit, blobs)
-    return Source(repo, listing.sizes, commit=listing.commit)
+    source = Source(repo, listing.sizes, commit=listing.commit)
+    for file in wanted(listing.sizes):
+        # Its content came with another commit, so the client only links it, and it is not missing.
+        if hub_cache.has_blob(repo, listing.blobs[file]):
+            with contextlib.suppress(StudioError):  # the cache may be read-only
+                source.path(file)
+    return source
 
 
 def _listing(
