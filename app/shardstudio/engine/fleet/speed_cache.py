@@ -2,30 +2,44 @@
 
 import contextlib
 import hashlib
-import json
-import math
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BeforeValidator, PlainSerializer, TypeAdapter
 
 from shardstudio import drafts
 from shardstudio.machine import monitor
 from shardstudio.planning import Host, Link
-from shardstudio.planning.hardware.cards import CardSpeeds, Trial
+from shardstudio.planning.hardware.cards import CardSpeeds, Measured, Trial
 from shardstudio.settings import cache_dir
 
-_VERSION = 2
+_VERSION = 3
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
+
+
+# Stored as a list of pairs, since the keys of a JSON object can only be text.
+_Table = Annotated[
+    dict[_Key, _Value],
+    BeforeValidator(lambda pairs: dict(_hashable(pairs))),
+    PlainSerializer(lambda table: list(table.items())),
+]
 
 
 @dataclass
 class Speeds:
-    cards: dict[int, CardSpeeds] = field(default_factory=dict)
-    links: dict[tuple[int, int], Link] = field(default_factory=dict)
+    cards: _Table[int, CardSpeeds] = field(default_factory=dict)
+    links: _Table[tuple[int, int], Link] = field(default_factory=dict)
     # By the cards, and whether NCCL had peer access.
-    collectives: dict[tuple[frozenset[int], bool], float] = field(default_factory=dict)
+    collectives: _Table[tuple[frozenset[int], bool], Measured] = field(default_factory=dict)
     no_peer_access: bool = False
-    corrections: dict[Trial, float] = field(default_factory=dict)
+    corrections: _Table[Trial, Measured] = field(default_factory=dict)
 
     def updated(self, newer: "Speeds") -> "Speeds":
         return Speeds(
@@ -48,32 +62,12 @@ def path_for(host: Host) -> Path | None:
 
 def load(path: Path) -> Speeds:
     try:
-        stored = json.loads(path.read_bytes())
-        return Speeds(
-            {int(card): CardSpeeds(*map(_rate, rates)) for card, *rates in stored["cards"]},
-            {(a, b): Link(bool(sound), _rate(rate)) for a, b, sound, rate in stored["links"]},
-            {(frozenset(c), peer): _rate(rate) for c, peer, rate in stored["collectives"]},
-            bool(stored["no_peer_access"]),
-            {(f, s, frozenset(c)): _rate(ratio) for f, s, c, ratio in stored["corrections"]},
-        )
-    except (OSError, ValueError, KeyError, TypeError):
+        return TypeAdapter(Speeds).validate_json(path.read_bytes())
+    except (OSError, ValueError, TypeError):
         return Speeds()
 
 
 def save(path: Path, speeds: Speeds) -> None:
-    stored = {
-        "cards": [(card, *rates) for card, rates in speeds.cards.items()],
-        "links": [(*pair, x.sound, x.bytes_per_second) for pair, x in speeds.links.items()],
-        "collectives": [(sorted(c), peer, rate) for (c, peer), rate in speeds.collectives.items()],
-        "no_peer_access": speeds.no_peer_access,
-        "corrections": [(f, s, sorted(c), x) for (f, s, c), x in speeds.corrections.items()],
-    }
     # If this fails, they are measured again next time.
     with contextlib.suppress(OSError), drafts.replacing(path) as draft:
-        draft.write_text(json.dumps(stored))
-
-
-def _rate(value: Any) -> float:
-    if not 0 < value < math.inf:
-        raise ValueError(value)
-    return float(value)
+        draft.write_bytes(TypeAdapter(Speeds).dump_json(speeds))

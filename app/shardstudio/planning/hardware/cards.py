@@ -4,7 +4,9 @@ import itertools
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field
 
 from shardstudio.errors import BadInput
 from shardstudio.settings import COMPONENT_LABELS, Hardware, setting_text
@@ -12,6 +14,7 @@ from shardstudio.units import GIB
 
 Backend = Literal["cuda", "vgpu", "cpu"]  # with "cpu" a card is a core, for benchmarks
 Trial = tuple[str, str, frozenset[int]]
+Measured = Annotated[float, Field(gt=0, allow_inf_nan=False)]  # checked when it is read back
 DEFAULT_RESERVE_BYTES = GIB
 
 
@@ -49,11 +52,11 @@ class Card:
 class CardSpeeds(NamedTuple):
     """The fields of a Card that are measured."""
 
-    flops: float
-    host_bytes_per_second: float
-    attention_share: float
-    float32_share: float
-    flops_per_byte: float
+    flops: Measured
+    host_bytes_per_second: Measured
+    attention_share: Measured
+    float32_share: Measured
+    flops_per_byte: Measured
 
     @classmethod
     def of(cls, card: Card) -> "CardSpeeds":
@@ -68,7 +71,7 @@ class Link:
     """Direct copies from one card to another."""
 
     sound: bool
-    bytes_per_second: float  # through host memory, if it is not sound
+    bytes_per_second: Measured  # through host memory, if it is not sound
 
 
 @dataclass(frozen=True)
