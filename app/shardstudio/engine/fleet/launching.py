@@ -10,14 +10,13 @@ import functools
 import multiprocessing
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
+import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
-
-import psutil
 
 from shardstudio.errors import StudioError
 
@@ -61,10 +60,10 @@ def fork_server() -> Future[None]:
 
 def _end_fork_server_unless(ready: Future[None]) -> None:
     """It ends with its parent only once it is ready, and would hold a `| tee` open until then."""
-    for child in () if ready.done() else psutil.Process().children():
-        with contextlib.suppress(psutil.Error):
-            if "multiprocessing.forkserver" in " ".join(child.cmdline()):
-                child.kill()
+    server: Any = multiprocessing.forkserver._forkserver  # it has no public handle
+    if not ready.done() and (pid := server._forkserver_pid):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 @contextlib.contextmanager
