@@ -11,9 +11,7 @@ from shardstudio.settings import ASSETS
 from shardstudio_ui import side
 from shardstudio_ui.api import endpoints
 from shardstudio_ui.queue_view import QueueView
-from shardstudio_ui.server import canvas_routes, form_inputs, front_end, live, picture_routes
-from shardstudio_ui.server.preprocessing import intercept, keep_conversions
-from shardstudio_ui.server.sessions import without_deep_links
+from shardstudio_ui.server import canvas_routes, form_inputs, gradio_patches, live, picture_routes
 from shardstudio_ui.studio import PRIVATE, Studio, is_owner
 from shardstudio_ui.tabs.draw_tab import FluxTab
 from shardstudio_ui.tabs.edit_tab import EditTab
@@ -103,11 +101,11 @@ def build(studio: Studio) -> tuple[Any, list[Route]]:
         filler.restore_on(history.restore.click, history.chosen, restored)
         live.start_on(blocks.load)
         endpoints.add_endpoints(studio, blocks)
-    intercept(blocks, keep_conversions)
-    without_deep_links(blocks)
-    front_end.load_tree_script()
+    gradio_patches.intercept(blocks, gradio_patches.keep_conversions)
+    gradio_patches.without_deep_links(blocks)
+    gradio_patches.load_tree_script()
     blocks.queue(api_open=False, default_concurrency_limit=None)
-    front_end.poll_less_often(blocks)
+    gradio_patches.poll_less_often(blocks)
     return blocks, [*picture_routes.routes(studio), *canvas_routes.routes(studio), feed.route()]
 
 

@@ -16,11 +16,10 @@ from shardstudio.errors import StudioError
 from shardstudio.events import Notice, Progress
 from shardstudio.requests.batches import Batch
 from shardstudio_ui.server import live
-from shardstudio_ui.server.live import Live, Part, Poll
-from shardstudio_ui.server.sessions import PerPage
+from shardstudio_ui.server.live import Live, Part, PerPage, Poll
 from shardstudio_ui.studio import PRIVATE, Form, Studio, error, explained, named, visitor_of
-from shardstudio_ui.widgets import job_html, kept_notice
-from shardstudio_ui.widgets.actions import action_list, action_of
+from shardstudio_ui.widgets import job_html
+from shardstudio_ui.widgets.actions import action_list, action_of, say_what_stays
 from shardstudio_ui.widgets.results import Results, Shown
 
 Updates = dict[Any, Any]  # by component
@@ -122,7 +121,7 @@ class QueueView:
             page.refusals.pop(row.task, None)
             page.asked.pop(row.task, None)
         elif action == "remove":
-            kept_notice.say_what_stays("Removed.", engine.remove(row.id, visitor))
+            say_what_stays("Removed.", engine.remove(row.id, visitor))
         elif (job := engine.find(row.id)) is None:
             raise error("That job has ended already.")
         elif action == "cancel":

@@ -16,7 +16,7 @@ from PIL import Image
 
 from shardstudio.engine import OWNER
 from shardstudio.settings import ASSETS
-from shardstudio_ui.server import access, launching
+from shardstudio_ui.server import access, gradio_patches
 from shardstudio_ui.server.files import Files
 
 
@@ -148,7 +148,7 @@ def test_the_copies_of_a_deleted_picture_go_but_not_another_visitors(files):
 def test_a_start_waits_for_a_slow_server_and_not_for_a_dead_one(monkeypatch):
     monkeypatch.setattr(http_server.Server, "run_in_thread", http_server.Server.run_in_thread)
     monkeypatch.setattr(http_server, "time", None)  # no clock may decide
-    launching.wait_as_long_as_it_takes()
+    gradio_patches.start_without_time_limit()
     slow, dead = (http_server.Server(uvicorn.Config(None, log_config=None)) for _ in range(2))
     slow.run = lambda: (threading.Event().wait(0.1), setattr(slow, "started", True))
     dead.run = lambda: None

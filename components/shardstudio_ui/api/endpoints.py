@@ -21,7 +21,7 @@ from shardstudio.requests.tasks import FluxRequest, Request, is_no_controlnet
 from shardstudio.settings import Hardware
 from shardstudio_ui.api import jobs as api_jobs
 from shardstudio_ui.api.arguments import Argument, arguments_of, fields_of
-from shardstudio_ui.server.preprocessing import intercept
+from shardstudio_ui.server.gradio_patches import intercept
 from shardstudio_ui.studio import Studio, explained, is_owner, visitor_of
 
 # Callers may give arguments by position, so these keep their places. Any others follow them.

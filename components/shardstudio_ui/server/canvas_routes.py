@@ -21,7 +21,7 @@ from shardstudio.engine.wording import progress_text
 from shardstudio.errors import BadInput, StudioError, without_secrets
 from shardstudio.events import Progress
 from shardstudio.imaging.masks import painting
-from shardstudio_ui.server.json_routes import json_route
+from shardstudio_ui.server.bodies import json_route
 from shardstudio_ui.server.picture_routes import PREFIX
 from shardstudio_ui.server.stored_pictures import StoredFile
 from shardstudio_ui.studio import Studio

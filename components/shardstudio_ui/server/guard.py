@@ -3,10 +3,10 @@
 import contextlib
 import json
 import re
-from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
+from cachetools import LRUCache
 from gradio.route_utils import get_hostname, is_cross_origin_browser_request
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
@@ -56,7 +56,7 @@ class Guard:
     ) -> None:
         self._app, self._access, self._files, self._uploads = app, access, files, uploads
         self._account = account
-        self._sessions: OrderedDict[str, str] = OrderedDict()
+        self._sessions: LRUCache[str, str] = LRUCache(_MAX_SESSIONS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -132,7 +132,7 @@ class Guard:
 
     async def _check(self, request: Request, route: str, caller: Caller) -> Receive | None:
         """Raises _Refused. If it has read the body, it returns a way to read it again."""
-        if route == "/login" or route == "/login/":
+        if route in ("/login", "/login/"):
             return _replay(await _body(request), request.receive)
         if _PAGES.fullmatch(route) or _PLAIN.fullmatch(route):
             return None
@@ -192,9 +192,6 @@ class Guard:
             reason = "That page belongs to another visitor. Reload it."
             raise _Refused(403, reason, {ENDED_HEADER: "owner" if holder == OWNER else "visitor"})
         self._sessions[session] = caller.visitor
-        self._sessions.move_to_end(session)
-        if len(self._sessions) > _MAX_SESSIONS:
-            self._sessions.popitem(last=False)
 
 
 async def _body(request: Request) -> bytes:

@@ -5,20 +5,24 @@ which version of each part it shows, so a lost answer is made good by the next.
 """
 
 import asyncio
+import threading
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import pydantic
+from cachetools import LRUCache
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from shardstudio_ui.server.json_routes import json_route
+from shardstudio_ui.server.bodies import json_route
 from shardstudio_ui.server.picture_routes import PREFIX
 from shardstudio_ui.widgets import script
 
 PATH = f"/{PREFIX}live"
+_MOST_PAGES = 1000
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -37,6 +41,20 @@ class Part:
     content: Hashable
     make: Callable[[], str] | None = None
     prop: str = "value"
+
+
+class PerPage(Generic[_T]):
+    """An object for each open page. Unlike gr.State, a plain route can reach it too."""
+
+    def __init__(self, make: Callable[[], _T]) -> None:
+        self._make, self._lock = make, threading.Lock()
+        self._objects: LRUCache[str, _T] = LRUCache(_MOST_PAGES)
+
+    def of(self, session: str) -> _T:
+        with self._lock:
+            if session not in self._objects:
+                self._objects[session] = self._make()
+            return self._objects[session]
 
 
 class _Body(pydantic.BaseModel):

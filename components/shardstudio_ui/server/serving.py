@@ -68,7 +68,7 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
                 from starlette.middleware import Middleware
 
                 from shardstudio_ui import page
-                from shardstudio_ui.server import launching
+                from shardstudio_ui.server import gradio_patches
                 from shardstudio_ui.server.account import Account
                 from shardstudio_ui.server.guard import Guard
                 from shardstudio_ui.studio import Studio
@@ -94,7 +94,7 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
         blocks, routes = page.build(studio)
         uploads = Uploads(files, settings.limits.max_visitor_uploads, engine.is_new)
         guard = Middleware(Guard, rules, files, uploads, Account(rules, store))
-        launching.wait_as_long_as_it_takes()
+        gradio_patches.start_without_time_limit()
         try:
             _, address, link = blocks.launch(
                 server_name=settings.host,

@@ -18,8 +18,8 @@ from shardstudio_ui.server import form_inputs, live
 from shardstudio_ui.server.live import Live, Part, Poll
 from shardstudio_ui.server.picture_routes import address
 from shardstudio_ui.studio import PRIVATE, Studio, explained, named, visitor_of
-from shardstudio_ui.widgets import hidden, kept_notice
-from shardstudio_ui.widgets.actions import action_list, action_of, button
+from shardstudio_ui.widgets import hidden
+from shardstudio_ui.widgets.actions import action_list, action_of, button, say_what_stays
 from shardstudio_ui.widgets.results import SENDS
 
 PAGE = 24
@@ -118,7 +118,7 @@ class HistoryTab:
         elif action in ("star", "unstar"):
             history.star(visitor, name, action == "star")
         elif action == "delete":
-            kept_notice.say_what_stays("Deleted.", self._eraser.delete(visitor, name))
+            say_what_stays("Deleted.", self._eraser.delete(visitor, name))
 
     def _shown(self, data: dict[Any, Any], visitor: str) -> Any:
         history, place, values = self._history, data[self._place], named(self.filters, data)

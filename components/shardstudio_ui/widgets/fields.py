@@ -7,7 +7,7 @@ import gradio as gr
 
 from shardstudio.requests.options import Option, Options
 from shardstudio.requests.tasks import WEIGHT_SUFFIXES
-from shardstudio_ui.server.preprocessing import converted_by
+from shardstudio_ui.server.gradio_patches import converted_by
 from shardstudio_ui.studio import PRIVATE, Form, Studio, is_owner
 from shardstudio_ui.widgets import hidden, in_browser, script
 

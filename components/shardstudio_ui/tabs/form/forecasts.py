@@ -12,8 +12,7 @@ from shardstudio.planning import Plan
 from shardstudio.requests.rendering import Rendering
 from shardstudio.requests.tasks import Values
 from shardstudio_ui.server import live
-from shardstudio_ui.server.live import Part, Poll
-from shardstudio_ui.server.sessions import PerPage
+from shardstudio_ui.server.live import Part, PerPage, Poll
 from shardstudio_ui.studio import PRIVATE, Form, Studio, is_owner, on
 from shardstudio_ui.tabs.form import download_notice, restored_settings
 from shardstudio_ui.tabs.task_tab import TaskTab
