@@ -35,9 +35,7 @@ class _Page:
     refusals: dict[str, tuple[str, float]] = field(default_factory=dict)  # each with its time
     leading: dict[str, str | None] = field(default_factory=dict)  # the open job in the status line
     arriving: dict[str, Progress] = field(default_factory=dict)  # a job that is being checked
-    asked: dict[str, tuple[str, float]] = field(
-        default_factory=dict
-    )  # picked in the list, and when
+    asked: dict[str, tuple[str, float]] = field(default_factory=dict)  # picked, and when
     cancelled: float = 0.0
 
 

@@ -1,15 +1,20 @@
 """What a user does in the page."""
 
+import io
 import re
 from urllib.parse import quote
 
+import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
+from scipy import ndimage
 
 from shardstudio.settings import ASSETS
-from tests.jobs import wait_until
+from tests.jobs import pixels, wait_until
 
 SHAPES = ASSETS / "examples/shapes.png"
+SIZE = 240, 160  # of a picture on the canvas
 
 
 def field(page, label):
@@ -85,3 +90,51 @@ def hand_over(page, selector, event, path):
         target.dispatchEvent(new Kind(type, { ...options, bubbles: true, cancelable: true }));
     }"""
     page.locator(selector).first.evaluate(script, [event, path.name, list(path.read_bytes())])
+
+
+def picture(folder, colour, size=SIZE):
+    Image.new("RGB", size, colour).save(folder / f"{colour}.png")
+    return folder / f"{colour}.png"
+
+
+def photo_box(page):
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    return page.locator(".canvas .photo img").bounding_box()
+
+
+def on_screen(page, point, size=SIZE):
+    box = photo_box(page)
+    x, y = point[0] * box["width"] / size[0], point[1] * box["height"] / size[1]
+    return box["x"] + x, box["y"] + y
+
+
+def drag(page, *points, size=SIZE):
+    first, *rest = (on_screen(page, point, size) for point in points)
+    page.mouse.move(*first)
+    page.mouse.down()
+    for point in rest:
+        page.mouse.move(*point, steps=2)
+    page.mouse.up()
+
+
+def shown_mask(page, size=SIZE):
+    """From the pixels of the canvas's overlay, once the server has answered for it."""
+    expect(page.locator(".canvas")).to_have_attribute("data-settled", "true")
+    box, layer = photo_box(page), page.locator(".canvas .mask")
+    origin = layer.bounding_box()
+    script = "c => new Promise(done => c.toBlob(async b => done([...await b.bytes()])))"
+    alpha = Image.open(io.BytesIO(bytes(layer.evaluate(script)))).getchannel("A")
+    left, top = box["x"] - origin["x"], box["y"] - origin["y"]
+    part = left, top, left + box["width"], top + box["height"]
+    return np.asarray(alpha.resize(size, Image.Resampling.NEAREST, part))
+
+
+def changed(result, source):
+    return (pixels(result) != pixels(source)).any(axis=2)
+
+
+def assert_alike(shown, repainted):
+    """But for the screen's rounding at the edge."""
+    assert shown.any()
+    assert not (repainted & ~ndimage.binary_dilation(shown)).any()
+    assert repainted[ndimage.binary_erosion(shown)].mean() > 0.99

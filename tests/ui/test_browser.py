@@ -16,19 +16,23 @@ from tests.imaging.metadata.test_metadata import STORED
 from tests.jobs import difference, pixels, wait_until
 from tests.ui.driving import (
     SHAPES,
+    assert_alike,
+    changed,
     choose,
+    drag,
     field,
     generate,
     hand_over,
     open_picture,
+    picture,
     press,
     reload,
+    shown_mask,
     slide,
     start_flux,
     upload,
 )
 from tests.ui.serving import Server
-from tests.ui.test_browser_canvas import assert_alike, changed, drag, picture, shown_mask
 from training.scoring import colour_in
 
 

@@ -14,74 +14,31 @@ from shardstudio.imaging.metadata.png_record import read_record
 from shardstudio.store.inputs import digest_of
 from tests.jobs import difference, pixels
 from tests.ui.driving import (
+    SIZE,
+    assert_alike,
+    changed,
+    drag,
     field,
     generate,
     hand_over,
     made_by,
+    on_screen,
     open_picture,
+    photo_box,
+    picture,
     press,
     reload,
+    shown_mask,
     slide,
     upload,
 )
 from training.scoring import colour_in
-
-SIZE = 240, 160
 
 
 @pytest.fixture
 def page(page):
     press(page, "SDXL inpainting", "tab")
     return page
-
-
-def picture(folder, colour, size=SIZE):
-    Image.new("RGB", size, colour).save(folder / f"{colour}.png")
-    return folder / f"{colour}.png"
-
-
-def photo_box(page):
-    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
-    return page.locator(".canvas .photo img").bounding_box()
-
-
-def on_screen(page, point, size=SIZE):
-    box = photo_box(page)
-    return box["x"] + point[0] * box["width"] / size[0], box["y"] + point[1] * box["height"] / size[
-        1
-    ]
-
-
-def drag(page, *points, size=SIZE):
-    first, *rest = (on_screen(page, point, size) for point in points)
-    page.mouse.move(*first)
-    page.mouse.down()
-    for point in rest:
-        page.mouse.move(*point, steps=2)
-    page.mouse.up()
-
-
-def shown_mask(page, size=SIZE):
-    """From the pixels of the canvas's overlay, once the server has answered for it."""
-    expect(page.locator(".canvas")).to_have_attribute("data-settled", "true")
-    box, layer = photo_box(page), page.locator(".canvas .mask")
-    origin = layer.bounding_box()
-    script = "c => new Promise(done => c.toBlob(async b => done([...await b.bytes()])))"
-    alpha = Image.open(io.BytesIO(bytes(layer.evaluate(script)))).getchannel("A")
-    left, top = box["x"] - origin["x"], box["y"] - origin["y"]
-    part = left, top, left + box["width"], top + box["height"]
-    return np.asarray(alpha.resize(size, Image.Resampling.NEAREST, part))
-
-
-def changed(result, source):
-    return (pixels(result) != pixels(source)).any(axis=2)
-
-
-def assert_alike(shown, repainted):
-    """But for the screen's rounding at the edge."""
-    assert shown.any()
-    assert not (repainted & ~ndimage.binary_dilation(shown)).any()
-    assert repainted[ndimage.binary_erosion(shown)].mean() > 0.99
 
 
 def test_each_tool_paints_what_then_is_repainted_also_after_a_reload(page, studio, tmp_path):

@@ -10,16 +10,19 @@ from shardstudio.imaging.metadata.png_record import read_record
 from tests.ui.driving import (
     SHAPES,
     choose,
+    drag,
     field,
     generate,
     hand_over,
+    on_screen,
     open_picture,
+    picture,
     press,
     reload,
+    shown_mask,
     slide,
     upload,
 )
-from tests.ui.test_browser_canvas import drag, on_screen, picture, shown_mask
 
 # A second click, which lands on the row that has just come under the pointer.
 CLICK_AS_IT_MOVES = """() => {

@@ -15,6 +15,7 @@ from shardstudio.checkpoints.library import Library
 from shardstudio.cli.demo_checks import Line, demo_checks
 from shardstudio.engine.fleet import hosts
 from shardstudio.engine.fleet.measurements import Measurements
+from shardstudio.engine.wording import counted
 from shardstudio.errors import StudioError, without_secrets
 from shardstudio.events import Notice
 from shardstudio.machine import monitor, ram
@@ -34,7 +35,7 @@ def run(options: Namespace, settings: Settings) -> int:
     for text, sound in _report(settings, host, found.build):
         faults += not sound
         print(text if sound else f"FAULT: {text}", flush=True)
-    print(f"\n{faults or 'No'} fault{'s' * (faults != 1)} found.")
+    print(f"\n{counted(faults, 'fault') if faults else 'No faults'} found.")
     return int(faults > 0)
 
 
@@ -107,13 +108,12 @@ def _from_home(path: Path) -> Path:
 
 def _cards_and_links(host: Host, via_host: bool) -> Iterator[Line]:
     for card in host.cards:
-        capability = ", capability {}.{}".format(*card.capability) * (host.backend == "cuda")
-        free = memory_text(card.total_bytes - card.used_bytes)
-        text = f"GPU {card.index}: {card.name}{capability}, {free} free of "
-        yield (
-            f"{text}{memory_text(card.total_bytes)}{_speeds(card)}",
-            card.measured or not card.uuid,
-        )
+        name = card.name
+        if host.backend == "cuda":
+            name += ", capability {}.{}".format(*card.capability)
+        free, total = memory_text(card.total_bytes - card.used_bytes), memory_text(card.total_bytes)
+        is_sound = card.measured or not card.uuid
+        yield f"GPU {card.index}: {name}, {free} free of {total}{_speeds(card)}", is_sound
     for source, target in itertools.permutations((card.index for card in host.cards), 2):
         start = f"Link {source} -> {target}"
         if (link := host.links.get((source, target))) is None:
@@ -146,7 +146,4 @@ def _collectives(measurements: Measurements, host: Host, hardware: Hardware) -> 
     yield from _faults(updates)
     if rate is not None:
         speed = f", all-reduce at {rate / 1e9:.1f} GB/s" if len(cards) > 1 else ""
-        yield (
-            f"{library} on {len(cards)} GPU{'s' * (len(cards) > 1)} passes its self-test{speed}",
-            True,
-        )
+        yield f"{library} on {counted(len(cards), 'GPU')} passes its self-test{speed}", True

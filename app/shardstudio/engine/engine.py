@@ -106,7 +106,7 @@ class Engine:
             hardware = self.hardware
             spec, needs = self._intake.accept(batch, visitor, hardware, previews, update)
             job = self._job(secrets.token_hex(8), visitor, spec, needs.notices, folder)
-            with self._joining(job, needs, hardware, joined):
+            with self._adding_to_queue(job, needs, hardware, joined):
                 self.store.jobs.add(job.id, visitor, spec, job.rank, job.notices)
         return job
 
@@ -118,7 +118,7 @@ class Engine:
             spec, needs = self._intake.accept_again(stored.spec(row.id), ignore)
             job = self._job(row.id, visitor, spec, needs.notices)
             job.skip(result.picture for result in stored.results(row.id) if result.seed is not None)
-            with self._joining(job, needs, self.hardware, joined):
+            with self._adding_to_queue(job, needs, self.hardware, joined):
                 if self.row(row.id, visitor).state not in ("failed", "cancelled"):
                     raise BadInput("Only a failed or cancelled job can be tried again.")
                 if self.find(row.id):
@@ -309,13 +309,13 @@ class Engine:
         return job
 
     @contextlib.contextmanager
-    def _joining(
+    def _adding_to_queue(
         self, job: Job, needs: Needs, hardware: Hardware, joined: Callable[[], None]
     ) -> Iterator[None]:
         """Its body stores the job, which only then counts as accepted."""
         with contextlib.ExitStack() as undo:
             undo.callback(self._intake.release, job.spec)
-            self._equip(job, needs, hardware)
+            self._make_ready(job, needs, hardware)
             stored_bytes = Counter[str]() if job.visitor == OWNER else self._quota.stored_bytes()
             with self._changed:
                 if self._scheduler.closed:
@@ -329,7 +329,7 @@ class Engine:
                 self._queue.add(job)
                 self._scheduler.settle(job)
 
-    def _equip(self, job: Job, needs: Needs, hardware: Hardware) -> None:
+    def _make_ready(self, job: Job, needs: Needs, hardware: Hardware) -> None:
         """Gives it the hardware for its own settings, and last of all the needs to start with."""
         if job.batch.rendering.dtype is None:
             self._complete_rendering(job, needs, hardware)
@@ -377,7 +377,7 @@ class Engine:
         for job in jobs:
             try:
                 if not job.outcome:
-                    self._equip(job, self._intake.needs_of(job.spec), self.hardware)
+                    self._make_ready(job, self._intake.needs_of(job.spec), self.hardware)
             except Exception as error:
                 self._scheduler.decide(job, faults.failure_of(job, error))
             with self._changed:

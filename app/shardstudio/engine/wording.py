@@ -24,11 +24,11 @@ def progress_text(event: Progress | Queued, pictures: int = 1) -> str:
 def ending_text(job: JobRow) -> str:
     if job.state == "done":
         return f"Done in {seconds_text(job.seconds)}."
-    return job.message or f"Cancelled.{' Finished pictures are kept.' * bool(job.made)}"
+    return job.message or ("Cancelled. Finished pictures are kept." if job.made else "Cancelled.")
 
 
 def counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
+    return f"1 {thing}" if number == 1 else f"{number:,} {thing}s"
 
 
 def download_text(size_bytes: int, free_bytes: int) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from shardstudio.imaging.control.maps import scaled_size
 from shardstudio.imaging.io.reading import read_picture, stored_size
 
 MOST_PIXELS = 24_000_000  # of all cells together
@@ -45,5 +46,4 @@ def grid(
 def _cell_size(sample: Path, count: int) -> tuple[int, int]:
     width, height = stored_size(sample)
     side = min(_LARGEST_CELL, max(_SMALLEST_CELL, width, height), math.isqrt(MOST_PIXELS // count))
-    scale = side / max(width, height)
-    return max(1, round(width * scale)), max(1, round(height * scale))
+    return scaled_size((width, height), side / max(width, height))

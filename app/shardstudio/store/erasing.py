@@ -224,12 +224,12 @@ def _only_for(spec: Spec, pictures: Collection[int]) -> Spec:
         else:  # a grid has the settings of its first picture
             prompts.add(0)
             sources.add(number - batch.pictures)
-    request = replace(batch.request, prompts=_keeping(batch.request.prompts, prompts))
-    if kept_sources := _keeping(batch.sources, sources):
+    request = replace(batch.request, prompts=_with_unused_replaced(batch.request.prompts, prompts))
+    if kept_sources := _with_unused_replaced(batch.sources, sources):
         request = with_slots(request, kept_sources[0])
     batch = replace(batch, request=request, sources=kept_sources)
-    return replace(spec, batch=batch, loras=_keeping(spec.loras, prompts))
+    return replace(spec, batch=batch, loras=_with_unused_replaced(spec.loras, prompts))
 
 
-def _keeping(items: Sequence[_Item], used: Collection[int]) -> tuple[_Item, ...]:
+def _with_unused_replaced(items: Sequence[_Item], used: Collection[int]) -> tuple[_Item, ...]:
     return tuple(items[index if index in used else min(used)] for index in range(len(items)))

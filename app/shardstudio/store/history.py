@@ -128,7 +128,10 @@ class History:
         mark = self._stars / visitor / self.path(visitor, name).name
         try:
             mark.parent.mkdir(parents=True, exist_ok=True)
-            mark.touch() if starred else mark.unlink(missing_ok=True)
+            if starred:
+                mark.touch()
+            else:
+                mark.unlink(missing_ok=True)
         except OSError as error:
             raise StudioError(f"The star could not be stored: {error.strerror}.") from None
         sql = "UPDATE pictures SET starred = ? WHERE visitor = ? AND name = ?"
@@ -193,7 +196,8 @@ class History:
         with self._database.transaction() as connection:
             marks = ", ".join("?" * len(columns))
             connection.executemany(f"REPLACE INTO pictures {columns} VALUES ({marks})", rows)
-        self.version += bool(rows)
+        if rows:
+            self.version += 1
 
     def _forget(self, visitor: str, names: Sequence[str]) -> None:
         with self._database.transaction() as connection:

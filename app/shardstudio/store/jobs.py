@@ -139,10 +139,8 @@ class Jobs:
         if isinstance(ending, Done):
             fields |= {"state": "done", "seconds": ending.seconds}
         elif isinstance(ending, Failed):
-            fields |= {
-                "state": "failed",
-                "message": ending.message.encode(errors="replace").decode(),
-            }
+            message = ending.message.encode(errors="replace").decode()
+            fields |= {"state": "failed", "message": message}
         if notices is not None:
             fields["notices"] = json.dumps(notices)
         try:

@@ -88,7 +88,8 @@ class Store:
         place = "--data-dir" if self.lasting else "the temporary folder"
         is_closed = isinstance(error, PermissionError) or error.errno == errno.EROFS
         remedy = "Make it writable" if is_closed else "Free some space there"
-        remedy += "" if self.lasting else ", or point TMPDIR elsewhere"
+        if not self.lasting:
+            remedy += ", or point TMPDIR elsewhere"
         return StudioError(f"{what} could not be copied to {place}: {error.strerror}. {remedy}.")
 
     def draft(self, job: str, picture: int, folder: Path) -> Path:

@@ -154,8 +154,9 @@ class HistoryTab:
 
 
 def _list_html(page: Page, place: _Place, is_read: bool) -> str:
-    text = f"{page.newer + 1:,} to {page.newer + len(page.pictures):,} of "
-    text = text * (len(page.pictures) < page.total) + counted(page.total, "picture")
+    text = counted(page.total, "picture")
+    if len(page.pictures) < page.total:
+        text = f"{page.newer + 1:,} to {page.newer + len(page.pictures):,} of {text}"
     if not page.total:
         text = "Your pictures will appear here." if place.query == Query() else "Nothing matches."
     if not is_read:

@@ -18,6 +18,7 @@ from shardstudio_ui.widgets.actions import button
 
 _PREVIEW_SIDE = 256
 _MOST_VISITORS = 12
+_ACTIONS = {"front": "To front", "cancel": "Cancel", "retry": "Retry"}
 
 
 def refusal_html(text: str) -> str:
@@ -29,7 +30,9 @@ def progress_html(progress: Progress | Queued, pictures: int = 1, more: int = 0)
     bar = "<progress></progress>"
     if isinstance(progress, Progress) and progress.total:
         bar = f'<progress max="{progress.total}" value="{progress.done}"></progress>'
-    text = progress_text(progress, pictures) + f". {counted(more, 'more job')} to come" * bool(more)
+    text = progress_text(progress, pictures)
+    if more:
+        text += f". {counted(more, 'more job')} to come"
     return f'<div class="status running"><span>{escape(text)}</span>{bar}</div>'
 
 
@@ -88,18 +91,14 @@ def _counts_text(counts: Counts) -> str:
 def _row(job: Summary, is_first: bool) -> str:
     row, actions, bar = job.row, [], ""
     if job.is_open:
-        actions = (
-            [("cancel", "Cancel")] if is_first else [("front", "To front"), ("cancel", "Cancel")]
-        )
-        progress = job.progress
-        is_drawing = isinstance(progress, Progress) and progress.picture is not None
-        step = progress.done / (progress.total + 1) if isinstance(progress, Progress) else 0
-        bar = (
-            f'<progress max="{row.pictures}" value="{row.made + step * is_drawing:.2f}"></progress>'
-        )
+        actions = ["cancel"] if is_first else ["front", "cancel"]
+        made, progress = float(row.made), job.progress
+        if isinstance(progress, Progress) and progress.picture is not None:
+            made += progress.done / (progress.total + 1)
+        bar = f'<progress max="{row.pictures}" value="{made:.2f}"></progress>'
     elif job.state != "done":
-        actions = [("retry", "Retry")]
-    buttons = "".join(button(action, row.id, label) for action, label in actions)
+        actions = ["retry"]
+    buttons = "".join(button(action, row.id, _ACTIONS[action]) for action in actions)
     if not (job.is_open or row.last_name):
         question = "Remove this job for good, with its prompt and its input pictures?"
         buttons += button("remove", row.id, "Remove", data_question=question)
@@ -129,10 +128,8 @@ def _thumbnail(job: Summary) -> str:
         source = address("thumbnail", row.last_name, row.last_saved)
         image = f'<img alt="" loading="lazy" src="{source}">'
         return button("show", row.id, image, class_="thumb", aria_label="Show its pictures")
-    image = (
-        f'<img alt="" loading="lazy" src="{address("input", row.source)}">' if row.source else ""
-    )
-    return f'<span class="thumb">{image}</span>'
+    image = f'<img alt="" loading="lazy" src="{address("input", row.source or "")}">'
+    return f'<span class="thumb">{image if row.source else ""}</span>'
 
 
 def preview_of(job: Summary | None) -> str:

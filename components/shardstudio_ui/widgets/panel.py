@@ -8,17 +8,12 @@ from shardstudio.engine.wording import counted
 from shardstudio.events import Done
 from shardstudio.planning import Card, Plan
 from shardstudio.planning.plan import GpuForecast
+from shardstudio.settings import COMPONENT_LABELS
 from shardstudio.units import memory_text, seconds_text, transfer_text
 from shardstudio_ui.widgets.placement_map import GPU_COLOURS, map_html
 
-_NAMES = {
-    "controlnet": "ControlNet",
-    "controlnet_2": "ControlNet 2",
-    "transformer": "Transformer",
-    "unet": "UNet",
-    "text_encoder": "Text encoder",
-    "text_encoder_2": "Text encoder 2",
-    "vae": "VAE",
+_NAMES = {  # in the order of the legend, where the ControlNets come first
+    **dict(sorted(COMPONENT_LABELS.items(), key=lambda item: "controlnet" not in item[0])),
     "working": "Working memory",
     "workspace": "Workspaces",
     "cached": "Cache, free for the next picture",
@@ -43,7 +38,7 @@ def panel_html(
     )
     shown = {name for gpu in status.gpus for name in gpu.component_bytes}
     shown |= {name for plan in planned.values() for name in plan.component_bytes}
-    shown |= {"working", *("other" for gpu in status.gpus if gpu.other_bytes)}
+    shown |= {"working"} | {"other" for gpu in status.gpus if gpu.other_bytes}
     shown |= {"cached" for gpu in status.gpus if gpu.cached_bytes}
     shown |= {"workspace" for plan in planned.values() if plan.workspace_bytes}
     legend = "".join(
@@ -131,10 +126,10 @@ def _card(
     is_off = selected is not None and card.index not in selected
     mark = '<em title="Choose it in the Hardware tab">not selected</em>' if is_off else ""
     return (
-        f'<section class="gpu{" off" * is_off}" data-gpu="{card.index}" '
+        f'<section class="{"gpu off" if is_off else "gpu"}" data-gpu="{card.index}" '
         f'data-used="{gpu.used_bytes}" title="{title}">'
         f'<header><i class="cell on-{card.index % GPU_COLOURS}">{card.index}</i>'
-        f'<b title="{escape(card.name)}">{escape(model)}</b>{mark or _line(gpu)}</header>'
+        f'<b title="{escape(card.name)}">{escape(model)}</b>{mark or _memory_graph(gpu)}</header>'
         f"{_bar(parts, card.total_bytes, 'live')}"
         f'<div class="figures">{figures}</div>'
         f"{forecast_html(planned, card) if planned else ''}"
@@ -142,7 +137,7 @@ def _card(
     )
 
 
-def _line(gpu: GpuStatus) -> str:
+def _memory_graph(gpu: GpuStatus) -> str:
     history, total = gpu.history_bytes, gpu.card.total_bytes
     # From the left edge at once, so that an idle panel does not change.
     history = history[:1] * (HISTORY_SECONDS - len(history)) + history
@@ -160,14 +155,10 @@ def _verdict(forecast: Plan | str | None, notes: int) -> str:
     if isinstance(forecast, str):
         text = escape(forecast)
         return f'<div><div class="status failed verdict" title="{text}">{text}</div></div>'
-    more = (
-        f' <span class="hint" title="Under the map">{counted(notes, "note")}</span>'
-        if notes
-        else ""
-    )
+    more = f' <span class="hint" title="Under the map">{counted(notes, "note")}</span>'
     return (
         '<div><div class="status done verdict" title="These settings fit.">These settings fit, '
-        f"with <b>{forecast.strategy}</b>.{more}</div></div>"
+        f"with <b>{forecast.strategy}</b>.{more if notes else ''}</div></div>"
     )
 
 

@@ -72,6 +72,16 @@ def test_speeds_taken_beside_a_busy_program_are_not_remembered(driver):
     assert (first.are_missing(CHOSEN), Measurements(HOST, 60).are_missing(CHOSEN)) == (False, True)
 
 
+def test_speeds_are_read_as_they_were_written_unless_one_is_impossible(tmp_path):
+    both, path = frozenset({0, 1}), tmp_path / "speeds.json"
+    links, corrections = {(0, 1): Link(False, 5e9)}, {("flux", "tensor", both): 1.2}
+    written = Speeds({0: speeds(1e12)}, links, {(both, True): 4e9}, True, corrections)
+    speed_cache.save(path, written)
+    assert speed_cache.load(path) == written
+    speed_cache.save(path, replace(written, cards={0: speeds(0.0)}))
+    assert speed_cache.load(path) == Speeds()
+
+
 @pytest.mark.parametrize("content", ["", "[]", '{"cards": [[0, 0, 1]], "links": []}', "\0\0"])
 def test_a_damaged_file_of_speeds_is_measured_anew(content):
     speed_cache.save(path := speed_cache.path_for(HOST), Speeds({0: speeds(1e12)}))

@@ -30,21 +30,21 @@ _RECENT_SECONDS = 300
 def serves_as_well(loaded: Plan, fresh: Plan, prefer: str) -> bool:
     """Both are forecasts for one job."""
     bearable = max(_RELOAD_GAIN * fresh.seconds(prefer), fresh.seconds(prefer) + _RELOAD_SECONDS)
-    return _gives_the_same(loaded, fresh) and loaded.seconds(prefer) <= bearable
+    return _draws_same_picture(loaded, fresh) and loaded.seconds(prefer) <= bearable
 
 
-def _gives_the_same(plan: Plan, fresh: Plan) -> bool:
+def _draws_same_picture(plan: Plan, fresh: Plan) -> bool:
     """Tiles that a job could do without would change its picture."""
     return plan.fits and plan.tile_vae <= fresh.tile_vae
 
 
-def _for_both(own: Planner, plan: Plan, larger: Planner) -> Plan:
+def _plan_fitting_both_jobs(own: Planner, plan: Plan, larger: Planner) -> Plan:
     """A job's plan on a placement that larger work can use too, if there is one."""
-    wide = plans.outcome(larger)
-    if not isinstance(wide, Plan) or _gives_the_same(larger.refit(plan), wide):
+    larger_plan = plans.outcome(larger)
+    if not isinstance(larger_plan, Plan) or _draws_same_picture(larger.refit(plan), larger_plan):
         return plan
-    on_wide = own.refit(wide)
-    return on_wide if _gives_the_same(on_wide, plan) else plan
+    shared = own.refit(larger_plan)
+    return shared if _draws_same_picture(shared, plan) else plan
 
 
 class MustDownload(Exception):
@@ -108,26 +108,26 @@ class Fleet:
         selection = job.needs.selection
         with self._changed:
             self._recent[job.visitor, selection] = work
-        peak = self._peak(selection, [work, *rivals])
+        largest = self._largest_work(selection, [work, *rivals])
         job.emit(Progress("Planning"))
         stack = self._stack(job)
-        if measurements.are_missing(hardware) and measurements.decide_the_plan(hardware):
+        if measurements.are_missing(hardware) and measurements.could_change_the_plan(hardware):
             job.emit(Progress("Measuring the GPUs"))
             self._drain(list(self.deployments), unwanted)  # they have other hardware settings
             measurements.measure(hardware, job.emit, unwanted)
         # Gone before planning, so that the free memory of their cards is read anew.
         self._drain([loaded for loaded in list(self.deployments) if not loaded.usable], unwanted)
         while True:
-            if reused := self._reuse(job, stack, work, peak):
+            if reused := self._reuse(job, stack, work, largest):
                 return reused
             planner = self.planner(stack, work, hardware, unwanted=unwanted)
             plan = job.attempt = planner.plan()
             # First, so that its failure unloads nothing. The new files are planned as they are.
             if missing_files(stack.parts):
                 raise MustDownload(stack.parts)
-            if peak != work:
-                for_peak = self.planner(stack, peak, hardware, unwanted=unwanted)
-                plan = job.attempt = _for_both(planner, plan, for_peak)
+            if largest != work:
+                for_largest = self.planner(stack, largest, hardware, unwanted=unwanted)
+                plan = job.attempt = _plan_fitting_both_jobs(planner, plan, for_largest)
             if self._make_room(job, stack, plan, unwanted):
                 continue
             with measurements.self_test(plan.collective_groups, hardware, job.emit):
@@ -140,15 +140,15 @@ class Fleet:
         self, selection: Selection, stack: Stack, work: Workload, hardware: Hardware
     ) -> Plan:
         """What ``place`` would choose for a job now. Raises DoesNotFit."""
-        peak, measurements = self._peak(selection, [work]), self.measurements
-        if found := self._reusable(stack, work, peak, hardware):
+        largest, measurements = self._largest_work(selection, [work]), self.measurements
+        if found := self._reusable(stack, work, largest, hardware):
             return found[1]
         planner = self.planner(stack, work, hardware)
         plan = planner.plan()
-        if peak != work:
-            plan = _for_both(planner, plan, self.planner(stack, peak, hardware))
+        if largest != work:
+            plan = _plan_fitting_both_jobs(planner, plan, self.planner(stack, largest, hardware))
         is_unmeasured = measurements.running or measurements.are_missing(hardware)
-        may_change = is_unmeasured and measurements.decide_the_plan(hardware)
+        may_change = is_unmeasured and measurements.could_change_the_plan(hardware)
         if hardware.strategy == "auto" and (
             may_change or measurements.untimed_group(plan, hardware)
         ):
@@ -207,14 +207,14 @@ class Fleet:
             job.emit(Notice(text))
         return stack
 
-    def _peak(self, selection: Selection, works: Sequence[Workload]) -> Workload:
+    def _largest_work(self, selection: Selection, works: Sequence[Workload]) -> Workload:
         with self._changed:
             recent = [latest for key, latest in self._recent.items() if key[1] == selection]
         return workloads.covering([*works, *recent])
 
-    def _reuse(self, job: Job, stack: Stack, work: Workload, peak: Workload) -> Placed | None:
+    def _reuse(self, job: Job, stack: Stack, work: Workload, largest: Workload) -> Placed | None:
         own = job.placed.deployment if job.placed else None
-        if not (found := self._reusable(stack, work, peak, job.hardware, own)):
+        if not (found := self._reusable(stack, work, largest, job.hardware, own)):
             return None
         loaded, plan, host = found
         self._make_room(job, stack, plan, never, keep=loaded)
@@ -228,7 +228,7 @@ class Fleet:
         self,
         stack: Stack,
         work: Workload,
-        peak: Workload,
+        largest: Workload,
         hardware: Hardware,
         own: Deployment | None = None,
     ) -> tuple[Deployment, Plan, Host] | None:
@@ -238,23 +238,24 @@ class Fleet:
                 continue
             planner = self.planner(loaded.stack, work, hardware)
             plan, fresh = planner.refit(loaded.plan), plans.outcome(planner)
-            if not (isinstance(fresh, Plan) and _gives_the_same(plan, fresh)):
+            if not (isinstance(fresh, Plan) and _draws_same_picture(plan, fresh)):
                 continue
             if (
                 loaded is own
                 or serves_as_well(plan, fresh, hardware.prefer)
-                or (peak != work and self._is_needed(loaded, peak, fresh))
+                or (largest != work and self._larger_work_needs(loaded, largest, fresh))
             ):
                 return loaded, plan, planner.host
         return None
 
-    def _is_needed(self, loaded: Deployment, peak: Workload, fresh: Plan) -> bool:
-        """Whether larger work would only bring the loaded placement back."""
-        planner = self.planner(loaded.stack, peak, loaded.hardware)
+    def _larger_work_needs(self, loaded: Deployment, largest: Workload, fresh: Plan) -> bool:
+        """Whether larger work would only bring the loaded placement back.
+
+        On tight cards, two visitors with two sizes would otherwise cause a load for each picture.
+        """
+        planner = self.planner(loaded.stack, largest, loaded.hardware)
         on_loaded = planner.refit(loaded.plan)
-        if not on_loaded.fits:
-            return False
-        return not _gives_the_same(planner.refit(fresh), on_loaded)
+        return on_loaded.fits and not _draws_same_picture(planner.refit(fresh), on_loaded)
 
     def _make_room(
         self,

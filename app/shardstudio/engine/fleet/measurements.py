@@ -68,7 +68,7 @@ class Measurements:
         }
         return replace(host, collectives=collectives)
 
-    def decide_the_plan(self, hardware: Hardware) -> bool:
+    def could_change_the_plan(self, hardware: Hardware) -> bool:
         """Whether the speeds could change the plan, or a corrupt link its collectives."""
         cards = self._host.selected(hardware).cards
         alike = len({card.name for card in cards}) == 1

@@ -33,7 +33,7 @@ from shardstudio.worker import entry
 
 _POLL_SECONDS = 0.05
 _LINK_TEST_SECONDS = 120
-_LAST_WORDS_SECONDS = 1.0
+_OTHER_RANKS_SECONDS = 1.0  # for which a failure waits for theirs
 _PRELOADED = [
     "diffusers.pipelines.flux.pipeline_flux_controlnet",
     "diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl_inpaint",
@@ -233,7 +233,7 @@ class Workers:
         try:
             while len(outcomes) < len(self.reports):
                 check()
-                dead = self.dead  # read first, so that a worker's last words are still delivered
+                dead = self.dead  # read first, so that a worker's last messages are still delivered
                 try:
                     rank, message = self._mailboxes[task_id].get(timeout=_POLL_SECONDS)
                 except queue.Empty:
@@ -265,7 +265,7 @@ class Workers:
         """If a rank dies or runs out of memory, another's broken connection may be heard first."""
         if len(self.reports) == 1 or failure.kind not in ("fault", "collectives"):
             return failure
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        deadline = time.monotonic() + _OTHER_RANKS_SECONDS
         while time.monotonic() < deadline:
             with contextlib.suppress(queue.Empty):
                 _, other = self._mailboxes[task_id].get(timeout=_POLL_SECONDS)

@@ -1,6 +1,7 @@
 """Who may add a job: the limits on the queue, on each visitor, and on new visitors together."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
@@ -52,7 +53,7 @@ class Admission:
                 f"You have {counted(limits.max_visitor_queue, 'job')} waiting, which is the limit. "
                 "Let one finish, or cancel one."
             )
-        share = -(-limits.max_queue // 2)
+        share = math.ceil(limits.max_queue / 2)
         if self._is_new(visitor) and sum(map(self._is_new, visitors)) >= share:
             raise BadInput(
                 f"New visitors have {counted(share, 'job')} waiting, which is their half of the "

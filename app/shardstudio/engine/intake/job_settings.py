@@ -1,10 +1,8 @@
 """Fixes the settings that change a job's pictures, and finds the hardware that honours them."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from shardstudio.checkpoints import Stack, catalog
-from shardstudio.checkpoints.hub.sources import local_path
+from shardstudio.checkpoints import Stack
 from shardstudio.errors import BadInput
 from shardstudio.planning import Host, precision
 from shardstudio.planning.strategies import STRATEGIES
@@ -20,20 +18,7 @@ def completed(
     if asked.dtype and precision.obstacle(host.selected(hardware), asked.dtype):
         notices.append(f"These GPUs lack {asked.dtype}, so the picture will differ a little.")
         asked = replace(asked, dtype=None)
-    return replace(_servers(stack, host, hardware), **asked.given), notices
-
-
-def depth_model(
-    asked: str | None, servers: str, public_name: Callable[[str], str], owner: bool
-) -> str:
-    """A visitor's text is only looked up."""
-    if asked is None or asked == public_name(servers):
-        asked = servers
-    elif not (owner or ((entry := catalog.find(asked)) and entry.kind == "depth")):
-        raise BadInput("The picture's depth model is not offered here. Use the server's settings.")
-    if catalog.find(asked) or not (path := local_path(asked)).exists():
-        return asked
-    return str(path.absolute())  # the next start may be in another folder
+    return replace(_servers_rendering(stack, host, hardware), **asked.given), notices
 
 
 def hardware_for(rendering: Rendering, hardware: Hardware, stack: Stack, host: Host) -> Hardware:
@@ -59,26 +44,25 @@ def differences(
     rendering: Rendering, hardware: Hardware, stack: Stack, host: Host, servers_depth_model: str
 ) -> Rendering:
     """Those of its settings that a new job would not get."""
-    usual = replace(_servers(stack, host, hardware), depth_model=servers_depth_model)
+    usual = replace(_servers_rendering(stack, host, hardware), depth_model=servers_depth_model)
     given = rendering.given.items()
     return Rendering(**{name: value for name, value in given if value != getattr(usual, name)})
 
 
 def in_words(rendering: Rendering) -> str:
-    def parts() -> Iterator[str]:
-        if rendering.dtype:
-            yield f"precision {rendering.dtype}"
-        if rendering.fp8 is not None:
-            yield f"fp8 {'on' if rendering.fp8 else 'off'}"
-        if rendering.block_cache is not None:
-            yield f"first-block caching {rendering.block_cache or 'off'}"
-        if rendering.depth_model:
-            yield f"depth model {rendering.depth_model}"
+    parts = []
+    if rendering.dtype:
+        parts.append(f"precision {rendering.dtype}")
+    if rendering.fp8 is not None:
+        parts.append(f"fp8 {'on' if rendering.fp8 else 'off'}")
+    if rendering.block_cache is not None:
+        parts.append(f"first-block caching {rendering.block_cache or 'off'}")
+    if rendering.depth_model:
+        parts.append(f"depth model {rendering.depth_model}")
+    return ", ".join(parts)
 
-    return ", ".join(parts())
 
-
-def _servers(stack: Stack, host: Host, hardware: Hardware) -> Rendering:
+def _servers_rendering(stack: Stack, host: Host, hardware: Hardware) -> Rendering:
     return Rendering(_dtype(stack, host, hardware), hardware.fp8, hardware.block_cache)
 
 

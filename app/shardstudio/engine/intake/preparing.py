@@ -46,7 +46,7 @@ class Preparer:
         self._resolver, self._pool, self._maps = resolver, pool, maps
         self._lock = threading.Lock()
         self._under_way: set[tuple[Job, int]] = set()
-        self._kept: LRUCache[tuple[Job, int], Future[Resolved]] = LRUCache(_KEPT_BYTES, _weight)
+        self._kept: LRUCache[tuple[Job, int], Future[Resolved]] = LRUCache(_KEPT_BYTES, _size_bytes)
 
     def ready(self, job: Job, variant: int, notify: Callable[[], None]) -> Future[Resolved] | None:
         """Its outcome. If there is none yet, the work starts, and ``notify`` tells of its end."""
@@ -57,7 +57,9 @@ class Preparer:
             try:
                 outcome.set_result(self.resolve(job, variant))
             except Exception as error:
-                outcome.set_exception(error.with_traceback(None) if _is_told(error) else error)
+                if isinstance(error, BadInput):  # its traceback would only hold the pictures
+                    error.__traceback__ = None
+                outcome.set_exception(error)
             with self._lock:
                 self._under_way.remove(key)
                 if not job.outcome:
@@ -105,12 +107,7 @@ class Preparer:
         return self._pool.run(pixels, picture_work.prepare, pipeline, request, stack)
 
 
-def _is_told(error: Exception) -> bool:
-    """Its message says all, and its traceback would hold the pictures."""
-    return isinstance(error, BadInput)
-
-
-def _weight(outcome: Future[Resolved]) -> int:
+def _size_bytes(outcome: Future[Resolved]) -> int:
     images = () if outcome.exception() else _images(outcome.result().inputs)
     size_bytes = sum(
         image.width * image.height * (1 if image.mode == "L" else 4) for image in images
@@ -121,6 +118,8 @@ def _weight(outcome: Future[Resolved]) -> int:
 def _images(value: Any) -> Iterator[Image.Image]:
     if isinstance(value, Image.Image):
         yield value
-    inner = vars(value).values() if is_dataclass(value) else value
-    for item in inner if is_dataclass(value) or isinstance(value, tuple) else ():
-        yield from _images(item)
+    elif is_dataclass(value):
+        yield from _images(tuple(vars(value).values()))
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _images(item)

@@ -18,7 +18,6 @@ from shardstudio.checkpoints.hub.sources import local_path
 from shardstudio.checkpoints.library import Choice, Library
 from shardstudio.checkpoints.loras.sizes import LoraSizes
 from shardstudio.checkpoints.resolve import PARTS, assumption_of
-from shardstudio.engine.intake import job_settings
 from shardstudio.engine.intake.layouts import Layouts
 from shardstudio.engine.intake.loras import (
     RequestLoras,
@@ -163,8 +162,16 @@ class Resolver:
         return assumption_of(selection)
 
     def depth_model(self, asked: str | None, owner: bool) -> str:
-        servers = self.settings.depth_model
-        return job_settings.depth_model(asked, servers, self.library.public_name, owner)
+        """A visitor's text is only looked up."""
+        if asked is None or asked == self.library.public_name(self.settings.depth_model):
+            asked = self.settings.depth_model
+        elif not (owner or ((entry := catalog.find(asked)) and entry.kind == "depth")):
+            raise BadInput(
+                "The picture's depth model is not offered here. Use the server's settings."
+            )
+        if catalog.find(asked) or not (path := local_path(asked)).exists():
+            return asked
+        return str(path.absolute())  # the next start may be in another folder
 
     def resolve(
         self, request: Request, owner: bool, make_map: MakeMap, depth_model: str | None = None

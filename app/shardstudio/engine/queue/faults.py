@@ -99,4 +99,4 @@ def summed_up(job: Job) -> Failed:
 
 
 def _out_of_memory(cards: Sequence[int]) -> str:
-    return f"{f'GPU {cards[0]}' if len(cards) == 1 else 'A GPU'} ran out of memory"
+    return f"GPU {cards[0]} ran out of memory" if len(cards) == 1 else "A GPU ran out of memory"

@@ -46,12 +46,7 @@ class Job:
     """Callers use ``events`` and ``poll``. The rest is the engine's, under the engine's lock."""
 
     def __init__(
-        self,
-        job_id: str,
-        visitor: str,
-        spec: Spec,
-        hardware: Hardware,
-        folder: Path,
+        self, job_id: str, visitor: str, spec: Spec, hardware: Hardware, folder: Path
     ) -> None:
         """It can start once the engine has given it its ``known_needs``."""
         self.id, self.visitor, self.spec, self.batch = job_id, visitor, spec, spec.batch
@@ -99,7 +94,7 @@ class Job:
 
     def emit(self, event: Event) -> None:
         with self._arrived:
-            if self.ended or (isinstance(event, Notice) and not self._note(event.text)):
+            if self.ended or (isinstance(event, Notice) and not self._is_new_notice(event.text)):
                 return
             if isinstance(event, Progress):
                 # A reader that lags, or has left, needs only the latest progress.
@@ -135,8 +130,8 @@ class Job:
     def elapsed_seconds(self) -> float:
         return time.monotonic() - self.started if self.started else 0.0
 
-    def _note(self, text: str) -> bool:
-        """Whether it is news."""
+    def _is_new_notice(self, text: str) -> bool:
+        """A new one is also kept."""
         if text in self.notices:
             return False
         if len(self.notices) < _MOST_NOTICES:

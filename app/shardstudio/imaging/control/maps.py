@@ -16,7 +16,7 @@ Size = tuple[int, int]
 def size_like(shape: Size, side: int, multiple: int) -> Size:
     """The size with about ``side`` squared pixels that is closest to a shape, up to 8 to 1."""
     stretch = math.sqrt(min(8, max(1 / 8, shape[0] / shape[1])))
-    least = -(-16 // multiple)
+    least = math.ceil(16 / multiple)
     width, height = (
         max(least, round(n / multiple)) * multiple for n in (side * stretch, side / stretch)
     )
@@ -30,13 +30,16 @@ def largest_size(side: int, multiple: int) -> Size:
     return max((size_like(shape, side, multiple) for shape in shapes), key=math.prod)
 
 
+def scaled_size(size: Size, scale: float) -> Size:
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
 def fitted_region(image: Image.Image, size: Size, fit: str) -> Image.Image:
     """Scaled without stretching: cropped to fill ``size``, or small enough to be padded to it."""
     if fit == "crop":
         return ImageOps.fit(image, size, Image.Resampling.LANCZOS)
     scale = min(size[0] / image.width, size[1] / image.height)
-    inner = max(1, round(image.width * scale)), max(1, round(image.height * scale))
-    return image.resize(inner, Image.Resampling.LANCZOS)
+    return image.resize(scaled_size(image.size, scale), Image.Resampling.LANCZOS)
 
 
 def padded(image: Image.Image, size: Size) -> Image.Image:

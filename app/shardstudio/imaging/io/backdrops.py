@@ -3,6 +3,8 @@
 Only what is visible is looked at, so colours hidden under transparency have no effect.
 """
 
+import math
+
 import cv2
 import numpy as np
 from PIL import Image, ImageChops, ImageOps, ImageStat
@@ -54,7 +56,7 @@ def _partial_alpha(picture: Picture) -> Image.Image | None:
 
 
 def _solid(alpha: Image.Image) -> Image.Image:
-    return alpha.point(lambda level: 255 * (level >= 128))
+    return alpha.point(lambda level: 255 if level >= 128 else 0)
 
 
 def _lightness(rgb: Image.Image, alpha: Image.Image) -> float:
@@ -66,7 +68,7 @@ def _is_drawing(rgb: Image.Image, alpha: Image.Image) -> bool:
     solid = _solid(alpha)
     if all(most - least <= _ONE_COLOUR for least, most in ImageStat.Stat(rgb, solid).extrema):
         return True
-    shape = np.asarray(solid.reduce(-(-max(solid.size) // _STUDIED_SIDE)))
+    shape = np.asarray(solid.reduce(math.ceil(max(solid.size) / _STUDIED_SIDE)))
     side = max(5, round(max(shape.shape) * _WIDEST_STROKE))
     areas = cv2.morphologyEx(shape, cv2.MORPH_OPEN, np.ones((side, side), np.uint8))
     return bool(areas.sum() < 0.1 * shape.sum())

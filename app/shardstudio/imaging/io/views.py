@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from shardstudio.imaging.control.maps import Size
+from shardstudio.imaging.control.maps import Size, scaled_size
 from shardstudio.imaging.io import icc
 from shardstudio.imaging.io.reading import read_picture
 
@@ -42,8 +42,7 @@ def is_plain_jpeg(path: Path) -> bool:
 def thumbnail(source: Path | Image.Image) -> bytes:
     """As WebP."""
     image = source if isinstance(source, Image.Image) else read_picture(source).image()
-    scale = min(1, _THUMBNAIL_SIDE / max(image.size))
-    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    size = scaled_size(image.size, min(1, _THUMBNAIL_SIDE / max(image.size)))
     data = io.BytesIO()
     small = icc.to_srgb(image.resize(size, reducing_gap=2), image.info.get("icc_profile"))
     small.save(data, "WEBP", quality=85, method=0)

@@ -1,5 +1,7 @@
 """Fills an area of a picture from its surroundings."""
 
+import math
+
 import cv2
 import numpy as np
 from PIL import Image
@@ -12,7 +14,7 @@ def filled(rgb: Image.Image, area: np.ndarray) -> Image.Image:
     """Nothing in it depends on the pixels under ``area``. The others stay as they are."""
     covered = area.astype(np.uint8) * 255
     left, top, width, height = cv2.boundingRect(covered)
-    cell = max(1, -(-max(width, height) // _CELLS))
+    cell = max(1, math.ceil(max(width, height) / _CELLS))
     margin = (_RING + 1) * cell
     right, bottom = min(rgb.width, left + width + margin), min(rgb.height, top + height + margin)
     box = max(0, left - margin), max(0, top - margin), right, bottom

@@ -1,6 +1,7 @@
 """Cuts out what the model should see, and puts its answer back into the full picture."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -82,9 +83,8 @@ class Canvas:
         mask = cv2.resize(
             mask, self.size, interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
         )
-        return image.resize(self.size, Image.Resampling.LANCZOS), Image.fromarray(
-            (mask > 0).astype(np.uint8) * 255
-        )
+        covered = Image.fromarray((mask > 0).astype(np.uint8) * 255)
+        return image.resize(self.size, Image.Resampling.LANCZOS), covered
 
     def _shown(self) -> Image.Image:
         """The whole picture without what the model must not see, before any resizing spreads it."""
@@ -94,7 +94,7 @@ class Canvas:
             return filling.filled(shown, area)
         # Left white, a hole would come back as a white patch at any strength below 1.
         if alpha and (holes := filling.holes(np.asarray(alpha), area)).any():
-            return Image.composite(rgb, _ground(shown, holes), alpha)
+            return Image.composite(rgb, _background(shown, holes), alpha)
         return shown
 
     def _within_bounds(self) -> tuple[Image.Image, np.ndarray, Box]:
@@ -107,7 +107,7 @@ class Canvas:
         rgb = rgb.reduce(factor)
         covered = np.asarray(Image.fromarray(mask).convert("F").reduce(factor)) > 0
         left, top, right, bottom = self.box
-        box = left // factor, top // factor, -(-right // factor), -(-bottom // factor)
+        box = left // factor, top // factor, math.ceil(right / factor), math.ceil(bottom / factor)
         return rgb, covered.astype(np.uint8) * 255, box
 
 
@@ -195,7 +195,7 @@ def _extended(picture: Picture, amounts: Box) -> Picture:
     return Picture(rgb, alpha, picture.icc_profile)
 
 
-def _ground(shown: Image.Image, holes: np.ndarray) -> Image.Image:
+def _background(shown: Image.Image, holes: np.ndarray) -> Image.Image:
     """What lies behind the picture: white, and in the holes the colours of their surroundings."""
     white = Image.new("RGB", shown.size, "white")
     return Image.composite(filling.filled(shown, holes), white, Image.fromarray(holes))

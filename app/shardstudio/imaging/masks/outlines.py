@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from shardstudio.imaging.control.maps import Size
+from shardstudio.imaging.control.maps import Size, scaled_size
 from shardstudio.imaging.io import backdrops
 from shardstudio.imaging.io.reading import read_picture
 
@@ -29,8 +29,7 @@ _MARGIN = 2  # in grid pixels: the model's masks are a quarter as fine, and cut 
 
 def size_with_side(size: Size, side: int) -> Size:
     """The same shape, with a longer side of this length."""
-    scale = side / max(size)
-    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+    return scaled_size(size, side / max(size))
 
 
 def reduced(path: Path) -> tuple[Image.Image, Size]:

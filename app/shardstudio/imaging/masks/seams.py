@@ -1,5 +1,7 @@
 """Takes out the drift of colour that would show as a seam round a repainted area."""
 
+import math
+
 import cv2
 import numpy as np
 from PIL import Image
@@ -17,7 +19,7 @@ def matched(drawn: Image.Image, original: Image.Image, mask: Image.Image) -> Ima
 
     Only how it failed to is corrected, so a new colour inside stays as new as it was.
     """
-    cell = -(-max(drawn.size) // _CELLS)
+    cell = math.ceil(max(drawn.size) / _CELLS)
     ring = ring_round(mask, cell)
     if not ring.any():
         return drawn

@@ -91,7 +91,7 @@ def _sources(
 def masks_among(files: Sequence[Path]) -> list[Path]:
     """Such as a-mask.png beside a.jpg."""
     stems = {_stem(file) for file in files}
-    return [file for file in files if _stem(file) != _bare(file) and _bare(file) in stems]
+    return [file for file in files if _stem(file) != _unmarked(file) and _unmarked(file) in stems]
 
 
 def _set_masks_apart(
@@ -124,10 +124,12 @@ def _matched(leads: list[Path], files: list[Path], slot: str) -> list[Path]:
         if len(found) > 1:
             raise BadInput(f"{_named(found)} could each be the {role} of {lead.name!r}. Keep one.")
         matched += found
-        lacking += [] if found else [lead]
+        if not found:
+            lacking.append(lead)
     if lacking:
         stem = lacking[0].stem
-        names = f"{stem + '.png'!r}" + f" or {stem + '-mask.png'!r}" * (slot == _MASK)
+        endings = (".png", "-mask.png") if slot == _MASK else (".png",)
+        names = " or ".join(repr(stem + ending) for ending in endings)
         raise BadInput(f"There is no {role} for {_named(lacking)}. Name it as {names}.")
     return matched
 
@@ -135,7 +137,7 @@ def _matched(leads: list[Path], files: list[Path], slot: str) -> list[Path]:
 def _by_name(files: list[Path]) -> dict[str, list[Path]]:
     by_name: dict[str, list[Path]] = {}
     for file in files:
-        for name in {_stem(file), _bare(file)}:
+        for name in {_stem(file), _unmarked(file)}:
             by_name.setdefault(name, []).append(file)
     return by_name
 
@@ -154,7 +156,7 @@ def _stem(file: Path) -> str:
     return _folded(file.stem)
 
 
-def _bare(file: Path) -> str:
+def _unmarked(file: Path) -> str:
     return _MASK_MARK.sub("", _stem(file), count=1)
 
 
@@ -166,5 +168,5 @@ def _natural(file: Path) -> tuple[list[Any], bytes]:
 
 def _named(files: Iterable[Path]) -> str:
     names = [repr(file.name) for file in files]
-    more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more

@@ -37,7 +37,8 @@ def parse(prompt: str) -> list[list[Run]]:
         elif opener and opened[opener] and token[0] != "\\":
             weigh(opened[opener].pop(), float(found[1]) if found[1] else _FACTORS[opener])
         else:
-            texts.append(None if token == "BREAK" else token[-1] if token[0] == "\\" else token)
+            unescaped = token[-1] if token[0] == "\\" else token
+            texts.append(None if token == "BREAK" else unescaped)
             weights.append(1.0)
     for opener, starts in opened.items():
         for start in starts:

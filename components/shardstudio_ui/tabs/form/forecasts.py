@@ -24,6 +24,7 @@ class Question(NamedTuple):
 
     task: str
     fields: Values
+    depth_model: str | None = None  # of a restored picture, in place of the server's
 
 
 @dataclass(eq=False)
@@ -70,8 +71,8 @@ class Forecasts:
             forecast = self._forecasts.of(request.session_hash)
             question = gr.skip()
             try:
-                question = Question(tab.kind, tab.sizing_fields(values))
                 rendering = restored_settings.rendering_in(values)
+                question = Question(tab.kind, tab.sizing_fields(values), rendering.depth_model)
                 forecast.answer, forecast.download = self._answer(question, rendering, request)
             except StudioError as cause:
                 forecast.answer, forecast.download = without_secrets(str(cause)), None
@@ -89,7 +90,7 @@ class Forecasts:
         self, question: Question, rendering: Rendering, request: gr.Request
     ) -> tuple[Plan | str, Download | None]:
         engine, owner = self._studio.engine, is_owner(request)
-        subject = engine.subject(question.task, question.fields, owner, rendering.depth_model)
+        subject = subject_of(self._studio, question, owner)
         hardware = engine.hardware_for(rendering, subject)
         offered = [choice.name for choice in engine.choices(question.task, owner)]
         download = download_for(subject, engine.planner(subject, hardware), offered)
@@ -101,4 +102,5 @@ class Forecasts:
 
 
 def subject_of(studio: Studio, question: Question, owner: bool) -> Resolved:
-    return studio.engine.subject(question.task, question.fields, owner)
+    task, fields, depth_model = question
+    return studio.engine.subject(task, fields, owner, depth_model=depth_model)

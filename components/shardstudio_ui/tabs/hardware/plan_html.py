@@ -15,10 +15,6 @@ from shardstudio.units import seconds_text, step_text
 from shardstudio_ui.widgets import panel
 
 
-def refusal_html(text: str) -> str:
-    return f'<div class="status failed" role="alert">{escape(text)}</div>'
-
-
 def job_text(engine: Engine, subject: Resolved) -> str:
     def title(reference: str) -> str:
         entry = catalog.find(reference)
@@ -77,7 +73,7 @@ def _strategies_html(comparison: Comparison, planner: Planner, chosen: Plan | No
             cells = "".join(f"<td>{cell}</td>" for cell in unbroken)
         # By name a strategy gets every GPU that it can use, and auto may give it fewer.
         is_chosen = isinstance(outcome, Plan) and chosen and outcome.groups == chosen.groups
-        mark = ' aria-current="true"' * bool(is_chosen)
+        mark = ' aria-current="true"' if is_chosen else ""
         summary = f'<span class="hint">{escape(STRATEGIES[name].summary)}</span>'
         return f"<tr{mark}><td><b>{name}</b> {summary}</td>{cells}</tr>"
 

@@ -37,7 +37,7 @@ def typed_fields(size: str | None, steps: str | None) -> Values:
 def subject(
     studio: Studio, question: Question, typed: Values, *, owner: bool, own_cards: bool
 ) -> Resolved:
-    task, fields = question
+    task, fields = question.task, question.fields
     if not own_cards and (real := _for_a_real_model(studio, question, owner)) is not None:
         fields, owner = real, True  # nothing is left that names a file
     return subject_of(studio, Question(task, {**fields, **typed}), owner)
@@ -45,7 +45,7 @@ def subject(
 
 def _for_a_real_model(studio: Studio, question: Question, owner: bool) -> Values | None:
     """Nobody buys cards for the toy models. None if the question is not about one."""
-    task, given = question
+    task, given = question.task, question.fields
     toy = studio.engine.recommended(task, {"model": given.get("model")}, owner)
     advised = toy.request
     entry = catalog.find(advised.model or "")

@@ -8,15 +8,16 @@ import gradio as gr
 from shardstudio.engine.engine import require_owner
 from shardstudio.engine.fleet import profiles
 from shardstudio.engine.intake.resolve import Resolved
-from shardstudio.errors import StudioError, without_secrets
+from shardstudio.errors import StudioError
 from shardstudio.planning import LINKS, PRESETS, Planner, named_host
 from shardstudio.planning.strategies import STRATEGIES
 from shardstudio.settings import Hardware, save_hardware
 from shardstudio_ui.studio import PRIVATE, Form, Studio, is_owner, on, visitor_of
 from shardstudio_ui.tabs.hardware import check, plan_question
 from shardstudio_ui.tabs.hardware import form as hardware_form
-from shardstudio_ui.tabs.hardware.plan_html import job_text, plan_html, refusal_html
+from shardstudio_ui.tabs.hardware.plan_html import job_text, plan_html
 from shardstudio_ui.widgets import hidden, in_browser
+from shardstudio_ui.widgets.job_html import refusal_html
 
 _COUNT_IF_OPEN = (
     '(n) => `${Number(n) + document.querySelector("#hardware-plan").checkVisibility()}`'
@@ -83,7 +84,7 @@ class HardwareTab:
             check.check(self._studio, hardware, question)
             self._studio.engine.set_hardware(hardware, visitor_of(request))
         except StudioError as error:
-            return refusal_html(f"Nothing was changed. {without_secrets(str(error))}"), values
+            return refusal_html(f"Nothing was changed. {error}"), values
         text, look = "Applied. The next job uses these settings.", "status done"
         try:
             text += f" {save_hardware(self._studio.settings, hardware)}"
@@ -103,7 +104,7 @@ class HardwareTab:
             else:
                 planner = self._planner_for_other_cards(subject, values)
         except StudioError as error:
-            return refusal_html(without_secrets(str(error)))
+            return refusal_html(str(error))
         return plan_html(planner, job_text(studio.engine, subject))
 
     def _planner_for_other_cards(self, subject: Resolved, values: Form) -> Planner:

@@ -81,7 +81,7 @@ def _savers(nodes: list[Node], file_name: str) -> list[Node]:
     def fit(node: Node) -> tuple[int, bool]:
         prefix = node.values.get("filename_prefix")
         start = re.split(r"[/\\]", prefix)[-1] if isinstance(prefix, str) else ""
-        return len(start) * file_name.startswith(start), "Preview" not in node.class_type
+        return len(start) if file_name.startswith(start) else 0, "Preview" not in node.class_type
 
     savers = [n for n in nodes if n.has("images") and re.search("Save|Preview", n.class_type)]
     best = max(map(fit, savers), default=None)
@@ -95,7 +95,8 @@ def _is_sampler(node: Node) -> bool:
 def _passes(end: Node) -> list[Node]:
     """The samplers that the picture went through, from the last to the first."""
     passes = list(filter(_is_sampler, upstream([end], _BESIDE_THE_PICTURE)))[:_MOST_PASSES]
-    return sorted(passes, key=_first_passes(passes).__contains__)
+    first = _first_passes(passes)
+    return sorted(passes, key=lambda sampler: sampler in first)
 
 
 def _first_passes(passes: list[Node]) -> list[Node]:

@@ -62,7 +62,8 @@ def rewire(nodes: list[Node]) -> None:
             node.links[name], node.slots[name] = source.node, source.slot
         elif not isinstance(source, _Bundle):
             del node.links[name], node.slots[name]
-            node.values |= {} if source is None else {name: source}
+            if source is not None:
+                node.values[name] = source
 
 
 class _Tracer:
