@@ -10,7 +10,7 @@ import torch
 from shardstudio.checkpoints import Selection, resolve
 from shardstudio.engine import plans
 from shardstudio.engine.intake.resolve import Resolver
-from shardstudio.families.sdxl import Sdxl
+from shardstudio.families.sdxl.family import Sdxl
 from shardstudio.planning import Workload, assumed
 from shardstudio.protocol import Load
 from shardstudio.requests.samplers import SAMPLERS, SamplerName

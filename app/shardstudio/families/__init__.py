@@ -1,8 +1,8 @@
 """The families of models. docs/architecture.md says how to add one."""
 
-from shardstudio.families.flux import Flux
-from shardstudio.families.flux2 import Flux2
-from shardstudio.families.sdxl import Sdxl
+from shardstudio.families.flux.family import Flux
+from shardstudio.families.klein.family import Flux2
+from shardstudio.families.sdxl.family import Sdxl
 from shardstudio.models.family import Family
 
 FLUX, SDXL, FLUX2 = Flux(), Sdxl(), Flux2()

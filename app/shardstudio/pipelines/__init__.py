@@ -4,12 +4,12 @@ from typing import Any
 
 from shardstudio.checkpoints import Stack
 from shardstudio.errors import BadInput
-from shardstudio.pipelines.flux import Flux
-from shardstudio.pipelines.flux_inpaint import FluxInpaint
-from shardstudio.pipelines.klein import KleinEdit, KleinText
+from shardstudio.families.flux.pipelines import FluxInpaint
+from shardstudio.families.klein.pipelines import KleinEdit, KleinText
+from shardstudio.families.sdxl.pipelines import SdxlInpaint
+from shardstudio.pipelines.drawing import Flux
 from shardstudio.pipelines.kontext import Kontext
 from shardstudio.pipelines.pipeline import Pipeline
-from shardstudio.pipelines.sdxl_inpaint import SdxlInpaint
 from shardstudio.requests.tasks import Request
 
 # A task's first pipeline has its default model.

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardstudio.families.sdxl import COMMA_REACH
+from shardstudio.families.sdxl.family import COMMA_REACH
 from shardstudio.requests.prompts.emphasis import Run
 
 Window = list[tuple[int, float]]  # tokens with their weights, without the start and the end

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardstudio.families import FAMILIES
-from shardstudio.families.flux import transformer_config
+from shardstudio.families.flux.family import transformer_config
 from shardstudio.models.family import (
     DENOISER_PREFIX,
     Config,

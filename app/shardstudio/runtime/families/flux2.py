@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from shardstudio.checkpoints import Stack
-from shardstudio.families.flux2 import TEXT_LAYERS
+from shardstudio.families.klein.family import TEXT_LAYERS
 from shardstudio.requests.prepared import Prepared
 from shardstudio.runtime.families import Tensors
 

@@ -5,7 +5,7 @@ from typing import Any
 import diffusers
 
 from shardstudio.checkpoints import Stack
-from shardstudio.families.flux import takes_mask
+from shardstudio.families.flux.family import takes_mask
 from shardstudio.requests.prepared import InpaintInputs
 
 

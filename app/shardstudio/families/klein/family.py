@@ -4,7 +4,7 @@ import re
 from types import MappingProxyType
 
 from shardstudio.errors import ModelError
-from shardstudio.families.flux import has_flux_blocks
+from shardstudio.families.flux.family import has_flux_blocks
 from shardstudio.models.family import (
     Config,
     Configs,

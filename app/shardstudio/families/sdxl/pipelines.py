@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from shardstudio.checkpoints import Stack
 from shardstudio.errors import BadInput
-from shardstudio.families.sdxl import COMMA_REACH
+from shardstudio.families.sdxl.family import COMMA_REACH
 from shardstudio.pipelines.inpainting import Inpainting
 from shardstudio.pipelines.pipeline import MakeMap
 from shardstudio.planning import Workload

@@ -5,23 +5,24 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
+from shardstudio.families.sdxl import names
+from shardstudio.models import bfl, clip, vae
 from shardstudio.models.family import Shapes
-from shardstudio.models.names import flux, text, unet, vae
 
 # From a layer's path in the model to its name in some files, or None. It also gets the layout.
 Naming = Callable[[str, Shapes], str | None]
 
 _NAMINGS: dict[str, tuple[Naming, ...]] = {
-    "FluxTransformer2DModel": (flux.original, flux.xlabs_lora, flux.onetrainer_lora),
-    "Flux2Transformer2DModel": (flux.original, flux.onetrainer_lora),
-    "FluxControlNetModel": (flux.original,),
-    "UNet2DConditionModel": (unet.original,),
+    "FluxTransformer2DModel": (bfl.original, bfl.xlabs_lora, bfl.onetrainer_lora),
+    "Flux2Transformer2DModel": (bfl.original, bfl.onetrainer_lora),
+    "FluxControlNetModel": (bfl.original,),
+    "UNet2DConditionModel": (names.original,),
     "AutoencoderKL": (vae.original, vae.early_diffusers),
     "AutoencoderKLFlux2": (vae.original, vae.original_flux2),
-    "CLIPTextModel": (text.in_text_model, text.open_clip),
-    "CLIPTextModelWithProjection": (text.open_clip,),
-    "T5EncoderModel": (text.tied_embedding, text.t5_gguf),
-    "Qwen3Model": (text.in_language_model,),
+    "CLIPTextModel": (clip.in_text_model, clip.open_clip),
+    "CLIPTextModelWithProjection": (clip.open_clip,),
+    "T5EncoderModel": (clip.tied_embedding, clip.t5_gguf),
+    "Qwen3Model": (clip.in_language_model,),
 }
 # The order of the layers that one layer of a file holds.
 _STACKED = [re.compile(rf"(to_|add_|\.){n}(_proj)?$") for n in "qkv"] + [re.compile("")]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shardstudio.checkpoints import Stack, catalog
-from shardstudio.families.flux import takes_mask
+from shardstudio.families.flux.family import takes_mask
 from shardstudio.pipelines.flux_models import advice_for, steps_run
 from shardstudio.pipelines.inpainting import Inpainting
 from shardstudio.planning import Workload
