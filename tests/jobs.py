@@ -10,7 +10,7 @@ from PIL import Image
 from shardstudio import pipelines
 from shardstudio.events import Done, Saved
 from shardstudio.protocol import Draw
-from shardstudio.requests.tasks import Control, FluxRequest, InpaintRequest
+from shardstudio.requests.tasks import Control, DrawRequest, InpaintRequest
 from tests import tiny
 from tests.routing.helpers import run
 
@@ -23,7 +23,7 @@ def control(**options):
 
 
 def flux(**options):
-    return FluxRequest(**SHARED | {"model": "flux", "controls": (control(),)} | options)
+    return DrawRequest(**SHARED | {"model": "flux", "controls": (control(),)} | options)
 
 
 def inpaint(**options):

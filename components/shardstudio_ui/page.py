@@ -13,7 +13,7 @@ from shardstudio_ui.api import endpoints
 from shardstudio_ui.queue_view import QueueView
 from shardstudio_ui.server import canvas_routes, form_inputs, gradio_patches, live, picture_routes
 from shardstudio_ui.studio import PRIVATE, Studio, is_owner
-from shardstudio_ui.tabs.draw_tab import FluxTab
+from shardstudio_ui.tabs.draw_tab import DrawTab
 from shardstudio_ui.tabs.edit_tab import EditTab
 from shardstudio_ui.tabs.form import kept_forms
 from shardstudio_ui.tabs.form.filling import Filler
@@ -26,7 +26,7 @@ from shardstudio_ui.tabs.task_tab import TaskTab
 from shardstudio_ui.widgets import widget
 from shardstudio_ui.widgets.banner import banner_html
 
-_TASK_TABS: tuple[type[TaskTab], ...] = (FluxTab, InpaintTab, EditTab)
+_TASK_TABS: tuple[type[TaskTab], ...] = (DrawTab, InpaintTab, EditTab)
 
 
 def look() -> dict[str, Any]:

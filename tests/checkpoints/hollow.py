@@ -7,7 +7,7 @@ import math
 import torch
 
 from shardstudio.checkpoints import Part, catalog
-from shardstudio.models.names import origins
+from shardstudio.families import NETWORK_CLASSES
 from shardstudio.runtime.weights import files, loading
 
 _BYTES = {"F32": 4, "F16": 2, "F8_E4M3": 1, "U8": 1, "I8": 1}
@@ -35,7 +35,7 @@ def original(architecture, prefix="", naming=1, **changes):
     """By the app's own names, which a test holds against diffusers' converters."""
     model = built(architecture, **changes)
     layout, shapes = files.layout_of(model), {}
-    names = origins(type(model).__name__, layout)
+    names = NETWORK_CLASSES[type(model).__name__].origins(layout)
     for key, shape in layout.items():
         path, _, attribute = key.rpartition(".")
         origin = names[path][min(naming, len(names[path]) - 1)]

@@ -3,7 +3,7 @@
 from PIL import Image
 
 from shardstudio.events import Progress
-from shardstudio.requests.tasks import Control, EditRequest, FluxRequest, InpaintRequest
+from shardstudio.requests.tasks import Control, DrawRequest, EditRequest, InpaintRequest
 from tests.jobs import pictures
 from training import edits, scenes, scoring
 
@@ -11,7 +11,7 @@ from training import edits, scenes, scoring
 def test_flux_follows_the_edges_and_the_colours(engines):
     engine = engines(3, settings={"demo": True})
     for scene in scenes.unseen_scenes(4):
-        request = FluxRequest(
+        request = DrawRequest(
             prompts=(scene.prompt,),
             seed=0,
             controls=(Control(image=Image.fromarray(scene.picture)),),
@@ -43,7 +43,7 @@ def test_the_editor_follows_an_instruction_and_keeps_the_rest(engines):
 
 def test_a_preview_already_has_the_colours(engines):
     scene = scenes.unseen_scenes(1)[0]
-    request = FluxRequest(
+    request = DrawRequest(
         prompts=(scene.prompt,), seed=0, controls=(Control(image=Image.fromarray(scene.picture)),)
     )
     events = engines(settings={"demo": True}).submit(request, previews=True).events()

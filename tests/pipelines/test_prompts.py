@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import BadInput, ModelError
 from shardstudio.events import Notice, Saved
+from shardstudio.families.sdxl.runtime import clip_prompts
 from shardstudio.imaging.metadata.png_record import read_record
 from shardstudio.pipelines.pipeline import no_map
 from shardstudio.requests.prompts import emphasis
 from shardstudio.requests.prompts.prompt_tags import split_tags
 from shardstudio.requests.tasks import Lora
-from shardstudio.runtime import clip_prompts
 from shardstudio.settings import ASSETS, Settings
 from tests import jobs, tiny
 from tests.engine.test_pictures import with_loras

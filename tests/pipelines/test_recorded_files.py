@@ -16,7 +16,7 @@ from shardstudio.imaging.metadata.png_record import read_record
 from shardstudio.pipelines.records import grid_records, request_records
 from shardstudio.requests.batches import Sweep
 from shardstudio.requests.rendering import Rendering
-from shardstudio.requests.tasks import FluxRequest, Lora
+from shardstudio.requests.tasks import DrawRequest, Lora
 from shardstudio.settings import Settings
 from tests import jobs
 from tests.checkpoints import hollow
@@ -39,7 +39,7 @@ def test_the_stored_grid_opens_whole():
 
 def repeated(folder, **flags):
     flags["controls"] = [{"controlnet": "none"}]
-    fields = values_from(GRID, FluxRequest, flags, Settings(models_dir=folder), print)
+    fields = values_from(GRID, DrawRequest, flags, Settings(models_dir=folder), print)
     return fields["model_variant"], fields["vae"]
 
 
@@ -69,7 +69,7 @@ def test_another_file_of_the_same_name_does_not_stand_in(engines, models, tmp_pa
 
     def loras(**flags):
         settings = Settings(models_dir=tmp_path / "loras")
-        return FluxRequest(**values_from(png, FluxRequest, flags, settings, print)).loras
+        return DrawRequest(**values_from(png, DrawRequest, flags, settings, print)).loras
 
     with pytest.raises(BadInput, match=r"last.safetensors is not the file .* with --lora"):
         loras()
@@ -80,7 +80,7 @@ def test_another_file_of_the_same_name_does_not_stand_in(engines, models, tmp_pa
 
 def test_a_variant_cannot_be_swept_as_each_needs_its_own_load():
     with pytest.raises(BadInput, match="cannot be swept"):
-        Sweep.parse(FluxRequest, "variant=distilled,base")
+        Sweep.parse(DrawRequest, "variant=distilled,base")
 
 
 def places_in(holder):

@@ -9,7 +9,7 @@ from shardstudio.engine import plans
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import BadInput
 from shardstudio.pipelines.pipeline import no_map
-from shardstudio.requests.tasks import FluxRequest, Lora
+from shardstudio.requests.tasks import DrawRequest, Lora
 from shardstudio.settings import Settings
 from tests import jobs, tiny
 from tests.pipelines.cases import edit
@@ -81,7 +81,7 @@ def test_a_control_that_steers_no_step_says_so(resolver, strength, control, coun
 
 
 def test_a_control_that_is_off_needs_no_picture():
-    assert FluxRequest(controls=[{"scale": 0}]).controls == ()
+    assert DrawRequest(controls=[{"scale": 0}]).controls == ()
 
 
 @pytest.mark.parametrize("task", ["flux", "edit"])

@@ -21,7 +21,7 @@ from shardstudio.engine.fleet.deployment import Deployment
 from shardstudio.pipelines.pipeline import no_map
 from shardstudio.planning import assumed
 from shardstudio.planning.cost.profile import config_json
-from shardstudio.requests.tasks import Control, EditRequest, FluxRequest, InpaintRequest, Lora
+from shardstudio.requests.tasks import Control, DrawRequest, EditRequest, InpaintRequest, Lora
 from shardstudio.runtime import virtual
 from shardstudio.runtime.parallel.peers import Exchange, Peers
 from shardstudio.runtime.planned import PlannedPipeline
@@ -49,7 +49,7 @@ def blank(size):
 
 def controlled(size, controls=1, **options):
     control = Control(image=blank(size), scale=0.7, end=1.0, mode=0)
-    return FluxRequest(size=size, controls=(control,) * controls, **options)
+    return DrawRequest(size=size, controls=(control,) * controls, **options)
 
 
 def inpainting(size, **options):

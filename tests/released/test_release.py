@@ -50,7 +50,7 @@ def test_a_seed_gives_the_same_picture_and_record(cli, tmp_path, monkeypatch, na
 
 @pytest.mark.parametrize(
     "path",
-    [*sorted(HERE.glob("*.png")), *sorted(HERE.parent.glob("imaging/stored/*.png"))],
+    [*sorted(HERE.glob("*.png")), *sorted(HERE.parent.glob("imaging/metadata/stored/*.png"))],
     ids=lambda path: path.name,
 )
 def test_a_stored_png_is_restored_whole(path):

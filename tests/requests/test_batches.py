@@ -8,7 +8,7 @@ from PIL import Image
 from shardstudio.errors import BadInput
 from shardstudio.imaging.grid import grid
 from shardstudio.requests.batches.sources import Many, batch_of, one_or_many
-from shardstudio.requests.tasks import EditRequest, FluxRequest, InpaintRequest
+from shardstudio.requests.tasks import DrawRequest, EditRequest, InpaintRequest
 
 
 def many(names, folder="photos"):
@@ -91,7 +91,7 @@ def test_a_glob_of_masks_that_also_catches_a_picture_drops_none():
 def test_files_for_a_control_that_is_left_out_go_to_no_other():
     controls = [{"image": many("a.png|b.png"), "controlnet": "none"}, {"image": Path("c.png")}]
     with pytest.raises(BadInput, match="has no ControlNet"):
-        batch_of(FluxRequest, {"controls": controls})
+        batch_of(DrawRequest, {"controls": controls})
 
 
 def test_a_folder_stands_for_its_own_files(tmp_path):
@@ -119,12 +119,12 @@ def test_a_folder_stands_for_its_own_files(tmp_path):
 )
 def test_a_wrong_sweep_is_refused(sweeps, words):
     with pytest.raises(BadInput, match=words):
-        batch_of(FluxRequest, {}, sweeps)
+        batch_of(DrawRequest, {}, sweeps)
 
 
 def test_each_cell_of_a_grid_is_what_its_labels_say():
     fields = {"controls": [{"image": many("a.png|b.png")}], "prompts": ["x", "y"], "count": 2}
-    batch = batch_of(FluxRequest, fields | {"seed": 5}, ["Steps = 1, 2,3,", "control-scale=.5,1"])
+    batch = batch_of(DrawRequest, fields | {"seed": 5}, ["Steps = 1, 2,3,", "control-scale=.5,1"])
     layouts = [batch.grid(source) for source in range(batch.grids)]
     assert sorted(n for layout in layouts for n in layout.cells.values()) == list(range(48))
     for name, layout in zip(("a.png", "b.png"), layouts, strict=True):

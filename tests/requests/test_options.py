@@ -10,7 +10,7 @@ from shardstudio.cli.main import parser
 from shardstudio.cli.request_flags import request_values
 from shardstudio.errors import BadInput
 from shardstudio.pipelines.records import request_records
-from shardstudio.requests.tasks import Control, EditRequest, FluxRequest, InpaintRequest, Lora
+from shardstudio.requests.tasks import Control, DrawRequest, EditRequest, InpaintRequest, Lora
 
 MASKED = {"image": "a.png", "mask": "b.png"}
 
@@ -26,22 +26,22 @@ MASKED = {"image": "a.png", "mask": "b.png"}
         (InpaintRequest, MASKED | {"sampler": "lms"}, "The sampler 'lms' is unknown. Use one"),
         (InpaintRequest, {"mask": "b.png"}, "The picture is missing. Add the picture to repaint."),
         (InpaintRequest, MASKED | {"image": 3}, "image is 3. Use a picture file."),
-        (FluxRequest, {"steps": True}, "steps is True. Use a whole number from 1 to 1000."),
-        (FluxRequest, {"steps": "4"}, "steps is '4'. Use a whole number"),
-        (FluxRequest, {"steps": 10**400}, "steps is 1000000"),
-        (FluxRequest, {"guidance": 10**400}, "guidance is 1000000"),
-        (FluxRequest, {"guidance": float("nan")}, "guidance is nan. Use a number from 0 to 50."),
-        (FluxRequest, {"size": (8, 64)}, "size width is 8. Use a whole number from 16 to 16384."),
-        (FluxRequest, {"size": 512}, "size is 512. Use WIDTHxHEIGHT."),
-        (FluxRequest, {"prompts": "cat"}, "prompts is 'cat'. Use a list of at least one prompt."),
-        (FluxRequest, {"prompts": ["\udcff"]}, "prompt is '\\udcff'. Use text, in UTF-8."),
-        (FluxRequest, {"model": 3}, "model is 3. Use text"),
-        (FluxRequest, {"loras": {"a": "x"}}, "LoRA weight is 'x'. Use a number from -4 to 4."),
-        (FluxRequest, {"loras": "a"}, "loras is 'a'. Use a map of names to weights"),
-        (FluxRequest, {"strength": 0.5}, "Strength is how much of an init image to redraw"),
-        (FluxRequest, {"controls": [{}]}, "The control picture is missing."),
-        (FluxRequest, {"controls": [{"image": "a", "x": 1}]}, "The name 'x' is not a control"),
-        (FluxRequest, {"controls": [{"image": "a"}] * 3}, "There are 3 controls. Use at most 2."),
+        (DrawRequest, {"steps": True}, "steps is True. Use a whole number from 1 to 1000."),
+        (DrawRequest, {"steps": "4"}, "steps is '4'. Use a whole number"),
+        (DrawRequest, {"steps": 10**400}, "steps is 1000000"),
+        (DrawRequest, {"guidance": 10**400}, "guidance is 1000000"),
+        (DrawRequest, {"guidance": float("nan")}, "guidance is nan. Use a number from 0 to 50."),
+        (DrawRequest, {"size": (8, 64)}, "size width is 8. Use a whole number from 16 to 16384."),
+        (DrawRequest, {"size": 512}, "size is 512. Use WIDTHxHEIGHT."),
+        (DrawRequest, {"prompts": "cat"}, "prompts is 'cat'. Use a list of at least one prompt."),
+        (DrawRequest, {"prompts": ["\udcff"]}, "prompt is '\\udcff'. Use text, in UTF-8."),
+        (DrawRequest, {"model": 3}, "model is 3. Use text"),
+        (DrawRequest, {"loras": {"a": "x"}}, "LoRA weight is 'x'. Use a number from -4 to 4."),
+        (DrawRequest, {"loras": "a"}, "loras is 'a'. Use a map of names to weights"),
+        (DrawRequest, {"strength": 0.5}, "Strength is how much of an init image to redraw"),
+        (DrawRequest, {"controls": [{}]}, "The control picture is missing."),
+        (DrawRequest, {"controls": [{"image": "a", "x": 1}]}, "The name 'x' is not a control"),
+        (DrawRequest, {"controls": [{"image": "a"}] * 3}, "There are 3 controls. Use at most 2."),
         (EditRequest, {"images": ["a"] * 4}, "There are 4 images. Use at most 3."),
     ],
 )
@@ -60,7 +60,7 @@ def test_numbers_become_the_plain_ones_that_diffusers_insists_on():
 def test_flags_give_the_fields():
     flags = "generate flux --prompt p --size 64x32 --lora a:0.5 --image i --control-scale 1 "
     values = request_values(parser().parse_args(f"{flags} --control-scale 0".split()))
-    assert FluxRequest(**values) == FluxRequest(
+    assert DrawRequest(**values) == DrawRequest(
         prompts=("p",),
         size=(64, 32),
         loras=(Lora("a", 0.5),),
@@ -102,5 +102,5 @@ def test_a_record_cannot_name_a_file_and_a_damaged_one_is_refused():
 
 def test_a_word_may_be_in_any_case():
     control = {"image": "a.png", "preprocess": "Canny"}
-    request = FluxRequest(fit="Crop", controls=[control, control | {"controlnet": "None"}])
+    request = DrawRequest(fit="Crop", controls=[control, control | {"controlnet": "None"}])
     assert (request.fit, [own.preprocess for own in request.controls]) == ("crop", ["canny"])

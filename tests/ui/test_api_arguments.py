@@ -6,7 +6,7 @@ import pytest
 
 from shardstudio import pipelines
 from shardstudio.errors import BadInput
-from shardstudio.requests.tasks import Control, EditRequest, FluxRequest, InpaintRequest, Lora
+from shardstudio.requests.tasks import Control, DrawRequest, EditRequest, InpaintRequest, Lora
 from shardstudio_ui.api.arguments import arguments_of, fields_of
 
 A, B = {"path": "a.png"}, {"path": "b.png"}
@@ -18,18 +18,18 @@ def called(task, **given):
 
 
 def test_flux_has_a_control_only_if_an_argument_asks_for_one():
-    assert called(FluxRequest, prompt="a cat") == FluxRequest(prompts=("a cat",))
-    assert called(FluxRequest, image=A, controlnet="none").controls == ()
+    assert called(DrawRequest, prompt="a cat") == DrawRequest(prompts=("a cat",))
+    assert called(DrawRequest, image=A, controlnet="none").controls == ()
     with pytest.raises(BadInput, match=r"^The control picture is missing"):
-        called(FluxRequest, preprocess="depth")
+        called(DrawRequest, preprocess="depth")
 
 
 def test_a_second_control_shares_the_first_picture_unless_it_has_its_own():
     first = Control(image=Path("a.png"), scale=0.5)
     assert called(
-        FluxRequest, image=A, control_scale=0.5, second_control={"preprocess": "gray"}
+        DrawRequest, image=A, control_scale=0.5, second_control={"preprocess": "gray"}
     ).controls == (first, Control(image=Path("a.png"), preprocess="gray"))
-    assert called(FluxRequest, image=A, control_scale=0.5, second_image=B).controls == (
+    assert called(DrawRequest, image=A, control_scale=0.5, second_image=B).controls == (
         first,
         Control(image=Path("b.png")),
     )
@@ -37,7 +37,7 @@ def test_a_second_control_shares_the_first_picture_unless_it_has_its_own():
 
 def test_a_second_control_cannot_name_a_file_on_the_server():
     with pytest.raises(BadInput, match="second_control must be an object with any of controlnet"):
-        called(FluxRequest, image=A, second_control={"image": "b.png"})
+        called(DrawRequest, image=A, second_control={"image": "b.png"})
 
 
 def test_edit_takes_the_pictures_that_are_given_in_their_order():

@@ -16,6 +16,7 @@ from shardstudio.checkpoints.hub import hub_loras
 from shardstudio.checkpoints.hub.sources import local_path, open_source
 from shardstudio.checkpoints.loras.kinds import lora_families
 from shardstudio.errors import StudioError
+from shardstudio.families import family_of
 from shardstudio.settings import Settings
 
 # Of the files that are new, the largest. So the models are listed at once, and the LoRAs follow.
@@ -180,7 +181,7 @@ class Library:
 
     def _list(self) -> None:
         entries = (e for e in catalog.CATALOG.values() if e.demo == self._settings.demo)
-        choices = [Choice(e.name, (e.kind,), e.title, e.name) for e in entries]
+        choices = [_of_the_catalog(entry, entry.name) for entry in entries]
         for name, found in self._found.items():
             if (verdict := self._read.get(name)) and verdict.kinds:
                 choice = Choice(name, verdict.kinds, name, found.path, verdict.families)
@@ -219,9 +220,14 @@ def _words(name: str) -> tuple[str, ...]:
     return (*path.parts[:-1], path.stem) if path.suffix in scanning.SUFFIXES else path.parts
 
 
+def _of_the_catalog(entry: catalog.Entry, reference: str) -> Choice:
+    families = (entry.family,) if entry.family and not family_of(entry.kind) else ()
+    return Choice(entry.name, (entry.kind,), entry.title, reference, families)
+
+
 def _offered(reference: str) -> Choice:
     if entry := catalog.find(reference):
-        return Choice(entry.name, (entry.kind,), entry.title, reference)
+        return _of_the_catalog(entry, reference)
     is_hub_id = hub_loras.is_hub_id(reference)
     name, identity = reference, Identity()
     if not (is_hub_id and reference.count("/") > 1):  # which names one file of a repository

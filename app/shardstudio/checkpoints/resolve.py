@@ -16,8 +16,8 @@ from shardstudio.checkpoints.hub.repos import Unreachable
 from shardstudio.checkpoints.hub.sources import Source, local_path, open_source
 from shardstudio.checkpoints.stack import Part, Stack
 from shardstudio.errors import ModelError
-from shardstudio.families import FAMILIES, Family, family_of
-from shardstudio.models.family import Config
+from shardstudio.families import FAMILIES, Family, family_of, titles
+from shardstudio.models.shapes import Config
 
 _MODEL_KINDS = tuple(kind for family in FAMILIES for kind in family.kinds)
 _HELPER_SUFFIXES = (".json", ".txt", ".model", ".jinja")
@@ -103,24 +103,28 @@ class _StackReader:
             if name not in networks:
                 raise ModelError(f"{family.title} has no {PARTS[name]}. Leave it out.")
             networks[name] = self._lone_network(name, reference, _template(stack, name))
-            if networks[name].class_name not in family.networks[name]:
+            if not family.takes(name, networks[name].class_name):
                 raise ModelError(
                     f"That {PARTS[name]} is not one for {family.title}. Use the model's own."
                 )
-        if selection.controlnets and not family.takes_controlnets:
-            raise ModelError(
-                f"{family.title} takes no ControlNet. Leave the control out, or choose a FLUX.1 "
-                "model."
-            )
-        rope = networks[family.denoiser].config.get("axes_dims_rope")
-        template = Part("FluxControlNetModel", {"axes_dims_rope": rope} if rope else {})
-        for index, reference in enumerate(selection.controlnets):
-            name = "controlnet_2" if index else "controlnet"
-            networks[name] = self._lone_network("controlnet", reference, template)
+        networks |= self._controlnets(stack, selection.controlnets)
         for name, part in networks.items():
             class_name, config = family.as_loaded(name, part.class_name, part.config)
             networks[name] = replace(part, class_name=class_name, config=config)
         return replace(stack, networks=networks)
+
+    def _controlnets(self, stack: Stack, references: Sequence[str]) -> dict[str, Part]:
+        family, nets = stack.family, {}
+        if references and not family.controlnets:
+            others = titles(tuple(other for other in FAMILIES if other.controlnets))
+            raise ModelError(
+                f"{family.title} takes no ControlNet. Leave the control out, or choose a model of "
+                f"{others}."
+            )
+        template = Part("", family.controlnet_template(stack.networks[family.denoiser].config))
+        for name, reference in zip(("controlnet", "controlnet_2"), references, strict=False):
+            nets[name] = self._lone_network("controlnet", reference, template)
+        return nets
 
     def assumption(self, selection: Selection) -> Assumption | None:
         file = local_path(selection.model)
@@ -191,7 +195,7 @@ class _StackReader:
         held = {
             name: network
             for name, network in single_files.networks_of(source).items()
-            if network.class_name in family.networks.get(name, ())
+            if name in family.networks and family.takes(name, network.class_name)
         }
         lacking = [name for name in family.networks if name not in {*held, *replaced}]
         if base or lacking or not family.open_tokenizers:

@@ -9,7 +9,7 @@ from shardstudio.checkpoints.formats.quantised import Quantised
 from shardstudio.checkpoints.formats.stored import read_stored
 from shardstudio.checkpoints.hub.sources import Source
 from shardstudio.families import Family
-from shardstudio.models.family import Configs, controlnets, vae_scale
+from shardstudio.models.family import Configs, controlnets
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Stack:
 
     @property
     def vae_scale(self) -> int:
-        return vae_scale(self.networks["vae"].config)
+        return self.family.vae_scale(self.configs)
 
     @property
     def size_multiple(self) -> int:

@@ -6,24 +6,12 @@ from shardstudio.checkpoints import catalog
 from shardstudio.checkpoints.resolve import Selection, describe
 from shardstudio.checkpoints.stack import Part, Stack
 
-_FLOW = Part("FlowMatchEulerDiscreteScheduler", {"shift": 3.0, "use_dynamic_shifting": True})
-_EULER = Part(
-    "EulerDiscreteScheduler",
-    {
-        "beta_start": 0.00085,
-        "beta_end": 0.012,
-        "beta_schedule": "scaled_linear",
-        "steps_offset": 1,
-        "timestep_spacing": "leading",
-    },
-)
-_SCHEDULERS = {"transformer": _FLOW, "unet": _EULER}
 _CLIP_TOKENS = 77
 
 
 def demo(name: str) -> Stack:
     """``name`` is flux, which comes with its ControlNet, or inpaint or edit."""
-    return describe(Selection(f"demo-{name}", ("demo-controlnet",) * (name == "flux")))
+    return describe(Selection(f"demo-{name}", ("demo-controlnet",) if name == "flux" else ()))
 
 
 def full_size(selection: Selection) -> Stack:
@@ -31,7 +19,7 @@ def full_size(selection: Selection) -> Stack:
     stack = describe(selection)
     lender = catalog.default(*stack.family.kinds, demo=True)
     borrowed = describe(Selection(lender.name if lender.demo else "demo-flux")).helpers
-    helpers = {"scheduler": _SCHEDULERS[stack.denoiser]}
+    helpers = {"scheduler": Part(*stack.family.scheduler(stack.configs))}
     *others, longest = stack.family.tokenizers
     for name, length in (
         dict.fromkeys(others, _CLIP_TOKENS) | {longest: stack.text_tokens}

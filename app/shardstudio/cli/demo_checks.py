@@ -17,7 +17,7 @@ from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import StudioError, without_secrets
 from shardstudio.planning import Host, precision
 from shardstudio.protocol import Baseline, Draw
-from shardstudio.requests.tasks import Control, FluxRequest, InpaintRequest, Request
+from shardstudio.requests.tasks import Control, DrawRequest, InpaintRequest, Request
 from shardstudio.settings import ASSETS, Settings
 
 Line = tuple[str, bool]  # text, and whether it is sound
@@ -30,7 +30,7 @@ _STEPS = 4
 def demo_checks(settings: Settings, host: Host) -> Iterator[Line]:
     examples = ASSETS / "examples"
     control = Control(image=examples / "shapes.png")
-    flux = FluxRequest(prompts=("a red circle",), steps=_STEPS, controls=(control,))
+    flux = DrawRequest(prompts=("a red circle",), steps=_STEPS, controls=(control,))
     inpaint = InpaintRequest(
         prompts=("red",),
         steps=_STEPS,

@@ -1,7 +1,13 @@
-"""FLUX.1, FLUX.2 and XLabs' ControlNets, as Black Forest Labs' code names their layers."""
+"""What FLUX.1 and FLUX.2 share: their blocks, and what Black Forest Labs' code calls the layers."""
 
-from shardstudio.models.family import Shapes
+import re
 
+from shardstudio.models.family import Configs, Family
+from shardstudio.models.shapes import Config, Shapes, block_count, shape_of
+
+RELEASES = "bf16, fp8, GGUF or NF4"
+SWAPPED = ("final_layer.adaLN_modulation.1",)  # has (shift, scale), and diffusers (scale, shift)
+_SHARED_WIDTH = 3072  # of FLUX.1 and klein 4B
 _ROOT = {
     "x_embedder": "img_in",
     "context_embedder": "txt_in",
@@ -55,14 +61,6 @@ _JOINED = {
     **{name: "qkv".index(n) for n in "qkv" for name in (f"to_{n}", f"add_{n}_proj")},
     "proj_mlp": 3,
 }
-_XLABS = {
-    "img_attn.qkv": "qkv_lora1",
-    "txt_attn.qkv": "qkv_lora2",
-    "img_attn.proj": "proj_lora1",
-    "txt_attn.proj": "proj_lora2",
-    "linear1": "qkv_lora",
-    "linear2": "proj_lora",
-}
 
 
 def original(path: str, layout: Shapes) -> str | None:
@@ -79,9 +77,40 @@ def onetrainer_lora(path: str, layout: Shapes) -> str | None:
     return None if number is None else f"{original(path, layout)}.{number}"
 
 
-def xlabs_lora(path: str, layout: Shapes) -> str | None:
-    """Its LoRAs lie in attention processors, which leave a single block's MLP alone."""
-    *block, layer = (original(path, layout) or "").split(".", 2)
-    if layer not in _XLABS or path.endswith("proj_mlp"):
-        return None
-    return ".".join([*block, "processor", _XLABS[layer]])
+def has_flux_blocks(updates: Shapes, most_double: int) -> bool:
+    """Qwen-Image, SD3, AuraFlow and Hunyuan have like names, but more blocks or other layers."""
+    text = "\n".join(updates)
+    doubles = re.findall(r"(?<!single_)(?:double|transformer)_blocks_(\d{1,9})", text)
+    is_other = re.search(
+        r"attn[12]|transformer_blocks_\d+_(img|txt)_|_fc[12]|(put|up|down)_blocks|joint_",
+        text,
+    )
+    has_blocks = re.search(r"(double|single|transformer)_blocks_", text)
+    return bool(has_blocks) and not is_other and max(map(int, doubles), default=0) < most_double
+
+
+def transformer_config(names: Shapes) -> Config:
+    """From the shapes of a transformer, with the original names or diffusers'."""
+    return {
+        "joint_attention_dim": shape_of(names, "txt_in", "context_embedder")[1],
+        "num_layers": block_count(names, "double_blocks")
+        or block_count(names, "transformer_blocks"),
+        "num_single_layers": block_count(names, "single_blocks")
+        or block_count(names, "single_transformer_blocks"),
+    }
+
+
+class BflFamily(Family):
+    denoiser = "transformer"
+    half_precision = "bfloat16"
+    usual_size_multiple = 16
+
+    def size_multiple(self, configs: Configs) -> int:
+        return 2 * self.vae_scale(configs)
+
+    def lora_doubt(self, layers: Shapes) -> str | None:
+        for path, shape in layers.items():
+            is_attention = path.startswith("transformer_blocks.") and ".attn." in path
+            if not is_attention or shape[0] != _SHARED_WIDTH:
+                return None
+        return "changes only layers that FLUX.1 and FLUX.2 klein 4B both have"

@@ -1,20 +1,19 @@
-"""What the app knows about a family of models without torch. Its other half is in the worker."""
+"""What the app knows about a family of models without torch. docs/architecture.md has the rest."""
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from types import MappingProxyType
+from importlib.resources import files
+from importlib.resources.abc import Traversable
+from types import MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 from shardstudio.errors import ModelError
+from shardstudio.models.network import NetworkClass
+from shardstudio.models.shapes import Config, Shapes
+from shardstudio.models.vae import scale_of
 
-Config = Mapping[str, Any]
 Configs = Mapping[str, Config]  # by component
-Shapes = Mapping[str, tuple[int, ...]]  # of a file's tensors, by name
-
-VAES = ("AutoencoderKL", "AutoencoderTiny")
-DENOISER_PREFIX = "model.diffusion_model."  # the usual one in a single file
-_PREFIXES = (DENOISER_PREFIX, "diffusion_model.", "model.", "transformer.", "unet.", "controlnet.")
-FIRST_LAYERS = ("img_in", "x_embedder", "input_blocks.0.0", "conv_in")  # of a denoiser
 
 
 class OpenTokenizer(NamedTuple):
@@ -37,40 +36,54 @@ class Variant(NamedTuple):
     refusal: str = ""  # if it is not supported
 
 
-def clip_tokenizer(pad_token: str = "<|endoftext|>") -> OpenTokenizer:
-    options = {"model_max_length": 77, "pad_token": pad_token}
-    return OpenTokenizer("CLIPTokenizer", "tokenizers/clip", ("vocab.json", "merges.txt"), options)
+class LoraRules(NamedTuple):
+    """Each is a pattern, and the default matches nothing."""
+
+    # Layers that no other family has, among lines of a layer's name and its shape.
+    sure_mark: str
+    # Of paths. An inpainting model's first layer takes more channels, after the plain model's.
+    first_layer: str = "(?!)"
+    modulation: str = "(?!)"  # the layers that may stay in host memory
+    divided: str = "(?!)"  # those that the tensor strategy divides
+    divided_by_input: str = "(?!)"  # among those
 
 
 class Family(ABC):
     """Models that share their components' classes, and so can share a loaded pipeline."""
 
-    name: str
+    name: str  # of its folder
     title: str
-    worker: str  # the module of its other half
+    full_title: str  # that tells it from the other families
     # Its kinds of model, each with the words for it. A pipeline lists the kinds that it takes.
     kinds: Mapping[str, str]
     also_serves_as: Mapping[str, str] = MappingProxyType({})  # kind -> kind
 
-    networks: Mapping[str, tuple[str, ...]]  # component -> the classes that it may have
+    networks: Mapping[str, tuple[NetworkClass, ...]]  # component -> the classes that it may have
+    controlnets: tuple[NetworkClass, ...] = ()
     denoiser: str
     text_encoders: tuple[str, ...]
     tokenizers: tuple[str, ...]  # the last one reads the most of a prompt
     # The keys of model_index.json that its diffusers pipelines take.
     pipeline_options: tuple[str, ...] = ()
     catalog_options: Config = MappingProxyType({})  # their values, for planning offline
+    preloaded: tuple[str, ...] = ()  # slow imports, which forked workers then share
 
     half_precision: str  # that its weights were published in
+    latent_channels: int  # of its published VAE
+    usual_size_multiple: int  # of its published models
     batches_guidance = False  # classifier-free guidance is one call with a batch of two
+    embeds_guidance = False  # the model takes it as an input, in place of a second pass
     has_block_cache = False
+    has_early_residuals = False  # its ControlNet can run beside its denoiser's first blocks
     # For the sequence strategy, by list of blocks: the part of a block's time that an exchange of
     # keys and values runs under. Empty if its tokens cannot be split.
     exchange_overlap: Mapping[str, float] = MappingProxyType({})
-    takes_controlnets = False
+    control_modes: tuple[str, ...] = ()  # the kinds of map of its Union ControlNets, by number
     # For a single file that has all of its networks. Without these, its base is asked.
     open_tokenizers: Mapping[str, OpenTokenizer] = MappingProxyType({})
     # By component: the names of files that have its shapes, but belong to another family.
     lookalikes: Mapping[str, str] = MappingProxyType({})
+    lora_rules: LoraRules
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -81,6 +94,22 @@ class Family(ABC):
     def __hash__(self) -> int:
         return hash(type(self))
 
+    @property
+    def folder(self) -> Traversable:
+        return files(f"shardstudio.families.{self.name}")
+
+    def module(self, name: str) -> ModuleType:
+        """Its ``pipelines`` or its ``runtime``. Only the second imports torch."""
+        return importlib.import_module(f"shardstudio.families.{self.name}.{name}")
+
+    @property
+    def classes(self) -> dict[str, tuple[NetworkClass, ...]]:
+        """By component, with its ControlNets."""
+        return {"controlnet": self.controlnets, **self.networks}
+
+    def takes(self, component: str, class_name: str | None) -> bool:
+        return any(own.name == class_name for own in self.classes.get(component, ()))
+
     @abstractmethod
     def kind_of_folder(self, name: str, pipeline_class: str | None, denoiser: Config) -> str: ...
 
@@ -88,13 +117,13 @@ class Family(ABC):
     def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:
         """What a single file may be, the likeliest first. Empty if it is not of this family."""
 
+    def kind_by_name(self, name: str) -> str | None:
+        """For a model that another tool's picture names, in lower case."""
+        return None
+
     @abstractmethod
     def default_base(self, shapes: Shapes) -> str:
         """The catalog model that supplies what a single file lacks."""
-
-    @abstractmethod
-    def denoiser_in_file(self, shapes: Shapes) -> Config:
-        """What a single file's shapes tell of its denoiser's configuration."""
 
     @abstractmethod
     def lora_fits(self, updates: Shapes) -> bool:
@@ -102,6 +131,14 @@ class Family(ABC):
 
         Their names have underscores for dots. It only sorts the lists, as a job checks each layer.
         """
+
+    def lora_fault(self, updates: Shapes) -> str | None:
+        """Why a LoRA for this family cannot be used. It follows the LoRA's name."""
+        return None
+
+    def lora_doubt(self, layers: Shapes) -> str | None:
+        """Why a LoRA that updates these layers, by their paths, may be for another family."""
+        return None
 
     @abstractmethod
     def part_fault(self, component: str, configs: Configs) -> str | None:
@@ -113,9 +150,9 @@ class Family(ABC):
             if fault := self.part_fault(component, configs):
                 raise ModelError(fault)
 
+    @abstractmethod
     def scheduler(self, configs: Configs) -> tuple[str, Config]:
-        """The class and configuration for a single file that needs no base."""
-        raise NotImplementedError(f"{self.title} has no open tokenizers, so its base is asked")
+        """The class and configuration for a model that brings none."""
 
     def scheduler_in_file(self, shapes: Shapes, metadata: Mapping[str, str]) -> Config:
         """The settings that a single file asks of its scheduler."""
@@ -124,6 +161,17 @@ class Family(ABC):
     def variants_of_file(self, shapes: Shapes) -> tuple[Variant, ...]:
         """Those that have these shapes, the usual one last. Empty if the shapes tell all."""
         return ()
+
+    def controlnet_template(self, denoiser: Config) -> Config:
+        """The settings of a ControlNet in a single file that no shape tells."""
+        return {}
+
+    def mode_count(self, controlnet: Config) -> int | None:
+        """None unless it must be told which kind of map it gets."""
+        return None
+
+    def vae_scale(self, configs: Configs) -> int:
+        return scale_of(configs["vae"])
 
     @abstractmethod
     def size_multiple(self, configs: Configs) -> int: ...
@@ -152,37 +200,6 @@ class Family(ABC):
         return frozenset()
 
 
-def vae_scale(config: Config) -> int:
-    levels = config.get("block_out_channels") or config.get("decoder_block_out_channels")
-    return 2 ** (len(levels) - 1) if levels else 8
-
-
 def controlnets(components: Mapping[str, Any]) -> list[str]:
     """They are "controlnet" and "controlnet_2"."""
     return [name for name in components if name.startswith("controlnet")]
-
-
-def denoiser_prefix(shapes: Shapes) -> str:
-    for prefix in _PREFIXES:
-        if any(f"{prefix}{layer}.weight" in shapes for layer in FIRST_LAYERS):
-            return prefix
-    return DENOISER_PREFIX * any(key.startswith(DENOISER_PREFIX) for key in shapes)
-
-
-def denoiser_shapes(shapes: Shapes) -> Shapes:
-    prefix = denoiser_prefix(shapes)
-    return {key.removeprefix(prefix): shape for key, shape in shapes.items()}
-
-
-def under(prefix: str, shapes: Shapes) -> Shapes:
-    return {key[len(prefix) :]: shape for key, shape in shapes.items() if key.startswith(prefix)}
-
-
-def shape_of(shapes: Shapes, *layers: str) -> tuple[int, ...]:
-    """Of the weight of a layer that has several names. Raises KeyError if there is none."""
-    keys = [f"{layer}.{end}" for layer in layers for end in ("weight", "scale")]
-    return shapes[next((key for key in keys if key in shapes), keys[0])]
-
-
-def block_count(shapes: Shapes, blocks: str) -> int:
-    return len({key.partition(".")[0] for key in under(f"{blocks}.", shapes)})

@@ -1,10 +1,12 @@
-"""The VAEs, as the original latent diffusion code and early diffusers name their layers."""
+"""The VAEs that several families use, as the original code and diffusers store them."""
 
 import itertools
 import re
 
-from shardstudio.models.family import Shapes
+from shardstudio.models.network import Found, NetworkClass
+from shardstudio.models.shapes import Config, Shapes, block_count, with_layer
 
+FIRST_RESNET = r"encoder\.(?:down\.0\.block|down_blocks\.0\.resnets)\.0\.conv1"
 _ORIGINAL = {
     "conv_norm_out": "norm_out",
     "mid_block.attentions.0": "mid.attn_1",
@@ -19,7 +21,6 @@ _ORIGINAL = {
     "conv_shortcut": "nin_shortcut",
 }
 _EARLY = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
-_FLUX2 = {"quant_conv": "encoder.quant_conv", "post_quant_conv": "decoder.post_quant_conv"}
 
 
 def original(path: str, layout: Shapes) -> str:
@@ -33,10 +34,6 @@ def original(path: str, layout: Shapes) -> str:
     return _replaced(path, _ORIGINAL)
 
 
-def original_flux2(path: str, layout: Shapes) -> str | None:
-    return _FLUX2.get(path)
-
-
 def early_diffusers(path: str, layout: Shapes) -> str:
     return _replaced(path, _EARLY)
 
@@ -45,3 +42,44 @@ def _replaced(path: str, table: dict[str, str]) -> str:
     for new, old in table.items():
         path = path.replace(new, old)
     return path
+
+
+def scale_of(config: Config) -> int:
+    """The pixels along one side of a latent."""
+    levels = config.get("block_out_channels") or config.get("decoder_block_out_channels")
+    return 2 ** (len(levels) - 1) if levels else 8
+
+
+def config_of(names: Shapes) -> Config:
+    is_original = "encoder.down.0.block.0.conv1.weight" in names
+    levels, resnets = ("down", "block") if is_original else ("down_blocks", "resnets")
+    count = block_count(names, f"encoder.{levels}")
+    widths = [names[f"encoder.{levels}.{n}.{resnets}.0.conv1.weight"][0] for n in range(count)]
+    return {
+        "latent_channels": names["decoder.conv_in.weight"][1],
+        "block_out_channels": widths,
+        "layers_per_block": block_count(names, f"encoder.{levels}.0.{resnets}"),
+        "down_block_types": ["DownEncoderBlock2D"] * count,
+        "up_block_types": ["UpDecoderBlock2D"] * count,
+        "use_quant_conv": bool(names.keys() & {"quant_conv.weight", "encoder.quant_conv.weight"}),
+        "use_post_quant_conv": any(key.endswith("post_quant_conv.weight") for key in names),
+        "force_upcast": True,  # it may be the stock SDXL one, which overflows float16
+    }
+
+
+def _find(shapes: Shapes) -> Found:
+    """One that keeps statistics of its latents is of another class."""
+    found = with_layer(FIRST_RESNET, shapes)
+    return [(prefix, config_of(own)) for prefix, own in found if "bn.running_mean" not in own]
+
+
+def _find_tiny(shapes: Shapes) -> Found:
+    for prefix, names in with_layer(r"encoder\.layers\.1\.conv\.4", shapes):
+        yield prefix, {"latent_channels": names["decoder.layers.0.weight"][1]}
+
+
+VAES = (
+    NetworkClass("AutoencoderKL", _find, (original, early_diffusers)),
+    # It must not take a full VAE's scale.
+    NetworkClass("AutoencoderTiny", _find_tiny, settings=lambda template, told: told),
+)

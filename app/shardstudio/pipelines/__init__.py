@@ -4,23 +4,13 @@ from typing import Any
 
 from shardstudio.checkpoints import Stack
 from shardstudio.errors import BadInput
-from shardstudio.families.flux.pipelines import FluxInpaint
-from shardstudio.families.klein.pipelines import KleinEdit, KleinText
-from shardstudio.families.sdxl.pipelines import SdxlInpaint
-from shardstudio.pipelines.drawing import Flux
-from shardstudio.pipelines.kontext import Kontext
+from shardstudio.families import FAMILIES
 from shardstudio.pipelines.pipeline import Pipeline
 from shardstudio.requests.tasks import Request
 
+_OF_THE_FAMILIES = (own for family in FAMILIES for own in family.module("pipelines").PIPELINES)
 # A task's first pipeline has its default model.
-PIPELINES: list[Pipeline[Any, Any]] = [
-    Flux(),
-    KleinText(),
-    SdxlInpaint(),
-    FluxInpaint(),
-    KleinEdit(),
-    Kontext(),
-]
+PIPELINES: list[Pipeline[Any, Any]] = sorted(_OF_THE_FAMILIES, key=lambda own: not own.is_default)
 
 __all__ = ["PIPELINES", "Pipeline", "kinds_of", "pipeline_for", "register", "request_type", "tasks"]
 

@@ -1,35 +1,38 @@
-"""FLUX.1 from text or from a picture, with up to two controls."""
+"""What drawing does in any family: from text or from a picture, with up to two controls."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 
 from shardstudio.checkpoints import Stack, catalog
 from shardstudio.errors import BadInput
+from shardstudio.families import Family
 from shardstudio.imaging.control.maps import fitted_region, padded, size_like
 from shardstudio.imaging.io.reading import read_picture
-from shardstudio.pipelines.flux_models import advice_for, steps_run
 from shardstudio.pipelines.pipeline import MakeMap, Pipeline, given_or
 from shardstudio.planning import Workload
-from shardstudio.requests.prepared import ControlMap, FluxInputs
-from shardstudio.requests.tasks import Control, Example, FluxRequest, Values
+from shardstudio.requests.prepared import ControlMap, DrawInputs
+from shardstudio.requests.tasks import Control, DrawRequest, Example, Values
 
 _STRENGTH = 0.6  # diffusers' own default
 _NEAREST_MODE = {"soft-edge": "canny", "line-art": "canny"}  # all are white lines on black
 
 
-class Flux(Pipeline[FluxRequest, FluxInputs]):
-    request_type = FluxRequest
-    kinds = ("flux",)
-    worker = "shardstudio.runtime.pipelines.flux"
+class Drawing(Pipeline[DrawRequest, DrawInputs]):
+    request_type = DrawRequest
+
+    @abstractmethod
+    def steps_run(self, steps: int, strength: float) -> int:
+        """Of the steps of a picture that starts from an init image."""
 
     def typical(self, values: Values, example: Example) -> Values:
         """One control, unless the values say otherwise."""
         says = any(values.get(name) is not None for name in ("controls", "init_image", "strength"))
         return values if says else {**values, "controls": [{}]}
 
-    def notices(self, request: FluxRequest, stack: Stack) -> Iterator[str]:
+    def notices(self, request: DrawRequest, stack: Stack) -> Iterator[str]:
         request = self.complete(request, stack)
-        steps = steps_run(given_or(request.steps, 1), given_or(request.strength, 1.0))
+        steps = self.steps_run(given_or(request.steps, 1), given_or(request.strength, 1.0))
         for control in request.controls:
             start, end = control.start, given_or(control.end, 1.0)
             # diffusers' rule: a step is steered only if all of it lies between the two.
@@ -40,26 +43,19 @@ class Flux(Pipeline[FluxRequest, FluxInputs]):
                     f"start ({start}) and end ({end}). Widen them, or add steps."
                 )
 
-    def advice(self, request: FluxRequest, stack: Stack) -> catalog.Entry:
-        entry = advice_for(request.model, stack)
-        if entry.demo or not (entry.guidance and request.controlnets):
-            return entry
-        net = catalog.recommended(request.controlnets[0], "controlnet")
-        return replace(entry, steps=net.steps or entry.steps)
-
-    def complete(self, request: FluxRequest, stack: Stack) -> FluxRequest:
+    def complete(self, request: DrawRequest, stack: Stack) -> DrawRequest:
         loaded = dict(zip(request.controlnets, stack.controlnets, strict=True))
         controls = []
         for control in request.controls:
             net = loaded.get(control.controlnet or "") if control.is_on else None
-            modes = stack.networks[net].config.get("num_mode") if net else None
-            controls.append(_completed(control, modes))
+            modes = stack.family.mode_count(stack.networks[net].config) if net else None
+            controls.append(_completed(control, stack.family, modes))
         strength = None if request.init_image is None else given_or(request.strength, _STRENGTH)
         return replace(
             super().complete(request, stack), controls=tuple(controls), strength=strength
         )
 
-    def prepare(self, request: FluxRequest, stack: Stack, make_map: MakeMap) -> FluxInputs:
+    def prepare(self, request: DrawRequest, stack: Stack, make_map: MakeMap) -> DrawInputs:
         start = request.init_image and read_picture(request.init_image, "init image")
         steering = [(c, read_picture(c.image)) for c in request.controls if c.is_on]
         # A control that is off still gives the shape, so that scales can be compared.
@@ -81,32 +77,34 @@ class Flux(Pipeline[FluxRequest, FluxInputs]):
         init_image = None
         if start:
             init_image = padded(fitted_region(start.flattened(), size, request.fit), size)
-        return FluxInputs(
+        return DrawInputs(
             **self.basics(request, size),
             controls=controls,
             init_image=init_image,
             strength=given_or(request.strength, 1.0),
         )
 
-    def workload(self, inputs: FluxInputs, stack: Stack) -> Workload:
+    def workload(self, inputs: DrawInputs, stack: Stack) -> Workload:
         return replace(
             super().workload(inputs, stack),
-            steps=steps_run(inputs.steps, inputs.strength),
+            steps=self.steps_run(inputs.steps, inputs.strength),
             controls=len(inputs.controls),
             encodes=int(inputs.init_image is not None),
         )
 
 
-def _completed(control: Control, mode_count: int | None) -> Control:
-    entry = catalog.recommended(control.controlnet or "", "controlnet")
+def _completed(control: Control, family: Family, mode_count: int | None) -> Control:
+    entry = catalog.recommended(control.controlnet or "", "controlnet", family.name)
     preprocess: str = control.preprocess or entry.usual_map
     scale, end = entry.control(preprocess)
     mode = None if control.is_on else control.mode  # nets without a mode embedding ignore it
     if mode_count:
-        modes = entry.modes or catalog.CATALOG["union-pro"].modes[:mode_count]
-        name = _NEAREST_MODE.get(preprocess, preprocess)
+        modes = family.control_modes[:mode_count]
+        name = preprocess if preprocess in modes else _NEAREST_MODE.get(preprocess)
+        # Another net than the catalog's may have been trained with more modes.
+        known_count = len(modes) if catalog.find(control.controlnet or "") else mode_count
         mode = given_or(control.mode, modes.index(name) if name in modes else None)
-        if mode is None or mode >= (len(entry.modes) or mode_count):
+        if mode is None or mode >= known_count:
             listed = ", ".join(f"{index} {name}" for index, name in enumerate(modes))
             raise BadInput(
                 f"The control mode is {'missing' if mode is None else mode}. This ControlNet needs "

@@ -1,4 +1,4 @@
-"""A task for one family of models, without torch. Its other half is in the worker."""
+"""A task for one family of models, without torch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -27,7 +27,9 @@ class Pipeline(ABC, Generic[R, P]):
 
     request_type: type[R]
     kinds: tuple[str, ...]  # of model that it takes, all of one family
-    worker: str  # the module of its other half
+    # Its half that needs torch, as module:function. That gives a runtime.pipelines.Call.
+    call: str
+    is_default = False  # of its task
     unused_options: tuple[str, ...] = ()  # of its task; the page hides them
 
     def typical(self, values: Values, example: Example) -> Values:
@@ -73,7 +75,7 @@ class Pipeline(ABC, Generic[R, P]):
     def basics(self, request: R, size: Size) -> dict[str, Any]:
         """The fields of ``Prepared`` itself."""
         shared = {name: getattr(request, name) for name in ("steps", "guidance", "loras")}
-        return {"worker": self.worker, "size": size, **shared}
+        return {"call": self.call, "size": size, **shared}
 
 
 def given_or(value: _Value | None, default: _Value) -> _Value:

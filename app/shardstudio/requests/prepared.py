@@ -12,13 +12,14 @@ from shardstudio.requests.tasks import Lora
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    worker: str  # the module of its pipeline's other half
+    call: str  # as its pipeline names it
     size: tuple[int, int]
     steps: int
     guidance: float
     loras: tuple[Lora, ...] = ()
     negative_prompt: str = ""
     emphasis: bool = False
+    sampler: str = "default"
     notices: tuple[str, ...] = ()  # how its pictures were read
 
 
@@ -32,7 +33,7 @@ class ControlMap:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FluxInputs(Prepared):
+class DrawInputs(Prepared):
     controls: tuple[ControlMap, ...] = ()
     init_image: Image.Image | None = None
     strength: float = 1.0
@@ -43,7 +44,6 @@ class InpaintInputs(Prepared):
     image: Image.Image
     mask: Image.Image
     strength: float
-    sampler: str = "default"
     prompt_parts: int = 1  # at most
 
 

@@ -247,7 +247,7 @@ def _wanted_controls(controls: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
-class FluxRequest(Request):
+class DrawRequest(Request):
     kind = "flux"
     summary = "Draw with Flux, from text or from a picture, with up to two controls."
     endpoint = "flux_controlnet"

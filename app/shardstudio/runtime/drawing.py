@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from shardstudio.checkpoints import Stack
 from shardstudio.events import Drawn, Progress, Tell
 from shardstudio.requests.prepared import Prepared
 from shardstudio.runtime import devices, pipelines, previews
@@ -18,6 +19,7 @@ _PREVIEW_SECONDS = 0.5
 class Drawing:
     def __init__(
         self,
+        stack: Stack,
         inputs: Prepared,
         seed: int,
         tell: Tell,
@@ -26,7 +28,7 @@ class Drawing:
         palette: previews.Palette | None,
     ) -> None:
         """``start_steps`` gets the timesteps. ``end_step`` gets each index, and raises to stop."""
-        self._inputs, self._seed, self._tell = inputs, seed, tell
+        self._stack, self._inputs, self._seed, self._tell = stack, inputs, seed, tell
         self._start_steps, self._end_step, self._palette = start_steps, end_step, palette
         self._guess: previews.CleanGuess | None = None
         self._previewed = 0.0
@@ -47,7 +49,7 @@ class Drawing:
         # A pipeline and its scheduler keep a call's state on themselves.
         pipe = copy.copy(shared_pipe)
         pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config)
-        arguments = pipelines.call_arguments(pipe, self._inputs, self._seed)
+        arguments = pipelines.call_arguments(pipe, self._stack, self._inputs, self._seed)
         checks.guard_steps(pipe.scheduler)
         self._guess = previews.CleanGuess(pipe.scheduler) if self._palette else None
         pipelines.on_loop_start(pipe, lambda: self._before_steps(pipe))

@@ -10,14 +10,14 @@ from torch import nn
 
 from shardstudio.checkpoints import Stack, formats
 from shardstudio.events import Cell
-from shardstudio.models.family import Shapes
+from shardstudio.models.shapes import Shapes
 from shardstudio.planning import Host, Plan
 from shardstudio.planning.cost.graph import Piece
 from shardstudio.planning.cost.weights import format_of
 from shardstudio.planning.plan import Arrangement
 from shardstudio.planning.strategies import STRATEGIES
 from shardstudio.runtime.device_locks import DeviceLocks
-from shardstudio.runtime.modulation import Modulation, modulated_norms
+from shardstudio.runtime.families import ModulationOnce, network_of, runtime_of
 from shardstudio.runtime.parallel.hooks import Divides, Hooks
 from shardstudio.runtime.parallel.peers import Peers
 from shardstudio.runtime.weights import files, loading
@@ -40,7 +40,7 @@ class PlacedNetworks:
         self.layouts: dict[str, Shapes] = {}  # as they are before any weight is divided or packed
         self.divisions: dict[str, Divides] = {}
         self.cells: tuple[Cell, ...] = ()
-        self.modulations: list[Modulation] = []
+        self.modulations: list[ModulationOnce] = []
         self._strategy = STRATEGIES[plan.strategy]
         self._visits: dict[int, Visits] = {}
 
@@ -97,7 +97,9 @@ class PlacedNetworks:
             pieces = (p for p in self._plan.pieces if p.component == name and p.is_block)
             blocks = {block: cards[p.name] for p in pieces for block in self._modules(p)}
             self.modulations.append(
-                Modulation(self.models[name], blocks, self._visits, locks, peers)
+                runtime_of(self._stack.family).modulation_once(
+                    self.models[name], blocks, self._visits, locks, peers
+                )
             )
         for card, visits in self._visits.items():
             self._add_visits([p for p in self._plan.pieces if cards[p.name] == card], visits)
@@ -124,7 +126,7 @@ class PlacedNetworks:
         if not (self._plan.mode.modulation_once and piece.count.modulation):
             return []
         (block,) = self._modules(piece)
-        norms = modulated_norms(block)
+        norms = network_of(self._stack.networks[piece.component].class_name).modulated_norms(block)
         return [f"{piece.paths[0]}.{name}" for name, m in block.named_children() if m in norms]
 
     def _spot(self, piece: Piece) -> loading.Spot:

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,13 +23,12 @@ from shardstudio.planning.strategies import STRATEGIES
 from shardstudio.requests.prepared import Prepared
 from shardstudio.routing import CorruptLinkWarning, route
 from shardstudio.routing.links import check_links
-from shardstudio.runtime import devices, families
-from shardstudio.runtime.block_cache import BlockCache
+from shardstudio.runtime import devices
 from shardstudio.runtime.checks import Checks
 from shardstudio.runtime.compile import compile_blocks
 from shardstudio.runtime.device_locks import DeviceLocks
 from shardstudio.runtime.drawing import Drawing
-from shardstudio.runtime.early_residuals import EarlyResiduals
+from shardstudio.runtime.families import Loaded, PictureState, runtime_of
 from shardstudio.runtime.loras import Loras
 from shardstudio.runtime.parallel import hooks_of
 from shardstudio.runtime.parallel.peers import Peers
@@ -69,8 +68,7 @@ class PlannedPipeline:
         self._locks = DeviceLocks(self._devices)
         self._peers: Peers | None = None
         self._token_peers: Peers | None = None  # the same, if the tokens are split between them
-        self._block_cache = BlockCache()
-        self._residuals = EarlyResiduals(self._locks, hardware.via_host)
+        self._picture_states: Sequence[PictureState] = ()
         self._palette: Palette | None = None
         self._preparing = threading.Lock()
         self._checks = Checks(precision.has_bfloat16(host.selected(hardware)))
@@ -96,20 +94,17 @@ class PlannedPipeline:
         models, denoiser = self.networks.models, self.networks.models[stack.denoiser]
         # Strict, as the forecast counts only the copies between modules.
         place = functools.partial(route, via_host=hardware.via_host, home=self.home, strict=True)
-        self._pipes = Pipes(stack, models | helpers, self.home, place)
+        self._pipes = Pipes(stack, models | helpers, place)
         vae = models["vae"]
         self._checks.guard_vae(vae, self.networks.dtype("vae"))
         vae.tile_sample_min_size = tile_size(vae.config)
         vae.tile_latent_min_size = vae.tile_sample_min_size // stack.vae_scale
-        for name in (stack.denoiser, *stack.controlnets) if hardware.compile else ():
-            compile_blocks(models[name], families.half_of(stack.family).BLOCKS)
-        if hardware.block_cache and stack.family.has_block_cache:
-            controlnet = self._pipes.parts.get("controlnet")
-            self._block_cache.install(
-                denoiser, controlnet, hardware.block_cache, hardware.via_host, self._token_peers
-            )
-        if self._plan.mode.control_beside:
-            self._residuals.install([models[name] for name in stack.controlnets], denoiser)
+        if hardware.compile:
+            for name in (stack.denoiser, *stack.controlnets):
+                compile_blocks(models[name], denoiser._repeated_blocks)
+        parts, locks = self._pipes.parts, self._locks
+        loaded = Loaded(stack, self._plan, hardware, models, parts, locks, self._token_peers)
+        self._picture_states = runtime_of(stack.family).speed_up(loaded)
         self.pipe = self._pipes.basic  # routed last, so that routing wraps all of the above
         self.loras = Loras(self.networks, stack, self.home)
         self._prompts = Prompts(self.pipe, stack, self._checks, self._token_peers)
@@ -174,7 +169,9 @@ class PlannedPipeline:
                 palette = self._fitted_palette() if previews and decodes else None
                 self._locks.release()
                 shown = palette if self._is_first else None
-                drawing = Drawing(inputs, seed, tell, self._start_steps, end_step, shown)
+                drawing = Drawing(
+                    self._stack, inputs, seed, tell, self._start_steps, end_step, shown
+                )
                 image = drawing.run(pipe, kept, self.home, self._checks, decodes=decodes)
                 self._locks.release()
                 return drawing.timed(
@@ -189,8 +186,8 @@ class PlannedPipeline:
         try:
             yield
         finally:
-            self._block_cache.reset()
-            self._residuals.reset()
+            for state in self._picture_states:
+                state.reset()
             with self._preparing:  # which a new picture passes before it takes a card
                 self.drawing_threads.remove(threading.get_ident())
                 if not self.drawing_threads:

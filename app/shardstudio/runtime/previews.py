@@ -15,7 +15,7 @@ class Palette:
     """Fitted to the loaded VAE by encoding a card of colour swatches, so it suits any VAE."""
 
     def __init__(self, pipe: Any, stack: Stack, device: torch.device) -> None:
-        self._vae_latents = functools.partial(families.half_of(stack.family).vae_latents, pipe)
+        self._vae_latents = functools.partial(families.runtime_of(stack.family).vae_latents, pipe)
         generator = torch.Generator().manual_seed(0)
         colours = 2 * torch.rand(1, 3, SWATCHES, SWATCHES, generator=generator) - 1
         card = torch.nn.functional.interpolate(

@@ -9,7 +9,7 @@ from shardstudio.events import Notice, Tell
 from shardstudio.requests.prepared import Prepared
 from shardstudio.runtime import devices
 from shardstudio.runtime.checks import Checks
-from shardstudio.runtime.families import Tensors, half_of
+from shardstudio.runtime.families import Tensors, runtime_of
 from shardstudio.runtime.parallel.peers import Peers
 from shardstudio.units import MIB
 
@@ -20,7 +20,7 @@ class Prompts:
     def __init__(self, pipe: Any, stack: Stack, checks: Checks, peers: Peers | None) -> None:
         """With ``peers``, the first rank encodes for all."""
         self._pipe, self._stack, self._checks, self._peers = pipe, stack, checks, peers
-        self._family = half_of(stack.family)
+        self._family = runtime_of(stack.family)
         self._kept: LRUCache[object, Tensors] = LRUCache(_KEPT_BYTES, getsizeof=_size_bytes)
         self._lock = devices.new_lock()  # tokenizers are not thread-safe
 

@@ -17,7 +17,7 @@ from shardstudio.engine import plans
 from shardstudio.errors import BadInput
 from shardstudio.planning import LINKS, Host, named_host
 from shardstudio.requests.options import CONFIG, Options, Switch, Text, Whole
-from shardstudio.requests.tasks import FluxRequest, Request, is_no_controlnet
+from shardstudio.requests.tasks import DrawRequest, Request, is_no_controlnet
 from shardstudio.settings import Hardware
 from shardstudio_ui.api import jobs as api_jobs
 from shardstudio_ui.api.arguments import Argument, arguments_of, fields_of
@@ -40,7 +40,7 @@ _Word = Annotated[Text, pydantic.AfterValidator(str.lower)]
 
 @pydantic.dataclasses.dataclass(frozen=True, config=CONFIG)
 class _PlanQuery(Options):
-    pipeline: _Word = FluxRequest.kind
+    pipeline: _Word = DrawRequest.kind
     model: Text | None = None
     controlnet: Text | None = None
     size: Text | None = None
@@ -165,7 +165,7 @@ def _plan(studio: Studio, query: _PlanQuery, owner: bool) -> dict[str, Any]:
     elif query.controlnet and not is_no_controlnet(query.controlnet):
         raise BadInput(
             f"The {query.pipeline} pipeline takes no ControlNet. Leave controlnet out, or plan "
-            f"for {FluxRequest.kind}."
+            f"for {DrawRequest.kind}."
         )
     subject = engine.subject(query.pipeline, values, owner)
     host = _assumed_gpus(query)

@@ -12,8 +12,9 @@ from PIL import Image
 
 from shardstudio.checkpoints import catalog
 from shardstudio.errors import StudioError, without_secrets
+from shardstudio.families import FAMILIES
 from shardstudio.pipelines.picture_work import control_region
-from shardstudio.requests.tasks import Control, FluxRequest
+from shardstudio.requests.tasks import Control, DrawRequest
 from shardstudio_ui.studio import PRIVATE, Form, is_owner, on, visitor_of
 from shardstudio_ui.tabs.form.forecasts import Question, subject_of
 from shardstudio_ui.tabs.task_tab import Inputs, TaskTab, Updates
@@ -35,11 +36,11 @@ _BOXES = _CONTROL, _SECOND_CONTROL, _INIT = "control_0_image", "control_1_image"
 _SLOTS = dict(zip(_BOXES, ("controls.0.image", "controls.1.image", "init_image"), strict=True))
 _PICTURE_NAMES = {_CONTROL: "a control picture", _INIT: "an init image"}
 _FITS = {"crop": "Crop", "pad": "Pad"}
-_MODES = [(f"{i} {name}", i) for i, name in enumerate(catalog.CATALOG["union-pro"].modes)]
+_MODES = [(f"{i} {name}", i) for i, name in enumerate(FAMILIES[0].control_modes)]
 
 
-class FluxTab(TaskTab):
-    task = FluxRequest
+class DrawTab(TaskTab):
+    task = DrawRequest
     title = "Flux ControlNet"
     boxes = _BOXES
     batch_uses = MappingProxyType({_CONTROL: "Control picture", _INIT: "Init image"})
@@ -185,7 +186,7 @@ class FluxTab(TaskTab):
 
     def _maps_of(self, values: Form, request: gr.Request) -> Iterator[str]:
         studio, visitor = self._studio, visitor_of(request)
-        asked = FluxRequest(**self._request_fields(self._with_files(values, visitor)))
+        asked = DrawRequest(**self._request_fields(self._with_files(values, visitor)))
         if not asked.controls:
             return
         question = Question(self.kind, self.sizing_fields({k: values[k] for k in self.sizing}))
@@ -229,6 +230,6 @@ def _advice_for_map(net: str, first_net: str, preprocess: str) -> tuple[float, f
 
 def _advice_for_net(net: str, first_net: str, preprocess: str) -> tuple[float, float, str]:
     entry = catalog.find(net or first_net)
-    if entry and len(entry.controls) == 1 and not entry.modes and preprocess != "none":
+    if entry and not entry.is_union and preprocess != "none":
         preprocess = next(iter(entry.controls))  # it knows one kind of map
     return *_advice_for_map(net, first_net, preprocess), preprocess

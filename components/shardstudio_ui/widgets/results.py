@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from shardstudio.imaging.io.views import SCREEN_SIDE
 from shardstudio.requests.batches import Batch
-from shardstudio.requests.tasks import EditRequest, FluxRequest, InpaintRequest
+from shardstudio.requests.tasks import DrawRequest, EditRequest, InpaintRequest
 from shardstudio.store.jobs import Result
 from shardstudio_ui.server.live import Part
 from shardstudio_ui.server.picture_routes import address
@@ -22,7 +22,7 @@ _CAPTION_LENGTH = 300
 SENDS = {
     EditRequest.kind: "Edit this",
     InpaintRequest.kind: "Inpaint this",
-    FluxRequest.kind: "Steer Flux with this",
+    DrawRequest.kind: "Steer Flux with this",
 }
 
 

@@ -47,7 +47,7 @@ def test_full_size_names_are_those_that_diffusers_converts(architecture, prefix,
         ("clip-g", ("text_encoder_2",), ("sdxl",)),
         ("flux-vae", ("vae",), ("flux",)),
         ("sdxl-vae-fp16-fix", ("vae",), ("sdxl",)),
-        ("flux2-vae", ("vae",), ("flux2",)),
+        ("flux2-vae", ("vae",), ("klein",)),
     ],
 )
 @pytest.mark.parametrize("naming", [0, 1], ids=["diffusers", "original"])

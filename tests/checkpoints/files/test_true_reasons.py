@@ -12,7 +12,7 @@ from shardstudio.checkpoints.formats.stored import read_stored
 from shardstudio.checkpoints.loras.kinds import lora_families
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import BadInput, ModelError
-from shardstudio.requests.tasks import EditRequest, FluxRequest
+from shardstudio.requests.tasks import DrawRequest, EditRequest
 from shardstudio.runtime.weights import files, loading
 from shardstudio.settings import Settings
 from tests import tiny
@@ -252,7 +252,7 @@ def test_a_tiny_vae_in_a_single_file_loads_but_only_when_asked_for(tmp_path):
     assert (ours.config.scaling_factor, ours.config.shift_factor) == (1, 0)
     hollow.write(tmp_path / "dev.sft", hollow.original("flux-dev"))
     resolver = Resolver(Settings(models_dir=tmp_path), virtual=True)
-    assert not resolver.choose(FluxRequest(model="dev.sft"), owner=True).found
+    assert not resolver.choose(DrawRequest(model="dev.sft"), owner=True).found
     half = originals.save(stock.decoder.layers[1:].state_dict(), tmp_path / "half.safetensors")
     with pytest.raises(ModelError, match="one half of a tiny VAE"):
         identify_file(half)

@@ -5,7 +5,7 @@ import pytest
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import BadInput
 from shardstudio.requests.prompts.prompt_tags import without_tags
-from shardstudio.requests.tasks import FluxRequest
+from shardstudio.requests.tasks import DrawRequest
 from shardstudio.settings import Settings
 from tests.checkpoints import hollow
 
@@ -25,7 +25,7 @@ def resolver(tmp_path):
 
 
 def used(resolver, owner=True, **fields):
-    loras = resolver.loras(resolver.choose(FluxRequest(**fields), owner), owner)
+    loras = resolver.loras(resolver.choose(DrawRequest(**fields), owner), owner)
     return [resolver.library.public_name(source) for source in loras.sources]
 
 

@@ -279,7 +279,7 @@ def matched(model, shapes):
 @pytest.mark.parametrize("naming", [0, 1])
 @pytest.mark.parametrize(
     ("architecture", "family"),
-    [("flux-dev", "flux"), ("klein-4b", "flux2"), ("klein-9b", "flux2"), ("sdxl-inpaint", "sdxl")],
+    [("flux-dev", "flux"), ("klein-4b", "klein"), ("klein-9b", "klein"), ("sdxl-inpaint", "sdxl")],
 )
 def test_a_full_size_lora_is_known_and_whole(architecture, family, naming):
     shapes = full_size(architecture, "diffusion_model.", naming=naming)

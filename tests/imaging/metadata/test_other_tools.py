@@ -9,7 +9,7 @@ from shardstudio.cli.repeating import values_from
 from shardstudio.errors import BadInput
 from shardstudio.imaging.metadata.png_record import read_record
 from shardstudio.pipelines.records.restoring import restore
-from shardstudio.requests.tasks import FluxRequest, Lora
+from shardstudio.requests.tasks import DrawRequest, Lora
 from shardstudio.settings import Settings
 from tests.imaging.metadata.foreign import assert_notes, find, png, restored, values
 from tests.imaging.metadata.test_comfy import FLUX, changed, node
@@ -127,9 +127,9 @@ def test_generate_repeats_a_jpeg(cli, tmp_path):
 def test_generate_does_not_draw_without_a_pictures_lora_unasked(tmp_path):
     picture = png(tmp_path / "a.png", parameters="a cat <lora:gone:1>\nSteps: 2, Seed: 7")
     with pytest.raises(BadInput, match=r"LoRA 'gone' is not here.*--lora none"):
-        values_from(picture, FluxRequest, {}, Settings(), print)
-    fields = values_from(picture, FluxRequest, {"loras": ["none"]}, Settings(), print)
-    assert (FluxRequest(**fields).prompts, fields["loras"]) == (("a cat",), ())
+        values_from(picture, DrawRequest, {}, Settings(), print)
+    fields = values_from(picture, DrawRequest, {"loras": ["none"]}, Settings(), print)
+    assert (DrawRequest(**fields).prompts, fields["loras"]) == (("a cat",), ())
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_generate_does_not_draw_without_a_pictures_lora_unasked(tmp_path):
 def test_generate_draws_with_no_stand_in_unasked(tmp_path, texts, words, given):
     picture, notes = png(tmp_path / "a.png", **texts), []
     with pytest.raises(BadInput, match=words):
-        values_from(picture, FluxRequest, {}, Settings(), print)
-    fields = values_from(picture, FluxRequest, given, Settings(), notes.append)
-    assert FluxRequest(**fields).model == given.get("model")
+        values_from(picture, DrawRequest, {}, Settings(), print)
+    fields = values_from(picture, DrawRequest, given, Settings(), notes.append)
+    assert DrawRequest(**fields).model == given.get("model")
     assert "model" not in given or not any("is chosen" in note for note in notes)

@@ -34,7 +34,7 @@ class RestyleInputs(Prepared):
 class Restyle(Pipeline):
     request_type = RestyleRequest
     kinds = ("sdxl",)
-    worker = "tests.pipelines.outside.restyle_worker"
+    call = "tests.pipelines.outside.restyle_worker:call"
 
     def prepare(self, request, stack, make_map):
         picture = read_picture(request.image).flattened()

@@ -2,10 +2,10 @@
 
 import diffusers
 
-
-def pipeline_class(stack, inputs):
-    return diffusers.StableDiffusionXLImg2ImgPipeline
+from shardstudio.runtime.pipelines import Call
 
 
-def arguments(pipe, inputs):
-    return {"image": inputs.image, "strength": inputs.amount}
+def call(stack, inputs):
+    arguments = {"image": inputs.image, "strength": inputs.amount}
+    arguments["guidance_scale"] = inputs.guidance
+    return Call(diffusers.StableDiffusionXLImg2ImgPipeline, arguments)

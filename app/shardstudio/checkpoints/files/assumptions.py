@@ -8,7 +8,8 @@ from pathlib import Path
 from shardstudio.checkpoints.files.corrections import corrected_variant, remember
 from shardstudio.errors import BadInput, ModelError
 from shardstudio.families import family_of
-from shardstudio.models.family import Config, Variant
+from shardstudio.models.family import Variant
+from shardstudio.models.shapes import Config
 
 # What diffusers and the Hub's cache call the file and the folders of any model.
 _UNTELLING = re.compile(r"(diffusion_pytorch_)?model\..*|transformer|snapshots|[0-9a-f]{40}")

@@ -12,21 +12,13 @@ from shardstudio.checkpoints.hub.sources import Source
 from shardstudio.checkpoints.loras.keys import is_lora
 from shardstudio.checkpoints.loras.kinds import lora_families
 from shardstudio.errors import ModelError
-from shardstudio.families import FAMILIES, family_of
-from shardstudio.models.family import Shapes
+from shardstudio.families import FAMILIES, NETWORK_CLASSES, family_of, titles
+from shardstudio.models.shapes import Shapes
 
-# By component, the classes that may be given for it alone.
-_PART_CLASSES = {
-    "controlnet": {"FluxControlNetModel"},
-    **{
-        name: {own for family in FAMILIES for own in family.networks.get(name, ())}
-        for name in ("vae", "text_encoder", "text_encoder_2")
-    },
-}
-_VAE_FAMILIES = {4: "sdxl", 16: "flux"}  # by latent channels, as they share a class
+_PARTS = ("controlnet", "vae", "text_encoder", "text_encoder_2")  # that may be given alone
 _TITLES = {
     **{kind: title for family in FAMILIES for kind, title in family.kinds.items()},
-    "controlnet": "a Flux ControlNet",
+    "controlnet": "a ControlNet",
     "vae": "a VAE",
     "text_encoder": "a first text encoder (CLIP-L or Qwen3)",
     "text_encoder_2": "a second text encoder (T5 or CLIP-G)",
@@ -49,7 +41,8 @@ def identify(source: Source) -> Identity:
         return Identity(_kinds_of_pipeline(source))
     if "config.json" in source.sizes:
         found = class_of(source.read_json("config.json"))
-        return _as_parts([(kind, found) for kind, own in _PART_CLASSES.items() if found in own])
+        kinds = (kind for kind in _PARTS if any(own.takes(kind, found) for own in FAMILIES))
+        return _as_parts([(kind, found) for kind in kinds])
     return Identity()
 
 
@@ -60,21 +53,23 @@ def identify_file(path: Path) -> Identity:
         return Identity(("lora",), lora_families(path.name, shapes))
     held = held_in(path.name, shapes)
     if any(network.component == "controlnet" for network in held):
-        return Identity(("controlnet",))
+        return _as_parts([("controlnet", held[0].class_name)])
     if kinds := tuple(kind for family in FAMILIES for kind in family.kinds_of_file(shapes)):
         forms = {w.format.name for w in stored.values() if not w.format.is_native}
-        if forms and any(network.component == "unet" for network in held):
+        if forms and not NETWORK_CLASSES[held[0].class_name].quantised_releases:
             raise ModelError(
-                f"{path.name} is SDXL quantised as {min(forms)}, which is supported only "
-                "for Flux. Use its fp16 release; --fp8 halves its memory."
+                f"{path.name} is {_TITLES[kinds[0]]} quantised as {min(forms)}, which is not "
+                "supported. Use its fp16 release; --fp8 halves its memory."
             )
         return Identity(kinds)
     if not is_lone(held, shapes):
         return Identity()
     identity = _as_parts([(network.component, network.class_name) for network in held])
-    if family := _VAE_FAMILIES.get(held[0].config.get("latent_channels", 0)):
-        return identity._replace(families=(family,))
-    return identity
+    # Several families' VAEs share a class.
+    channels = held[0].config.get("latent_channels")
+    suited = (own.name for own in FAMILIES if own.latent_channels == channels)
+    families = tuple(name for name in suited if name in identity.families)
+    return identity._replace(families=families or identity.families)
 
 
 def held_in(name: str, shapes: Shapes) -> list[Held]:
@@ -94,7 +89,7 @@ def _as_parts(roles: Sequence[tuple[str, Any]]) -> Identity:
     families = (
         family.name
         for family in FAMILIES
-        if any(class_name in family.networks.get(kind, ()) for kind, class_name in roles)
+        if any(family.takes(kind, class_name) for kind, class_name in roles)
     )
     return Identity(tuple(kind for kind, _ in roles), tuple(families))
 
@@ -111,7 +106,7 @@ def _kinds_of_pipeline(source: Source) -> tuple[str, ...]:
     index = source.read_json("model_index.json")
     found = class_names(index)
     for family in FAMILIES:
-        if all(found.get(name) in classes for name, classes in family.networks.items()):
+        if all(family.takes(name, found.get(name)) for name in family.networks):
             denoiser = source.read_json(f"{family.denoiser}/config.json")
             return (family.kind_of_folder(source.name, index.get("_class_name"), denoiser),)
     if index.get("requires_aesthetics_score"):
@@ -121,7 +116,7 @@ def _kinds_of_pipeline(source: Source) -> tuple[str, ...]:
         )
     raise ModelError(
         f"{source.name} is not in a format that can be loaded: it is a {index.get('_class_name')} "
-        "with other networks than those of SDXL, FLUX.1 and FLUX.2 klein. Use one of those."
+        f"with other networks than those of {titles()}. Use one of those."
     )
 
 
@@ -141,9 +136,9 @@ def accepted_kind(name: str, found: Sequence[str], wanted: Sequence[str]) -> str
         if kind and kind in wanted:
             return kind
     what = f"is {_TITLES[found[0]]}, not" if found else "is not in a format that can be loaded as"
-    titles = " or ".join(_TITLES[kind] for kind in wanted)
+    listed = " or ".join(_TITLES[kind] for kind in wanted)
     examples = [entry.name for entry in catalog.CATALOG.values() if entry.kind in wanted]
     remedy = f"Choose another, such as {examples[0]}." if examples else "Choose another."
     if "vae" in wanted:  # none in the catalog suits every family
         remedy = "Choose another, or leave it out to use the model's own."
-    raise ModelError(f"{name} {what} {titles}. {remedy}")
+    raise ModelError(f"{name} {what} {listed}. {remedy}")

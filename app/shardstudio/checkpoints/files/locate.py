@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from shardstudio.checkpoints.stack import Part
 from shardstudio.errors import ModelError
-from shardstudio.models.family import Shapes
-from shardstudio.models.names import Origin, origins
+from shardstudio.families import NETWORK_CLASSES
+from shardstudio.models.network import Origin
+from shardstudio.models.shapes import Shapes
 
 
 class Location(NamedTuple):
@@ -17,7 +18,7 @@ class Location(NamedTuple):
 
 def locate(part: Part, layout: Shapes, shapes: Shapes) -> dict[str, Location]:
     """By key of the model's ``layout``. ``shapes`` are those of the part's files."""
-    names, located = origins(part.class_name, layout), {}
+    names, located = NETWORK_CLASSES[part.class_name].origins(layout), {}
     for key, shape in layout.items():
         path, _, attribute = key.rpartition(".")
         options = (option for origin in names[path] for option in _options(origin, attribute))

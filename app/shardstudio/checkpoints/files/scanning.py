@@ -91,7 +91,7 @@ def _verdict(path: Path) -> Verdict:
     except OSError as error:
         return Verdict(refusal=f"{path.name} cannot be read: {error.strerror}.")
     if not identity.kinds:
-        return Verdict(refusal=f"{path.name} is no model of SDXL or Flux, nor a part of one.")
+        return Verdict(refusal=f"{path.name} is no known model, nor a part of one.")
     return Verdict(*identity, alias=notes.get("ss_output_name", ""))
 
 

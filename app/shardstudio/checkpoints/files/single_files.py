@@ -18,11 +18,10 @@ from shardstudio.checkpoints.hub.sources import (
     hub_files,
 )
 from shardstudio.checkpoints.stack import Part
-from shardstudio.families import Family
-from shardstudio.models.family import Configs, OpenTokenizer, Shapes
+from shardstudio.families import NETWORK_CLASSES, Family
+from shardstudio.models.family import Configs, OpenTokenizer
+from shardstudio.models.shapes import Shapes
 from shardstudio.settings import ASSETS
-
-_CLIP_HEAD_WIDTH = 64
 
 
 def file_shapes(source: Source) -> Shapes:
@@ -38,13 +37,7 @@ def networks_of(source: Source) -> dict[str, Held]:
 
 def part_in_file(source: Source, held: Held, template: Part) -> Part:
     """``template`` gives the settings that no shape tells, such as a VAE's scale."""
-    is_tiny = held.class_name == "AutoencoderTiny"  # which must not take a full VAE's scale
-    config = {**({} if is_tiny else template.config), **held.config}
-    if config.get("decoder_block_out_channels") and "decoder_block_out_channels" not in held.config:
-        del config["decoder_block_out_channels"]  # only the template has a small decoder
-    width = held.config.get("hidden_size")
-    if held.class_name.startswith("CLIP") and width and width != template.config.get("hidden_size"):
-        config["num_attention_heads"] = max(1, width // _CLIP_HEAD_WIDTH)
+    config = NETWORK_CLASSES[held.class_name].settings(template.config, held.config)
     files = tuple(source.sizes)
     part = Part(held.class_name, config, source, files, single_file=True, prefix=held.prefix)
     stored = part.stored()

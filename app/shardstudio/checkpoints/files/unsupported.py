@@ -4,32 +4,31 @@ import re
 
 from shardstudio.checkpoints.files.contents import is_lone, networks_in
 from shardstudio.errors import ModelError
-from shardstudio.families import FAMILIES
-from shardstudio.models.family import Shapes, denoiser_shapes
+from shardstudio.families import FAMILIES, NETWORK_CLASSES, titles
+from shardstudio.models.shapes import Shapes, denoiser_shapes
 
-_FLUX = "Use a FLUX.1 or FLUX.2 klein model."
-_SDXL = "Use an SDXL, FLUX.1 or FLUX.2 klein model."
-_ONLY_FLUX = "Only Flux takes ControlNets here."
+_MODEL = f"Use a model of {titles()}."
+_CONTROLNET = f"Use a ControlNet for {titles(tuple(f for f in FAMILIES if f.controlnets))}."
 _QWEN3 = "klein needs plain Qwen3, such as qwen_3_4b."
 _OTHER = "It has no use here."
 # The start of a tensor's name that no other family has, what the file then is, and the remedy.
 _MARKS = (
-    ("distilled_guidance_layer.", "a Chroma model", _FLUX),
+    ("distilled_guidance_layer.", "a Chroma model", _MODEL),
     *(
-        (mark, "a Hunyuan model", _FLUX)
+        (mark, "a Hunyuan model", _MODEL)
         for mark in ("txt_in.individual_token_refiner.", "context_embedder.token_refiner.")
     ),
-    ("joint_blocks.", "a Stable Diffusion 3 model", _SDXL),
-    *((mark, "a Krea 2 model", _FLUX) for mark in ("txtfusion.projector.", "text_fusion.")),
-    ("txt_in.text_norm.", "a Qwen-Image-2.1 model", _FLUX),
-    ("double_stream_blocks.0.block.", "a HiDream model", _FLUX),
-    ("control_all_x_embedder.", "a ControlNet for Z-Image", _ONLY_FLUX),
-    ("cap_pad_token", "a Z-Image model", _FLUX),
-    ("head.modulation", "a Wan model", _FLUX),
-    ("edm_mean", "a Playground 2.5 model", _SDXL),
-    ("edm_vpred.", "a CosXL model", _SDXL),
+    ("joint_blocks.", "a Stable Diffusion 3 model", _MODEL),
+    *((mark, "a Krea 2 model", _MODEL) for mark in ("txtfusion.projector.", "text_fusion.")),
+    ("txt_in.text_norm.", "a Qwen-Image-2.1 model", _MODEL),
+    ("double_stream_blocks.0.block.", "a HiDream model", _MODEL),
+    ("control_all_x_embedder.", "a ControlNet for Z-Image", _CONTROLNET),
+    ("cap_pad_token", "a Z-Image model", _MODEL),
+    ("head.modulation", "a Wan model", _MODEL),
+    ("edm_mean", "a Playground 2.5 model", _MODEL),
+    ("edm_vpred.", "a CosXL model", _MODEL),
     *(
-        (mark, "a ControlNet for SDXL or SD 1.5", _ONLY_FLUX)
+        (mark, "a ControlNet for SDXL or SD 1.5", _CONTROLNET)
         for mark in ("control_model.", "zero_convs.", "controlnet_down_blocks.", "lora_controlnet")
     ),
     *(
@@ -53,15 +52,6 @@ _QWEN_IMAGE_TEXT_WIDTH = 3584
 _SDXL_LABEL_WIDTH, _SD_FIRST_WIDTH = 2816, 320
 _TINY_VAE_LAYER = 64, 64, 3, 3
 _OVER_TIME = re.compile(r"\.(temporal_\w+|time_stack|temp_attentions|motion_modules)\.")
-# By class, the releases that load. The others load in fp16.
-_RELEASES = {
-    **dict.fromkeys(
-        ("FluxTransformer2DModel", "Flux2Transformer2DModel", "FluxControlNetModel"),
-        "bf16, fp8, GGUF or NF4",
-    ),
-    "T5EncoderModel": "fp16, fp8 or GGUF",
-    "Qwen3Model": "bf16 or fp8 safetensors",
-}
 # What quantisers make of a weight's name, and what it was. The last is Nunchaku's.
 _RENAMED = (
     (r"\.(qweight|weight(\._data)+)$", ".weight"),
@@ -85,11 +75,11 @@ def quantisation_refusal(name: str, shapes: Shapes, scheme: str) -> ModelError:
     except ModelError as error:
         return ModelError(str(error).replace("The model", name, 1))
     except (KeyError, ValueError, IndexError, ZeroDivisionError):
-        return ModelError(f"{name} is incomplete or of an unknown design, and {fault} {_SDXL}")
+        return ModelError(f"{name} is incomplete or of an unknown design, and {fault} {_MODEL}")
     if is_lone(held, shapes) or any(family.kinds_of_file(shapes) for family in FAMILIES):
-        releases = _RELEASES.get(held[0].class_name, "fp16")
+        releases = NETWORK_CLASSES[held[0].class_name].quantised_releases or "fp16"
         return ModelError(f"{name} {fault} Use its {releases} release.")
-    return ModelError(f"{name} is no model of SDXL or Flux, nor a part of one, and {fault} {_SDXL}")
+    return ModelError(f"{name} is no known model, nor a part of one, and {fault} {_MODEL}")
 
 
 def _what(names: Shapes) -> tuple[str, str] | None:
@@ -101,27 +91,27 @@ def _what(names: Shapes) -> tuple[str, str] | None:
     if is_unet and (first := names.get("input_blocks.0.0.weight") or names.get("conv_in.weight")):
         label = names.get("label_emb.0.0.weight") or names.get("add_embedding.linear_1.weight")
         if _OVER_TIME.search(text):
-            return "a video model", _SDXL
+            return "a video model", _MODEL
         # diffusers gives the UNets of Kandinsky, DeepFloyd and others the same names.
         has_sd_layers = first[:1] == (_SD_FIRST_WIDTH,) and ".attn2." in text
         if not label and (has_sd_layers or "\ninput_blocks." in text):
-            return "a Stable Diffusion 1.5 or 2 model", _SDXL
+            return "a Stable Diffusion 1.5 or 2 model", _MODEL
         if label and label[1:] == (_REFINER_LABEL_WIDTH,):
             return "the SDXL refiner", "Use an SDXL base or inpainting model."
         if label and label[1:] == (_SDXL_LABEL_WIDTH,) and first[1:2] == (8,):
             return "an SDXL model for editing (InstructPix2Pix)", "Edit with klein or Kontext."
     if names.get("txt_norm.weight") == (_QWEN_IMAGE_TEXT_WIDTH,) and ".img_mod." in text:
         if "\ncontrolnet_blocks." in text:
-            return "a ControlNet for Qwen-Image", _ONLY_FLUX
-        return "a Qwen-Image model", _FLUX
+            return "a ControlNet for Qwen-Image", _CONTROLNET
+        return "a Qwen-Image model", _MODEL
     if "\ncap_embedder." in text and "\nnoise_refiner." in text:
-        return "a Z-Image or Lumina model", _FLUX
+        return "a Z-Image or Lumina model", _MODEL
     text_input = names.get("txt_in.weight") or names.get("context_embedder.weight", ())
     if "\ndouble_stream_modulation_img." in text and text_input[1:] == (_FLUX2_DEV_TEXT_WIDTH,):
-        return "FLUX.2 dev", _FLUX
+        return "FLUX.2 dev", _MODEL
     picture_input = names.get("img_in.weight") or names.get("x_embedder.weight", ())
     if "\nsingle_" in text and picture_input[1:] == (_FLEX2_CHANNELS,):
-        return "Flex.2", _FLUX
+        return "Flex.2", _MODEL
     if "\nvision_model." in text and "\ntext_model." not in text:
         return "a vision encoder", _OTHER
     if names.get("3.conv.4.weight") == _TINY_VAE_LAYER:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardstudio.checkpoints.formats import GGUF, PLAIN
 from shardstudio.checkpoints.formats.format import Format, Stored
-from shardstudio.models.family import Config
+from shardstudio.models.shapes import Config
 
 # The classes whose blocks stay packed. Any other is unpacked as it loads.
 PACKED_CLASSES = (

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from shardstudio.models.family import DENOISER_PREFIX, FIRST_LAYERS, Shapes
+from shardstudio.models.shapes import DENOISER_PREFIX, FIRST_LAYERS, Shapes
 
 PEFT_STEM = "adapter_model"
 _ADAPTER = r"(?:\.(?!weight$|bias$|\d+\.)[^.]+)?"  # PEFT's name for it, such as "default"

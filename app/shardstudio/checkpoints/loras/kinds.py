@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from shardstudio.checkpoints.loras.keys import Update, updates_in
 from shardstudio.errors import ModelError
-from shardstudio.families import FAMILIES, Family
-from shardstudio.models.family import Shapes
+from shardstudio.families import FAMILIES, Family, titles
+from shardstudio.models.shapes import Shapes
 
 TEXT_PREFIX = re.compile(r"(lora_te\d?|text_encoder(_2|s)?|te\d?|clip_[lg]|t5)_")
 # Each line is a layer's name and the width of its input. A mark is one that no other family has.
@@ -20,14 +20,6 @@ _OTHERS = {
     r"temporal_transformer_blocks_|time_stack_|temp_attentions_|motion_modules_": "a video model",
     r"(put|up|down)_blocks_\w+_attn2_to_k (768|1024)": "Stable Diffusion 1.5 or 2",
 }
-# By family. Each line is a layer's name and its shape. Many others have Flux's names and widths,
-# but none has a modulation in each of just 38 single blocks.
-_SURE_MARKS = {
-    "flux": r"(?s)\A(?!.*blocks_38_).*single_\w*blocks_37_(modulation_lin|norm_linear) ",
-    "flux2": r"(linear1|qkv_mlp_proj) \((27648, 3072|36864, 4096)\)",
-    "sdxl": r"(put|up|down)_blocks_\w+_(attn2_to_k \(\d+, 2048\)|transformer_blocks_[1-9])",
-}
-_CONTROL_FIRST_LAYER = 3072, 128
 _OTHER_METHODS = {".oft_": "OFT", ".a1.weight": "GLoRA", ".on_input": "IA3"}
 
 
@@ -50,16 +42,12 @@ def lora_families(name: str, shapes: Shapes) -> tuple[str, ...]:
     text = "\n".join(of_denoiser)
     if not re.search(r"(blocks?|layers)_", text):  # too little to tell by
         return tuple(family.name for family in FAMILIES)
-    if families := tuple(family.name for family in FAMILIES if family.lora_fits(of_denoiser)):
-        firsts = (shape for key, shape in named.items() if key.endswith(("img_in", "x_embedder")))
-        if families == ("flux",) and _CONTROL_FIRST_LAYER in firsts:
-            raise ModelError(
-                f"LoRA {name} is one of the Flux Control LoRAs (Canny and Depth), which are not "
-                "supported. Use a ControlNet."
-            )
-        return families
+    if fitting := [family for family in FAMILIES if family.lora_fits(of_denoiser)]:
+        if len(fitting) == 1 and (fault := fitting[0].lora_fault(named)):
+            raise ModelError(f"LoRA {name} {fault}")
+        return tuple(family.name for family in fitting)
     lines = "\n".join(f"{layer} {shape[1]}" for layer, shape in of_denoiser.items())
-    remedy = "Choose one for SDXL, FLUX.1 or FLUX.2 klein."
+    remedy = f"Choose one for {titles()}."
     for mark, title in _OTHERS.items():
         if re.search(mark, lines):
             raise ModelError(f"LoRA {name} was made for {title}, which is not supported. {remedy}")
@@ -72,4 +60,4 @@ def lora_families(name: str, shapes: Shapes) -> tuple[str, ...]:
 def sure_family(updates: Iterable[Update]) -> Family | None:
     """The one that a LoRA may be said to be for, since no other has those layers."""
     lines = "\n".join(f"{update.flat_name} {update.shape}" for update in updates if update.factors)
-    return next((own for own in FAMILIES if re.search(_SURE_MARKS[own.name], lines)), None)
+    return next((own for own in FAMILIES if re.search(own.lora_rules.sure_mark, lines)), None)

@@ -1,6 +1,7 @@
 """Finds the layer for each update of a LoRA. A plan does so first, and then the worker."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,26 +11,19 @@ from shardstudio.checkpoints.loras.keys import Update, updates_in
 from shardstudio.checkpoints.loras.kinds import TEXT_PREFIX, lora_families, sure_family
 from shardstudio.checkpoints.stack import Stack
 from shardstudio.errors import BadInput
-from shardstudio.models.family import Shapes
-from shardstudio.models.names import Origin, origins
+from shardstudio.families import NETWORK_CLASSES
+from shardstudio.models.family import LoraRules
+from shardstudio.models.network import Origin
+from shardstudio.models.shapes import Shapes
 
 _DENOISER_PREFIXES = (
     *("", "lora_unet_", "lora_transformer_", "lycoris_", "lycoris_unet_", "transformer_", "unet_"),
     *("diffusion_model_", "model_diffusion_model_"),
 )
 _TEXT_PREFIXES = {
-    "text_encoder": (
-        *("lora_te_", "lora_te1_", "te_", "te1_", "text_encoder_", "clip_l_"),
-        *("text_encoders_clip_l_transformer_", "text_encoders_qwen3_4b_transformer_"),
-    ),
-    "text_encoder_2": (
-        *("lora_te2_", "lora_te3_", "te2_", "text_encoder_2_", "clip_g_", "t5_"),
-        *("text_encoders_t5xxl_transformer_", "text_encoders_clip_g_transformer_"),
-    ),
+    "text_encoder": ("lora_te_", "lora_te1_", "te_", "te1_", "text_encoder_"),
+    "text_encoder_2": ("lora_te2_", "te2_", "text_encoder_2_"),
 }
-# An inpainting model takes more channels, and the plain model's come first among them.
-_FIRST_LAYERS = ("x_embedder", "conv_in")
-_SHARED_WIDTH = 3072  # of FLUX.1 and klein 4B
 
 
 class Target(NamedTuple):
@@ -43,7 +37,8 @@ class Target(NamedTuple):
 class Match:
     placed: list[tuple[Update, list[Target]]]
     left_out: list[str]  # keys of the file
-    is_ambiguous: bool  # FLUX.1 and klein would both take all of it
+    doubt: str | None  # why it may be for another family
+    rules: LoraRules
 
 
 class Layers:
@@ -52,9 +47,13 @@ class Layers:
     def __init__(self, stack: Stack, layouts: Mapping[str, Shapes]) -> None:
         self._family, self._layouts = stack.family, layouts
         self._named: dict[str, dict[str, list[Target]]] = {}
+        self._prefixes: dict[str, tuple[str, ...]] = {}
         for component in (stack.denoiser, *stack.text_encoders):
             layout, named = layouts[component], defaultdict(list)
-            for path, own in origins(stack.networks[component].class_name, layout).items():
+            network = NETWORK_CLASSES[stack.networks[component].class_name]
+            usual = _TEXT_PREFIXES.get(component, _DENOISER_PREFIXES)
+            self._prefixes[component] = (*usual, *network.lora_prefixes)
+            for path, own in network.origins(layout).items():
                 for origin in own if f"{path}.weight" in layout else ():
                     target = Target(component, path, origin, tuple(layout[f"{path}.weight"]))
                     named[origin.name.replace(".", "_")].append(target)
@@ -78,12 +77,13 @@ class Layers:
                 left_out += update.keys.values()
         if not placed:
             raise self._unknown_layer(name, f"for {left_out[0]}, nor for the rest")
-        shared = all(_suits_both_fluxes(targets[0]) for _, targets in placed)
-        return Match(placed, left_out, shared and len(families) > 1)
+        layers = {targets[0].path: targets[0].shape for _, targets in placed}
+        doubt = self._family.lora_doubt(layers) if len(families) > 1 else None
+        return Match(placed, left_out, doubt, self._family.lora_rules)
 
     def _candidates(self, flat_name: str) -> Iterator[list[Target]]:
         for component, named in self._named.items():
-            for prefix in _TEXT_PREFIXES.get(component, _DENOISER_PREFIXES):
+            for prefix in self._prefixes[component]:
                 if flat_name.startswith(prefix) and flat_name[len(prefix) :] in named:
                     yield named[flat_name[len(prefix) :]]
 
@@ -105,7 +105,10 @@ class Layers:
             return len(target.shape) == 1 or update.keys.keys() == {"diff_bias"}
         if is_embedding or len(target.shape) == 1 or "relative_attention" in target.path:
             return False
-        if target.path in _FIRST_LAYERS and update.shape[0] == rows:
+        if (
+            re.fullmatch(self._family.lora_rules.first_layer, target.path)
+            and update.shape[0] == rows
+        ):
             if update.shape[1] > columns:
                 raise BadInput(
                     f"LoRA {name} was made for a model with more input channels. One for Flux Fill "
@@ -134,8 +137,3 @@ class Layers:
             f"LoRA {name} was made for another model: {fault}. Choose one for "
             f"{self._family.title}, and for a model of this size."
         )
-
-
-def _suits_both_fluxes(target: Target) -> bool:
-    is_attention = target.path.startswith("transformer_blocks.") and ".attn." in target.path
-    return is_attention and target.shape[0] == _SHARED_WIDTH

@@ -8,12 +8,10 @@ from typing import NamedTuple
 
 from shardstudio.checkpoints.loras.keys import Update
 from shardstudio.checkpoints.loras.matching import Match, Target
+from shardstudio.models.family import LoraRules
 
 # The modules that the planner's pieces are made of: a block, or a child of the model.
 _MODULE = re.compile(r"(?:down|up)_blocks\.\d+\.\w+\.\d+|\D+\.\d+\b|\w+")
-_MODULATION = re.compile(r"blocks\.\d+\.norm1?(_context)?\.linear")
-_DIVIDED = re.compile(r"transformer_blocks\.|encoder\.block\.")
-_BY_INPUT = re.compile(r"(proj_out|to_out\.0|to_add_out|net\.2|linear|\.o|\.wo)$")
 
 
 class LoraSize(NamedTuple):
@@ -48,7 +46,7 @@ def lora_sizes(matches: Iterable[Match]) -> LoraSizes:
                 module = _MODULE.match(target.path)
                 assert module is not None
                 key = f"{target.component}.{module[0]}"
-                sizes[key] = sizes[key].plus(_size(update, target))
+                sizes[key] = sizes[key].plus(_size(update, target, match.rules))
     return dict(sizes)
 
 
@@ -68,15 +66,16 @@ def largest_of(alternatives: Iterable[LoraSizes]) -> LoraSizes:
     }
 
 
-def _size(update: Update, target: Target) -> LoraSize:
+def _size(update: Update, target: Target, rules: LoraRules) -> LoraSize:
     rows, columns = target.shape[0], math.prod(target.shape[1:])
+    divided_side = columns if re.search(rules.divided_by_input, target.path) else rows
     total = divisible = 0
     for factor in update.factors:
         if update.is_kronecker:
             total += math.prod(factor.shape)
         elif factor.rank:
             total += factor.rank * (rows + columns)
-            divisible += factor.rank * (columns if _BY_INPUT.search(target.path) else rows)
+            divisible += factor.rank * divided_side
         else:
             total, divisible = total + rows * columns, divisible + rows * columns
     if "magnitude" in update.keys or not update.factors:
@@ -84,8 +83,8 @@ def _size(update: Update, target: Target) -> LoraSize:
     merged = 0 if update.is_low_rank or not update.factors else rows * columns
     return LoraSize(
         total,
-        divisible * bool(_DIVIDED.search(target.path)),
-        total * bool(_MODULATION.search(target.path)),
+        divisible if re.search(rules.divided, target.path) else 0,
+        total if re.search(rules.modulation, target.path) else 0,
         merged,
         merged,
         update.rank / target.shape[1] if update.is_low_rank else 0.0,

@@ -18,6 +18,7 @@ from shardstudio.checkpoints.hub import part_files
 from shardstudio.engine.fleet import launching
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.events import Progress
+from shardstudio.families import FAMILIES
 from shardstudio.protocol import (
     SETUP,
     Failure,
@@ -35,8 +36,7 @@ _POLL_SECONDS = 0.05
 _LINK_TEST_SECONDS = 120
 _OTHER_RANKS_SECONDS = 1.0  # for which a failure waits for theirs
 _PRELOADED = [
-    "diffusers.pipelines.flux.pipeline_flux_controlnet",
-    "diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl_inpaint",
+    *(module for family in FAMILIES for module in family.preloaded),
     "gguf",
     "tomlkit",
 ]

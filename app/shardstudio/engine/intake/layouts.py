@@ -12,7 +12,7 @@ from shardstudio.checkpoints.files.versions import version_of
 from shardstudio.checkpoints.hub.download import missing_files
 from shardstudio.engine.fleet.processes import WorkerFailed, ask_once
 from shardstudio.errors import ModelError
-from shardstudio.models.family import Shapes
+from shardstudio.models.shapes import Shapes
 from shardstudio.planning.cost import profile_store
 from shardstudio.planning.cost.profile import Design, config_json
 from shardstudio.protocol import Outline

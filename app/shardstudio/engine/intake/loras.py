@@ -17,7 +17,7 @@ from shardstudio.checkpoints.loras.matching import Layers, Match
 from shardstudio.checkpoints.loras.sizes import LoraSizes, largest_of, lora_sizes
 from shardstudio.engine.intake.layouts import Layouts
 from shardstudio.errors import BadInput, ModelError
-from shardstudio.models.family import Shapes
+from shardstudio.models.shapes import Shapes
 from shardstudio.requests.prompts.prompt_tags import LoraTag, broken_tag, split_tags
 from shardstudio.requests.tasks import Lora, Request
 
@@ -163,11 +163,8 @@ def _doubts(source: str, match: Match, stack: Stack) -> Iterator[str]:
             f"LoRA {name} has {len(match.left_out)} tensors that no layer of this model takes, "
             f"such as {match.left_out[0]}. They are left out."
         )
-    if match.is_ambiguous:
-        yield (
-            f"LoRA {name} changes only layers that FLUX.1 and FLUX.2 klein 4B both have. Check "
-            f"that it was made for {stack.family.title}."
-        )
+    if match.doubt:
+        yield f"LoRA {name} {match.doubt}. Check that it was made for {stack.family.title}."
     if path.is_absolute() and path.stem == PEFT_STEM and not peft_config(path):
         yield (
             f"LoRA {name} has no adapter_config.json beside it, which says how strong it is. Its "

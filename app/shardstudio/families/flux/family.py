@@ -1,28 +1,16 @@
-"""FLUX.1: dev and schnell, Fill, and Kontext."""
+"""What a FLUX.1 model is made of, and which parts and LoRAs suit it."""
 
 import math
 import re
 from types import MappingProxyType
 
 from shardstudio.errors import ModelError
-from shardstudio.models.family import (
-    VAES,
-    Config,
-    Configs,
-    Family,
-    OpenTokenizer,
-    Shapes,
-    Variant,
-    block_count,
-    clip_tokenizer,
-    controlnets,
-    denoiser_shapes,
-    shape_of,
-    vae_scale,
-)
+from shardstudio.families.flux import files
+from shardstudio.families.flux.files import takes_mask
+from shardstudio.models import bfl, clip, vae
+from shardstudio.models.family import Configs, LoraRules, OpenTokenizer, Variant, controlnets
+from shardstudio.models.shapes import Config, Shapes, denoiser_shapes
 
-_GUIDANCE = {"guidance_in.in_layer.weight", "time_text_embed.guidance_embedder.linear_1.weight"}
-_POOLED = ("vector_in.in_layer", "time_text_embed.text_embedder.linear_1")  # FLUX.2 has none
 _T5_TOKENIZER = OpenTokenizer(  # every T5 has the same vocabulary
     "T5Tokenizer",
     "google-t5/t5-small",
@@ -31,6 +19,7 @@ _T5_TOKENIZER = OpenTokenizer(  # every T5 has the same vocabulary
 )
 _DEPTHS = {"num_layers": 19, "num_single_layers": 38}  # by default
 _FLUX2_RATIOS = {"linear1": 9, "linear2": 4, "mlp_0": 6, "mlp_2": 3}
+_CONTROL_LORA_FIRST_LAYER = 3072, 128
 _VARIANTS = (
     Variant("kontext", "FLUX.1 Kontext", "flux-kontext", r"(?i)kontext"),
     Variant("dev", "FLUX.1 dev", "flux", r"(?i)flux[\W_]?1?[\W_]?(krea[\W_]?)?dev"),
@@ -44,10 +33,10 @@ _MUST_AGREE = {
 }
 
 
-class Flux(Family):
+class Flux(bfl.BflFamily):
     name = "flux"
     title = "Flux"
-    worker = "shardstudio.runtime.families.flux"
+    full_title = "FLUX.1"
     kinds = MappingProxyType(
         {
             "flux": "a Flux model",
@@ -58,40 +47,50 @@ class Flux(Family):
     also_serves_as = MappingProxyType({"flux-kontext": "flux"})
     networks = MappingProxyType(
         {
-            "transformer": ("FluxTransformer2DModel",),
-            "text_encoder": ("CLIPTextModel",),
-            "text_encoder_2": ("T5EncoderModel",),
-            "vae": VAES,
+            "transformer": (files.TRANSFORMER,),
+            "text_encoder": (clip.CLIP_L,),
+            "text_encoder_2": (files.T5,),
+            "vae": vae.VAES,
         }
     )
-    denoiser = "transformer"
+    controlnets = (files.CONTROLNET,)
     text_encoders = ("text_encoder", "text_encoder_2")
     tokenizers = ("tokenizer", "tokenizer_2")
-    half_precision = "bfloat16"
+    preloaded = ("diffusers.pipelines.flux.pipeline_flux_controlnet",)
+    latent_channels = 16
+    embeds_guidance = True
+    has_early_residuals = True
     has_block_cache = True
     exchange_overlap = MappingProxyType(
         {"transformer_blocks": 0.36, "single_transformer_blocks": 0.58}
     )
     open_tokenizers = MappingProxyType(
-        {"tokenizer": clip_tokenizer(), "tokenizer_2": _T5_TOKENIZER}
+        {"tokenizer": clip.open_tokenizer(), "tokenizer_2": _T5_TOKENIZER}
     )
     lookalikes = MappingProxyType({"vae": r"sd.?3|stable.?diffusion.?3"})
-    takes_controlnets = True
+    control_modes = ("canny", "tile", "depth", "blur", "pose", "gray", "low quality")
+    lora_rules = LoraRules(
+        # Many others have Flux's names and widths, but none has a modulation in each of just 38
+        # single blocks.
+        sure_mark=r"(?s)\A(?!.*blocks_38_).*single_\w*blocks_37_(modulation_lin|norm_linear) ",
+        first_layer="x_embedder",
+        modulation=r"blocks\.\d+\.norm1?(_context)?\.linear",
+        divided=r"transformer_blocks\.|encoder\.block\.",
+        divided_by_input=r"(proj_out|to_out\.0|to_add_out|net\.2|linear|\.o|\.wo)$",
+    )
 
     def kind_of_folder(self, name: str, pipeline_class: str | None, denoiser: Config) -> str:
-        _refuse_control_editions(denoiser)
+        files.refuse_control_editions(denoiser)
         if takes_mask(denoiser):
             return "flux-fill"
         return "flux-kontext" if "Kontext" in str(pipeline_class) else "flux"
 
     def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:
         names = denoiser_shapes(shapes)
-        if not any(f"{layer}.weight" in names for layer in _POOLED) or not any(
-            key.startswith(("single_blocks.", "single_transformer_blocks.")) for key in names
-        ):
+        if not files.is_transformer(names):
             return ()
-        config = transformer_config(names)
-        _refuse_control_editions(config)
+        config = files.transformer_config(names)
+        files.refuse_control_editions(config)
         if takes_mask(config):
             return ("flux-fill",)
         # Kontext has the shapes of dev, so only its owner knows which of the two a file is.
@@ -101,14 +100,27 @@ class Flux(Family):
         return _VARIANTS if len(self.kinds_of_file(shapes)) > 1 else ()
 
     def default_base(self, shapes: Shapes) -> str:
-        return "flux-dev" if _GUIDANCE & denoiser_shapes(shapes).keys() else "flux-schnell"
+        return "flux-dev" if files.has_guidance(denoiser_shapes(shapes)) else "flux-schnell"
 
-    def denoiser_in_file(self, shapes: Shapes) -> Config:
-        return transformer_config(denoiser_shapes(shapes))
+    def kind_by_name(self, name: str) -> str | None:
+        if "kontext" in name:
+            return "flux-kontext"
+        if not re.search(r"flux(?![._-]?2(?![a-z\d]))|schnell", name) or "klein" in name:
+            return None
+        return "flux-fill" if "fill" in name else "flux"
 
     def lora_fits(self, updates: Shapes) -> bool:
-        return has_flux_blocks(updates, _DEPTHS["num_layers"]) and not any(
+        return bfl.has_flux_blocks(updates, _DEPTHS["num_layers"]) and not any(
             _is_flux2_layer(name, shape) for name, shape in updates.items()
+        )
+
+    def lora_fault(self, updates: Shapes) -> str | None:
+        firsts = (shape for key, shape in updates.items() if key.endswith(("img_in", "x_embedder")))
+        if _CONTROL_LORA_FIRST_LAYER not in firsts:
+            return None
+        return (
+            "is one of the Flux Control LoRAs (Canny and Depth), which are not supported. Use a "
+            "ControlNet."
         )
 
     def part_fault(self, component: str, configs: Configs) -> str | None:
@@ -116,7 +128,7 @@ class Flux(Family):
         if component == "vae":
             taken, given = transformer.get("in_channels", 64), 4 * part.get("latent_channels", 4)
             if takes_mask(transformer):  # also the masked picture, and each pixel of the mask
-                given = 2 * given + 4 * vae_scale(part) ** 2
+                given = 2 * given + 4 * vae.scale_of(part) ** 2
             what = f"{taken} channels and the VAE gives {given}. Use a Flux VAE, such as ae."
         elif component == "text_encoder":
             taken, given = transformer.get("pooled_projection_dim", 768), part["hidden_size"]
@@ -142,8 +154,11 @@ class Flux(Family):
         config = {"shift": 3.0, "use_dynamic_shifting": True} if is_dev else {"shift": 1.0}
         return "FlowMatchEulerDiscreteScheduler", config
 
-    def size_multiple(self, configs: Configs) -> int:
-        return 2 * vae_scale(configs["vae"])
+    def controlnet_template(self, denoiser: Config) -> Config:
+        return {key: denoiser[key] for key in denoiser.keys() & {"axes_dims_rope"}}
+
+    def mode_count(self, controlnet: Config) -> int | None:
+        return controlnet.get("num_mode")
 
     def text_tokens(self, configs: Configs) -> int:
         # schnell, which has no guidance embedding, was trained on half as many.
@@ -173,61 +188,12 @@ class Flux(Family):
         return frozenset(names)
 
 
-def takes_mask(transformer: Config) -> bool:
-    """Fill does. The Canny and Depth editions take exactly twice what they give."""
-    inputs = transformer.get("in_channels", 64)
-    return inputs > 2 * (transformer.get("out_channels") or inputs)
-
-
-def transformer_config(names: Shapes) -> Config:
-    """From the shapes of a transformer or a ControlNet, with the original names or diffusers'."""
-    width, inputs = shape_of(names, "img_in", "x_embedder")
-    (head,) = shape_of(
-        names, "double_blocks.0.img_attn.norm.query_norm", "transformer_blocks.0.attn.norm_q"
-    )
-    last = names.get("final_layer.linear.weight") or names.get("proj_out.weight", (inputs,))
-    return {
-        "in_channels": inputs,
-        "out_channels": None if last[0] == inputs else last[0],
-        "attention_head_dim": head,
-        "num_attention_heads": width // head,
-        "joint_attention_dim": shape_of(names, "txt_in", "context_embedder")[1],
-        "pooled_projection_dim": shape_of(names, *_POOLED)[1],
-        "num_layers": block_count(names, "double_blocks")
-        or block_count(names, "transformer_blocks"),
-        "num_single_layers": block_count(names, "single_blocks")
-        or block_count(names, "single_transformer_blocks"),
-        "guidance_embeds": bool(_GUIDANCE & names.keys()),
-    }
-
-
-def has_flux_blocks(updates: Shapes, most_double: int) -> bool:
-    """Qwen-Image, SD3, AuraFlow and Hunyuan have like names, but more blocks or other layers."""
-    text = "\n".join(updates)
-    doubles = re.findall(r"(?<!single_)(?:double|transformer)_blocks_(\d{1,9})", text)
-    is_other = re.search(
-        r"attn[12]|transformer_blocks_\d+_(img|txt)_|_fc[12]|(put|up|down)_blocks|joint_",
-        text,
-    )
-    has_blocks = re.search(r"(double|single|transformer)_blocks_", text)
-    return bool(has_blocks) and not is_other and max(map(int, doubles), default=0) < most_double
-
-
 def _is_flux2_layer(name: str, shape: tuple[int, ...]) -> bool:
     """Its MLPs are gated, so they are six times as wide going in and three times coming out."""
     if re.search(r"qkv_mlp_proj|linear_(in|out)$|stream_modulation", name):
         return True
     ratio = max(shape) / max(1, min(shape))
     return any(name.endswith(end) and ratio == own for end, own in _FLUX2_RATIOS.items())
-
-
-def _refuse_control_editions(transformer: Config) -> None:
-    inputs = transformer.get("in_channels", 64)
-    if inputs == 2 * (transformer.get("out_channels") or inputs):
-        raise ModelError(
-            "The model is the Canny or Depth edition of Flux, which is not supported. Use a plain "
-            "Flux model with a ControlNet."
-        )
 
 
 def _shape(config: Config) -> tuple[int, ...]:
@@ -247,3 +213,6 @@ def _check_controlnets(nets: list[Config], transformer: Config) -> None:
                 f"These two ControlNets cannot be mixed: {fault}. Use one Union ControlNet for "
                 "both controls."
             )
+
+
+FAMILY = Flux()

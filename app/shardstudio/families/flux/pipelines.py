@@ -1,27 +1,50 @@
-"""Inpainting with FLUX.1 Fill, or with an ordinary Flux model."""
+"""FLUX.1's jobs: drawing, inpainting with Fill or a plain model, and editing with Kontext."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
+from PIL import Image
+
 from shardstudio.checkpoints import Stack, catalog
-from shardstudio.families.flux.family import takes_mask
-from shardstudio.pipelines.flux_models import advice_for, steps_run
+from shardstudio.errors import BadInput
+from shardstudio.families.flux.files import takes_mask
+from shardstudio.imaging.control.maps import fitted_region, side_by_side, size_like
+from shardstudio.pipelines.drawing import Drawing
+from shardstudio.pipelines.editing import Editing
 from shardstudio.pipelines.inpainting import Inpainting
 from shardstudio.planning import Workload
 from shardstudio.requests.prepared import InpaintInputs
-from shardstudio.requests.tasks import InpaintRequest
+from shardstudio.requests.tasks import DrawRequest, EditRequest, InpaintRequest
+
+_CALLS = "shardstudio.families.flux.runtime.calls"
+
+
+class FluxDrawing(Drawing):
+    kinds = ("flux",)
+    call = f"{_CALLS}:draw"
+    is_default = True
+
+    def steps_run(self, steps: int, strength: float) -> int:
+        return _steps_run(steps, strength)
+
+    def advice(self, request: DrawRequest, stack: Stack) -> catalog.Entry:
+        entry = _advice(request.model, stack)
+        if entry.demo or not (entry.guidance and request.controlnets):
+            return entry
+        net = catalog.recommended(request.controlnets[0], "controlnet", stack.family.name)
+        return replace(entry, steps=net.steps or entry.steps)
 
 
 class FluxInpaint(Inpainting):
     kinds = ("flux-fill", "flux")
-    worker = "shardstudio.runtime.pipelines.flux_inpaint"
+    call = f"{_CALLS}:inpaint"
     unused_options = ("negative_prompt", "sampler", "emphasis")
 
     def takes_mask(self, stack: Stack) -> bool:
         return takes_mask(stack.networks["transformer"].config)
 
     def starts_from_noise(self, steps: int, strength: float) -> bool:
-        return steps_run(steps, strength) == steps
+        return _steps_run(steps, strength) == steps
 
     def notices(self, request: InpaintRequest, stack: Stack) -> Iterator[str]:
         yield from super().notices(request, stack)
@@ -31,12 +54,51 @@ class FluxInpaint(Inpainting):
             yield f"Flux uses its own Euler sampler, not {request.sampler}."
 
     def advice(self, request: InpaintRequest, stack: Stack) -> catalog.Entry:
-        return advice_for(request.model, stack)
+        return _advice(request.model, stack)
 
     def complete(self, request: InpaintRequest, stack: Stack) -> InpaintRequest:
         unused = {"negative_prompt": "", "sampler": "default", "emphasis": False}
         return replace(super().complete(request, stack), **unused)  # type: ignore[arg-type]
 
     def workload(self, inputs: InpaintInputs, stack: Stack) -> Workload:
-        steps = steps_run(inputs.steps, inputs.strength)
+        steps = _steps_run(inputs.steps, inputs.strength)
         return replace(super().workload(inputs, stack), steps=steps, encodes=2)
+
+
+class Kontext(Editing):
+    kinds = ("flux-kontext",)
+    call = f"{_CALLS}:edit"
+
+    def notices(self, request: EditRequest, stack: Stack) -> Iterator[str]:
+        if len(request.images) > 1:
+            yield (
+                f"Kontext takes one picture, so it is shown the {len(request.images)} side by "
+                "side. The instruction can call them left and right."
+            )
+
+    def references(
+        self, pictures: list[Image.Image], side: int, multiple: int
+    ) -> list[Image.Image]:
+        if not pictures:
+            raise BadInput(
+                "The picture is missing. Add the picture to edit, or choose klein, which also "
+                "draws from text alone."
+            )
+        joined = pictures[0] if len(pictures) == 1 else side_by_side(pictures, side)
+        return [fitted_region(joined, size_like(joined.size, side, multiple), "crop")]
+
+
+def _advice(model: str | None, stack: Stack) -> catalog.Entry:
+    """A model without a guidance embedding is distilled like schnell, whatever its name."""
+    entry = catalog.recommended(model or "", stack.kind)
+    if entry.demo or stack.networks["transformer"].config.get("guidance_embeds"):
+        return entry
+    return catalog.CATALOG["flux-schnell"]
+
+
+def _steps_run(steps: int, strength: float) -> int:
+    """Flux's pipelines round up, where SDXL's round down."""
+    return steps - int(steps - steps * strength)
+
+
+PIPELINES = FluxDrawing(), FluxInpaint(), Kontext()

@@ -1,21 +1,13 @@
-"""FLUX.2 klein, 4B and 9B."""
+"""What a klein model is made of, and which parts and LoRAs suit it."""
 
 import re
 from types import MappingProxyType
 
 from shardstudio.errors import ModelError
-from shardstudio.families.flux.family import has_flux_blocks
-from shardstudio.models.family import (
-    Config,
-    Configs,
-    Family,
-    Shapes,
-    Variant,
-    block_count,
-    denoiser_shapes,
-    shape_of,
-    vae_scale,
-)
+from shardstudio.families.klein import files
+from shardstudio.models import bfl
+from shardstudio.models.family import Configs, LoraRules, Variant
+from shardstudio.models.shapes import Config, Shapes, denoiser_shapes
 
 TEXT_LAYERS = (9, 18, 27)  # whose outputs, side by side, are the prompt's embedding
 # One more than it reads, since a model's last hidden state has been through the final norm.
@@ -51,19 +43,17 @@ _VARIANTS = (
 )
 
 
-class Flux2(Family):
-    name = "flux2"
-    title = "FLUX.2 klein"
-    worker = "shardstudio.runtime.families.flux2"
+class Klein(bfl.BflFamily):
+    name = "klein"
+    title = full_title = "FLUX.2 klein"
     kinds = MappingProxyType({"flux2": "a FLUX.2 klein model"})
     networks = MappingProxyType(
         {
-            "transformer": ("Flux2Transformer2DModel",),
-            "text_encoder": ("Qwen3ForCausalLM", "Qwen3Model"),
-            "vae": ("AutoencoderKLFlux2",),
+            "transformer": (files.TRANSFORMER,),
+            "text_encoder": (files.QWEN3_WITH_HEAD, files.QWEN3),
+            "vae": (files.VAE,),
         }
     )
-    denoiser = "transformer"
     text_encoders = ("text_encoder",)
     tokenizers = ("tokenizer",)
     pipeline_options = ("is_distilled",)
@@ -71,7 +61,8 @@ class Flux2(Family):
     exchange_overlap = MappingProxyType(
         {"transformer_blocks": 0.34, "single_transformer_blocks": 0.28}
     )
-    half_precision = "bfloat16"
+    latent_channels = 32
+    lora_rules = LoraRules(r"(linear1|qkv_mlp_proj) \((27648, 3072|36864, 4096)\)", "x_embedder")
 
     def kind_of_folder(self, name: str, pipeline_class: str | None, denoiser: Config) -> str:
         # The KV variant has the same networks, but was trained to attend in another way.
@@ -88,22 +79,14 @@ class Flux2(Family):
         return "flux2"
 
     def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:
-        marks = {f"double_stream_modulation_img.{name}.weight" for name in ("lin", "linear")}
-        return ("flux2",) if marks & denoiser_shapes(shapes).keys() else ()
+        return ("flux2",) if files.is_transformer(denoiser_shapes(shapes)) else ()
+
+    def kind_by_name(self, name: str) -> str | None:
+        return "flux2" if re.search(r"klein|flux[._-]?2(?![a-z\d])", name) else None
 
     def default_base(self, shapes: Shapes) -> str:
-        is_4b = self.denoiser_in_file(shapes)["joint_attention_dim"] == _TEXT_WIDTH_4B
-        return "klein-4b" if is_4b else "klein-9b"
-
-    def denoiser_in_file(self, shapes: Shapes) -> Config:
-        names = denoiser_shapes(shapes)
-        return {
-            "joint_attention_dim": shape_of(names, "txt_in", "context_embedder")[1],
-            "num_layers": block_count(names, "double_blocks")
-            or block_count(names, "transformer_blocks"),
-            "num_single_layers": block_count(names, "single_blocks")
-            or block_count(names, "single_transformer_blocks"),
-        }
+        text_width = bfl.transformer_config(denoiser_shapes(shapes))["joint_attention_dim"]
+        return "klein-4b" if text_width == _TEXT_WIDTH_4B else "klein-9b"
 
     def variants_of_file(self, shapes: Shapes) -> tuple[Variant, ...]:
         return _VARIANTS
@@ -113,7 +96,7 @@ class Flux2(Family):
         singles = map(int, re.findall(r"single_(?:transformer_)?blocks_(\d{1,9})", text))
         of_flux1 = r"single\w+_to_[qkv]$|proj_mlp|_net_|_\d+_(norm|\w*mod)\w*_lin|processor"
         return (
-            has_flux_blocks(updates, _MOST_BLOCKS[0])
+            bfl.has_flux_blocks(updates, _MOST_BLOCKS[0])
             and max(singles, default=0) < _MOST_BLOCKS[1]
             and not re.search(of_flux1, text, re.MULTILINE)
         )
@@ -140,8 +123,8 @@ class Flux2(Family):
             "klein 9B needs Qwen3 8B; FLUX.2 dev is not supported."
         )
 
-    def size_multiple(self, configs: Configs) -> int:
-        return 2 * vae_scale(configs["vae"])
+    def scheduler(self, configs: Configs) -> tuple[str, Config]:
+        return "FlowMatchEulerDiscreteScheduler", {"shift": 3.0, "use_dynamic_shifting": True}
 
     def text_tokens(self, configs: Configs) -> int:
         return int(min(512, configs["tokenizer"].get("model_max_length", 512)))
@@ -154,4 +137,7 @@ class Flux2(Family):
         shortened = {**config, "num_hidden_layers": layers, "use_cache": False}
         if config.get("layer_types"):
             shortened["layer_types"] = config["layer_types"][:layers]
-        return "Qwen3Model", shortened
+        return files.QWEN3.name, shortened
+
+
+FAMILY = Klein()

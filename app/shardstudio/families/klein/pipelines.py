@@ -12,7 +12,7 @@ from shardstudio.pipelines.editing import Editing
 from shardstudio.pipelines.pipeline import MakeMap, Pipeline
 from shardstudio.planning import Workload
 from shardstudio.requests.prepared import EditInputs
-from shardstudio.requests.tasks import EditRequest, FluxRequest, Request
+from shardstudio.requests.tasks import DrawRequest, EditRequest, Request
 
 # diffusers' pipeline refuses a reference outside these, and shrinks one with more pixels.
 _LEAST_SIDE, _MOST_STRETCH, _MOST_PIXELS = 64, 8, 1024 * 1024
@@ -21,7 +21,8 @@ _BASE_STEPS, _BASE_GUIDANCE = 50, 4.0  # diffusers' defaults, which are for the 
 
 class KleinEdit(Editing):
     kinds = ("flux2",)
-    worker = "shardstudio.runtime.pipelines.klein"
+    call = "shardstudio.families.klein.runtime:call"
+    is_default = True
 
     def notices(self, request: EditRequest, stack: Stack) -> Iterator[str]:
         return _guidance_notices(request, stack)
@@ -41,26 +42,26 @@ class KleinEdit(Editing):
         return replace(super().workload(inputs, stack), passes=_passes(inputs, stack))
 
 
-class KleinText(Pipeline[FluxRequest, EditInputs]):
-    request_type = FluxRequest
+class KleinText(Pipeline[DrawRequest, EditInputs]):
+    request_type = DrawRequest
     kinds = ("flux2",)
-    worker = KleinEdit.worker
+    call = KleinEdit.call
     unused_options = ("controls", "init_image", "strength", "fit")
 
-    def notices(self, request: FluxRequest, stack: Stack) -> Iterator[str]:
+    def notices(self, request: DrawRequest, stack: Stack) -> Iterator[str]:
         return _guidance_notices(request, stack)
 
-    def advice(self, request: FluxRequest, stack: Stack) -> catalog.Entry:
+    def advice(self, request: DrawRequest, stack: Stack) -> catalog.Entry:
         return _for_distillation(super().advice(request, stack), stack)
 
-    def complete(self, request: FluxRequest, stack: Stack) -> FluxRequest:
+    def complete(self, request: DrawRequest, stack: Stack) -> DrawRequest:
         if request.init_image is not None:
             raise BadInput(
                 "A klein model takes no init image. Use the Edit tab, or `generate edit`."
             )
         return replace(super().complete(request, stack), controls=())  # all of them are off
 
-    def prepare(self, request: FluxRequest, stack: Stack, make_map: MakeMap) -> EditInputs:
+    def prepare(self, request: DrawRequest, stack: Stack, make_map: MakeMap) -> EditInputs:
         size = request.size or size_like((1, 1), stack.native_size, stack.size_multiple)
         return EditInputs(**self.basics(request, size))
 
@@ -95,3 +96,6 @@ def _accepted_size(shape: Size, side: int, multiple: int, least_side: int = _LEA
     short, long = (max(least_side, length) for length in sorted(size))
     long = min(long, _MOST_STRETCH * short, _MOST_PIXELS // short // multiple * multiple)
     return (short, long) if size[0] < size[1] else (long, short)
+
+
+PIPELINES = KleinText(), KleinEdit()

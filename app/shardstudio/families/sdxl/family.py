@@ -5,17 +5,10 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from shardstudio.errors import ModelError
-from shardstudio.models.family import (
-    VAES,
-    Config,
-    Configs,
-    Family,
-    Shapes,
-    clip_tokenizer,
-    denoiser_shapes,
-    shape_of,
-    vae_scale,
-)
+from shardstudio.families.sdxl import files
+from shardstudio.models import clip, vae
+from shardstudio.models.family import Configs, Family, LoraRules
+from shardstudio.models.shapes import Config, Shapes, denoiser_shapes
 
 _SCHEDULER = {
     "beta_start": 0.00085,
@@ -26,48 +19,45 @@ _SCHEDULER = {
 }
 _EARLIER_TEXT_WIDTHS = 768, 1024  # of SD 1.5 and 2, whose layers have the same names
 COMMA_REACH = 20 / 75  # the end of a window of tokens in which it is cut at a comma
-_MARKS = (  # with the original names, and with diffusers'
-    {"input_blocks.0.0.weight", "label_emb.0.0.weight"},
-    {"conv_in.weight", "add_embedding.linear_1.weight"},
-)
 
 
 class Sdxl(Family):
     name = "sdxl"
-    title = "SDXL"
-    worker = "shardstudio.runtime.families.sdxl"
+    title = full_title = "SDXL"
     kinds = MappingProxyType({"sdxl": "an SDXL model"})
     networks = MappingProxyType(
         {
-            "unet": ("UNet2DConditionModel",),
-            "text_encoder": ("CLIPTextModel",),
-            "text_encoder_2": ("CLIPTextModelWithProjection",),
-            "vae": VAES,
+            "unet": (files.UNET,),
+            "text_encoder": (clip.CLIP_L,),
+            "text_encoder_2": (files.CLIP_G,),
+            "vae": vae.VAES,
         }
     )
     denoiser = "unet"
     text_encoders = ("text_encoder", "text_encoder_2")
     tokenizers = ("tokenizer", "tokenizer_2")
     pipeline_options = ("force_zeros_for_empty_prompt", "requires_aesthetics_score")
+    preloaded = ("diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl_inpaint",)
     half_precision = "float16"
+    latent_channels = 4
+    usual_size_multiple = 8
     batches_guidance = True
     open_tokenizers = MappingProxyType(
-        {"tokenizer": clip_tokenizer(), "tokenizer_2": clip_tokenizer(pad_token="!")}
+        {"tokenizer": clip.open_tokenizer(), "tokenizer_2": clip.open_tokenizer(pad_token="!")}
     )
     lookalikes = MappingProxyType({"vae": r"^(?!.*xl)"})  # SD 1.5's has the same shapes
+    lora_rules = LoraRules(
+        r"(put|up|down)_blocks_\w+_(attn2_to_k \(\d+, 2048\)|transformer_blocks_[1-9])", "conv_in"
+    )
 
     def kind_of_folder(self, name: str, pipeline_class: str | None, denoiser: Config) -> str:
         return "sdxl"
 
     def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:
-        names = denoiser_shapes(shapes).keys()
-        return ("sdxl",) if any(marks <= names for marks in _MARKS) else ()
+        return ("sdxl",) if files.is_unet(denoiser_shapes(shapes)) else ()
 
     def default_base(self, shapes: Shapes) -> str:
         return "sdxl-inpaint"
-
-    def denoiser_in_file(self, shapes: Shapes) -> Config:
-        return {"in_channels": shape_of(denoiser_shapes(shapes), "input_blocks.0.0", "conv_in")[1]}
 
     def lora_fits(self, updates: Shapes) -> bool:
         text_widths = {shape[1] for name, shape in updates.items() if name.endswith("attn2_to_k")}
@@ -108,10 +98,13 @@ class Sdxl(Family):
         return changes
 
     def size_multiple(self, configs: Configs) -> int:
-        return max(8, vae_scale(configs["vae"]))
+        return max(8, self.vae_scale(configs))
 
     def text_tokens(self, configs: Configs) -> int:
         return configs["text_encoder_2"].get("max_position_embeddings", 77)
 
     def native_size(self, configs: Configs) -> int:
-        return (configs["unet"].get("sample_size") or 128) * vae_scale(configs["vae"])
+        return (configs["unet"].get("sample_size") or 128) * self.vae_scale(configs)
+
+
+FAMILY = Sdxl()

@@ -20,7 +20,8 @@ _FEW_STEPS = re.compile("lightning|hyper.?sd", re.IGNORECASE)  # no header tells
 
 class SdxlInpaint(Inpainting):
     kinds = ("sdxl",)
-    worker = "shardstudio.runtime.pipelines.sdxl_inpaint"
+    call = "shardstudio.families.sdxl.runtime.calls:inpaint"
+    is_default = True
 
     def takes_mask(self, stack: Stack) -> bool:
         return stack.networks["unet"].config.get("in_channels") == 9
@@ -68,3 +69,6 @@ def _most_windows(text: str, has_emphasis: bool, room: float) -> int:
 
 def _steps_run(inputs: InpaintInputs) -> int:
     return int(inputs.steps * inputs.strength)
+
+
+PIPELINES = (SdxlInpaint(),)

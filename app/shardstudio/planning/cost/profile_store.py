@@ -16,7 +16,7 @@ import cachetools
 from pydantic import TypeAdapter, ValidationError
 
 from shardstudio import drafts
-from shardstudio.models.family import Shapes
+from shardstudio.models.shapes import Shapes
 from shardstudio.planning.cost.profile import Design, Profile, Subject
 from shardstudio.settings import ASSETS, cache_dir
 

@@ -157,9 +157,10 @@ class Planner:
         # In a batch the cards are busy anyway, and the residuals would only add traffic.
         for_one_picture = self.hardware.prefer == "latency" or self.work.pictures == 1
         in_stages = size > 1 and not strategy.has_ranks
+        can_run_beside = bool(self.stack.controlnets) and self.stack.family.has_early_residuals
         return Mode(
             saving >= MemorySaving.MODULATION_ONCE and has_modulation and not is_divided,
-            control_beside=in_stages and for_one_picture and bool(self.stack.controlnets),
+            control_beside=in_stages and for_one_picture and can_run_beside,
         )
 
     def _obstacle(self, strategy: Strategy) -> str | None:

@@ -9,35 +9,17 @@ import re
 from typing import Any
 
 import torch
-from diffusers import FluxTransformer2DModel
 from torch import nn
 
+from shardstudio.runtime.families import network_of
 from shardstudio.runtime.parallel.hooks import Hooks, Ranges
 from shardstudio.runtime.parallel.peers import Peers
-
-# diffusers' plan leaves adaLN whole, which is 6 GiB too much for two 24 GB cards.
-_FLUX = FluxTransformer2DModel._tp_plan | {
-    "transformer_blocks.*.norm1.linear": "rowwise_split_input",
-    "transformer_blocks.*.norm1_context.linear": "rowwise_split_input",
-    "single_transformer_blocks.*.norm.linear": "rowwise_split_input",
-}
-_T5 = {
-    f"encoder.block.*.layer.*.{layer}": style
-    for style, layers in (
-        ("colwise", "SelfAttention.q SelfAttention.k SelfAttention.v"),
-        ("colwise", "DenseReluDense.wi DenseReluDense.wi_0 DenseReluDense.wi_1"),
-        ("rowwise", "SelfAttention.o DenseReluDense.wo"),
-        ("heads", "SelfAttention.relative_attention_bias"),
-    )
-    for layer in layers.split()
-}
-_PLANS = {"FluxTransformer2DModel": _FLUX, "FluxControlNetModel": _FLUX, "T5EncoderModel": _T5}
 
 
 class Division:
     def __init__(self, model: nn.Module, peers: Peers) -> None:
         self._model, self._peers = model, peers
-        plan = _PLANS[type(model).__name__]
+        plan = network_of(type(model).__name__).divided_layers(model)
         self._styles: dict[str, str] = {}
         self._side_by_side: dict[str, list[int]] = {}
         for path, layer in model.named_modules():

@@ -4,7 +4,7 @@ import json
 
 from shardstudio.checkpoints import Part
 from shardstudio.errors import ModelError, StudioError
-from shardstudio.models.family import Shapes
+from shardstudio.models.shapes import Shapes
 from shardstudio.planning.cost.profile import Design
 from shardstudio.runtime.weights import files, loading
 

@@ -1,6 +1,6 @@
-"""What tracing must be told of a class: where it may be cut, and what to call it with."""
+"""What the runtime must be told of a class: where it may be cut, and what to call it with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -51,6 +51,10 @@ class Network:
     batch: int = 1
     sees_picture: bool = True
     most_ranks: Callable[[Any], int] = lambda model: 1  # that its weights can be divided between
+    # For the tensor strategy: how each layer is divided, by its path with * for the numbers.
+    divided_layers: Callable[[Any], Mapping[str, Any]] = lambda model: {}
+    # Of a block: those whose ``linear`` never sees the latents, and so need run only once.
+    modulated_norms: Callable[[Any], list[Any]] = lambda block: []
     takes_pixels: Callable[[Any], bool] = lambda model: False  # as a ControlNet's control
     # A ControlNet's outputs that the denoiser's blocks take in turn, and not each for a run.
     taken_in_turn: Callable[[Any], tuple[str, ...]] = lambda model: ()

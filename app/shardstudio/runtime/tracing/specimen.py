@@ -6,9 +6,9 @@ import torch
 
 from shardstudio.checkpoints import Part
 from shardstudio.planning.cost.profile import Subject
+from shardstudio.runtime.families import network_of
 from shardstudio.runtime.parallel.peers import Peers
 from shardstudio.runtime.parallel.tensor import Division
-from shardstudio.runtime.tracing.networks import network_of
 from shardstudio.runtime.weights import loading
 
 

@@ -19,7 +19,6 @@ from shardstudio.planning.cost.profile import (
     TracedPiece,
     TracedUnit,
 )
-from shardstudio.runtime.modulation import modulated_norms
 from shardstudio.runtime.tracing.fitting import COLUMNS, ROWS, Fit
 from shardstudio.runtime.tracing.network import Example, Modules
 from shardstudio.runtime.tracing.recorder import Life, Record, record
@@ -136,7 +135,8 @@ def _piece(modules: Modules, whole: Specimen, divided: Specimen) -> TracedPiece:
             for weight, share in zip(whole.weights[path], divided.weights[path], strict=True)
         }
         modules = map(whole.model.get_submodule, paths)
-        layers = [norm.linear for module in modules for norm in modulated_norms(module)]
+        norms = (norm for module in modules for norm in whole.network.modulated_norms(module))
+        layers = [norm.linear for norm in norms]
         narrow = whole.subject.dtype != "float32"
         return Count(
             total=sum(weight.numel() for weight in pairs),

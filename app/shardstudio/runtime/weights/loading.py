@@ -15,6 +15,7 @@ from transformers.initialization import no_init_weights
 from shardstudio.checkpoints import Part
 from shardstudio.checkpoints.formats import PLAIN, Format
 from shardstudio.checkpoints.formats.quantised import block_of
+from shardstudio.families import NETWORK_CLASSES
 from shardstudio.errors import ModelError
 from shardstudio.runtime import devices, schedulers
 from shardstudio.runtime.weights import files, offload
@@ -60,8 +61,8 @@ def build(part: Part) -> Any:
         else:
             cls = getattr(transformers, part.class_name)
             model = cls(cls.config_class(**config))
-    if part.class_name == "T5EncoderModel":  # building on meta unties them
-        model.encoder.embed_tokens.weight = model.shared.weight
+    for layer, owner in NETWORK_CLASSES[part.class_name].tied:  # building on meta unties them
+        model.get_submodule(layer).weight = model.get_submodule(owner).weight
     return model.eval().requires_grad_(False)
 
 

@@ -31,7 +31,7 @@ class StockPipeline(Service):
         stack = self._setup.stack
         parts = {name: loading.helper(part) for name, part in stack.helpers.items()}
         parts |= {name: self._network(name) for name in stack.networks}
-        self.pipes = pipelines.Pipes(stack, parts, None, self._place)
+        self.pipes = pipelines.Pipes(stack, parts, self._place, is_stock=True)
         for device in self._devices:
             devices.finish(device)
         devices.end_of_task()
@@ -72,7 +72,7 @@ class StockPipeline(Service):
     @torch.no_grad()
     def run(self, task: Draw, channel: Channel) -> Drawn:
         pipe, stack = self.pipes.drawing(task.inputs), self._setup.stack
-        family = families.half_of(stack.family)
+        family = families.runtime_of(stack.family)
         devices.make_current(self._devices[0])
         times: list[float] = []
         started = devices.start_of_task()
@@ -86,7 +86,7 @@ class StockPipeline(Service):
         embeddings = family.encode(pipe, stack, family.texts(stack, task.inputs, task.prompt))
         pipelines.on_loop_start(pipe, mark)
         image = pipe(
-            **pipelines.call_arguments(pipe, task.inputs, task.seed),
+            **pipelines.call_arguments(pipe, stack, task.inputs, task.seed),
             **embeddings,
             callback_on_step_end=mark,
         ).images[0]

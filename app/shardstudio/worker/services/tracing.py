@@ -1,7 +1,7 @@
 """Builds networks without weights, for their layouts and their profiles."""
 
 from shardstudio.events import meter
-from shardstudio.models.family import Shapes
+from shardstudio.models.shapes import Shapes
 from shardstudio.planning.cost.profile import Profile
 from shardstudio.protocol import Outline, Trace
 from shardstudio.runtime.tracing import layouts, trace

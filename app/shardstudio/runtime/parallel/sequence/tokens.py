@@ -1,7 +1,7 @@
 """Gives a rank its share of the text's and the picture's tokens, as a model is called."""
 
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,11 +12,19 @@ from shardstudio.runtime import devices
 from shardstudio.runtime.parallel.peers import Exchange, Peers
 
 
+class TokenRow(NamedTuple):
+    """The arguments of a model that have an entry for each token. The states come first."""
+
+    picture: tuple[str, ...] = ("hidden_states", "img_ids")
+    text: tuple[str, ...] = ("encoder_hidden_states", "txt_ids")
+    own_tokens: int = 0  # that the model puts before the others, on every rank
+
+
 class TokenSplit:
     """For one model. A ControlNet's residuals stay split, as the transformer's tokens are."""
 
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, peers: Peers, row: TokenRow) -> None:
+        self._peers, self._row = peers, row
         self._is_split = False  # not with fewer tokens than ranks; each then runs them all
         self._picture: list[int] = []  # tokens by rank
         self._keys: list[int] = []
@@ -26,8 +34,10 @@ class TokenSplit:
         model.register_forward_pre_hook(self._split, with_kwargs=True)
         if is_denoiser:
             model.register_forward_hook(self._join)
-        else:  # only here is a control in tokens for every kind of ControlNet
-            model.controlnet_x_embedder.register_forward_pre_hook(self._split_control)
+
+    def split_input_of(self, layer: nn.Module) -> None:
+        """For picture tokens that the model makes itself."""
+        layer.register_forward_pre_hook(self._split_input)
 
     @torch.compiler.disable
     def start_gathering(self, own: torch.Tensor) -> Exchange:
@@ -35,7 +45,7 @@ class TokenSplit:
         if not self._is_split:
             return Exchange(own)
         self._keep_pace(own.device)
-        # Every rank puts a Union net's mode token first, and it must count once.
+        # Every rank has the model's own tokens, and they must count once.
         repeated = own.shape[1] - self._keys[self._peers.rank]
         return self._peers.start_gathering(own[:, repeated:], self._keys, dim=1)
 
@@ -47,26 +57,23 @@ class TokenSplit:
 
     def _split(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         picture, text = (
-            kwargs[name].shape[1] for name in ("hidden_states", "encoder_hidden_states")
+            kwargs[name].shape[1] for name in (self._row.picture[0], self._row.text[0])
         )
         self._is_split = min(picture, text) >= self._peers.count
         if not self._is_split:
             return None
         self._picture, words = dealt(picture, self._peers.shares), dealt(text, self._peers.shares)
         self._keys = [sum(pair) for pair in zip(self._picture, words, strict=True)]
-        self._keys[0] += getattr(model, "union", False)
+        self._keys[0] += self._row.own_tokens
         of_picture, of_text = (
             own_part(counts, self._peers.rank) for counts in (self._picture, words)
         )
-        parts = {
-            "hidden_states": of_picture,
-            "img_ids": of_picture,
-            "encoder_hidden_states": of_text,
-            "txt_ids": of_text,
-        }
+        parts = dict.fromkeys(self._row.picture, of_picture) | dict.fromkeys(
+            self._row.text, of_text
+        )
         return args, kwargs | {name: kwargs[name][..., part, :] for name, part in parts.items()}
 
-    def _split_control(self, embedder: nn.Module, args: Any) -> Any:
+    def _split_input(self, layer: nn.Module, args: Any) -> Any:
         return (args[0][:, own_part(self._picture, self._peers.rank)],) if self._is_split else None
 
     def _join(self, model: nn.Module, args: Any, output: Any) -> Any:

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from safetensors.torch import load_file, save_file
 
+from shardstudio.families.flux.runtime.modulation import modulated_norms
 from shardstudio.requests.tasks import Lora
 from shardstudio.runtime import virtual
-from shardstudio.runtime.modulation import modulated_norms
 from tests import jobs, tiny
 from tests.runtime.runners import started
 

@@ -1,9 +1,10 @@
-"""SDXL: its UNet."""
+"""How SDXL's networks are traced and cut."""
 
 from typing import Any
 
 import torch
 
+from shardstudio.runtime.tracing import shared_networks
 from shardstudio.runtime.tracing.network import (
     Example,
     Modules,
@@ -53,4 +54,8 @@ def _arguments(model: Any, example: Example) -> dict[str, Any]:
     }
 
 
-NETWORKS = {"UNet2DConditionModel": Network(_units, _arguments, _patch, batch=2)}
+NETWORKS = {
+    **shared_networks.NETWORKS,
+    "CLIPTextModelWithProjection": shared_networks.CLIP,
+    "UNet2DConditionModel": Network(_units, _arguments, _patch, batch=2),
+}

@@ -1,28 +1,28 @@
-"""The worker's half of each pipeline in ``shardstudio.pipelines``, in a module of the same name."""
+"""diffusers' pipelines, and their call for a picture."""
 
-import importlib
 import inspect
+import pkgutil
 from collections.abc import Callable
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple
 
 import diffusers
 import torch
 
 from shardstudio.checkpoints import Stack
 from shardstudio.requests.prepared import Prepared
-from shardstudio.runtime import families
+from shardstudio.runtime import schedulers
+from shardstudio.runtime.families import runtime_of
 
 
-class WorkerPipeline(Protocol):
-    def pipeline_class(self, stack: Stack, inputs: Any) -> type:
-        """The diffusers pipeline that draws these inputs."""
+class Call(NamedTuple):
+    """What the function that ``Pipeline.call`` names makes of a stack and the prepared inputs."""
 
-    def arguments(self, pipe: Any, inputs: Any) -> dict[str, Any]:
-        """Its own arguments. ``pipe`` is this picture's copy, and may be changed."""
+    pipeline_class: type
+    arguments: dict[str, Any]  # beside the prompt, the size, the steps and the seed
 
 
-def half_of(inputs: Prepared) -> WorkerPipeline:
-    return cast(WorkerPipeline, importlib.import_module(inputs.worker))
+def call_of(stack: Stack, inputs: Prepared) -> Call:
+    return pkgutil.resolve_name(inputs.call)(stack, inputs)
 
 
 class Pipes:
@@ -32,22 +32,23 @@ class Pipes:
         self,
         stack: Stack,
         parts: dict[str, Any],
-        home: torch.device | None,
         place: Callable[[Any], object],
+        *,
+        is_stock: bool = False,
     ) -> None:
         """``place`` routes or offloads a new pipeline."""
-        self._family = families.half_of(stack.family)
+        self._family = runtime_of(stack.family)
         self._stack, self._place = stack, place
-        self.parts = {**self._family.adapt(stack, parts, home), **stack.options}
+        self.parts = {**self._family.adapt(stack, parts, is_stock), **stack.options}
         self._made: dict[type, Any] = {}
 
     @property
     def basic(self) -> Any:
         """For prompts, which are the same for all."""
-        return self._of_class(getattr(diffusers, self._family.PIPELINE))
+        return self._of_class(getattr(diffusers, self._family.prompt_pipeline))
 
     def drawing(self, inputs: Prepared) -> Any:
-        return self._of_class(half_of(inputs).pipeline_class(self._stack, inputs))
+        return self._of_class(call_of(self._stack, inputs).pipeline_class)
 
     def _of_class(self, cls: type) -> Any:
         if cls not in self._made:
@@ -59,15 +60,16 @@ class Pipes:
         return self._made[cls]
 
 
-def call_arguments(pipe: Any, inputs: Prepared, seed: int) -> dict[str, Any]:
-    """All but the prompt's. ``pipe`` may be changed."""
+def call_arguments(pipe: Any, stack: Stack, inputs: Prepared, seed: int) -> dict[str, Any]:
+    """All but the prompt's. ``pipe`` gets the sampler."""
+    if inputs.sampler != "default":
+        pipe.scheduler = schedulers.replacement(inputs.sampler, pipe.scheduler)
     return {
         "width": inputs.size[0],
         "height": inputs.size[1],
         "num_inference_steps": inputs.steps,
-        "guidance_scale": inputs.guidance,
         "generator": torch.Generator().manual_seed(seed),  # on the CPU, whatever the placement
-        **half_of(inputs).arguments(pipe, inputs),
+        **call_of(stack, inputs).arguments,
     }
 
 

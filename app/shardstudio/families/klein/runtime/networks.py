@@ -1,12 +1,11 @@
-"""FLUX.2: its transformer, its VAE and Qwen3."""
+"""How klein's transformer, its VAE and Qwen3 are traced and cut."""
 
 from typing import Any
 
 import torch
 
 from shardstudio.runtime.tracing.network import Example, Network, Units, layer_units
-from shardstudio.runtime.tracing.networks.flux import transformer_units
-from shardstudio.runtime.tracing.networks.shared import AUTOENCODER
+from shardstudio.runtime.tracing.shared_networks import AUTOENCODER, bfl_units
 
 
 def _transformer_arguments(model: Any, example: Example) -> dict[str, Any]:
@@ -36,9 +35,7 @@ def _qwen_arguments(model: Any, example: Example) -> dict[str, Any]:
 
 
 NETWORKS = {
-    "Flux2Transformer2DModel": Network(
-        transformer_units, _transformer_arguments, patch=lambda model: 2
-    ),
+    "Flux2Transformer2DModel": Network(bfl_units, _transformer_arguments, patch=lambda model: 2),
     "Qwen3Model": Network(_qwen_units, _qwen_arguments, sees_picture=False),
     "AutoencoderKLFlux2": AUTOENCODER,
 }

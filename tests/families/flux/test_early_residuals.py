@@ -4,7 +4,8 @@ import diffusers
 import pytest
 import torch
 
-from shardstudio.runtime import early_residuals, virtual
+from shardstudio.families.flux.runtime import early_residuals
+from shardstudio.runtime import virtual
 from shardstudio.runtime.virtual import StreamRace, streams
 from tests import jobs, tiny
 from tests.runtime.runners import started

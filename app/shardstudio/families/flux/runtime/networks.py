@@ -1,10 +1,13 @@
-"""FLUX.1: its transformer, its ControlNets and T5."""
+"""How FLUX.1's transformer, its ControlNets and T5 are traced, cut and divided."""
 
 import math
 from typing import Any
 
+import diffusers
 import torch
 
+from shardstudio.families.flux.runtime.modulation import modulated_norms
+from shardstudio.runtime.tracing import shared_networks
 from shardstudio.runtime.tracing.network import (
     Example,
     Modules,
@@ -15,15 +18,26 @@ from shardstudio.runtime.tracing.network import (
     with_ends,
 )
 
+# diffusers' plan leaves these whole, which is 6 GiB too much for two 24 GB cards.
+_DIVIDED_MODULATION = {
+    "transformer_blocks.*.norm1.linear": "rowwise_split_input",
+    "transformer_blocks.*.norm1_context.linear": "rowwise_split_input",
+    "single_transformer_blocks.*.norm.linear": "rowwise_split_input",
+}
+_DIVIDED_T5 = {
+    f"encoder.block.*.layer.*.{layer}": style
+    for style, layers in (
+        ("colwise", "SelfAttention.q SelfAttention.k SelfAttention.v"),
+        ("colwise", "DenseReluDense.wi DenseReluDense.wi_0 DenseReluDense.wi_1"),
+        ("rowwise", "SelfAttention.o DenseReluDense.wo"),
+        ("heads", "SelfAttention.relative_attention_bias"),
+    )
+    for layer in layers.split()
+}
 
-def _blocks(model: Any) -> list[Modules]:
-    paths = children(model, "transformer_blocks", "single_transformer_blocks")
-    return [Modules((path,), is_block=True) for path in paths]
 
-
-def transformer_units(model: Any) -> Units:
-    units = [[block] for block in _blocks(model)]
-    return with_ends(model, "x_embedder", units, ("norm_out", "proj_out"))
+def _divided_layers(model: Any) -> dict[str, Any]:
+    return diffusers.FluxTransformer2DModel._tp_plan | _DIVIDED_MODULATION
 
 
 def _transformer_arguments(model: Any, example: Example) -> dict[str, Any]:
@@ -46,7 +60,7 @@ def _transformer_arguments(model: Any, example: Example) -> dict[str, Any]:
 
 def _controlnet_units(model: Any) -> Units:
     heads = children(model, "controlnet_blocks", "controlnet_single_blocks")
-    pairs = zip(_blocks(model), heads, strict=True)
+    pairs = zip(shared_networks.bfl_blocks(model), heads, strict=True)
     return with_ends(model, "x_embedder", [[block, Modules((head,))] for block, head in pairs])
 
 
@@ -74,17 +88,22 @@ def _t5_arguments(model: Any, example: Example) -> dict[str, Any]:
 
 
 NETWORKS = {
+    **shared_networks.NETWORKS,
     "FluxTransformer2DModel": Network(
-        transformer_units,
+        shared_networks.bfl_units,
         _transformer_arguments,
         patch=lambda model: 2,
         most_ranks=lambda model: model.config.num_attention_heads,
+        divided_layers=_divided_layers,
+        modulated_norms=modulated_norms,
     ),
     "FluxControlNetModel": Network(
         _controlnet_units,
         _controlnet_arguments,
         patch=lambda model: 2,
         most_ranks=lambda model: model.config.num_attention_heads,
+        divided_layers=_divided_layers,
+        modulated_norms=modulated_norms,
         takes_pixels=lambda model: model.input_hint_block is not None,
         taken_in_turn=_taken_in_turn,
     ),
@@ -93,5 +112,6 @@ NETWORKS = {
         _t5_arguments,
         sees_picture=False,
         most_ranks=lambda model: math.gcd(model.config.num_heads, model.config.d_ff),
+        divided_layers=lambda model: _DIVIDED_T5,
     ),
 }

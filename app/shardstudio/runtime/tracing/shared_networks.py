@@ -1,9 +1,27 @@
-"""The classes that several families use: CLIP and the VAEs."""
+"""The networks that several families use: CLIP, the VAEs, and the blocks of FLUX.1 and FLUX.2."""
 
 from typing import Any
 
-from shardstudio.checkpoints.stack import vae_scale
-from shardstudio.runtime.tracing.network import Example, Modules, Network, Units, children, present
+from shardstudio.models.vae import scale_of
+from shardstudio.runtime.tracing.network import (
+    Example,
+    Modules,
+    Network,
+    Units,
+    children,
+    present,
+    with_ends,
+)
+
+
+def bfl_blocks(model: Any) -> list[Modules]:
+    paths = children(model, "transformer_blocks", "single_transformer_blocks")
+    return [Modules((path,), is_block=True) for path in paths]
+
+
+def bfl_units(model: Any) -> Units:
+    units = [[block] for block in bfl_blocks(model)]
+    return with_ends(model, "x_embedder", units, ("norm_out", "proj_out"))
 
 
 def _clip_units(model: Any) -> Units:
@@ -26,7 +44,7 @@ def _vae_units(model: Any) -> Units:
 
 def _vae_arguments(model: Any, example: Example) -> dict[str, Any]:
     if example.subject.method == "encode":
-        return {"x": example.picture(3, vae_scale(model.config))}
+        return {"x": example.picture(3, scale_of(model.config))}
     return {"z": example.picture(model.config.latent_channels, 1)}
 
 
@@ -35,11 +53,10 @@ def _tiny_vae_arguments(model: Any, example: Example) -> dict[str, Any]:
     return {"x": tensor}
 
 
-_CLIP = Network(_clip_units, _clip_arguments, sees_picture=False)
+CLIP = Network(_clip_units, _clip_arguments, sees_picture=False)
 AUTOENCODER = Network(_vae_units, _vae_arguments)
 NETWORKS = {
-    "CLIPTextModel": _CLIP,
-    "CLIPTextModelWithProjection": _CLIP,
+    "CLIPTextModel": CLIP,
     "AutoencoderKL": AUTOENCODER,
     "AutoencoderTiny": Network(_vae_units, _tiny_vae_arguments),
 }
