@@ -32,6 +32,11 @@ class Pipeline(ABC, Generic[R, P]):
     is_default = False  # of its task
     unused_options: tuple[str, ...] = ()  # of its task; the page hides them
 
+    @property
+    def options(self) -> set[str]:
+        """Those of its task that it uses."""
+        return self.request_type.options().keys() - set(self.unused_options)
+
     def typical(self, values: Values, example: Example) -> Values:
         """With the optional pictures that the demo and a plan assume when none is given."""
         return values

@@ -1,1 +1,1 @@
-"""LoRAs in any trainer's layout, read without torch. app/worker/loras/ applies them."""
+"""LoRAs in any trainer's layout, read without torch. The runtime applies them."""

@@ -231,14 +231,13 @@ class Resolver:
             self.check_size(request.size, stack)
         inputs = prepare(pipeline, request, stack)
         work = replace(pipeline.workload(inputs, stack), loras=loras.sizes)
-        has_emphasis = "emphasis" in request.options().keys() - set(pipeline.unused_options)
         notices = (
             *self._found_notices(chosen),
             *self.check_files(stack),
             *pipeline.notices(typed, stack),
             *inputs.notices,
             *loras.notices,
-            *emphasis.notices(request.texts, inputs.emphasis, has_emphasis),
+            *emphasis.notices(request.texts, inputs.emphasis, "emphasis" in pipeline.options),
         )
         return Resolved(
             request, chosen.selection, stack, pipeline, chosen.found, inputs, work, loras, notices

@@ -103,9 +103,11 @@ class Flux(bfl.BflFamily):
         return "flux-dev" if files.has_guidance(denoiser_shapes(shapes)) else "flux-schnell"
 
     def kind_by_name(self, name: str) -> str | None:
+        if re.search(r"klein|flux[._-]?2(?![a-z\d])", name):
+            return None
         if "kontext" in name:
             return "flux-kontext"
-        if not re.search(r"flux(?![._-]?2(?![a-z\d]))|schnell", name) or "klein" in name:
+        if not re.search("flux|schnell", name):
             return None
         return "flux-fill" if "fill" in name else "flux"
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from shardstudio.checkpoints import catalog
 from shardstudio.checkpoints.library import Lookup
 from shardstudio.errors import BadInput
-from shardstudio.families import Family, family_of
+from shardstudio.families import FAMILIES, Family, family_of
 from shardstudio.imaging.metadata import comfy, invoke, png_record, webui
 from shardstudio.imaging.metadata.foreign import Foreign, listed, number, shown
-from shardstudio.pipelines import kinds_of
+from shardstudio.pipelines import PIPELINES, Pipeline, kinds_of, tasks
 from shardstudio.pipelines.records.request_records import request_of
 from shardstudio.requests.prompts.prompt_tags import split_tags
 from shardstudio.requests.samplers import SAMPLERS
@@ -21,14 +21,8 @@ from shardstudio.requests.tasks import Request
 # Takes another tool's name for a file, the kinds wanted, and the family that it should suit.
 Find = Callable[[str, tuple[str, ...], str | None], Lookup]
 
-_TASKS = {
-    "flux": "flux",
-    "flux-fill": "inpaint",
-    "flux-kontext": "edit",
-    "flux2": "flux",
-    "sdxl": "inpaint",
-}
-_FLUX_SCHEDULES = ("", "simple", "normal", "flux2")
+_KINDS = tuple(kind for family in FAMILIES for kind in family.kinds)
+_FLOW_SCHEDULES = ("", "simple", "normal", "flux2")
 _MOST_LOOKUPS, _LONGEST_NAME, _MOST_NOTES = 64, 500, 30
 
 
@@ -88,12 +82,17 @@ class _Translation:
         self._found, self._find = found, find
         self._notes: list[str] = []
         self._losses: dict[str, str] = {}
-        self._family: Family | None = None
-        model = self._look_up(found.model, tuple(_TASKS))
+        model = self._look_up(found.model, _KINDS, None)
         kinds = kinds_of(task) if task else ()
-        self._kind = model.kind or _likely_kind(found) or (kinds[0] if kinds else "sdxl")
-        self._task = task if task and self._kind in kinds else _TASKS[self._kind]
-        self._family = family_of(self._kind)
+        self._kind = model.kind or _likely_kind(found) or (kinds[0] if kinds else _usual_kind())
+        suited = [own for own in PIPELINES if self._kind in own.kinds]
+        asked = (own for own in suited if own.request_type.kind == task)
+        pipeline = next(asked, None) or _likeliest(suited, found)
+        self._task = pipeline.request_type.kind
+        self._options = pipeline.options
+        family = family_of(self._kind)
+        assert family is not None
+        self._family = family
         self._record: dict[str, Any] = {"pipeline": self._task}
         if needs_model:
             self._record["model"] = model.name or self._stand_in(model.fault)
@@ -110,7 +109,7 @@ class _Translation:
         self._take("guidance", self._guidance())
         self._take_sampler()
         self._take_strength()
-        if found.has_controls and self._task == "flux" and self._kind == "flux":
+        if found.has_controls and "controls" in self._options:
             self._losses["controls"] = "It was made with a ControlNet, whose picture it lacks."
         notes = list(dict.fromkeys(self._notes + found.notes))
         if len(notes) > _MOST_NOTES:
@@ -131,8 +130,7 @@ class _Translation:
             return False
         return True
 
-    def _look_up(self, name: str, kinds: tuple[str, ...]) -> _File:
-        family = self._family
+    def _look_up(self, name: str, kinds: tuple[str, ...], family: Family | None) -> _File:
         is_name = 0 < len(name) <= _LONGEST_NAME and name.isprintable()
         found = (
             self._find(name, kinds, family.name if family else None) if is_name else Lookup(None)
@@ -155,9 +153,11 @@ class _Translation:
         """A task's default model would not do for schnell, Fill, Kontext or klein."""
         name, model = self._found.model, None
         if self._kind == "flux" and "schnell" in name.lower():
-            model = self._look_up("flux-schnell", ("flux",)).name or None
+            model = self._look_up("flux-schnell", ("flux",), None).name or None
         elif self._kind != kinds_of(self._task)[0]:
-            model = self._look_up(catalog.default(self._kind).name, (self._kind,)).name or None
+            model = (
+                self._look_up(catalog.default(self._kind).name, (self._kind,), None).name or None
+            )
         cause = "Its model is not known" if self._found.hides_model else "The file names no model"
         cause = f"The model '{shown(name)}' {fault}" if name else cause
         self._notes.append(f"{cause}, so {model or 'the default'} is chosen.")
@@ -166,7 +166,7 @@ class _Translation:
         return model
 
     def _take_size(self) -> None:
-        size, multiple = self._found.size, 8 if self._kind == "sdxl" else 16
+        size, multiple = self._found.size, self._family.usual_size_multiple
         self._take("size", size)
         match self._record.get("size"):
             case (int(width), int(height)) if width % multiple or height % multiple:
@@ -190,25 +190,28 @@ class _Translation:
         negative, tags = split_tags(found.negative_prompt or "")
         if tags:
             self._notes.append("LoRA tags in the negative prompt have no effect, and are left out.")
-        if self._kind == "sdxl":
+        title = self._family.title
+        if "negative_prompt" in self._options:
             self._take("emphasis", True)
             self._take("negative_prompt", negative.strip())
             if found.negative_prompt is None:
                 self._losses["negative_prompt"] = "Its negative prompt could not be read."
         else:
             if negative.strip():
-                self._notes.append("Flux takes no negative prompt, so it is left out.")
+                self._notes.append(f"{title} takes no negative prompt, so it is left out.")
             if found.tool == comfy.TOOL and " BREAK " in prompt:
                 self._notes.append("The prompt's parts were encoded apart, and are one text here.")
                 prompt = prompt.replace(" BREAK ", " ")
             if re.search(r":\s*+[\d.]++\s*+\)|\bBREAK\b", prompt):
-                self._notes.append("Flux reads weights such as (word:1.3), and BREAK, as words.")
+                self._notes.append(
+                    f"{title} reads weights such as (word:1.3), and BREAK, as words."
+                )
             prompt = re.sub(r"\\([\\()\[\]])", r"\1", prompt)
         self._take("prompt", prompt.strip())
 
     def _take_parts(self) -> None:
         for name, kinds in self._found.parts[:_MOST_LOOKUPS]:
-            part = self._look_up(name, kinds)
+            part = self._look_up(name, kinds, self._family)
             if part.fault:
                 what = "VAE" if kinds == ("vae",) else "file" if "vae" in kinds else "text encoder"
                 self._notes.append(
@@ -226,7 +229,7 @@ class _Translation:
             if isinstance(weight, comfy.Lost):
                 file = _File(fault=weight.fault)
             else:
-                file = self._look_up(name, ("lora",))
+                file = self._look_up(name, ("lora",), self._family)
             if file.fault:
                 self._notes.append(f"{subject} {file.fault}, so it is left out.")
                 faults.append(f"{subject} {file.fault}.")
@@ -248,14 +251,16 @@ class _Translation:
         self._take("loras", list(loras.values()))
 
     def _guidance(self) -> object:
-        found = self._found
-        if self._kind in ("sdxl", "flux2"):
+        found, title = self._found, self._family.title
+        if not self._family.embeds_guidance:
             return found.cfg
         if found.cfg not in (None, 1):
             # Sites that have one field for guidance put Flux's distilled value in it.
             if found.distilled_guidance is None and found.tool != comfy.TOOL:
                 return found.cfg
-            self._notes.append("The CFG scale is left out, as Flux has only distilled guidance.")
+            self._notes.append(
+                f"The CFG scale is left out, as {title} has only distilled guidance."
+            )
         return found.distilled_guidance
 
     def _take_sampler(self) -> None:
@@ -267,10 +272,12 @@ class _Translation:
             for ours, sampler in SAMPLERS.items()
             if _letters(name) in (_letters(sampler.webui_name), _letters(sampler.comfy_name))
         }
-        if self._kind != "sdxl":
-            if _letters(name) != "euler" or schedule not in _FLUX_SCHEDULES:
+        if "sampler" not in self._options:
+            if _letters(name) != "euler" or schedule not in _FLOW_SCHEDULES:
                 theirs = shown(f"{name} {schedule}".strip())
-                self._notes.append(f"Flux uses its own Euler sampler here, not {theirs}.")
+                self._notes.append(
+                    f"{self._family.title} uses its own Euler sampler here, not {theirs}."
+                )
         elif not by_schedule:
             self._notes.append(
                 f"The sampler {shown(name)} is not here, so the model's own is used."
@@ -285,36 +292,46 @@ class _Translation:
             )
 
     def _take_strength(self) -> None:
-        strength, task = self._found.strength, self._record["pipeline"]
-        if task == "inpaint":
+        strength = self._found.strength
+        if "mask" in self._options:
             self._take("strength", 1.0 if strength is None else strength)
-            if self._kind == "sdxl" and not self._found.has_mask:
+            if not self._found.has_mask:
                 source = "text alone" if strength is None else "a picture, with no mask"
                 self._notes.append(
-                    f"It was drawn from {source}, and SDXL only inpaints here. Add a picture, and "
-                    "mask all of it."
+                    f"It was drawn from {source}. To inpaint, add a picture and a mask."
                 )
-        elif self._kind == "flux":
+        elif "strength" in self._options:
             if self._found.has_mask:
                 self._notes.append("It was inpainted. For a mask, choose this model under Inpaint.")
             if strength != 1:  # at which nothing is left of the picture
                 self._take("strength", strength)
         elif strength not in (None, 1):
-            self._notes.append("The strength is left out, as klein and Kontext take none.")
+            self._notes.append("The strength is left out, as this model takes none.")
+
+
+def _likeliest(suited: list[Pipeline[Any, Any]], found: Foreign) -> Pipeline[Any, Any]:
+    """In the order of the tasks, so one that draws comes first."""
+    order = list(tasks())
+    return min(suited, key=lambda pipeline: order.index(pipeline.request_type.kind))
+
+
+def _usual_kind() -> str:
+    """Of a picture that gives no sign of its family. Other tools' samplers then mean most."""
+    with_samplers = (own for own in PIPELINES if "sampler" in own.options)
+    return next(with_samplers, PIPELINES[0]).kinds[0]
 
 
 def _likely_kind(found: Foreign) -> str | None:
-    name = re.split(r"[/\\]", found.model.lower())[-1]
-    if found.kind not in (None, "flux"):
-        return found.kind
-    if re.search(r"klein|flux[._-]?2(?![a-z\d])", name):
-        return "flux2"
-    if "kontext" in name:
-        return "flux-kontext"
+    """A Flux node or a T5 tells only that it is some Flux, so then the name says which."""
     has_t5 = any(part.lower().startswith("t5") for part, _ in found.parts)
-    if found.kind or has_t5 or re.search("flux|schnell", found.model.lower()):
-        return "flux-fill" if "fill" in name else "flux"
-    return None
+    stated = found.kind or ("flux" if has_t5 else None)
+    name = re.split(r"[/\\]", found.model.lower())[-1]
+    if found.kind in (None, "flux"):
+        name = f"flux {name}" if stated else name
+        named = (family.kind_by_name(name) for family in FAMILIES)
+        in_folder = "flux" if re.search("flux|schnell", found.model.lower()) else None
+        stated = next(filter(None, named), stated or in_folder)
+    return stated if stated in _KINDS else None
 
 
 def _letters(sampler: str) -> str:
