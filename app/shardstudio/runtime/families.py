@@ -13,8 +13,8 @@ from shardstudio.families import FAMILIES, NETWORK_CLASSES, Family
 from shardstudio.planning import Plan
 from shardstudio.requests.prepared import Prepared
 from shardstudio.runtime.device_locks import DeviceLocks
+from shardstudio.runtime.network import Network
 from shardstudio.runtime.parallel.peers import Peers
-from shardstudio.runtime.tracing.network import Network
 from shardstudio.settings import Hardware
 
 Tensors = dict[str, torch.Tensor]

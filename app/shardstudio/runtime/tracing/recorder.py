@@ -26,7 +26,7 @@ from shardstudio.runtime.kernels import (
     is_bound_by_memory,
     touched_bytes,
 )
-from shardstudio.runtime.tracing.network import Units
+from shardstudio.runtime.network import Units
 
 
 @dataclass(eq=False)

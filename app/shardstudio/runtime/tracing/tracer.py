@@ -19,8 +19,8 @@ from shardstudio.planning.cost.profile import (
     TracedPiece,
     TracedUnit,
 )
+from shardstudio.runtime.network import Example, Modules
 from shardstudio.runtime.tracing.fitting import COLUMNS, ROWS, Fit
-from shardstudio.runtime.tracing.network import Example, Modules
 from shardstudio.runtime.tracing.recorder import Life, Record, record
 from shardstudio.runtime.tracing.specimen import Specimen
 

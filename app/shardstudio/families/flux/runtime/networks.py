@@ -7,8 +7,8 @@ import diffusers
 import torch
 
 from shardstudio.families.flux.runtime.modulation import modulated_norms
-from shardstudio.runtime.tracing import shared_networks
-from shardstudio.runtime.tracing.network import (
+from shardstudio.runtime import shared_networks
+from shardstudio.runtime.network import (
     Example,
     Modules,
     Network,

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from shardstudio.runtime.tracing.network import Example, Network, Units, layer_units
-from shardstudio.runtime.tracing.shared_networks import AUTOENCODER, bfl_units
+from shardstudio.runtime.network import Example, Network, Units, layer_units
+from shardstudio.runtime.shared_networks import AUTOENCODER, bfl_units
 
 
 def _transformer_arguments(model: Any, example: Example) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from shardstudio.runtime.tracing import shared_networks
-from shardstudio.runtime.tracing.network import (
+from shardstudio.runtime import shared_networks
+from shardstudio.runtime.network import (
     Example,
     Modules,
     Network,

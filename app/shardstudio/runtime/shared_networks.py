@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardstudio.models.vae import scale_of
-from shardstudio.runtime.tracing.network import (
+from shardstudio.runtime.network import (
     Example,
     Modules,
     Network,
