@@ -126,6 +126,7 @@ def hub():
     shutil.rmtree(_home, ignore_errors=True)
     yield _hub
     _hub.reset()
+    shutil.rmtree(_home, ignore_errors=True)  # its small models have the catalog's names
 
 
 @pytest.fixture

@@ -63,8 +63,8 @@ def test_a_folder_of_klein_kv_is_refused_whatever_its_index_says(models, tmp_pat
     ("kind", "model", "net", "words"),
     [
         ("flux", "inpaint", "plain", "inpaint is an SDXL model, not a Flux model"),
-        ("sdxl", "plain", None, "plain is a Flux ControlNet, not an SDXL model"),
-        ("flux", "flux", "vae", "vae is a VAE, not a Flux ControlNet"),
+        ("sdxl", "plain", None, "plain is a ControlNet, not an SDXL model"),
+        ("flux", "flux", "vae", "vae is a VAE, not a ControlNet"),
         ("flux", "flux-lora-1.safetensors", "plain", "is a LoRA, not a Flux model"),
         ("flux", "picture.png", "plain", "not a .safetensors or .gguf file"),
         ("flux", "nowhere", "plain", "'nowhere' was not found"),

@@ -102,7 +102,7 @@ def test_what_cannot_be_used_is_listed_with_its_reason(tmp_path, cli):
         "gone.sft": "a link to a file that is not there",
         "half.safetensors": "incomplete or damaged",
         "old.ckpt": "can run code",
-        "other.safetensors": "no model of SDXL or Flux",
+        "other.safetensors": "no model of FLUX.1, SDXL or",
         "sd15.safetensors": "Stable Diffusion 1.5",
     }
     unusable = Library(Settings(models_dir=tmp_path)).unusable

@@ -33,7 +33,7 @@ class NetworkClass:
     tied: tuple[tuple[str, str], ...] = ()  # each layer with the one whose weight it shares
     swapped_halves: tuple[str, ...] = ()  # a file's layers whose two halves of rows change places
     lora_prefixes: tuple[str, ...] = ()  # beside those that its component has in every family
-    # In words, the releases that load, if it can stay quantised. Otherwise only plain ones do.
+    # In words, the releases that load, if its blocks can stay quantised on a card.
     quantised_releases: str | None = None
     # Its configuration in a single file, from a like network's and from what the shapes tell.
     settings: Callable[[Config, Config], Config] = lambda template, told: {**template, **told}

@@ -92,7 +92,7 @@ def test_values_that_are_kept_in_another_way_are_refused(tmp_path, changes, word
         ({"txtfusion.projector.weight": (1, 12)}, "is a Krea 2 model, which is not supported"),
         ({"txt_in.text_norm.weight": (9,)}, "is a Qwen-Image-2.1 model"),
         ({"cap_pad_token": (1, 9)}, "is a Z-Image model"),
-        ({"blocks.0.cross_attn.q_proj.bias": (9,)}, "is no model of SDXL or Flux"),
+        ({"blocks.0.cross_attn.q_proj.bias": (9,)}, "is no model of FLUX.1, SDXL or"),
     ],
 )
 def test_an_int8_file_of_another_family_is_told_of_no_other_release(tmp_path, marks, words):
@@ -132,9 +132,9 @@ def test_an_int8_file_is_told_of_the_releases_that_load(tmp_path, architecture, 
     ("class_name", "config", "words"),
     [
         ("FluxTransformer2DModel", {"in_channels": 128, "out_channels": 64}, "Canny or Depth"),
-        ("LongCatImageTransformer2DModel", {}, "is no model of SDXL or Flux"),
-        ("OvisImageTransformer2DModel", {}, "is no model of SDXL or Flux"),
-        ("BriaTransformer2DModel", {}, "is no model of SDXL or Flux"),
+        ("LongCatImageTransformer2DModel", {}, "is no model of FLUX.1, SDXL or"),
+        ("OvisImageTransformer2DModel", {}, "is no model of FLUX.1, SDXL or"),
+        ("BriaTransformer2DModel", {}, "is no model of FLUX.1, SDXL or"),
         ("HunyuanVideoTransformer3DModel", {}, "is a Hunyuan model"),
     ],
 )

@@ -16,6 +16,7 @@ from shardstudio.checkpoints.files.kinds import identify, identify_file
 from shardstudio.checkpoints.files.versions import Version, version_of
 from shardstudio.checkpoints.hub.sources import folder_source
 from shardstudio.errors import StudioError
+from shardstudio.families import titles
 from shardstudio.requests.tasks import WEIGHT_SUFFIXES
 from shardstudio.settings import cache_dir
 
@@ -91,7 +92,7 @@ def _verdict(path: Path) -> Verdict:
     except OSError as error:
         return Verdict(refusal=f"{path.name} cannot be read: {error.strerror}.")
     if not identity.kinds:
-        return Verdict(refusal=f"{path.name} is no known model, nor a part of one.")
+        return Verdict(refusal=f"{path.name} is no model of {titles()}, nor a part of one.")
     return Verdict(*identity, alias=notes.get("ss_output_name", ""))
 
 

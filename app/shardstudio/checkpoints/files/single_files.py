@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardstudio.checkpoints import catalog
 from shardstudio.checkpoints.files.contents import Held
 from shardstudio.checkpoints.files.kinds import held_in
-from shardstudio.checkpoints.formats.quantised import PACKED_CLASSES, assumed_gguf, measured
+from shardstudio.checkpoints.formats.quantised import assumed_gguf, measured
 from shardstudio.checkpoints.formats.stored import read_stored
 from shardstudio.checkpoints.hub.hub_cache import is_cached
 from shardstudio.checkpoints.hub.repos import Unreachable
@@ -37,11 +37,12 @@ def networks_of(source: Source) -> dict[str, Held]:
 
 def part_in_file(source: Source, held: Held, template: Part) -> Part:
     """``template`` gives the settings that no shape tells, such as a VAE's scale."""
-    config = NETWORK_CLASSES[held.class_name].settings(template.config, held.config)
+    network = NETWORK_CLASSES[held.class_name]
+    config = network.settings(template.config, held.config)
     files = tuple(source.sizes)
     part = Part(held.class_name, config, source, files, single_file=True, prefix=held.prefix)
     stored = part.stored()
-    quantised = measured(stored) if held.class_name in PACKED_CLASSES else None
+    quantised = measured(stored) if network.quantised_releases else None
     return replace(part, quantised=quantised, file_bytes=sum(w.size_bytes for w in stored.values()))
 
 

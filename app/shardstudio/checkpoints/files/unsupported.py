@@ -79,7 +79,7 @@ def quantisation_refusal(name: str, shapes: Shapes, scheme: str) -> ModelError:
     if is_lone(held, shapes) or any(family.kinds_of_file(shapes) for family in FAMILIES):
         releases = NETWORK_CLASSES[held[0].class_name].quantised_releases or "fp16"
         return ModelError(f"{name} {fault} Use its {releases} release.")
-    return ModelError(f"{name} is no known model, nor a part of one, and {fault} {_MODEL}")
+    return ModelError(f"{name} is no model of {titles()}, nor a part of one, and {fault}")
 
 
 def _what(names: Shapes) -> tuple[str, str] | None:

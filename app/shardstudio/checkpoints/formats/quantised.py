@@ -11,11 +11,6 @@ from shardstudio.checkpoints.formats import GGUF, PLAIN
 from shardstudio.checkpoints.formats.format import Format, Stored
 from shardstudio.models.shapes import Config
 
-# The classes whose blocks stay packed. Any other is unpacked as it loads.
-PACKED_CLASSES = (
-    *("FluxTransformer2DModel", "Flux2Transformer2DModel", "FluxControlNetModel"),
-    *("T5EncoderModel", "Qwen3ForCausalLM", "Qwen3Model"),
-)
 UNPACKED_AT_ONCE = 2**24  # weights, which bounds the dequantiser's own tensors
 
 _LISTS = {

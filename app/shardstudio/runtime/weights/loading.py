@@ -15,8 +15,8 @@ from transformers.initialization import no_init_weights
 from shardstudio.checkpoints import Part
 from shardstudio.checkpoints.formats import PLAIN, Format
 from shardstudio.checkpoints.formats.quantised import block_of
-from shardstudio.families import NETWORK_CLASSES
 from shardstudio.errors import ModelError
+from shardstudio.families import NETWORK_CLASSES
 from shardstudio.runtime import devices, schedulers
 from shardstudio.runtime.weights import files, offload
 from shardstudio.runtime.weights.formats import Native
