@@ -48,8 +48,8 @@ def make_current(device: torch.device) -> None:
 
 def limit_memory(host: Host, limit_bytes: Mapping[int, int]) -> None:
     """At its limit the allocator gives up its cache, and if that is not enough it raises."""
-    for card in host.cards if host.backend != "cpu" else ():
-        if card.index in limit_bytes:
+    for card in host.cards:
+        if host.backend != "cpu" and card.index in limit_bytes:
             fraction = min(1.0, limit_bytes[card.index] / card.total_bytes)
             getattr(torch, host.backend).set_per_process_memory_fraction(fraction, card.index)
 

@@ -1,6 +1,6 @@
 """What a GPU makes of one aten operation. The tracer and the virtual GPUs count by these rules."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,26 +18,21 @@ def has_kernel(operation: Any) -> bool:
     return not (operation.is_view or operation.overloadpacket in _ALLOCATING)
 
 
-def fused_result(operation: Any, args: Any) -> torch.Tensor:
-    """Of one of FUSED, without values."""
-    width = args[2 if operation is ATTENTION else 0].shape[-1]
-    return args[0].new_empty(*args[0].shape[:-1], width)
-
-
-def has_flops(operation: Any) -> bool:
-    return operation in (ATTENTION, LINEAR) or operation.overloadpacket in flop_registry
-
-
-def flops_of(operation: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+def flop_formula(operation: Any) -> Callable[..., int] | None:
+    """It takes the operation's arguments, and its result as ``out_val``."""
     if operation is ATTENTION:
-        return 4 * args[0].numel() * args[1].shape[-2]
+        return lambda query, key, *_, **__: 4 * query.numel() * key.shape[-2]
     # torch's counter gives the same for these, but takes longer than a small product does.
     if operation is LINEAR:
-        return 2 * result.numel() * args[0].shape[-1]
-    if operation is aten.convolution.default and not args[6]:  # not transposed
-        return 2 * result.numel() * args[1].shape[1:].numel()
-    count = flop_registry.get(operation.overloadpacket)
-    return count(*args, **kwargs, out_val=result) if count else 0
+        return lambda inputs, *_, out_val: 2 * out_val.numel() * inputs.shape[-1]
+    if operation is aten.convolution.default:
+        return _convolution_flops
+    return flop_registry.get(operation.overloadpacket)
+
+
+def _convolution_flops(*args: Any, out_val: torch.Tensor) -> int:
+    inputs, weight, is_transposed = args[0], args[1], args[6]
+    return 2 * (inputs if is_transposed else out_val).numel() * weight.shape[1:].numel()
 
 
 def is_bound_by_memory(flops: int, result: Any) -> bool:

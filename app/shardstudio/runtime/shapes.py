@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from shardstudio.runtime.kernels import FUSED, aten, flops_of, fused_result
+from shardstudio.runtime.kernels import ATTENTION, FUSED, aten, flop_formula
 
 # By operation and the layouts of its arguments: its result's layout, and its FLOPs.
+# A call that changes only the values of its first argument has no layout.
 _seen: dict[Any, tuple[Any, int]] = {}
-_checked: set[Any] = set()  # the same keys, of calls that change only values
 
 
 @contextlib.contextmanager
@@ -31,36 +31,29 @@ def run(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
     if operation is aten._local_scalar_dense.default:
         # So a check such as "is nothing masked?" fails, and the longer path is the one traced.
         return torch.zeros((), dtype=args[0].dtype).item(), 0
-    if operation in FUSED:
-        return fused_result(operation, args), flops_of(operation, args, kwargs, None)
     # Meta kernels are slow Python, and a model repeats the same few shapes in every block.
     deciding = args
     if torch.Tag.pointwise in operation.tags:  # blending tiles has a new factor for each row
         deciding = [0.0 if type(arg) is float else arg for arg in args]
     key = operation, _layouts(deciding), _layouts(tuple(kwargs.items()))
-    if operation._schema.is_mutable:
-        return _in_place(operation, args, kwargs, key), 0
     if key in _seen:
         layout, flops = _seen[key]
-        return _empty(layout), flops
-    result = operation(*args, **kwargs)
-    flops = flops_of(operation, args, kwargs, result)
-    if all(isinstance(part, torch.Tensor) and part.is_meta for part in _parts(result)):
+        return args[0] if layout is None else _empty(layout), flops
+    if operation in FUSED:
+        width = args[2 if operation is ATTENTION else 0].shape[-1]
+        result = args[0].new_empty(*args[0].shape[:-1], width)
+    else:
+        result = operation(*args, **kwargs)
+    if operation._schema.is_mutable:
+        if result is args[0] and result.is_meta and torch.Tag.inplace_view not in operation.tags:
+            _seen[key] = None, 0
+        return result, 0
+    formula = flop_formula(operation)
+    flops = formula(*args, **kwargs, out_val=result) if formula else 0
+    parts = result if isinstance(result, tuple) else (result,)
+    if all(isinstance(part, torch.Tensor) and part.is_meta for part in parts):
         _seen[key] = _layouts(result), flops
     return result, flops
-
-
-def _in_place(operation: Any, args: Any, kwargs: dict[str, Any], key: Any) -> Any:
-    if key in _checked:
-        return args[0]
-    result = operation(*args, **kwargs)
-    if result is args[0] and result.is_meta and torch.Tag.inplace_view not in operation.tags:
-        _checked.add(key)
-    return result
-
-
-def _parts(result: Any) -> tuple[Any, ...]:
-    return result if isinstance(result, tuple) else (result,)
 
 
 def _layouts(value: Any) -> Any:

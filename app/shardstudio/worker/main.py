@@ -1,8 +1,10 @@
 """A worker process's loop. It imports torch late, so that it notices its parent's end early."""
 
 import contextlib
+import functools
 import logging
 import os
+import pkgutil
 import queue
 import signal
 import threading
@@ -23,6 +25,20 @@ from shardstudio.worker.service import Channel, Service
 
 _log = logging.getLogger(__name__)
 _REPORT_SECONDS = 0.25
+# By name, since most of them import torch and some processes need none of it.
+_SERVICES = {
+    protocol.Baseline: "services.baselines:StockPipeline",
+    protocol.Depth: "services.depth:DepthMaps",
+    protocol.Fetch: "services.fetching:Fetcher",
+    protocol.Load: "runner:Runner",
+    protocol.Measure: "services.measuring:Measurer",
+    protocol.Outline: "services.tracing:Builder",
+    protocol.Pictures: "services.pictures:PictureWork",
+    protocol.Probe: "services.probe:Prober",
+    protocol.Select: "services.segmenting:Segmenter",
+    protocol.TimeCollectives: "services.measuring:CollectiveTimer",
+    protocol.Trace: "services.tracing:Tracer",
+}
 
 
 def main(connection: Connection, setup: protocol.Setup) -> None:
@@ -50,9 +66,7 @@ def main(connection: Connection, setup: protocol.Setup) -> None:
             os._exit(0)  # the parent is gone, and nothing else would free the GPUs
 
     def attempt(task_id: int, work: Callable[[Channel], object]) -> None:
-        channel = Channel(
-            lambda update: send(task_id, update), stops.get(task_id) or threading.Event()
-        )
+        channel = Channel(functools.partial(send, task_id), stops.get(task_id, threading.Event()))
         outcome: protocol.Outcome
         try:
             outcome = Result(work(channel))
@@ -74,12 +88,14 @@ def main(connection: Connection, setup: protocol.Setup) -> None:
         last = None
         while True:
             if (report := service.report()) != last:
-                send(SETUP, last := report)
+                send(SETUP, report)
+                last = report
             time.sleep(_REPORT_SECONDS)
 
     threading.Thread(target=listen, daemon=True).start()
+    tqdm.tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process leaks
     try:
-        service = _service(setup)
+        service: Service = pkgutil.resolve_name(f"{__package__}.{_SERVICES[type(setup)]}")(setup)
     except Exception as error:  # opening a context on a full card, for one
         send(SETUP, failure_of(error, _cards(setup)))
         threading.Event().wait()  # for the engine, to which an exit would look like a crash
@@ -91,55 +107,8 @@ def main(connection: Connection, setup: protocol.Setup) -> None:
             task_id, task = tasks.get()
             if isinstance(task, Share):
                 service.share(task)
-                continue
-            pool.submit(attempt, task_id, lambda channel, task=task: service.run(task, channel))  # type: ignore[misc]
-
-
-def _service(setup: protocol.Setup) -> Service:
-    tqdm.tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process leaks
-    if isinstance(setup, protocol.Probe):
-        from shardstudio.worker.services.probe import Prober
-
-        return Prober()
-    if isinstance(setup, protocol.Measure):
-        from shardstudio.worker.services.measuring import Measurer
-
-        return Measurer(setup)
-    if isinstance(setup, protocol.TimeCollectives):
-        from shardstudio.worker.services.measuring import CollectiveTimer
-
-        return CollectiveTimer(setup)
-    if isinstance(setup, protocol.Fetch):
-        from shardstudio.worker.services.fetching import Fetcher
-
-        return Fetcher(setup)
-    if isinstance(setup, protocol.Outline):
-        from shardstudio.worker.services.tracing import Builder
-
-        return Builder(setup)
-    if isinstance(setup, protocol.Trace):
-        from shardstudio.worker.services.tracing import Tracer
-
-        return Tracer(setup)
-    if isinstance(setup, protocol.Depth):
-        from shardstudio.worker.services.depth import DepthMaps
-
-        return DepthMaps(setup)
-    if isinstance(setup, protocol.Select):
-        from shardstudio.worker.services.segmenting import Segmenter
-
-        return Segmenter(setup)
-    if isinstance(setup, protocol.Pictures):
-        from shardstudio.worker.services.pictures import PictureWork
-
-        return PictureWork()
-    if isinstance(setup, protocol.Baseline):
-        from shardstudio.worker.services.baselines import StockPipeline
-
-        return StockPipeline(setup)
-    from shardstudio.worker.runner import Runner
-
-    return Runner(setup)
+            else:
+                pool.submit(attempt, task_id, functools.partial(service.run, task))
 
 
 def _cards(setup: protocol.Setup) -> list[int]:

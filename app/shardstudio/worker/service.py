@@ -19,6 +19,9 @@ class Channel:
 class Service:
     most_at_once = 1
 
+    def __init__(self, setup: Any) -> None:
+        self._setup = setup
+
     def start(self, channel: Channel) -> object:
         raise NotImplementedError
 

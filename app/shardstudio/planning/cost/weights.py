@@ -117,7 +117,9 @@ class Weights:
     @functools.cached_property
     def modulation_slots_bytes(self) -> int:
         """With what the largest of those layers takes during its call."""
-        return max(map(self._modulation_slots, filter(_has_modulation, self.pieces)), default=0)
+        return max(
+            (self._modulation_slots(p) for p in self.pieces if p.count.modulation), default=0
+        )
 
     def _modulation_slots(self, piece: Piece) -> int:
         # A double block has two such layers, and a single block has one of half the size.
@@ -155,7 +157,8 @@ class Weights:
         """With a part that is being cast. Only a file in float32 shows its dtype by its size."""
         is_float32 = self._file_widths[component] == SIZES[self.dtypes[component]] == 4
         is_cast = self.chosen.is_converted or not is_float32
-        return int(MARGIN * SLOTS * module_bytes) + is_cast * min(STAGING_BYTES, 4 * module_bytes)
+        casting_bytes = min(STAGING_BYTES, 4 * module_bytes) if is_cast else 0
+        return int(MARGIN * SLOTS * module_bytes) + casting_bytes
 
     def _stored_bytes(self, piece: Piece, count: Count) -> int:
         wide_bytes, size = self._wide_bytes(piece, count), self._size(piece)
@@ -179,10 +182,10 @@ class Weights:
         return parameters * self._size(piece) + self._float32_bytes(piece, count) // ranks
 
     def _float32_bytes(self, piece: Piece, count: Count) -> int:
-        return 2 * count.float32 * (self.dtypes[piece.component] == "float16")
+        return 2 * count.float32 if self.dtypes[piece.component] == "float16" else 0
 
     def _matrices_on_card(self, count: Count) -> int:
-        return count.matrices - self.mode.modulation_once * _modulation_matrices(count)
+        return count.matrices - (_modulation_matrices(count) if self.mode.modulation_once else 0)
 
     def _size(self, piece: Piece) -> int:
         return SIZES[self.dtypes[piece.component]]
@@ -202,13 +205,10 @@ class Weights:
         for name, parameters in self.parameters.items():
             part = self.stack.networks[name]
             size = sum(part.source.sizes[file] for file in part.files) if part.source else 0
-            width = 2 if part.quantised else (part.file_bytes or size) / parameters or 2
+            size = part.file_bytes or size
+            width = size / parameters if size and not part.quantised else 2
             widths[name] = 2 ** int(math.log2(max(1, min(width, 4))))
         return widths
-
-
-def _has_modulation(piece: Piece) -> bool:
-    return piece.count.modulation > 0
 
 
 def _modulation_matrices(count: Count) -> int:

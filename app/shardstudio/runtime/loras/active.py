@@ -115,15 +115,17 @@ class Loras:
             region = Region(*division.share(target.path, *region))
         delta = file.delta(update, region, place)
         if gains is not None:
-            dim = int(len(gains) == 1 < gains.shape[1])
-            delta.gain = nn.Parameter(place(taken(gains, region[dim], dim)), requires_grad=False)
+            is_by_column = len(gains) == 1 and gains.shape[1] > 1
+            own = taken(gains, region.columns, 1) if is_by_column else taken(gains, region.rows, 0)
+            delta.gain = nn.Parameter(place(own), requires_grad=False)
         return delta
 
     def _changes(
         self, file: LoraFile, update: Update, target: Target, layer: Any
     ) -> Mapping[str, torch.Tensor]:
         roles = {"up_bias": "bias", "diff_bias": "bias"}
-        roles |= {} if update.factors else {"diff": "weight", "new_weight": "weight"}
+        if not update.factors:
+            roles |= {"diff": "weight", "new_weight": "weight"}
         division, changes = self._networks.divisions.get(target.component), {}
         for role in roles.keys() & update.keys.keys():
             name = roles[role]

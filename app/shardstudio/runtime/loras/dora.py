@@ -1,6 +1,5 @@
 """DoRA gives each channel of an updated weight a trained length."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -27,13 +26,17 @@ def gains(
     magnitude = file.tensor(update.keys["magnitude"]).float()
     rows, columns = update.shape
     by_row, by_column = torch.zeros(rows), torch.zeros(columns)
-    place = functools.partial(_on, device, torch.float32)
+
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        return upload([tensor], device, torch.float32)
+
     for target in targets:
         weight, done = base[f"{target.path}.weight"], 0
         for run in _runs(target.origin.rows, max(1, _AT_ONCE // columns)):
             part = weight.narrow(0, done, len(run))
             if isinstance(part, Packed):
-                part = part.moved(functools.partial(_on, device, None)).dequantise(torch.float32)
+                part = part.moved(lambda tensor: upload([tensor], device, tensor.dtype))
+                part = part.dequantise(torch.float32)
             else:
                 part = place(part)
             delta = file.delta(update, Region([run], [range(columns)]), place)
@@ -50,10 +53,6 @@ def gains(
 
 def _runs(ranges: Sequence[range], length: int) -> list[range]:
     return [own[start : start + length] for own in ranges for start in range(0, len(own), length)]
-
-
-def _on(device: torch.device, dtype: torch.dtype | None, tensor: torch.Tensor) -> torch.Tensor:
-    return upload([tensor], device, dtype or tensor.dtype)
 
 
 def _ratio(magnitude: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:

@@ -42,9 +42,10 @@ def scales_of(
             update.name: kohya.scale(update) if "alpha" in update.keys else _of_peft(update, peft)
             for update in updates
         }
+        is_readable = all(map(math.isfinite, scales.values()))
     except _UNREADABLE:
-        scales = {"": math.nan}
-    if not all(map(math.isfinite, scales.values())):
+        is_readable = False
+    if not is_readable:
         raise BadInput(
             f"The alpha or the PEFT settings of LoRA {path.name} cannot be read, and they say how "
             "strong it is. Download it again."

@@ -1,4 +1,4 @@
-"""The hooks of the strategies in which several processes work on one picture."""
+"""The hooks of the strategies in which several ranks work on one picture."""
 
 import importlib
 

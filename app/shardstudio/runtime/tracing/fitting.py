@@ -47,7 +47,8 @@ class Fit(Generic[Run]):
             raise ValueError("it runs other operations at other sizes")
         whole, divided = np.split(np.array(counted, dtype=np.float64), 2)
         shared = (whole - divided) * self.ranks / max(1, self.ranks - 1)
-        return np.stack([*_quadratic(whole - shared), *_quadratic(shared)], axis=1) + 0.0  # no -0.0
+        coefficients = np.stack([*_quadratic(whole - shared), *_quadratic(shared)], axis=1)
+        return coefficients + 0.0  # which turns -0.0 into 0.0
 
 
 def _quadratic(values: np.ndarray) -> tuple[np.ndarray, ...]:

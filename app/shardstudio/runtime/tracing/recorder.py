@@ -183,7 +183,7 @@ class _Recorder(TorchDispatchMode):
                 self.add(tensor, unit)
         counted = self.record.units[unit]
         counted.flops += flops
-        counted.attention_flops += flops * (operation is ATTENTION)
+        counted.attention_flops += flops if operation is ATTENTION else 0
         if has_kernel(operation) and is_bound_by_memory(flops, result):
             counted.moved_bytes += touched_bytes(tensors_in((args, kwargs, result)))
         if operation is aten.convolution.default:

@@ -6,8 +6,8 @@ Weightless ones keep only the shapes of large tensors, so they can run full-size
 """
 
 from shardstudio.runtime.virtual.backend import install
-from shardstudio.runtime.virtual.machine import Machine, machine
+from shardstudio.runtime.virtual.machine import machine
 from shardstudio.runtime.virtual.streams import StreamRace
 from shardstudio.runtime.virtual.tensor import Generator, pinned
 
-__all__ = ["Generator", "Machine", "StreamRace", "install", "machine", "pinned"]
+__all__ = ["Generator", "StreamRace", "install", "machine", "pinned"]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardstudio.runtime import shapes
-from shardstudio.runtime.kernels import LINEAR, aten, flops_of, has_flops, has_kernel
+from shardstudio.runtime.kernels import LINEAR, aten, flop_formula, has_kernel
 from shardstudio.runtime.virtual import launches, streams
 from shardstudio.runtime.virtual.machine import machine
 from shardstudio.runtime.virtual.streams import Accesses
@@ -45,7 +45,7 @@ class VirtualTensor(torch.Tensor):
     def __new__(cls, host: torch.Tensor, index: int | None = None, /, **options: Any) -> Any:
         if index is None:  # accelerate rebuilds a parameter as type(old)(value, **vars(old))
             return torch.nn.Parameter(host, options.get("requires_grad", True))
-        return _on_card(host, _device(index), machine.charge(host.untyped_storage(), index), cls)
+        return _wrapper(host, _device(index), machine.charge(host.untyped_storage(), index), cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -87,18 +87,17 @@ class VirtualTensor(torch.Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         traits = _traits(func)
-        if not traits.is_view or not isinstance(base := args[0], VirtualTensor):
+        base = args[0] if traits.is_view else None
+        if not isinstance(base, VirtualTensor):
             return _run(func, traits, args, kwargs or {})
         # Half of all operations are views, which need no check and launch nothing.
         views = traits.call(*_unwrapped(args, []), **(kwargs or {}))
         if isinstance(views, torch.Tensor):
-            return _on_card(views, base.device, base.accesses)
-        return [_on_card(view, base.device, base.accesses) for view in views]
+            return _wrapper(views, base.device, base.accesses)
+        return [_wrapper(view, base.device, base.accesses) for view in views]
 
 
-def _on_card(
-    host: torch.Tensor, device: torch.device, accesses: Accesses, cls: Any = VirtualTensor
-) -> Any:
+def _wrapper(host: torch.Tensor, device: Any, accesses: Accesses, cls: Any = VirtualTensor) -> Any:
     # By position, as torch parses keywords slowly.
     tensor: Any = _make_wrapper(
         cls, host.shape, host.stride(), host.storage_offset(), None, host.dtype, _STRIDED, device
@@ -118,7 +117,7 @@ class _Traits(NamedTuple):
     is_view: bool
     writes_first: bool  # into its first argument
     has_kernel: bool
-    has_flops: bool
+    flops: Callable[..., int] | None
     waits: bool
 
 
@@ -128,7 +127,7 @@ def _traits(func: Any) -> _Traits:
     waits = func.overloadpacket in _WAITING
     copies: Any = {aten.copy_.default: copy, aten._to_copy.default: to_copy}.get(func)
     return _Traits(
-        func._op, copies, func.is_view, writes_first, has_kernel(func), has_flops(func), waits
+        func._op, copies, func.is_view, writes_first, has_kernel(func), flop_formula(func), waits
     )
 
 
@@ -140,16 +139,7 @@ class PinnedTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, host: torch.Tensor, accesses: Accesses) -> Any:
-        self = torch.Tensor._make_wrapper_subclass(
-            cls,
-            host.shape,
-            host.stride(),
-            host.storage_offset(),
-            dtype=host.dtype,
-            device=host.device,
-        )
-        self.host, self.accesses = host, accesses
-        return self
+        return _wrapper(host, host.device, accesses, cls)
 
     def __init__(self, *args: Any) -> None:
         pass
@@ -198,8 +188,8 @@ def _run(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
     index = device.index
     out = _run_on_shapes(func, args, kwargs) if weightless else traits.call(*args, **kwargs)
     flops = 0
-    if traits.has_flops:
-        flops = flops_of(func, args, kwargs, out)
+    if traits.flops:
+        flops = traits.flops(*args, **kwargs, out_val=out)
         machine.card(index).flops += flops
     if traits.writes_first and isinstance(out, torch.Tensor):
         launches.kernel(index, func, tensors, tensors[:1], flops)
@@ -225,26 +215,26 @@ def _named_device(args: Any, kwargs: dict[str, Any], weightless: bool) -> torch.
 
 
 def _wrapped(value: Any, device: torch.device, drops_large: bool, made: list[torch.Tensor]) -> Any:
-    """With each tensor on the card, and added to ``made``."""
+    """A result with each tensor on the card, and added to ``made``."""
     if isinstance(value, torch.Tensor):
         if drops_large and value.numel() >= WEIGHTLESS_FROM:
             value = _meta(value)
-        value = _on_card(value, device, machine.charge(value.untyped_storage(), device.index))
+        value = _wrapper(value, device, machine.charge(value.untyped_storage(), device.index))
         made.append(value)
     elif isinstance(value, (list, tuple)):
         return type(value)([_wrapped(item, device, drops_large, made) for item in value])
     return value
 
 
-def _unwrapped(values: Iterable[Any], tensors: list[torch.Tensor]) -> list[Any]:
-    """With its values in place of each tensor, which is added to ``tensors``."""
+def _unwrapped(values: Iterable[Any], tensors: list[torch.Tensor], change: Any = None) -> list[Any]:
+    """Each tensor is added to ``tensors``, and gives way to its values or to ``change`` of it."""
     plain = []
     for value in values:
         if type(value) is list:
-            value = _unwrapped(value, tensors)
+            value = _unwrapped(value, tensors, change)
         elif type(value) is not int and isinstance(value, torch.Tensor):
             tensors.append(value)
-            value = getattr(value, "host", value)
+            value = change(value) if change else getattr(value, "host", value)
         plain.append(value)
     return plain
 
@@ -318,17 +308,11 @@ def _is_slow_on_small_inputs(func: Any, args: Any) -> bool:
 def _run_on_shapes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func is aten.all.default:  # so that a check for finite values passes
         return torch.tensor(True)
-    args = _map(_meta, args)
-    kwargs = {name: _map(_meta, value) for name, value in kwargs.items()}
+    args = _unwrapped(args, [], _meta)
+    kwargs = dict(zip(kwargs, _unwrapped(kwargs.values(), [], _meta), strict=True))
     if func.is_view or func is aten._unsafe_view.default:
         return func(*args, **kwargs)
     return shapes.run(func, args, kwargs)[0]
-
-
-def _map(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
-        return type(value)([item if type(item) is int else _map(function, item) for item in value])
-    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def _host(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ kernels and hold up the transfers, so it is left to the model's stream wherever 
 
 import contextlib
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -185,8 +186,8 @@ def _cast_in_place(view: torch.Tensor, sent: torch.Tensor) -> None:
 
 def _offsets(weights: Sequence[Weight]) -> list[int]:
     """Where each starts in a slot, and where the last one ends."""
-    sizes = (weight.tensor.nbytes + -weight.tensor.nbytes % _ALIGNMENT_BYTES for weight in weights)
-    return [*itertools.accumulate(sizes, initial=0)]
+    steps = (math.ceil(weight.tensor.nbytes / _ALIGNMENT_BYTES) for weight in weights)
+    return [_ALIGNMENT_BYTES * start for start in itertools.accumulate(steps, initial=0)]
 
 
 def _view(memory: torch.Tensor, start: int, like: torch.Tensor) -> torch.Tensor:

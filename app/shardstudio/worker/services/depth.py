@@ -5,18 +5,14 @@ import torch
 import transformers
 from PIL import Image
 
-from shardstudio.protocol import Depth
 from shardstudio.worker.service import Channel, Service
 from shardstudio.worker.services import small_models
 
 
 class DepthMaps(Service):
-    def __init__(self, setup: Depth) -> None:
-        self._reference = setup.model
-
     def start(self, channel: Channel) -> None:
         self._model, self._processor = small_models.load(
-            self._reference,
+            self._setup.model,
             transformers.DepthAnythingForDepthEstimation,
             transformers.DPTImageProcessorPil,
             "depth",

@@ -1,5 +1,6 @@
 """Times the chosen cards, the links between them and to the host, and their collectives."""
 
+import functools
 import itertools
 import logging
 import math
@@ -45,9 +46,8 @@ class Measurer(Service):
         # All at once, as they share a power supply and a case when they draw.
         with ThreadPoolExecutor(len(host.cards)) as pool:
             heated = list(pool.map(self._heated, host.cards))
-        cards = [
-            self._card(new) if new else old for old, new in zip(host.cards, heated, strict=True)
-        ]
+        pairs = zip(host.cards, heated, strict=True)
+        cards = [self._with_host_link(hot) if hot else assumed for assumed, hot in pairs]
         links = {}
         for pair in itertools.permutations((card.index for card in cards), 2):
             try:
@@ -68,7 +68,7 @@ class Measurer(Service):
             _log.exception("GPU %d could not be measured", card.index)
             return None
 
-    def _card(self, card: Card) -> Card:
+    def _with_host_link(self, card: Card) -> Card:
         device, payload = self._device(card.index), _payload(torch.device("cpu"))
         try:
             seconds = _seconds(lambda: upload([payload], device, payload.dtype), device)
@@ -114,7 +114,7 @@ def _with_heated_speeds(card: Card, device: torch.device) -> Card:
     for side in (256, 1024, 4096):
         # Random values draw more power than constant ones, and so run slower.
         square = torch.randn(side, side, device=device, dtype=dtype)
-        seconds = _seconds(lambda square=square: square @ square, device)  # type: ignore[misc]
+        seconds = _seconds(functools.partial(torch.matmul, square, square), device)
         if seconds > _BURST_SECONDS / 4:
             break
     burst = math.ceil(_BURST_SECONDS / seconds)
