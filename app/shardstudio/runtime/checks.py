@@ -1,7 +1,6 @@
 """Turns NaN and infinity into an error that names the stage, and never into a black picture."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -37,15 +36,3 @@ class Checks:
 
         vae.encode = functools.partial(guarded, vae.encode, "VAE encoding")
         vae.decode = functools.partial(guarded, vae.decode, "VAE decoding")
-
-    def guard_steps(self, scheduler: Any) -> None:
-        """For one picture's own scheduler."""
-        step, numbers = scheduler.step, itertools.count(1)
-
-        @functools.wraps(step)  # the pipeline reads the signature
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            output = step(*args, **kwargs)
-            self.require_finite(output[0], f"Denoising step {next(numbers)}")
-            return output
-
-        scheduler.step = guarded

@@ -1,7 +1,10 @@
 """One picture's call of its pipeline: progress, previews, cancelling and timing."""
 
 import copy
+import functools
+import itertools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,42 +19,30 @@ from shardstudio.runtime.families import Tensors
 _PREVIEW_SECONDS = 0.5
 
 
+@dataclass
 class Drawing:
-    def __init__(
-        self,
-        stack: Stack,
-        inputs: Prepared,
-        seed: int,
-        tell: Tell,
-        start_steps: Callable[[Any], None],
-        end_step: Callable[[int], None],
-        palette: previews.Palette | None,
-    ) -> None:
-        """``start_steps`` gets the timesteps. ``end_step`` gets each index, and raises to stop."""
-        self._stack, self._inputs, self._seed, self._tell = stack, inputs, seed, tell
-        self._start_steps, self._end_step, self._palette = start_steps, end_step, palette
-        self._guess: previews.CleanGuess | None = None
+    stack: Stack
+    inputs: Prepared
+    seed: int
+    tell: Tell
+    checks: Checks
+    start_steps: Callable[[Any], None]  # gets the timesteps
+    end_step: Callable[[int], None]  # gets each index, and raises to stop
+    palette: previews.Palette | None
+
+    def __post_init__(self) -> None:
+        self._guess: torch.Tensor | None = None  # of the clean latents
         self._previewed = 0.0
         self._started = self._loop_started = self._loop_ended = devices.now()
         self._step_seconds: list[float] = []
 
-    def run(
-        self,
-        shared_pipe: Any,
-        embeddings: Tensors,
-        home: torch.device,
-        checks: Checks,
-        *,
-        decodes: bool,
-    ) -> Any:
+    def run(self, shared_pipe: Any, embeddings: Tensors, *, decodes: bool) -> Any:
         """The picture, or its latents."""
-        embeddings = {name: tensor.to(home) for name, tensor in embeddings.items()}
         # A pipeline and its scheduler keep a call's state on themselves.
         pipe = copy.copy(shared_pipe)
         pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config)
-        arguments = pipelines.call_arguments(pipe, self._stack, self._inputs, self._seed)
-        checks.guard_steps(pipe.scheduler)
-        self._guess = previews.CleanGuess(pipe.scheduler) if self._palette else None
+        arguments = pipelines.call_arguments(pipe, self.stack, self.inputs, self.seed)
+        self._watch(pipe.scheduler)
         pipelines.on_loop_start(pipe, lambda: self._before_steps(pipe))
         try:
             return pipe(
@@ -64,8 +55,9 @@ class Drawing:
             ).images[0]
         finally:
             # They are in reference cycles, and would hold GPU memory until a collection.
-            for holder in filter(None, (self._guess, pipe.scheduler, pipe)):
-                vars(holder).clear()
+            vars(pipe.scheduler).clear()
+            vars(pipe).clear()
+            self._guess = None
 
     def timed(self, image: Any, text_started: float, busy_seconds: Mapping[int, float]) -> Drawn:
         phases = {
@@ -83,18 +75,31 @@ class Drawing:
             whole_span=(text_started, devices.end_of_task()),
         )
 
+    def _watch(self, scheduler: Any) -> None:
+        step, numbers = scheduler.step, itertools.count(1)
+
+        @functools.wraps(step)  # the pipeline reads the signature
+        def watched(prediction: Any, timestep: Any, sample: Any, **kwargs: Any) -> Any:
+            if self.palette:
+                self._guess = previews.clean_guess(scheduler, prediction, timestep, sample)
+            output = step(prediction, timestep, sample, **kwargs)
+            self.checks.require_finite(output[0], f"Denoising step {next(numbers)}")
+            return output
+
+        scheduler.step = watched
+
     def _before_steps(self, pipe: Any) -> None:
         self._loop_started = self._loop_ended = devices.now()
-        self._start_steps(pipe.scheduler.timesteps[-pipe.num_timesteps :])
-        self._tell(Progress("Denoising", 0, pipe.num_timesteps))
+        self.start_steps(pipe.scheduler.timesteps[-pipe.num_timesteps :])
+        self.tell(Progress("Denoising", 0, pipe.num_timesteps))
 
     def _after_step(self, pipe: Any, index: int, *_: Any) -> dict[str, Any]:
-        self._end_step(index)
+        self.end_step(index)
         now, preview = devices.now(), None
         self._step_seconds.append(now - self._loop_ended)
         self._loop_ended = now
-        if self._guess and self._palette and now - self._previewed > _PREVIEW_SECONDS:
+        if self.palette and self._guess is not None and now - self._previewed > _PREVIEW_SECONDS:
             self._previewed = now
-            preview = self._palette.picture(self._guess.latents, self._inputs.size)
-        self._tell(Progress("Denoising", index + 1, pipe.num_timesteps, preview=preview))
+            preview = self.palette.picture(self._guess, self.inputs.size)
+        self.tell(Progress("Denoising", index + 1, pipe.num_timesteps, preview=preview))
         return {}

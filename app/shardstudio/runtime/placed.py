@@ -61,16 +61,19 @@ class PlacedNetworks:
         done, total = 0, sum(1 for model in self.models.values() for _ in model.parameters())
         self.read_cells()
         read_at = time.monotonic()
+
+        def count_weight() -> None:
+            nonlocal done, read_at
+            done += 1
+            report(done, total)
+            if time.monotonic() - read_at > _CELLS_SECONDS:
+                self.read_cells()
+                read_at = time.monotonic()
+
         for name, model in self.models.items():
             division = self.divisions.get(name)
-            for _ in loading.fill(
-                networks[name], model, self._spots(name), division.shard if division else None
-            ):
-                done += 1
-                report(done, total)
-                if time.monotonic() - read_at > _CELLS_SECONDS:
-                    self.read_cells()
-                    read_at = time.monotonic()
+            shard = division.shard if division else None
+            loading.fill(networks[name], model, self._spots(name), shard, count_weight)
             if division:
                 division.connect()
         self._add_hooks(locks, hooks.peers if hooks and self._strategy.splits_tokens else None)
@@ -141,9 +144,8 @@ class PlacedNetworks:
         pieces = [piece for piece in self._plan.pieces if piece.component == component]
         spots = {path: self._spot(piece) for piece in pieces for path in piece.paths}
         for piece in pieces:
-            on_host = replace(
-                self._spot(piece), device=_HOST, streamed=True, narrowed_on_host=False
-            )
+            spot = self._spot(piece)
+            on_host = replace(spot, device=_HOST, streamed=True, narrowed_on_host=False)
             spots |= dict.fromkeys(self._modulation_apart(piece), on_host)
 
         def spot_of(key: str) -> loading.Spot:
@@ -161,13 +163,12 @@ class PlacedNetworks:
             for path in self._modulation_apart(piece):
                 tensors -= set(model.get_submodule(path).parameters())
             devices = {tensor.device for tensor in tensors}
-            device, card = devices.pop(), None
-            if not devices and device.type != "meta":
+            device, card = next(iter(devices)), None
+            is_loaded = len(devices) == 1 and device.type != "meta"
+            if is_loaded:
                 # Weights in host memory show no card; theirs is the one that they visit.
                 card = self.arrangement.cards[piece.name] if device.index is None else device.index
             streamed = device.type == "cpu" and self._host.backend != "cpu"
-            name = ", ".join(piece.paths)
-            cells.append(
-                Cell(piece.component, name, sum(t.nbytes for t in tensors), card, streamed)
-            )
+            size_bytes = sum(tensor.nbytes for tensor in tensors)
+            cells.append(Cell(piece.component, ", ".join(piece.paths), size_bytes, card, streamed))
         self.cells = tuple(cells)

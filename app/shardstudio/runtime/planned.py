@@ -1,9 +1,4 @@
-"""One rank of a plan, as a pipeline that is loaded once and then called for each picture.
-
-pipeline = PlannedPipeline(stack, plan, host, hardware)
-pipeline.load()
-image = pipeline(inputs, "a cat", seed=0).image
-"""
+"""One rank of a plan, as a pipeline that is loaded once and then called for each picture."""
 
 import contextlib
 import functools
@@ -46,7 +41,10 @@ def _ignore(update: Progress | Notice) -> None:
 
 
 class PlannedPipeline:
-    """Several threads may call it at once, with the same LoRAs. They take turns on each card."""
+    """After ``load()``, ``pipeline(inputs, prompt, seed).image`` is a picture.
+
+    Several threads may call it at once, with the same LoRAs. They take turns on each card.
+    """
 
     def __init__(
         self,
@@ -170,13 +168,20 @@ class PlannedPipeline:
                 self._locks.release()
                 shown = palette if self._is_first else None
                 drawing = Drawing(
-                    self._stack, inputs, seed, tell, self._start_steps, end_step, shown
+                    self._stack,
+                    inputs,
+                    seed,
+                    tell,
+                    self._checks,
+                    self._start_steps,
+                    end_step,
+                    shown,
                 )
-                image = drawing.run(pipe, kept, self.home, self._checks, decodes=decodes)
+                embeddings = {name: tensor.to(self.home) for name, tensor in kept.items()}
+                image = drawing.run(pipe, embeddings, decodes=decodes)
                 self._locks.release()
-                return drawing.timed(
-                    image if self._is_first else None, started, holder.busy_seconds
-                )
+                image = image if self._is_first else None
+                return drawing.timed(image, started, holder.busy_seconds)
 
     @contextlib.contextmanager
     def _in_flight(self) -> Iterator[None]:

@@ -39,36 +39,16 @@ def _rows(latents: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.pad(latents.flatten(1).T, (0, 1), value=1.0)
 
 
-class CleanGuess:
-    """Watches one picture's scheduler. Its latents are mostly noise until the last steps."""
-
-    latents: torch.Tensor
-
-    def __init__(self, scheduler: Any) -> None:
-        step = scheduler.step
-
-        @functools.wraps(step)  # the pipeline reads the signature
-        def watched(
-            prediction: torch.Tensor, timestep: Any, sample: torch.Tensor, **kwargs: Any
-        ) -> Any:
-            self.latents = _clean(scheduler, prediction, timestep, sample)
-            return step(prediction, timestep, sample, **kwargs)
-
-        scheduler.step = watched
-
-
-def _clean(
+def clean_guess(
     scheduler: Any, prediction: torch.Tensor, timestep: Any, sample: torch.Tensor
 ) -> torch.Tensor:
+    """A step's own latents are mostly noise until the last steps."""
     if not hasattr(scheduler, "alphas_cumprod"):  # flow matching
         return sample - float(timestep) / scheduler.config.num_train_timesteps * prediction
-    alpha = float(
-        scheduler.alphas_cumprod[min(round(float(timestep)), len(scheduler.alphas_cumprod) - 1)]
-    )
-    noisy, kind = (
-        scheduler.scale_model_input(sample, timestep),
-        scheduler.config.get("prediction_type"),
-    )
+    alphas = scheduler.alphas_cumprod
+    alpha = float(alphas[min(round(float(timestep)), len(alphas) - 1)])
+    noisy = scheduler.scale_model_input(sample, timestep)
+    kind = scheduler.config.get("prediction_type")
     if kind == "v_prediction":
         return alpha**0.5 * noisy - (1 - alpha) ** 0.5 * prediction
     if kind == "sample":

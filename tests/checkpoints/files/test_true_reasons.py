@@ -41,7 +41,7 @@ def test_a_small_decoder_gives_the_picture_of_diffusers(models, tmp_path):
     file = originals.save(stock.state_dict(), tmp_path / "small.safetensors")
     part = describe(Selection(str(models / "klein"), vae=str(file))).networks["vae"]
     ours, spot = loading.build(part), loading.Spot(torch.device("cpu"), torch.float32)
-    list(loading.fill(part, ours, lambda _: spot))
+    loading.fill(part, ours, lambda _: spot)
     latents = torch.randn(1, config["latent_channels"], 4, 4)
     torch.testing.assert_close(ours.decode(latents).sample, stock.decode(latents).sample)
 
@@ -246,7 +246,7 @@ def test_a_tiny_vae_in_a_single_file_loads_but_only_when_asked_for(tmp_path):
     file = originals.save(stock.state_dict(), tmp_path / "taef1.safetensors")
     part = describe(Selection("flux-dev", vae=str(file))).networks["vae"]
     ours, spot = loading.build(part), loading.Spot(torch.device("cpu"), torch.float32)
-    list(loading.fill(part, ours, lambda _: spot))
+    loading.fill(part, ours, lambda _: spot)
     latents = torch.randn(1, 16, 2, 2)
     torch.testing.assert_close(ours.decode(latents).sample, stock.decode(latents).sample)
     assert (ours.config.scaling_factor, ours.config.shift_factor) == (1, 0)

@@ -12,7 +12,7 @@ import transformers
 
 from shardstudio.checkpoints import Selection, describe, resolve
 from shardstudio.checkpoints.catalog import CATALOG
-from shardstudio.checkpoints.formats import FORMATS, GGUF, quantised
+from shardstudio.checkpoints.formats import FORMATS, GGUF, Gguf, quantised
 from shardstudio.checkpoints.hub.download import download_bytes
 from shardstudio.errors import DoesNotFit
 from shardstudio.planning import Workload, assumed, named_host
@@ -20,7 +20,9 @@ from shardstudio.planning.cost.graph import Mode
 from shardstudio.protocol import Load
 from shardstudio.requests.tasks import Lora
 from shardstudio.runtime import virtual
+from shardstudio.runtime.loras import layers
 from shardstudio.runtime.weights import formats
+from shardstudio.runtime.weights.packed import PackedLinear
 from shardstudio.settings import Hardware
 from shardstudio.worker.runner import Runner
 from tests import jobs, tiny
@@ -245,3 +247,32 @@ def test_a_plan_that_streams_heavily_names_the_smaller_files():
         '"FLUX.1-dev, GGUF Q4_K_S" (flux-dev-q4, 6.8 GB)'
     ) in notes("flux-dev")
     assert "flux-dev-q" not in notes("flux-dev-q4")
+
+
+def test_a_formats_own_rate_reaches_the_plan():
+    class Quick(Gguf):
+        def speedup(self, card_name, capability):
+            return 3.0
+
+    def step_seconds(stack):
+        work = Workload(1024, 1024, controls=0)
+        return traced.planner(stack, work, named_host("3090"), Hardware()).plan().step_seconds
+
+    stack = describe(Selection("flux-dev-q8"))
+    part, usual = stack.networks["transformer"], GGUF["Q8_0"]
+    quick = replace(part.quantised, format=Quick(usual.name, usual.scratch, usual.traffic))
+    networks = {**stack.networks, "transformer": replace(part, quantised=quick)}
+    assert 1 / 3 < step_seconds(replace(stack, networks=networks)) / step_seconds(stack) < 0.75
+
+
+def test_a_formats_own_product_also_runs_under_a_plain_lora():
+    class Doubling(formats.Native):
+        def linear(self, inputs, bias):
+            return 2 * super().linear(inputs, bias)
+
+    weight, up, down, inputs = (torch.randn(shape) for shape in ((3, 4), (3, 2), (2, 4), (5, 4)))
+    packed = Doubling.of(weight)
+    layer = PackedLinear(torch.nn.Linear(4, 3, bias=False), packed, torch.float32)
+    layer.data = torch.nn.Parameter(packed.tensors["data"], requires_grad=False)
+    layers.attach(layer, layers.Delta([[up, down]], 1.0))
+    torch.testing.assert_close(layer(inputs), inputs @ (2 * weight + up @ down).T)

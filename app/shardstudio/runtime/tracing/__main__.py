@@ -2,7 +2,7 @@
 
 from shardstudio.planning.cost import profile_store
 from shardstudio.planning.cost.profile import Profile, Subject
-from shardstudio.runtime.tracing import layouts, shipping, trace
+from shardstudio.runtime.tracing import layout, shipping, trace
 
 
 def trace_aloud(subject: Subject) -> Profile:
@@ -11,6 +11,6 @@ def trace_aloud(subject: Subject) -> Profile:
 
 
 profiles = shipping.catalog_profiles(trace_aloud)
-shapes = {design: layouts.layout(design) for design in shipping.catalog_designs()}
+shapes = {design: layout(design) for design in shipping.catalog_designs()}
 profile_store.ship(profiles, shapes, shipping.configs_of(profiles))
 print(f"{profile_store.SHIPPED}: {len(profiles)} profiles")

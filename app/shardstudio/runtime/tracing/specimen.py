@@ -34,8 +34,7 @@ class Specimen:
         division = Division(self.model, self.peers) if ranks > 1 else None
         spot = loading.Spot(torch.device("meta"), getattr(torch, subject.dtype))
         shard = division.shard if division else None
-        for _ in loading.fill(part, self.model, lambda key: spot, shard):
-            pass
+        loading.fill(part, self.model, lambda key: spot, shard)
         self.model.to("meta")
         self.weights = {
             path: list(self.model.get_submodule(path).parameters())

@@ -1,6 +1,8 @@
 """Calls a network at three sizes, whole and divided, and fits its profile."""
 
+import contextlib
 import itertools
+import json
 import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,9 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from shardstudio.checkpoints import Part
 from shardstudio.errors import ModelError, StudioError
+from shardstudio.models.shapes import Shapes
 from shardstudio.planning.cost.graph import Count
 from shardstudio.planning.cost.profile import (
+    Design,
     Port,
     Profile,
     Subject,
@@ -23,17 +28,31 @@ from shardstudio.runtime.network import Example, Modules
 from shardstudio.runtime.tracing.fitting import COLUMNS, ROWS, Fit
 from shardstudio.runtime.tracing.recorder import Life, Record, record
 from shardstudio.runtime.tracing.specimen import Specimen
+from shardstudio.runtime.weights import files, loading
 
 
 def trace(subject: Subject) -> Profile:
-    try:
+    with _blaming_the_model(f"The {subject.class_name} does not run"):
         return _trace(subject)
+
+
+def layout(design: Design) -> Shapes:
+    """The names and shapes that a network's files must have."""
+    with _blaming_the_model(f"The {design.class_name} cannot be built"):
+        model = loading.build(Part(design.class_name, json.loads(design.config_json)))
+    return files.layout_of(model)
+
+
+@contextlib.contextmanager
+def _blaming_the_model(fault: str) -> Iterator[None]:
+    try:
+        yield
     except StudioError:
         raise
     except Exception as error:
         raise ModelError(
-            f"The {subject.class_name} does not run with its configuration "
-            f"({type(error).__name__}: {error}). Download or copy the model again."
+            f"{fault} with its configuration ({type(error).__name__}: {error}). "
+            "Download or copy the model again."
         ) from error
 
 

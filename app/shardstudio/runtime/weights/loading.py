@@ -1,7 +1,7 @@
 """Builds each network empty, then sends each weight from its file to its device."""
 
 import functools
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,9 +67,13 @@ def build(part: Part) -> Any:
 
 
 def fill(
-    part: Part, model: Any, spot_of: Callable[[str], Spot], shard: Shard | None = None
-) -> Iterator[None]:
-    """Load the weights, yielding after each. A part without a source gets random ones."""
+    part: Part,
+    model: Any,
+    spot_of: Callable[[str], Spot],
+    shard: Shard | None = None,
+    after_each: Callable[[], None] = lambda: None,
+) -> None:
+    """Load the weights. A part without a source gets random ones."""
     layout = files.layout_of(model)
     source = files.Weights(part, layout) if part.source else None
     names: dict[nn.Parameter, list[str]] = {}
@@ -93,7 +97,7 @@ def fill(
             if isinstance(values, Packed):
                 values = values.dequantise(torch.float32 if dtype == torch.float32 else spot.dtype)
             _fill_plain(layers, keys, shard(key, values) if shard else [values], spot, dtype)
-        yield
+        after_each()
     for key, buffer in model.named_buffers():
         spot = spot_of(key)
         if source and key in layout:  # left as built, they would give a wrong picture

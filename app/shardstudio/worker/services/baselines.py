@@ -1,6 +1,5 @@
 """Stock diffusers, placed in the ways that people use without this app."""
 
-import collections
 import itertools
 from typing import Any
 
@@ -19,10 +18,10 @@ _SPLIT = ("transformer", "text_encoder_2")  # what people load with device_map="
 class StockPipeline(Service):
     def __init__(self, setup: Baseline) -> None:
         self._setup, self._splits = setup, setup.name == "device-map"
-        cards = [card.index for card in setup.host.cards][: None if self._splits else 1]
-        self._cards = cards
-        devices.activate(setup.host, cards)
-        self._devices = [torch.device(setup.host.device(card)) for card in cards]
+        cards = [card.index for card in setup.host.cards]
+        self._cards = cards if self._splits else cards[:1]
+        devices.activate(setup.host, self._cards)
+        self._devices = [torch.device(setup.host.device(card)) for card in self._cards]
 
     def report(self) -> Report:
         return Report(devices.memory(self._setup.host, self._cards))
@@ -45,28 +44,24 @@ class StockPipeline(Service):
         # Without the app's casts at the VAE, all parts must have the denoiser's precision.
         dtype = getattr(torch, self._setup.dtypes[self._setup.stack.denoiser])
         model = loading.build(part)
-        places = {
-            "": torch.device("cpu") if self._setup.name == "cpu-offload" else self._devices[0]
-        }
+        offloads = self._setup.name == "cpu-offload"
+        places = {"": torch.device("cpu") if offloads else self._devices[0]}
         if self._splits and name in _SPLIT:
             # Equal shares of the bytes, with the room that accelerate keeps for the largest layer.
             total = sum(weight.numel() for weight in model.parameters()) * dtype.itemsize
-            room = dict.fromkeys(
-                range(len(self._devices)), int(total * (1 / len(self._devices) + 0.1))
-            )
-            dealt = infer_auto_device_map(
-                model, room | {len(room) - 1: total}, list(model._no_split_modules), dtype
-            )
+            count = len(self._devices)
+            room = dict.fromkeys(range(count), int(total * (1 / count + 0.1)))
+            room[count - 1] = total  # the last card takes what is left
+            dealt = infer_auto_device_map(model, room, list(model._no_split_modules), dtype)
             places = {path: self._devices[index] for path, index in dealt.items()}
 
         def spot_of(key: str) -> loading.Spot:
             return loading.Spot(places[loading.owner_path(key, places)], dtype)
 
-        collections.deque(loading.fill(part, model, spot_of), maxlen=0)
+        loading.fill(part, model, spot_of)
         if len(set(places.values())) > 1:
-            dispatch_model(
-                model, {path: str(d) for path, d in places.items()}, str(self._devices[0])
-            )
+            device_map = {path: str(device) for path, device in places.items()}
+            dispatch_model(model, device_map, str(self._devices[0]))
         return model
 
     @torch.no_grad()

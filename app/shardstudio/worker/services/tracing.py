@@ -3,13 +3,13 @@
 from shardstudio.events import meter
 from shardstudio.models.shapes import Shapes
 from shardstudio.planning.cost.profile import Profile
-from shardstudio.runtime.tracing import layouts, trace
+from shardstudio.runtime.tracing import layout, trace
 from shardstudio.worker.service import Channel, Service
 
 
 class Builder(Service):
     def start(self, channel: Channel) -> list[Shapes]:
-        return [layouts.layout(design) for design in self._setup.designs]
+        return [layout(design) for design in self._setup.designs]
 
 
 class Tracer(Service):
