@@ -15,7 +15,7 @@ from shardstudio.planning import named_host
 from shardstudio.planning.strategies import check_strategy
 from shardstudio.settings import Hardware
 from shardstudio_ui.tabs.form.forecasts import Question
-from shardstudio_ui.tabs.hardware import check as hardware_check
+from shardstudio_ui.tabs.hardware.tab import check_some_job_runs
 from shardstudio_ui.widgets.placement_map import holdings, map_html
 
 
@@ -118,10 +118,10 @@ def test_apply_refuses_only_what_would_fail_every_job(engines, choices, words):
     studio = SimpleNamespace(engine=engines(host=named_host("2x3090")))
     arguments = studio, Hardware(**choices), Question("flux", {})
     if words is None:
-        hardware_check.check(*arguments)
+        check_some_job_runs(*arguments)
         return
     with pytest.raises(BadInput, match=words):
-        hardware_check.check(*arguments)
+        check_some_job_runs(*arguments)
 
 
 def test_a_stored_pin_that_the_strategy_refuses_is_left_out_at_the_start():

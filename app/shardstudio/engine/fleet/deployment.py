@@ -1,9 +1,9 @@
-"""A plan that is loaded: its groups, and the pictures that each has in flight."""
+"""A plan that is loaded: its groups, their pictures in flight, and its share of the cards."""
 
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 from shardstudio.checkpoints import Selection, Stack
 from shardstudio.engine.fleet.processes import Abandoned, Workers, ignore, never
 from shardstudio.errors import StudioError
+from shardstudio.machine import ram
 from shardstudio.planning import Host, Plan
 from shardstudio.protocol import Load, Share, Update
 from shardstudio.settings import Hardware
@@ -141,3 +142,32 @@ class Deployment:
             group.close()
         if self._stores:
             shutil.rmtree(self._stores, ignore_errors=True)
+
+
+def held_bytes(deployments: Sequence[Deployment], card: int) -> int:
+    """What they may take of a card, with the reserve for each one's own context."""
+    return sum(
+        loaded.needed_bytes[card] + loaded.host.reserve_bytes(loaded.hardware)
+        for loaded in deployments
+        if card in loaded.cards
+    )
+
+
+def fit_together(plan: Plan, others: Sequence[Deployment], *, is_loaded: bool) -> bool:
+    counts_host = not is_loaded and plan.host.available_bytes is not None
+    if counts_host and plan.host.private_bytes > ram.available_bytes():
+        return False
+    return all(
+        gpu.needed_bytes + held_bytes(others, gpu.index) <= gpu.budget_bytes
+        for gpu in plan.gpus
+        if gpu.peak_bytes
+    )
+
+
+def share_of(loaded: Deployment, others: Sequence[Deployment]) -> Share:
+    """What it needs and an equal part of what is left, as none can free another's cache."""
+    limits = {}
+    for card, needed in loaded.needed_bytes.items():
+        spare = max(0, loaded.budget_bytes[card] - needed - held_bytes(others, card))
+        limits[card] = needed + spare // (1 + sum(card in other.cards for other in others))
+    return Share(limits, alone=not any(loaded.cards & other.cards for other in others))

@@ -10,8 +10,8 @@ from cachetools import TTLCache
 from shardstudio.checkpoints import Part, Selection, Stack, resolve
 from shardstudio.checkpoints.hub.download import missing_files
 from shardstudio.engine import plans
-from shardstudio.engine.fleet import card_sharing, hosts, profiles
-from shardstudio.engine.fleet.deployment import Deployment
+from shardstudio.engine.fleet import hosts, profiles
+from shardstudio.engine.fleet.deployment import Deployment, fit_together, held_bytes, share_of
 from shardstudio.engine.fleet.measurements import Measurements
 from shardstudio.engine.fleet.processes import Abandoned, ask_once, never
 from shardstudio.engine.intake import workloads
@@ -177,7 +177,7 @@ class Fleet:
             ceilings = dict(self._ceiling_bytes)
             for gpu in plan.gpus:
                 if gpu.peak_bytes and (gpu.index in cards or not cards):
-                    planned = gpu.needed_bytes + card_sharing.held_bytes(others, gpu.index)
+                    planned = gpu.needed_bytes + held_bytes(others, gpu.index)
                     lower = int(_RETRY_SHARE * planned)
                     ceilings[gpu.index] = min(lower, ceilings.get(gpu.index, lower))
             self._ceiling_bytes = ceilings
@@ -189,7 +189,7 @@ class Fleet:
         with self._changed:
             for loaded in self.deployments:
                 others = [other for other in self.deployments if other is not loaded]
-                loaded.share(card_sharing.share_of(loaded, others))
+                loaded.share(share_of(loaded, others))
 
     def download(
         self,
@@ -270,9 +270,7 @@ class Fleet:
         leaving = []
         for other in reversed([loaded for loaded in list(self.deployments) if loaded is not keep]):
             may_stay = other.stack.family != stack.family and not job.retried
-            if may_stay and card_sharing.fit_together(
-                plan, [*staying, other], is_loaded=keep is not None
-            ):
+            if may_stay and fit_together(plan, [*staying, other], is_loaded=keep is not None):
                 staying.append(other)
             else:
                 leaving.append(other)

@@ -1,20 +1,24 @@
 """The Hardware tab: how the GPUs are used, and what each choice would give."""
 
+from collections.abc import Iterator
 from html import escape
 from typing import Any
 
 import gradio as gr
 
+from shardstudio import pipelines
+from shardstudio.engine import plans
 from shardstudio.engine.engine import require_owner
 from shardstudio.engine.fleet import profiles
 from shardstudio.engine.intake.resolve import Resolved
-from shardstudio.errors import StudioError
-from shardstudio.planning import LINKS, PRESETS, Planner, named_host
-from shardstudio.planning.strategies import STRATEGIES
+from shardstudio.errors import BadInput, StudioError
+from shardstudio.planning import LINKS, PRESETS, Plan, Planner, named_host
+from shardstudio.planning.strategies import STRATEGIES, check_strategy
 from shardstudio.settings import Hardware, save_hardware
 from shardstudio_ui.studio import PRIVATE, Form, Studio, is_owner, on, visitor_of
-from shardstudio_ui.tabs.hardware import check, plan_question
+from shardstudio_ui.tabs.form.forecasts import Question, subject_of
 from shardstudio_ui.tabs.hardware import form as hardware_form
+from shardstudio_ui.tabs.hardware import plan_question
 from shardstudio_ui.tabs.hardware.plan_html import job_text, plan_html
 from shardstudio_ui.widgets import hidden, in_browser
 from shardstudio_ui.widgets.job_html import refusal_html
@@ -81,7 +85,7 @@ class HardwareTab:
         try:
             require_owner(visitor_of(request), "change the hardware settings")
             hardware = self._hardware(values)
-            check.check(self._studio, hardware, question)
+            check_some_job_runs(self._studio, hardware, question)
             self._studio.engine.set_hardware(hardware, visitor_of(request))
         except StudioError as error:
             return refusal_html(f"Nothing was changed. {error}"), values
@@ -175,3 +179,28 @@ def _fields_for_other_cards(cards: Any) -> Form:
 
 def _is_own(cards: str | None) -> bool:
     return cards in (_OWN, "", None)
+
+
+def check_some_job_runs(studio: Studio, hardware: Hardware, question: Question) -> None:
+    """The last tab's job may be at fault itself, so each task's usual job gets a try too."""
+    engine = studio.engine
+    check_strategy(engine.fleet.host, hardware)
+    refusals = []
+    for subject in _subjects(studio, question):
+        outcome = plans.outcome(engine.planner(subject, hardware))
+        if isinstance(outcome, Plan):
+            return
+        refusals.append((subject, outcome))
+    # If nothing runs without these settings either, they are not the cause.
+    plain = Hardware(gpus=hardware.gpus, reserve=hardware.reserve)
+    for subject, reason in refusals:
+        if isinstance(plans.outcome(engine.planner(subject, plain)), Plan):
+            raise BadInput(f"No job could run with these settings. {reason}")
+
+
+def _subjects(studio: Studio, question: Question) -> Iterator[Resolved]:
+    for asked in (question, *(Question(task, {}) for task in pipelines.tasks())):
+        try:
+            yield subject_of(studio, asked, owner=True)
+        except StudioError:  # the forecast says what is wrong with that job
+            continue
