@@ -11,20 +11,21 @@ from shardstudio.settings import ASSETS
 from shardstudio_ui import side
 from shardstudio_ui.api import endpoints
 from shardstudio_ui.queue_view import QueueView
-from shardstudio_ui.server import canvas_routes, form_inputs, gradio_patches, live, picture_routes
+from shardstudio_ui.server import gradio_patches
+from shardstudio_ui.server.routes import canvas_routes, picture_routes
 from shardstudio_ui.studio import PRIVATE, Studio, is_owner
 from shardstudio_ui.tabs.draw_tab import DrawTab
 from shardstudio_ui.tabs.edit_tab import EditTab
-from shardstudio_ui.tabs.form import kept_forms
-from shardstudio_ui.tabs.form.filling import Filler
-from shardstudio_ui.tabs.form.forecasts import Forecasts
+from shardstudio_ui.tabs.filling import Filler
+from shardstudio_ui.tabs.forecasts import Forecasts
 from shardstudio_ui.tabs.hardware.tab import HardwareTab
-from shardstudio_ui.tabs.history_tab import HistoryTab
+from shardstudio_ui.tabs.history_tab import HistoryTab, follow_form_inputs
 from shardstudio_ui.tabs.inpaint_tab import InpaintTab
 from shardstudio_ui.tabs.models_tab import ModelsTab
 from shardstudio_ui.tabs.task_tab import TaskTab
-from shardstudio_ui.widgets import widget
+from shardstudio_ui.widgets import live, widget
 from shardstudio_ui.widgets.banner import banner_html
+from shardstudio_ui.widgets.fields import keep_form
 
 _TASK_TABS: tuple[type[TaskTab], ...] = (DrawTab, InpaintTab, EditTab)
 
@@ -75,13 +76,13 @@ def build(studio: Studio) -> tuple[Any, list[Route]]:
                     with _tab(tab_type.title, tab_type.task.kind) as frame:
                         tab = tab_type(studio, queue)
                     forecasts.follow(tab, frame)
-                    kept_forms.keep(studio, blocks, tab.kind, tab.form)
+                    keep_form(studio, blocks, tab.kind, tab.form)
                     tabs[tab.kind] = tab
                 with _tab("History", "history") as frame:
                     titles = {kind: tab.title for kind, tab in tabs.items()}
-                    in_forms = form_inputs.follow(studio, blocks, tabs.values())
+                    in_forms = follow_form_inputs(studio, blocks, tabs.values())
                     history = HistoryTab(studio, frame, titles, feed, in_forms)
-                kept_forms.keep(studio, blocks, "history", history.filters)
+                keep_form(studio, blocks, "history", history.filters)
                 with gr.Tab("Models", id="models") as frame:
                     models = ModelsTab(studio, frame)
                 with gr.Tab("Hardware", id="hardware") as frame:
@@ -106,7 +107,7 @@ def build(studio: Studio) -> tuple[Any, list[Route]]:
     gradio_patches.load_tree_script()
     blocks.queue(api_open=False, default_concurrency_limit=None)
     gradio_patches.poll_less_often(blocks)
-    return blocks, [*picture_routes.routes(studio), *canvas_routes.routes(studio), feed.route()]
+    return blocks, [*picture_routes(studio), *canvas_routes(studio), feed.route()]
 
 
 def _tab(title: str, name: str) -> Any:

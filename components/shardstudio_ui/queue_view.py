@@ -15,11 +15,9 @@ from shardstudio.engine.queue.summaries import Summary
 from shardstudio.errors import StudioError
 from shardstudio.events import Notice, Progress
 from shardstudio.requests.batches import Batch
-from shardstudio_ui.server import live
-from shardstudio_ui.server.live import Live, Part, PerPage, Poll
 from shardstudio_ui.studio import PRIVATE, Form, Studio, error, explained, named, visitor_of
-from shardstudio_ui.widgets import job_html
-from shardstudio_ui.widgets.actions import action_list, action_of, say_what_stays
+from shardstudio_ui.widgets import action_list, action_of, job_html, live, say_what_stays
+from shardstudio_ui.widgets.live import Live, Part, PerPage, Poll
 from shardstudio_ui.widgets.results import Results, Shown
 
 Updates = dict[Any, Any]  # by component

@@ -5,9 +5,9 @@ from typing import Any
 import gradio as gr
 
 from shardstudio_ui.queue_view import QueueView
-from shardstudio_ui.server.live import Live, Part, Poll
 from shardstudio_ui.studio import PRIVATE, Studio, explained, is_owner, visitor_of
-from shardstudio_ui.tabs.form.forecasts import Forecasts
+from shardstudio_ui.tabs.forecasts import Forecasts
+from shardstudio_ui.widgets.live import Live, Part, Poll
 from shardstudio_ui.widgets.panel import panel_html
 
 _FOLD = (

@@ -13,8 +13,8 @@ from shardstudio.engine import OWNER, Engine
 from shardstudio.engine.status import Watcher
 from shardstudio.errors import StudioError, without_secrets
 from shardstudio.settings import Settings
-from shardstudio_ui.server.files import Files
-from shardstudio_ui.server.stored_pictures import StoredPictures
+from shardstudio_ui.files import Files
+from shardstudio_ui.stored_pictures import StoredPictures
 
 Form = dict[str, Any]  # components by name, or their values by the same names
 PRIVATE: dict[str, Any] = {

@@ -15,7 +15,7 @@ if __name__ == "__main__":
     from shardstudio.planning import named_host
     from shardstudio.settings import Settings
     from shardstudio_ui import page
-    from shardstudio_ui.server.files import Files
+    from shardstudio_ui.files import Files
     from shardstudio_ui.studio import Studio
 
     parser()

@@ -159,7 +159,7 @@ def test_a_file_that_was_spoilt_meanwhile_is_not_overwritten(file):
 
 
 def test_auto_is_kept_on_virtual_gpus_where_the_page_starts_with_stages(tmp_path, monkeypatch):
-    from shardstudio_ui.server import serving
+    from shardstudio_ui import serving
 
     class Started(Exception):
         pass

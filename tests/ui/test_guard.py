@@ -16,8 +16,8 @@ from PIL import Image
 
 from shardstudio.engine import OWNER
 from shardstudio.settings import ASSETS
+from shardstudio_ui.files import Files
 from shardstudio_ui.server import access, gradio_patches
-from shardstudio_ui.server.files import Files
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ from shardstudio.events import Cell
 from shardstudio.planning import named_host
 from shardstudio.planning.strategies import check_strategy
 from shardstudio.settings import Hardware
-from shardstudio_ui.tabs.form.forecasts import Question
+from shardstudio_ui.tabs.forecasts import Question
 from shardstudio_ui.tabs.hardware.tab import check_some_job_runs
-from shardstudio_ui.widgets.placement_map import holdings, map_html
+from shardstudio_ui.widgets.panel import holdings, map_html
 
 
 def planned(engines, cards, task="flux", link=None, **hardware):

@@ -9,8 +9,8 @@ from shardstudio.engine import plans
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import BadInput
 from shardstudio.settings import ASSETS, Settings
-from shardstudio_ui.tabs.form.forecasts import Question
-from shardstudio_ui.tabs.hardware import plan_question
+from shardstudio_ui.tabs.forecasts import Question
+from shardstudio_ui.tabs.hardware import outlook
 
 TOY = {"model": "demo-flux", "steps": 8, "guidance": 3.5}
 
@@ -22,7 +22,7 @@ def planned(task, fields, owner=False):
         subject=functools.partial(plans.subject, resolver, typical=True),
     )
     studio, question = SimpleNamespace(engine=engine), Question(task, fields)
-    return plan_question.subject(studio, question, {}, owner=owner, own_cards=False)
+    return outlook.subject(studio, question, {}, owner=owner, own_cards=False)
 
 
 @pytest.mark.parametrize(
@@ -53,4 +53,4 @@ def test_a_model_that_is_no_toy_is_planned_as_it_is_but_only_for_who_may_have_it
 @pytest.mark.parametrize("steps", ["0", "1001", "2.5", "many"])
 def test_wrong_steps_are_refused_by_their_label(steps):
     with pytest.raises(BadInput, match=r"^Planned steps is .* from 1 to 1000\.$"):
-        plan_question.typed_fields("", steps)
+        outlook.typed_fields("", steps)

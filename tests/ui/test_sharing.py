@@ -18,7 +18,8 @@ from gradio_client.exceptions import AppError
 from shardstudio import settings
 from shardstudio.imaging.metadata.png_record import read_record
 from shardstudio.settings import ASSETS
-from shardstudio_ui.server import access, files
+from shardstudio_ui import files
+from shardstudio_ui.server import access
 from tests.jobs import wait_until
 from tests.ui.serving import ROOT, Server
 

@@ -14,9 +14,8 @@ from shardstudio.engine import OWNER
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.settings import ASSETS
 from shardstudio.units import MIB
-from shardstudio_ui.server import uploads as module
-from shardstudio_ui.server.files import Files
-from shardstudio_ui.server.uploads import Uploads
+from shardstudio_ui import files as module
+from shardstudio_ui.files import Files, Uploads
 
 
 @pytest.fixture

@@ -136,7 +136,7 @@ def _run(arguments: Sequence[str] | None) -> int:
     chosen = settings.load(_joined(vars(options)))
     try:
         if options.command in (None, "serve"):
-            from shardstudio_ui.server.serving import serve
+            from shardstudio_ui.serving import serve
 
             return serve(chosen)
         return importlib.import_module(f"shardstudio.cli.{options.command}").run(options, chosen)

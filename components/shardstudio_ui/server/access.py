@@ -7,16 +7,27 @@ import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from starlette.requests import Request
+
 from shardstudio import drafts
 from shardstudio.engine import OWNER
 from shardstudio.errors import BadInput
-from shardstudio.settings import Settings
+from shardstudio.settings import Settings, is_loopback
 
 COOKIE = "shard_visitor"
 LOGOUT_COOKIE = "shard_logout"  # new at each logout, so that a page can tell that there was one
 OWNER_HEADER = "x-shard-owner"
 _SECRET_BYTES = 32
 _COOKIE_SECONDS = 365 * 24 * 3600
+_HOST = re.compile(r"(?:https?://)?(\[[0-9a-f:.]+\]|[\w.-]+)(?::\d+)?(?:/.*)?")
+_PROXY_HEADER = re.compile(
+    r"via|forwarded(-.*)?|x-(forwarded|original|envoy|proxy|cluster)(-.*)?|(.*-)?(real|client)-ip"
+    r"|(cf|tailscale|ngrok)-.*|x-gradio-server|cdn-loop|x-scheme|remote-user|x-auth-request-.*"
+)
+_REMEDY = (
+    "Open it as localhost. To serve it to others, start it with --public, and with --auth for a "
+    "login; its owner key then makes you the owner."
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,8 @@ class Access:
 
     def caller(self, cookie: str | None) -> Caller:
         """A cookie holds a browser's name, its signature, and for the owner a second one."""
-        name, signature, owners, *_ = *(cookie or "").split("."), "", ""
+        parts = (cookie or "").split(".")
+        name, signature, owners = [*parts, "", ""][:3]
         if not (re.fullmatch("[0-9a-f]{32}", name) and self._is_signed(name, signature)):
             return Caller(_new_name(), not self.shared, has_cookie=False)
         return Caller(name, self._is_signed(self._as_owner(name), owners) or not self.shared)
@@ -116,3 +128,33 @@ def _secret(path: Path) -> bytes:
     except OSError as error:
         raise BadInput(f"--data-dir {path.parent} cannot be written: {error.strerror}.") from None
     return secret
+
+
+def workstation_refusal(request: Request) -> str | None:
+    """Why a request may not have been made on this machine, as only that is the owner's."""
+    if not _names_this_machine(request.headers.get("host", "")):
+        # As after DNS rebinding, where another site's name leads here.
+        return f"This Shard Studio is private, and answers to no other host name. {_REMEDY}"
+    if _is_forwarded(request):
+        return f"This Shard Studio is private, and answers no proxy or tunnel. {_REMEDY}"
+    return None
+
+
+def _is_forwarded(request: Request) -> bool:
+    headers = request.headers
+    if any(_PROXY_HEADER.fullmatch(name) for name in headers):
+        return True
+    # A bare proxy_pass of nginx adds no header and replaces Host, but it speaks HTTP/1.0.
+    if request.scope["http_version"] == "1.0":
+        return True
+    # The browser takes its page's address for ours, so something stands between.
+    is_own_page = headers.get("sec-fetch-site") == "same-origin"
+    page = headers.get("referer") or headers.get("origin", "null")
+    return is_own_page and page != "null" and not _names_this_machine(page)
+
+
+def _names_this_machine(address: str) -> bool:
+    """Any port will do, as `ssh -L` may choose another."""
+    if not (match := _HOST.fullmatch(address.lower())):
+        return False
+    return is_loopback(match[1]) or match[1].endswith(".localhost")

@@ -18,7 +18,7 @@ from shardstudio.errors import StudioError
 from shardstudio.settings import ASSETS
 from shardstudio.store import Store
 from shardstudio_ui.server.access import LOGOUT_COOKIE, Access, Caller
-from shardstudio_ui.server.bodies import read_body
+from shardstudio_ui.server.routes import read_body
 
 # assets/head-access.html reads these two headers, and asks this route.
 ENDED_HEADER = "x-shard-ended"

@@ -11,7 +11,7 @@ from gradio import http_server, routes
 from gradio.blocks import BlocksConfig
 from gradio.exceptions import ServerFailedToStartError
 
-from shardstudio_ui.server.picture_routes import PREFIX
+from shardstudio_ui.server.routes import PREFIX
 
 Hook = Callable[[Any, list[Any], Any], list[Any]]  # from a handler, its values and the session
 _ENTRY = '<script type="module"'

@@ -17,13 +17,11 @@ from shardstudio.engine import OWNER
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.settings import is_loopback
 from shardstudio.units import MIB
-from shardstudio_ui.api import calls
-from shardstudio_ui.server import live, picture_routes, proxies
-from shardstudio_ui.server.access import COOKIE, OWNER_HEADER, Access, Caller
+from shardstudio_ui.files import Files, Uploads
+from shardstudio_ui.server import calls
+from shardstudio_ui.server.access import COOKIE, OWNER_HEADER, Access, Caller, workstation_refusal
 from shardstudio_ui.server.account import ENDED_HEADER, Account, wrong_key_text
-from shardstudio_ui.server.bodies import read_body
-from shardstudio_ui.server.files import Files
-from shardstudio_ui.server.uploads import Uploads
+from shardstudio_ui.server.routes import LIVE_PATH, PREFIX, is_logged_out, read_body
 
 # Only these are served, so a route that a later Gradio adds is closed until it is listed.
 _PAGES = re.compile(
@@ -86,7 +84,7 @@ class Guard:
         access = self._access
         # Gradio asks for that route itself, through whatever proxy the environment names.
         is_open = access.shared or request.scope["path"] == f"{_API}startup-events"
-        if not is_open and (reason := proxies.refusal(request)):
+        if not is_open and (reason := workstation_refusal(request)):
             raise _Refused(403, reason)
         if access.shared and (key := request.headers.get(OWNER_HEADER)):
             if not access.is_owner_key(key):
@@ -136,11 +134,11 @@ class Guard:
             return _replay(await _body(request), request.receive)
         if _PAGES.fullmatch(route) or _PLAIN.fullmatch(route):
             return None
-        if route.startswith(f"/{picture_routes.PREFIX}") and route != live.PATH:
+        if route.startswith(f"/{PREFIX}") and route != LIVE_PATH:
             return None  # these check the login themselves
-        if await picture_routes.is_logged_out(request):  # before anything is done for it
+        if await is_logged_out(request):  # before anything is done for it
             raise _Refused(401, "Log in first.")
-        if route in ("queue/data", live.PATH):
+        if route in ("queue/data", LIVE_PATH):
             for session in request.query_params.getlist("session_hash"):
                 self._claim(session, caller)
             return None

@@ -16,7 +16,7 @@ from shardstudio.families import FAMILIES
 from shardstudio.pipelines.picture_work import control_region
 from shardstudio.requests.tasks import Control, DrawRequest
 from shardstudio_ui.studio import PRIVATE, Form, is_owner, on, visitor_of
-from shardstudio_ui.tabs.form.forecasts import Question, subject_of
+from shardstudio_ui.tabs.forecasts import Question, subject_of
 from shardstudio_ui.tabs.task_tab import Inputs, TaskTab, Updates
 from shardstudio_ui.widgets import fold, in_browser
 from shardstudio_ui.widgets.fields import Fields

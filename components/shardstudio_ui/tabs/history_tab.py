@@ -1,7 +1,8 @@
 """The History tab: a visitor's own pictures, newest first."""
 
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
@@ -13,18 +14,38 @@ from shardstudio.engine.wording import counted
 from shardstudio.errors import BadInput
 from shardstudio.imaging.metadata.parameters import parameters_text
 from shardstudio.imaging.metadata.png_record import read_record, read_settings
+from shardstudio.store.erasing import Eraser
 from shardstudio.store.history import Key, Listed, Page, Query
-from shardstudio_ui.server import form_inputs, live
-from shardstudio_ui.server.live import Live, Part, Poll
-from shardstudio_ui.server.picture_routes import address
+from shardstudio_ui.server.routes import address
 from shardstudio_ui.studio import PRIVATE, Studio, explained, named, visitor_of
-from shardstudio_ui.widgets import hidden
-from shardstudio_ui.widgets.actions import action_list, action_of, button, say_what_stays
+from shardstudio_ui.tabs.task_tab import TaskTab
+from shardstudio_ui.widgets import (
+    action_list,
+    action_of,
+    button,
+    hidden,
+    in_browser,
+    live,
+    say_what_stays,
+    script,
+)
+from shardstudio_ui.widgets.live import Live, Part, Poll
 from shardstudio_ui.widgets.results import SENDS
 
 PAGE = 24
 _FIRST_LOOK_SECONDS = 0.5  # a small folder has been read by then
 _ALL_MODELS = "All models", ""
+_DIGEST = "[0-9a-f]{32}"
+# In the browser, so that the server hears only of another picture, and not of each stroke.
+_LIST_INPUTS = f"""async (listed, canvas, ...boxes) => {{
+    await new Promise((done) => setTimeout(done)); // for the canvas to put its last picture aside
+    const canRedo = await ({script("canvas", "canRedo")})();
+    const forRedo = canRedo ? JSON.parse(listed).canvas : [];
+    let forUndo = "";
+    try {{ forUndo = sessionStorage.getItem("shardstudio.earlier-paintings"); }} catch {{}}
+    const digests = (...texts) => [...new Set(texts.join().match(/{_DIGEST}/g))].sort();
+    return JSON.stringify({{ canvas: digests(canvas, forUndo, forRedo), boxes: digests(boxes) }});
+}}"""
 
 
 @dataclass
@@ -83,7 +104,7 @@ class HistoryTab:
         def act(data: dict[Any, Any], event: gr.EventData, request: gr.Request) -> Any:
             with explained():
                 # A restart or a broken connection makes the server forget what a page has.
-                form_inputs.report(self._eraser, data[self._in_forms], request)
+                _report_inputs(self._eraser, data[self._in_forms], request)
                 self._act(data, *action_of(event), visitor_of(request))
             return self._shown(data, visitor_of(request)) | {self._acted: time.monotonic()}
 
@@ -185,7 +206,7 @@ def _cell(picture: Listed, is_chosen: bool) -> str:
     return f'<div class="cell">{choose}{_star(picture, "★")}</div>'
 
 
-def _star(picture: Listed, content: str) -> str:
+def _star(picture: Listed, content: str = "") -> str:
     action, label = ("unstar", "Remove the star") if picture.starred else ("star", "Star")
     return button(action, picture.name, content or label, class_=action, aria_label=label)
 
@@ -201,7 +222,7 @@ def _details_html(picture: Listed, path: Path) -> str:
     return (
         f'<div class="chosen result"><a href="{source}" target="_blank"><img alt="The chosen '
         f'picture" src="{source}"></a><div><p><b>{name}</b><br>{_date(picture.made)}</p>'
-        f'<pre class="settings">{escape(text)}</pre><div class="pager">{_star(picture, "")}'
+        f'<pre class="settings">{escape(text)}</pre><div class="pager">{_star(picture)}'
         f'<a href="{source}" download="{name}">Download</a>'
         f"{button('delete', picture.name, 'Delete', data_question=question)}</div></div></div>"
     )
@@ -216,3 +237,37 @@ def _has_settings(path: Path) -> bool:
 
 def _date(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+
+
+def follow_form_inputs(studio: Studio, blocks: Any, tabs: Collection[TaskTab]) -> Any:
+    """A hidden value: the stored inputs that a page has in its forms or for Undo.
+
+    Delete spares those.
+    """
+    eraser = studio.engine.store.eraser
+
+    def changed(value: Any, request: gr.Request) -> None:
+        with explained():
+            _report_inputs(eraser, value, request)
+
+    def closed(request: gr.Request) -> None:
+        eraser.page_closed(request.session_hash)
+
+    (canvas,) = (tab.form["canvas"] for tab in tabs if "canvas" in tab.form)
+    boxes = [
+        tab.form[key]
+        for tab in tabs
+        for key in (*tab.inputs, "files", "masks")
+        if key in tab.form and key != "canvas"
+    ]
+    listed = hidden({})
+    changes = [blocks.load, canvas.change, *(box.change for box in boxes)]
+    in_browser(changes, _LIST_INPUTS, [listed, canvas, *boxes], listed)
+    listed.change(changed, listed, trigger_mode="always_last", **PRIVATE)
+    blocks.unload(closed)
+    return listed
+
+
+def _report_inputs(eraser: Eraser, value: Any, request: gr.Request) -> None:
+    digests = set(re.findall(_DIGEST, str(value)))
+    eraser.page_has(visitor_of(request), request.session_hash, digests)

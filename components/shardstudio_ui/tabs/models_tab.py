@@ -8,6 +8,7 @@ import gradio as gr
 
 from shardstudio.checkpoints.library import Library
 from shardstudio.engine.engine import require_owner
+from shardstudio.engine.wording import counted
 from shardstudio.errors import without_secrets
 from shardstudio_ui.studio import PRIVATE, Studio, explained, is_owner, visitor_of
 
@@ -57,7 +58,7 @@ class ModelsTab:
 
 def _listing_html(library: Library) -> str:
     counts = Counter(_WORDS.get(choice.kinds[0], "model") for choice in library.own)
-    listed = ", ".join(f"{count:,} {word}{'s' * (count > 1)}" for word, count in counts.items())
+    listed = ", ".join(counted(count, word) for word, count in counts.items())
     text = f"<p>Ready to choose: {listed or 'nothing'}.</p>"
     if unread := library.unread_count:
         text += f'<p class="notice">{unread:,} new files are still being read.</p>'

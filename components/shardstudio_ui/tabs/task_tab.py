@@ -18,17 +18,10 @@ from shardstudio.requests.prompts.prompt_lists import split_prompts
 from shardstudio.requests.tasks import Request
 from shardstudio_ui.queue_view import QueueView, Updates
 from shardstudio_ui.studio import Form, Studio, is_owner, on
-from shardstudio_ui.tabs.form import (
-    batch_fold,
-    common_settings,
-    download_notice,
-    examples,
-    model_variant,
-    restored_settings,
-)
-from shardstudio_ui.tabs.form.generate_bar import GenerateBar
+from shardstudio_ui.tabs.form import batch_fold, common_settings, examples, model_variant
+from shardstudio_ui.tabs.form.common_settings import lora_rows, loras_in, rows_for
+from shardstudio_ui.tabs.form.generate_bar import GenerateBar, follow_offer, rendering_in
 from shardstudio_ui.widgets.fields import Fields
-from shardstudio_ui.widgets.lora_rows import lora_rows, loras_in, rows_for
 from shardstudio_ui.widgets.pictures import EMPTY, outline, picture_in
 from shardstudio_ui.widgets.results import Results
 
@@ -124,7 +117,7 @@ class TaskTab(ABC):
         batch = batch_of(self.task, fields, batch_fold.sweeps_of(values))
         if values["files"] and not batch.sources:
             raise BadInput("This model takes no picture here. Clear the batch, or choose another.")
-        return replace(batch, rendering=restored_settings.rendering_in(values))
+        return replace(batch, rendering=rendering_in(values))
 
     def _with_files(self, values: Form, visitor: str) -> Form:
         """With paths for its pictures. A batch's files take the place of one."""
@@ -233,7 +226,7 @@ class TaskTab(ABC):
         inputs = {name: self.form[name] for name in ("model", "base", model_variant.KEY)}
         self._advise_on(self.fields.picked("model"))
         self._advise_on(self._variant.follow(self.fields.picked("model")))
-        self._advise_on(download_notice.chooses(self.download, self.form["model"]))
+        self._advise_on(follow_offer(self.download, self.form["model"]))
         self._bar.tags.follow(self.form["prompt"], self._family, self._bar.generate)
         triggers = [widget.change for widget in inputs.values()]
         outputs = [self.form["unused"], self._family, *(column for column, _, _ in self._dependent)]

@@ -16,7 +16,7 @@ from shardstudio.imaging.io.views import SCREEN_SIDE
 from shardstudio.imaging.masks import painting
 from shardstudio.imaging.masks.painting import MaskFile, Painting, Stroke
 from shardstudio.requests.tasks import InpaintRequest, Values
-from shardstudio_ui.server.stored_pictures import StoredFile, StoredPicture
+from shardstudio_ui.stored_pictures import StoredFile, StoredPicture
 from shardstudio_ui.studio import Studio
 from shardstudio_ui.widgets import widget
 from shardstudio_ui.widgets.fields import bounds_of
@@ -71,17 +71,8 @@ def overlay_answer(
 ) -> dict[str, Any]:
     """What a job with these other ``fields`` would repaint, and what its model would see."""
     canvas = Canvas.of(value)
-    return _overlay(studio, visitor, canvas, fields, stack) if canvas.picture else {}
-
-
-def answer_update(value: str, settings: list[Any], answer: dict[str, Any]) -> Any:
-    """The canvas holds ``value`` and ``settings`` against its own, to tell a stale answer."""
-    return gr.update(answer=json.dumps({"value": value, "settings": settings, **answer}))
-
-
-def _overlay(
-    studio: Studio, visitor: str, canvas: Canvas, fields: Values, stack: Stack
-) -> dict[str, Any]:
+    if canvas.picture is None:
+        return {}
     painted = _painting(studio, visitor, canvas)
     if not (canvas.has_mask or any(canvas.outpaint)):
         return {}
@@ -102,6 +93,11 @@ def _overlay(
         "region": overlay.region,
         "size": overlay.size,
     }
+
+
+def answer_update(value: str, settings: list[Any], answer: dict[str, Any]) -> Any:
+    """The canvas holds ``value`` and ``settings`` against its own, to tell a stale answer."""
+    return gr.update(answer=json.dumps({"value": value, "settings": settings, **answer}))
 
 
 def _painting(studio: Studio, visitor: str, canvas: Canvas) -> Painting:

@@ -157,3 +157,15 @@ def _sentence(option: Option) -> str:
 def _unchecked(widget: Any) -> Any:
     """Gradio's own refusal of a number would not say which one it is. The field's does."""
     return converted_by(lambda value: value, widget)
+
+
+def keep_form(studio: Studio, blocks: Any, name: str, form: Form) -> None:
+    """In the browser, over a reload and a restart. docs/formats.md has the format."""
+    kept = {key: widget for key, widget in form.items() if not isinstance(widget, gr.State)}
+    # The demo's models, sizes and steps would be wrong for real models.
+    place = f"shardstudio.demo.form.{name}" if studio.settings.demo else f"shardstudio.form.{name}"
+    widgets = list(kept.values())
+    ids = {key: widget._id for key, widget in kept.items()}
+    in_browser([blocks.load], script("kept-forms", "load", place, ids), widgets, widgets)
+    for key, widget in kept.items():  # one by one, as reading them all would slow typing down
+        in_browser([widget.change], script("kept-forms", "save", place, key), widget)

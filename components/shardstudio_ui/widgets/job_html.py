@@ -13,8 +13,8 @@ from shardstudio.engine.wording import counted, ending_text, progress_text
 from shardstudio.errors import without_secrets
 from shardstudio.events import Progress, Queued
 from shardstudio.units import seconds_text
-from shardstudio_ui.server.picture_routes import address
-from shardstudio_ui.widgets.actions import button
+from shardstudio_ui.server.routes import address
+from shardstudio_ui.widgets import button
 
 _PREVIEW_SIDE = 256
 _MOST_VISITORS = 12
@@ -52,7 +52,7 @@ def queue_html(
     jobs: Sequence[Summary], visitor: str, paused: bool, counts: Mapping[str, Counts]
 ) -> str:
     waiting = [job for job in jobs if job.is_open]
-    rows = "".join(_row(job, is_first=not n) for n, job in enumerate(jobs))
+    rows = "".join(_row(job, is_first=n == 0) for n, job in enumerate(jobs))
     rows = f'<ul class="jobs">{rows}</ul>' if rows else '<p class="hint">Your jobs appear here.</p>'
     total = f": {counted(len(waiting), 'open job')}" if waiting else ""
     switch, notice = "", ""

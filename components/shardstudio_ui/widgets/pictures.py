@@ -9,7 +9,7 @@ from PIL import Image
 
 from shardstudio.errors import BadInput
 from shardstudio.imaging.control.maps import Size
-from shardstudio_ui.server.stored_pictures import StoredPicture
+from shardstudio_ui.stored_pictures import StoredPicture
 from shardstudio_ui.widgets import widget
 
 EMPTY = "null"

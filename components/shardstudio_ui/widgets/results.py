@@ -10,10 +10,10 @@ from shardstudio.imaging.io.views import SCREEN_SIDE
 from shardstudio.requests.batches import Batch
 from shardstudio.requests.tasks import DrawRequest, EditRequest, InpaintRequest
 from shardstudio.store.jobs import Result
-from shardstudio_ui.server.live import Part
-from shardstudio_ui.server.picture_routes import address
+from shardstudio_ui.server.routes import address
 from shardstudio_ui.studio import Studio
 from shardstudio_ui.widgets import widget
+from shardstudio_ui.widgets.live import Part
 
 # A request's own picture, and the margins round it in a result; or None, if it was cropped to fit.
 Before = tuple[Path, tuple[int, int, int, int] | None]

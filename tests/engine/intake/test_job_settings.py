@@ -157,7 +157,7 @@ def test_a_strangers_record_costs_only_its_wrong_values_and_names_no_path():
 
 
 def test_restore_keeps_a_part_that_is_not_here_and_the_job_is_refused(engines):
-    from shardstudio_ui.tabs.form.filling import Filler
+    from shardstudio_ui.tabs.filling import Filler
 
     engine = engines()
     filler = Filler(SimpleNamespace(engine=engine), {}, None, None)

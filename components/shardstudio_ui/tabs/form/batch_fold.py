@@ -16,7 +16,7 @@ from shardstudio.requests.batches.sources import masks_among
 from shardstudio.requests.batches.sweeps import MOST_SWEEPS, sweepable, title_of
 from shardstudio.requests.prompts.prompt_lists import read_prompts
 from shardstudio.requests.tasks import Request
-from shardstudio_ui.server.stored_pictures import StoredFile
+from shardstudio_ui.stored_pictures import StoredFile
 from shardstudio_ui.studio import PRIVATE, Form, Studio, error, explained, on, visitor_of
 from shardstudio_ui.widgets import fold, holds_generate, in_browser, script, widget
 from shardstudio_ui.widgets.fields import Fields

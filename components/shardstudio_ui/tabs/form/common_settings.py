@@ -1,13 +1,16 @@
 """Lays out the settings that every task has."""
 
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import gradio as gr
 
-from shardstudio.requests.tasks import Request
-from shardstudio_ui.studio import Studio
-from shardstudio_ui.widgets import fold, in_browser, script
-from shardstudio_ui.widgets.fields import Fields
+from shardstudio.requests.tasks import Lora, Request
+from shardstudio_ui.studio import Form, Studio
+from shardstudio_ui.widgets import fold, in_browser, script, widget
+from shardstudio_ui.widgets.fields import Fields, bounds_of, model_list
+from shardstudio_ui.widgets.pictures import parsed
 
 PARTS = {
     "vae": "VAE",
@@ -52,3 +55,23 @@ def model_parts(studio: Studio, kind: str, fields: Fields, family: Any) -> None:
             fields.model(name, studio, name, label, family=family, blank="The model's own")
         info = "Supplies what a single-file model lacks."
         fields.model("base", studio, kind, "Base", blank="Automatic", info=info, single_files=False)
+
+
+def lora_rows(studio: Studio, kind: str, family: Any) -> Any:
+    """The list that adds a LoRA, and a row for each in use. Returns the widget of the rows."""
+    name = f"{kind}-add-lora"
+    look: Form = {"value": None, "elem_id": name, "interactive": True}  # though no event reads it
+    adding = model_list(studio, "lora", "Add a LoRA", family=family, **look)
+    low, high = bounds_of(Lora.options()["weight"])
+    return widget(
+        "lora-rows", f"{kind}-loras", [], low=low, high=high, list=name, listId=adding._id
+    )
+
+
+def loras_in(value: Any) -> list[dict[str, Any]]:
+    """The request checks their fields."""
+    return parsed(list[dict[str, Any]], value, "A LoRA")
+
+
+def rows_for(loras: Sequence[Lora]) -> str:
+    return json.dumps([{"source": lora.source, "weight": lora.weight} for lora in loras])

@@ -12,8 +12,7 @@ from shardstudio.engine.engine import require_owner
 from shardstudio.errors import StudioError
 from shardstudio.requests.tasks import WEIGHT_SUFFIXES, Request
 from shardstudio_ui.studio import PRIVATE, Form, Studio, explained, is_owner, named, visitor_of
-from shardstudio_ui.widgets import hidden, in_browser
-from shardstudio_ui.widgets.actions import action_list, action_of, button
+from shardstudio_ui.widgets import action_list, action_of, button, hidden, in_browser
 from shardstudio_ui.widgets.pictures import parsed
 
 KEY = "model_variant"  # in the form: a restored picture's variant, by the name of its model

@@ -16,10 +16,9 @@ from shardstudio.planning import LINKS, PRESETS, Plan, Planner, named_host
 from shardstudio.planning.strategies import STRATEGIES, check_strategy
 from shardstudio.settings import Hardware, save_hardware
 from shardstudio_ui.studio import PRIVATE, Form, Studio, is_owner, on, visitor_of
-from shardstudio_ui.tabs.form.forecasts import Question, subject_of
+from shardstudio_ui.tabs.forecasts import Question, subject_of
 from shardstudio_ui.tabs.hardware import form as hardware_form
-from shardstudio_ui.tabs.hardware import plan_question
-from shardstudio_ui.tabs.hardware.plan_html import job_text, plan_html
+from shardstudio_ui.tabs.hardware import outlook
 from shardstudio_ui.widgets import hidden, in_browser
 from shardstudio_ui.widgets.job_html import refusal_html
 
@@ -48,7 +47,7 @@ class HardwareTab:
                 with gr.Row(elem_id="hardware-question"):
                     cards, typed = _cards_field(), _typed_fields()
                 lists = {"assume": cards} | _fields_for_other_cards(cards)
-                outlook = gr.HTML(elem_id="hardware-plan")
+                plan = gr.HTML(elem_id="hardware-plan")
         changes = [component.change for component in form.values()]
         on([tab.select], self._current, {}, [*form.values(), self.apply])
         asking = [tab.select, *changes, *(component.change for component in lists.values())]
@@ -58,7 +57,7 @@ class HardwareTab:
         in_browser([question.change], _COUNT_IF_OPEN, late, late)
         asking.append(late.change)
         inputs = form | lists | typed | {"question": question}
-        on(asking, self._outlook, inputs, outlook, trigger_mode="always_last")
+        on(asking, self._outlook, inputs, plan, trigger_mode="always_last")
 
         # Cleared in the browser, and only by the user, so that no late answer wipes a newer line.
         edits = [component.input for component in form.values()]
@@ -99,8 +98,8 @@ class HardwareTab:
     def _outlook(self, values: Form, request: gr.Request) -> str:
         studio, own = self._studio, _is_own(values["assume"])
         try:
-            typed = plan_question.typed_fields(values["size"], values["steps"])
-            subject = plan_question.subject(
+            typed = outlook.typed_fields(values["size"], values["steps"])
+            subject = outlook.subject(
                 studio, values["question"], typed, owner=is_owner(request), own_cards=own
             )
             if own:
@@ -109,7 +108,7 @@ class HardwareTab:
                 planner = self._planner_for_other_cards(subject, values)
         except StudioError as error:
             return refusal_html(str(error))
-        return plan_html(planner, job_text(studio.engine, subject))
+        return outlook.plan_html(planner, outlook.job_text(studio.engine, subject))
 
     def _planner_for_other_cards(self, subject: Resolved, values: Form) -> Planner:
         """For one picture, as `plan` is. The engine's own planner assumes a full queue."""
@@ -130,8 +129,8 @@ def _cleared_if_changed(values: Form, _: gr.Request) -> Any:
 def _typed_fields() -> Form:
     look: Form = {"info": "Or as in the last tab.", "max_lines": 1, "min_width": 140}
     return {
-        "size": gr.Textbox(label=plan_question.SIZE_LABEL, placeholder="WIDTHxHEIGHT", **look),
-        "steps": gr.Textbox(label=plan_question.STEPS_LABEL, **look),
+        "size": gr.Textbox(label=outlook.SIZE_LABEL, placeholder="WIDTHxHEIGHT", **look),
+        "steps": gr.Textbox(label=outlook.STEPS_LABEL, **look),
     }
 
 

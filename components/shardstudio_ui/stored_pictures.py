@@ -14,7 +14,7 @@ from shardstudio.errors import BadInput
 from shardstudio.imaging.control.maps import Size
 from shardstudio.imaging.io import views
 from shardstudio.imaging.io.reading import MAX_SIDE
-from shardstudio_ui.server.files import Files
+from shardstudio_ui.files import Files
 
 _Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 

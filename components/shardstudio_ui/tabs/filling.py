@@ -25,10 +25,10 @@ from shardstudio_ui.studio import (
     named,
     visitor_of,
 )
-from shardstudio_ui.tabs.form import batch_fold, restored_settings
+from shardstudio_ui.tabs.form import batch_fold
+from shardstudio_ui.tabs.form.generate_bar import rendering_value
 from shardstudio_ui.tabs.task_tab import TaskTab
-from shardstudio_ui.widgets import holds_generate
-from shardstudio_ui.widgets.actions import action_of
+from shardstudio_ui.widgets import action_of, holds_generate
 
 
 class Filler:
@@ -118,7 +118,7 @@ class Filler:
             request_records.rendering_of(record), request.kind, models, owner
         )
         # Also a part that is not here: Generate then names it, and takes no other in its place.
-        return restored_settings.value_of(rendering) | request_records.found_parts(record)
+        return rendering_value(rendering) | request_records.found_parts(record)
 
 
 def _restored_text(record: Record, stored: int, used: int) -> str:
@@ -130,7 +130,7 @@ def _restored_text(record: Record, stored: int, used: int) -> str:
         end = " This older grid does not record its sweep, so set that under Batch."
     if stored < used:
         return f"{start}. Its input pictures are not all stored here, so add them again.{end}"
-    return f"{start}{', with its input pictures' * bool(used)}.{end}"
+    return f"{start}, with its input pictures.{end}" if used else f"{start}.{end}"
 
 
 def _restored_html(restored: restoring.Restored) -> str:

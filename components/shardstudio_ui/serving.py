@@ -19,9 +19,8 @@ from shardstudio.planning.strategies import check_strategy
 from shardstudio.settings import Settings, restore_hardware
 from shardstudio.store import Store
 from shardstudio.units import MIB
+from shardstudio_ui.files import Files, Uploads
 from shardstudio_ui.server import access
-from shardstudio_ui.server.files import Files
-from shardstudio_ui.server.uploads import Uploads
 
 _SESSIONS = 1000  # Gradio keeps one for each page or client, 10,000 by default
 _OTHER_EVENTS = 100

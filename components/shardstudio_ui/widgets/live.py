@@ -16,11 +16,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from shardstudio_ui.server.bodies import json_route
-from shardstudio_ui.server.picture_routes import PREFIX
+from shardstudio_ui.server.routes import LIVE_PATH, json_route
 from shardstudio_ui.widgets import script
 
-PATH = f"/{PREFIX}live"
 _MOST_PAGES = 1000
 _T = TypeVar("_T")
 
@@ -79,7 +77,7 @@ class Live:
             app = request.app.get_blocks().app_id
             return JSONResponse({"app": app, "isBusy": poll.is_busy, "parts": parts})
 
-        return json_route(PATH, _Body, answer)
+        return json_route(LIVE_PATH, _Body, answer)
 
     def _news(self, poll: Poll, versions: dict[str, str]) -> list[dict[str, Any]]:
         news = []

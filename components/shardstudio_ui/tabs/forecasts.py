@@ -11,12 +11,11 @@ from shardstudio.errors import DoesNotFit, StudioError, without_secrets
 from shardstudio.planning import Plan
 from shardstudio.requests.rendering import Rendering
 from shardstudio.requests.tasks import Values
-from shardstudio_ui.server import live
-from shardstudio_ui.server.live import Part, PerPage, Poll
 from shardstudio_ui.studio import PRIVATE, Form, Studio, is_owner, on
-from shardstudio_ui.tabs.form import download_notice, restored_settings
+from shardstudio_ui.tabs.form.generate_bar import RENDERING, download_html, rendering_in
 from shardstudio_ui.tabs.task_tab import TaskTab
-from shardstudio_ui.widgets import hidden
+from shardstudio_ui.widgets import hidden, live
+from shardstudio_ui.widgets.live import Part, PerPage, Poll
 
 
 class Question(NamedTuple):
@@ -71,15 +70,15 @@ class Forecasts:
             forecast = self._forecasts.of(request.session_hash)
             question = gr.skip()
             try:
-                rendering = restored_settings.rendering_in(values)
+                rendering = rendering_in(values)
                 question = Question(tab.kind, tab.sizing_fields(values), rendering.depth_model)
                 forecast.answer, forecast.download = self._answer(question, rendering, request)
             except StudioError as cause:
                 forecast.answer, forecast.download = without_secrets(str(cause)), None
-            return question, download_notice.html_of(forecast.download)
+            return question, download_html(forecast.download)
 
-        restored = tab.form[restored_settings.KEY]
-        inputs = tab.sizing | {"task": self.task, restored_settings.KEY: restored}
+        restored = tab.form[RENDERING]
+        inputs = tab.sizing | {"task": self.task, RENDERING: restored}
         changes = [self.task.change, self._conditions.change, restored.change]
         changes += [w.blur if key == "prompt" else w.change for key, w in tab.sizing.items()]
         outputs = [self.question, tab.download]

@@ -1,18 +1,88 @@
-"""A plan as the Hardware tab shows it: the verdict and the time first, and the modules last."""
+"""What "Plan for" shows: the last tab's job, a real model for a toy one, and the plan."""
 
 from html import escape
+from typing import Any
 
+from shardstudio import pipelines
 from shardstudio.checkpoints import catalog
 from shardstudio.checkpoints.hub.download import free_disk_bytes
 from shardstudio.engine import Engine, plans
 from shardstudio.engine.intake.resolve import Resolved
 from shardstudio.engine.wording import counted, download_text
+from shardstudio.errors import BadInput
 from shardstudio.planning import Plan, Planner, report
 from shardstudio.planning.search.comparison import HEADINGS, Comparison
 from shardstudio.planning.strategies import STRATEGIES
+from shardstudio.requests.tasks import NO_CONTROLNET, Request, Values
 from shardstudio.settings import COMPONENT_LABELS
-from shardstudio.units import seconds_text, step_text
+from shardstudio.units import parse_size, seconds_text, step_text
+from shardstudio_ui.studio import Studio
+from shardstudio_ui.tabs.forecasts import Question, subject_of
 from shardstudio_ui.widgets import panel
+
+SIZE_LABEL, STEPS_LABEL = "Planned size", "Planned steps"
+_TOY_SIDE = 128
+_ADVISED = ("steps", "guidance", "strength")
+
+
+def typed_fields(size: str | None, steps: str | None) -> Values:
+    fields: dict[str, Any] = {}
+    if size := (size or "").strip():
+        try:
+            fields["size"] = parse_size(size)
+        except BadInput:
+            raise BadInput(f"{SIZE_LABEL} is '{size}'. Write it as 1024x768.") from None
+    if steps := (steps or "").strip():
+        bounds = Request.options()["steps"].bounds
+        assert bounds
+        low, high = bounds
+        if not (steps.isdecimal() and low <= float(steps) <= high):
+            raise BadInput(f"{STEPS_LABEL} is '{steps}'. Use a whole number from {low} to {high}.")
+        fields["steps"] = int(steps)
+    return fields
+
+
+def subject(
+    studio: Studio, question: Question, typed: Values, *, owner: bool, own_cards: bool
+) -> Resolved:
+    task, fields = question.task, question.fields
+    if not own_cards and (real := _for_a_real_model(studio, question, owner)) is not None:
+        fields, owner = real, True  # nothing is left that names a file
+    return subject_of(studio, Question(task, {**fields, **typed}), owner)
+
+
+def _for_a_real_model(studio: Studio, question: Question, owner: bool) -> Values | None:
+    """Nobody buys cards for the toy models. None if the question is not about one."""
+    task, given = question.task, question.fields
+    toy = studio.engine.recommended(task, {"model": given.get("model")}, owner)
+    advised = toy.request
+    entry = catalog.find(advised.model or "")
+    if not (entry and entry.demo):
+        return None
+    options = advised.options()
+    # Without all that can name a file: models, LoRAs, controls, and a prompt's tags.
+    fields = {
+        name: value
+        for name, value in given.items()
+        if not (options[name].model or options[name].group or name == "prompts")
+    }
+    for name in _ADVISED:
+        if name in fields and fields[name] == getattr(advised, name):
+            del fields[name]
+    size = studio.engine.recommended(task, given, owner).request.size
+    if size and max(size) <= _TOY_SIDE:
+        del fields["size"]
+    # Left open, the usual control would get the toy ControlNet.
+    controls = toy.pipeline.typical(given, lambda _: plans.square_stand_in()).get("controls")
+    if controls is not None:
+        fields["controls"] = [_real_control(control) for control in controls]
+    return fields | {"model": catalog.default(*pipelines.kinds_of(task)).name}
+
+
+def _real_control(control: Values) -> Values:
+    is_none = control.get("controlnet") == NO_CONTROLNET
+    net = NO_CONTROLNET if is_none else catalog.default("controlnet").name
+    return {key: control[key] for key in ("image", "scale") if key in control} | {"controlnet": net}
 
 
 def job_text(engine: Engine, subject: Resolved) -> str:
@@ -29,6 +99,7 @@ def job_text(engine: Engine, subject: Resolved) -> str:
 
 
 def plan_html(planner: Planner, job: str) -> str:
+    """The verdict and the time come first, and the modules last."""
     plan, comparison = plans.outcome(planner), Comparison(planner)
     subject = f'<p class="job">{escape(job)}</p>'
     if isinstance(plan, str):
