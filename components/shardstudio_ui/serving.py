@@ -16,7 +16,8 @@ from shardstudio.engine.status import Watcher
 from shardstudio.errors import BadInput
 from shardstudio.planning import Host
 from shardstudio.planning.strategies import check_strategy
-from shardstudio.settings import Settings, restore_hardware
+from shardstudio.settings import Settings
+from shardstudio.settings.tab_choices import restore_hardware
 from shardstudio.store import Store
 from shardstudio.units import MIB
 from shardstudio_ui.files import Files, Uploads

@@ -39,7 +39,7 @@ class Studio:
         self, kind: str, owner: bool = False, family: str | None = None
     ) -> list[tuple[str, str]]:
         """The page is built with a visitor's, and the owner's arrive when a list is opened."""
-        listed = self.engine.choices(kind, owner or not self.settings.shared)
+        listed = self.engine.resolver.choices(kind, owner or not self.settings.shared)
         return [(choice.title, choice.name) for choice in listed if choice.suits(family)]
 
 

@@ -11,7 +11,8 @@ from shardstudio.checkpoints.library import Library
 from shardstudio.cli.main import _joined, parser
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import BadInput
-from shardstudio.settings import Settings, cache_dir, load
+from shardstudio.settings import Settings, cache_dir
+from shardstudio.settings.sources import load
 from tests.checkpoints import hollow
 
 LORA = {"lora_unet_single_blocks_30_linear2.lora_down.weight": (1, 20)}

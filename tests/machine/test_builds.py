@@ -11,6 +11,7 @@ from shardstudio.machine import builds
 from shardstudio.machine.builds import Build
 from shardstudio.planning import Card, Host
 from shardstudio.protocol import Found
+from shardstudio.settings import sources
 
 CPU, CUDA_13, CUDA_12 = Build("2.13.0+cpu"), Build("2.13.0", "13.0"), Build("2.13.0+cu126", "12.6")
 AMPERE, VOLTA, BLACKWELL = (8, 6), (7, 0), (12, 0)
@@ -74,7 +75,7 @@ def test_doctor_exits_1_and_the_other_commands_warn(old_driver, cli):
 
 @pytest.mark.parametrize("hidden", ["", "-1"])
 def test_cards_that_are_hidden_on_purpose_are_no_fault(old_driver, hidden):
-    assert hosts.detect(settings.load({}, {"CUDA_VISIBLE_DEVICES": hidden}))[1].fault is None
+    assert hosts.detect(sources.load({}, {"CUDA_VISIBLE_DEVICES": hidden}))[1].fault is None
 
 
 def test_a_machine_whose_cards_all_lack_kernels_still_starts():

@@ -5,7 +5,7 @@ import pytest
 from shardstudio.cli.repeating import sweeps_from
 from shardstudio.errors import BadInput
 from shardstudio.imaging.metadata.png_record import read_record
-from shardstudio.pipelines.records import grid_records
+from shardstudio.pipelines.records import request_records
 from shardstudio.requests.batches import Batch, Sweep
 from shardstudio.requests.tasks import InpaintRequest, Lora
 from tests import jobs
@@ -18,21 +18,21 @@ def recorded():
     texts = "whole=on,off", "size=64x64, 128x64"
     batch = Batch(request, sweeps=tuple(Sweep.parse(InpaintRequest, text) for text in texts))
     loras = (STYLE,), (STYLE, Lora(source="animals/fur.safetensors", weight=0.7))
-    sweep = grid_records.record_of(batch, loras, str)
+    sweep = request_records.sweep_record(batch, loras, str)
     # The first picture failed, so the grid has the settings of a later one.
     return batch, json.loads(json.dumps({"pipeline": "inpaint", "seed": 41, "sweep": sweep}))
 
 
 def test_a_grid_restores_every_cell():
     batch, record = recorded()
-    restored = grid_records.batch_of(record)
+    restored = request_records.sweep_of(record)
     assert (restored.sweeps, restored.pictures) == (batch.sweeps, 16)
     assert restored.request.prompts == ("a cat", "a dog <lora:animals/fur.safetensors:0.7>")
     assert (restored.request.seed, restored.request.loras) == (40, (STYLE,))
 
 
 def test_a_grid_of_the_last_release_has_no_sweep():
-    assert grid_records.batch_of({"pipeline": "flux", "grid": True}) is None
+    assert request_records.sweep_of({"pipeline": "flux", "grid": True}) is None
 
 
 @pytest.mark.parametrize("key", ["settings", "prompts", "loras", "count", "seed"])
@@ -41,7 +41,7 @@ def test_a_damaged_sweep_is_refused(key, value):
     _, record = recorded()
     record["sweep"][key] = value
     with pytest.raises(BadInput):
-        grid_records.batch_of(record)
+        request_records.sweep_of(record)
 
 
 def test_generate_from_a_grid_repeats_its_sweep_unless_a_flag_sets_that(cli, tmp_path):

@@ -13,7 +13,7 @@ from shardstudio.cli.repeating import values_from
 from shardstudio.errors import BadInput
 from shardstudio.events import Saved
 from shardstudio.imaging.metadata.png_record import read_record
-from shardstudio.pipelines.records import grid_records, request_records
+from shardstudio.pipelines.records import request_records
 from shardstudio.requests.batches import Sweep
 from shardstudio.requests.rendering import Rendering
 from shardstudio.requests.tasks import DrawRequest, Lora
@@ -28,7 +28,7 @@ RECORD = read_record(GRID)
 
 def test_the_stored_grid_opens_whole():
     """The file stays as it is: every later version must read it."""
-    batch = grid_records.batch_of(RECORD)
+    batch = request_records.sweep_of(RECORD)
     assert [(sweep.name, sweep.values) for sweep in batch.sweeps] == [("steps", (2, 4))]
     assert batch.request.prompts == ("a cat", "a dog <lora:fur.safetensors:0.7>")
     assert batch.request.loras == (Lora("styles/ink.safetensors", 0.5),)
@@ -102,4 +102,4 @@ def test_any_record_gives_a_request_or_a_refusal(data):
     with contextlib.suppress(BadInput):
         request_records.input_digests(record, request_records.request_of(record))
     with contextlib.suppress(BadInput):
-        grid_records.batch_of(record)
+        request_records.sweep_of(record)

@@ -11,6 +11,8 @@ from pathlib import Path
 from shardstudio import settings
 from shardstudio.engine import OWNER, Engine
 from shardstudio.engine.fleet import hosts
+from shardstudio.settings import sources
+from shardstudio.settings.tab_choices import restore_hardware
 from shardstudio.store import Store
 from shardstudio.store.history import Query
 from shardstudio.units import MIB
@@ -21,8 +23,8 @@ SAMPLE = Path(__file__).parent / "7800b06"
 
 def test_its_config_and_data_open_whole_and_its_jobs_are_finished(tmp_path):
     folder, warnings = shutil.copytree(SAMPLE, tmp_path / "sample"), []
-    chosen, host = hosts.detect(settings.load({"config": str(folder / "config.toml")}, {}))
-    chosen = settings.restore_hardware(chosen, host.selected, warnings.append)
+    chosen, host = hosts.detect(sources.load({"config": str(folder / "config.toml")}, {}))
+    chosen = restore_hardware(chosen, host.selected, warnings.append)
     assert chosen.hardware == settings.Hardware(
         strategy="stages", cap={0: 200 * MIB}, pin={"vae": 1}
     )

@@ -5,7 +5,7 @@ import transformers
 from PIL import Image
 
 from shardstudio.checkpoints import Selection, resolve
-from shardstudio.engine.helpers.control_maps import ControlMaps
+from shardstudio.engine.helpers.small_models import ControlMaps
 from shardstudio.errors import BadInput
 from shardstudio.imaging.io.reading import Picture
 from shardstudio.planning import Workload, assumed

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from shardstudio import settings
 from shardstudio.cli.main import parser
 from shardstudio.errors import BadInput
-from shardstudio.settings import OPTIONS, Hardware, Limits, Settings
+from shardstudio.settings import OPTIONS, Hardware, Limits, Settings, sources
+from shardstudio.settings.sources import naming_the_file
 from shardstudio.units import GIB, MAX_BYTES, MIB, exact_text, parse_bytes
 
 ROOT = Path(__file__).parents[2]
@@ -63,7 +64,7 @@ def test_a_word_is_read_in_any_case(tmp_path):
     (file := tmp_path / "c.toml").write_text(
         'strategy = "TENSOR"\ngpus = "All"\ndtype = " BFloat16"\npin = {VAE = 1}'
     )
-    read = settings.load({"config": str(file)}, {"SHARD_PREFER": "Throughput"}).hardware
+    read = sources.load({"config": str(file)}, {"SHARD_PREFER": "Throughput"}).hardware
     assert read == Hardware(
         strategy="tensor", dtype="bfloat16", prefer="throughput", pin={"vae": 1}
     )
@@ -77,15 +78,15 @@ def file(tmp_path):
 
 def from_file(file, text, flags=None, environment=None):
     file.write_text(text, encoding="utf-8")
-    return settings.load({"config": str(file)} | (flags or {}), environment or {})
+    return sources.load({"config": str(file)} | (flags or {}), environment or {})
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIONS if name != "config"])
 def test_a_setting_means_the_same_wherever_it_is_written(file, name):
     text, native, meant = WRITTEN[name]
     for chosen in (
-        settings.load({name: text}, {}),
-        settings.load({}, {f"SHARD_{name.upper()}": text}),
+        sources.load({name: text}, {}),
+        sources.load({}, {f"SHARD_{name.upper()}": text}),
         from_file(file, f"{name} = {native}"),
         from_file(file, f"{name} = {json.dumps(text)}"),
     ):
@@ -101,11 +102,11 @@ def test_flags_win_over_the_environment_and_a_space_listens_widely():
         "SHARD_STRATEGY": "tensor",
         "SPACE_ID": "a/b",
     }
-    chosen = settings.load({"strategy": "stages"}, environment)
+    chosen = sources.load({"strategy": "stages"}, environment)
     assert (chosen.port, chosen.hardware.cap) == (1234, {1: 2**31})
     assert chosen.hardware.strategy == "stages"
     assert (chosen.host, chosen.shared) == ("0.0.0.0", True)
-    assert (settings.load({}, {}).host, settings.load({}, {}).shared) == ("127.0.0.1", False)
+    assert (sources.load({}, {}).host, sources.load({}, {}).shared) == ("127.0.0.1", False)
 
 
 def test_the_file_comes_last_and_a_table_is_replaced_whole(file):
@@ -125,9 +126,9 @@ def test_the_file_is_the_flags_or_the_variables_or_the_default_one(tmp_path):
     for port, path in enumerate((default, tmp_path / "variable", tmp_path / "flag"), 1):
         path.write_text(f"port = {port}")
     variable = {"SHARD_CONFIG": str(tmp_path / "variable")}
-    assert settings.load({}, {"SHARD_CONFIG": ""}).port == 1
-    assert settings.load({}, variable).port == 2
-    assert settings.load({"config": str(tmp_path / "flag")}, variable).port == 3
+    assert sources.load({}, {"SHARD_CONFIG": ""}).port == 1
+    assert sources.load({}, variable).port == 2
+    assert sources.load({"config": str(tmp_path / "flag")}, variable).port == 3
 
 
 def test_a_path_in_the_file_starts_from_the_files_folder(file):
@@ -138,7 +139,7 @@ def test_a_path_in_the_file_starts_from_the_files_folder(file):
 
 def test_a_file_as_notepad_saves_it(file):
     file.write_bytes("# café\r\nfp8 = true\r\n[pin]\r\nvae = 1\r\n".encode("utf-8-sig"))
-    assert settings.load({"config": str(file)}, {}).hardware == Hardware(fp8=True, pin={"vae": 1})
+    assert sources.load({"config": str(file)}, {}).hardware == Hardware(fp8=True, pin={"vae": 1})
 
 
 @pytest.mark.parametrize(
@@ -217,12 +218,12 @@ def test_a_bad_flag_exits_2_with_one_message(cli, flag, text, words):
 
 @pytest.mark.parametrize("text", ["null", "123", "true", '"quoted"', "{}"])
 def test_a_variable_is_not_read_as_json(text):
-    assert settings.load({}, {"SHARD_OWNER_KEY": text}).owner_key == text
+    assert sources.load({}, {"SHARD_OWNER_KEY": text}).owner_key == text
 
 
 def test_a_bad_variable_is_named():
     with pytest.raises(BadInput, match=r"^SHARD_PORT: port 'x' is not valid"):
-        settings.load({}, {"SHARD_PORT": "x"})
+        sources.load({}, {"SHARD_PORT": "x"})
 
 
 def test_the_largest_card_can_be_planned_for(cli):
@@ -247,7 +248,7 @@ def test_the_file_reaches_a_command_and_is_named_when_it_is_in_the_way(cli, file
 def test_a_name_that_only_starts_like_a_setting_does_not_name_the_file():
     chosen = Settings(from_file=frozenset({"demo"}))
     message = "demo-flux is a Flux model."
-    assert settings.naming_the_file(message, chosen) == message
+    assert naming_the_file(message, chosen) == message
 
 
 def test_settings_are_plain_values_that_read_nothing(monkeypatch):

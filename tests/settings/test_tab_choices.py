@@ -9,7 +9,8 @@ import pytest
 from shardstudio import settings
 from shardstudio.errors import StudioError
 from shardstudio.planning import assumed
-from shardstudio.settings import Hardware, restore_hardware, save_hardware
+from shardstudio.settings import Hardware, sources
+from shardstudio.settings.tab_choices import restore_hardware, save_hardware
 from shardstudio.units import GIB
 
 SAMPLE = Path(__file__).parents[1] / "stored/config-1.toml"
@@ -36,7 +37,7 @@ def file():
 
 def start(cards=3, warn=pytest.fail, **flags):
     """The settings of a page that has just started."""
-    return restore_hardware(settings.load(flags, {}), assumed([24 * GIB] * cards).selected, warn)
+    return restore_hardware(sources.load(flags, {}), assumed([24 * GIB] * cards).selected, warn)
 
 
 def test_choices_are_kept_over_a_restart_in_a_private_file():
@@ -76,10 +77,10 @@ def test_a_choice_that_is_put_back_leaves_the_file(file):
 @pytest.mark.parametrize("chosen", [Hardware(), Hardware(gpus=(0,)), EVERYTHING])
 def test_the_tab_can_undo_whatever_was_written_by_hand(file, text, chosen):
     file.write_text(text)
-    before = settings.load({}, {})
+    before = sources.load({}, {})
     save_hardware(start(), chosen)
     assert start().hardware == chosen
-    assert replace(settings.load({}, {}), tab_choices=before.tab_choices) == before
+    assert replace(sources.load({}, {}), tab_choices=before.tab_choices) == before
 
 
 def test_a_flag_wins_for_one_run_and_is_not_stored():
@@ -122,7 +123,7 @@ def test_other_commands_are_not_changed_by_the_tab(cli):
     before = json.loads(cli(*plan)[1])
     save_hardware(start(), EVERYTHING)
     assert json.loads(cli(*plan)[1]) == before
-    assert (settings.load({}, {}).hardware, settings.load({}, {}).given) == (Hardware(), set())
+    assert (sources.load({}, {}).hardware, sources.load({}, {}).given) == (Hardware(), set())
 
 
 def test_saving_keeps_comments_line_ends_links_and_later_edits(file, tmp_path):
@@ -170,7 +171,7 @@ def test_auto_is_kept_on_virtual_gpus_where_the_page_starts_with_stages(tmp_path
 
     def page():
         flags = {"virtual_gpus": "2", "data_dir": str(tmp_path)}
-        with pytest.raises(Started) as started, serving.running(settings.load(flags, {})):
+        with pytest.raises(Started) as started, serving.running(sources.load(flags, {})):
             pass
         return started.value.args[0]
 

@@ -6,8 +6,9 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from shardstudio import settings
 from shardstudio.cli.main import main
+from shardstudio.settings import sources
+from shardstudio.settings.tab_choices import restore_hardware
 from shardstudio.units import seconds_text, step_text
 from tests.ui.driving import press
 
@@ -89,8 +90,8 @@ def test_applied_choices_reach_the_forecast_and_outlast_a_restart(page):
         expect(page.locator("#hardware-applied")).to_have_text("")
         apply(page, "Applied.")
         expect(page.locator("#panel .verdict")).to_contain_text(strategy)
-        restarted = settings.restore_hardware(
-            settings.load({"virtual_gpus": "2"}, {}), lambda _: None, pytest.fail
+        restarted = restore_hardware(
+            sources.load({"virtual_gpus": "2"}, {}), lambda _: None, pytest.fail
         )
         # The page starts with stages on virtual GPUs, so that choice needs no storing.
         assert (restarted.hardware.strategy == "replicas") == (strategy == "replicas")

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardstudio import settings
 from shardstudio.engine.fleet.deployment import Deployment
 from shardstudio.engine.status import Loaded
 from shardstudio.errors import BadInput
 from shardstudio.events import Cell
 from shardstudio.planning import named_host
 from shardstudio.planning.strategies import check_strategy
-from shardstudio.settings import Hardware
+from shardstudio.settings import Hardware, sources
+from shardstudio.settings.tab_choices import restore_hardware, save_hardware
 from shardstudio_ui.tabs.forecasts import Question
 from shardstudio_ui.tabs.hardware.tab import check_some_job_runs
 from shardstudio_ui.widgets.panel import holdings, map_html
@@ -126,9 +126,9 @@ def test_apply_refuses_only_what_would_fail_every_job(engines, choices, words):
 
 def test_a_stored_pin_that_the_strategy_refuses_is_left_out_at_the_start():
     flags, warnings = {"virtual_gpus": "2"}, []
-    first = settings.load(flags, {})
-    settings.save_hardware(first, replace(first.hardware, strategy="tensor", pin={"vae": 1}))
+    first = sources.load(flags, {})
+    save_hardware(first, replace(first.hardware, strategy="tensor", pin={"vae": 1}))
     check = functools.partial(check_strategy, named_host("2x3090"))
-    hardware = settings.restore_hardware(settings.load(flags, {}), check, warnings.append).hardware
+    hardware = restore_hardware(sources.load(flags, {}), check, warnings.append).hardware
     assert (hardware.strategy, hardware.pin) == ("tensor", {})
     assert "each GPU needs every component" in warnings[0]

@@ -15,9 +15,8 @@ import pytest
 from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError
 
-from shardstudio import settings
 from shardstudio.imaging.metadata.png_record import read_record
-from shardstudio.settings import ASSETS
+from shardstudio.settings import ASSETS, sources
 from shardstudio_ui import files
 from shardstudio_ui.server import access
 from tests.jobs import wait_until
@@ -400,7 +399,7 @@ def test_limits_and_errors_reach_the_caller_as_text_without_paths(visitors, spac
     ],
 )
 def test_who_needs_a_password(tmp_path, flags, environment, shared, login):
-    chosen = settings.load(flags | {"data_dir": str(tmp_path)}, environment)
+    chosen = sources.load(flags | {"data_dir": str(tmp_path)}, environment)
     rules, printed = access.decide(chosen)
     assert (rules.shared, rules.login and rules.login[0]) == (shared, login)
     assert any(rules.login and rules.login[1] in line for line in printed) == (login == "guest")

@@ -14,7 +14,7 @@ from shardstudio.checkpoints.files.kinds import Identity, identify
 from shardstudio.checkpoints.files.scanning import Found, Verdict
 from shardstudio.checkpoints.hub import hub_loras
 from shardstudio.checkpoints.hub.sources import local_path, open_source
-from shardstudio.checkpoints.loras.kinds import lora_families
+from shardstudio.checkpoints.loras.matching import lora_families
 from shardstudio.errors import StudioError
 from shardstudio.families import family_of
 from shardstudio.settings import Settings
@@ -54,8 +54,8 @@ class Lookup(NamedTuple):
     def candidates(self) -> str:
         """For a message."""
         names = [choice.name for choice in (self.choice, *self.rivals) if choice]
-        more = len(names) - _MOST_CANDIDATES
-        return ", ".join(names[:_MOST_CANDIDATES]) + f" and {more} more" * (more > 0)
+        listed, more = ", ".join(names[:_MOST_CANDIDATES]), len(names) - _MOST_CANDIDATES
+        return f"{listed} and {more} more" if more > 0 else listed
 
 
 class Library:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shardstudio.checkpoints.formats.format import Stored
+from shardstudio.checkpoints.formats import Stored
 from shardstudio.checkpoints.formats.quantised import Quantised
 from shardstudio.checkpoints.formats.stored import read_stored
 from shardstudio.checkpoints.hub.sources import Source

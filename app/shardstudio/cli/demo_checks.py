@@ -12,7 +12,7 @@ from shardstudio.checkpoints import resolve
 from shardstudio.engine.fleet import profiles
 from shardstudio.engine.fleet.deployment import Deployment
 from shardstudio.engine.fleet.processes import Workers
-from shardstudio.engine.helpers.control_maps import ControlMaps
+from shardstudio.engine.helpers.small_models import ControlMaps
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import StudioError, without_secrets
 from shardstudio.planning import Host, precision

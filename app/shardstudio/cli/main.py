@@ -130,10 +130,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str] | None) -> int:
-    from shardstudio import settings
+    from shardstudio.settings import sources
 
     options = parser().parse_args(arguments)
-    chosen = settings.load(_joined(vars(options)))
+    chosen = sources.load(_joined(vars(options)))
     try:
         if options.command in (None, "serve"):
             from shardstudio_ui.serving import serve
@@ -141,7 +141,7 @@ def _run(arguments: Sequence[str] | None) -> int:
             return serve(chosen)
         return importlib.import_module(f"shardstudio.cli.{options.command}").run(options, chosen)
     except BadInput as error:
-        raise BadInput(settings.naming_the_file(str(error), chosen)) from None
+        raise BadInput(sources.naming_the_file(str(error), chosen)) from None
 
 
 def _joined(flags: dict[str, Any]) -> dict[str, Any]:

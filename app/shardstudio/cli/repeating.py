@@ -11,7 +11,7 @@ from shardstudio.engine.intake.loras import MOST_LORAS
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import BadInput
 from shardstudio.imaging.metadata.png_record import KEY, Record, read_record, read_settings
-from shardstudio.pipelines.records import grid_records, recorded_files
+from shardstudio.pipelines.records import request_records
 from shardstudio.pipelines.records.request_records import (
     found_parts,
     input_digests,
@@ -26,9 +26,9 @@ from shardstudio.requests.options import Options
 from shardstudio.requests.rendering import Rendering
 from shardstudio.requests.tasks import NO_CONTROLNET, Request, Values, is_no_controlnet
 from shardstudio.settings import Settings
+from shardstudio.store import FOLDER
 from shardstudio.store.history import OWNER
 from shardstudio.store.inputs import Inputs, digest_of
-from shardstudio.store.store import FOLDER
 
 Note = Callable[[str], None]
 _NO_LORA = "none"
@@ -49,7 +49,7 @@ def values_from(
     if not png.is_file():
         raise BadInput(f"--from {png} is not a file. Check the path.")
     if record := _own_record(png):
-        grid = grid_records.batch_of(record)
+        grid = request_records.sweep_of(record)
         request = grid.request if grid else request_of(record)
     else:
         request = _of_another_tool(png, task, given, settings, note)
@@ -89,7 +89,7 @@ def _check_files(
 ) -> None:
     locate = functools.partial(Resolver(settings).reference, owner=True)
     typed = {*given, *(name for control in given.get("controls", ()) for name in control)}
-    for name, kind in recorded_files.replaced(record, request, locate).items():
+    for name, kind in request_records.replaced_files(record, request, locate).items():
         field = "loras" if kind == "lora" else kind or "model"
         if field not in typed:
             raise BadInput(
@@ -158,7 +158,7 @@ def _is_still_used(slot: str, values: Values, given: Values) -> bool:
 
 def sweeps_from(png: Path, given: Values) -> list[str]:
     """A grid's sweeps, but for those whose setting a flag gives."""
-    if (grid := grid_records.batch_of(_own_record(png))) is None:
+    if (grid := request_records.sweep_of(_own_record(png))) is None:
         return []
 
     def is_given(path: str) -> bool:

@@ -11,19 +11,16 @@ from pathlib import Path
 from cachetools import LRUCache
 
 from shardstudio import pipelines
-from shardstudio.checkpoints.library import Choice
 from shardstudio.engine import plans
 from shardstudio.engine.fleet.fleet import Fleet
 from shardstudio.engine.fleet.processes import ignore
-from shardstudio.engine.helpers.control_maps import ControlMaps
 from shardstudio.engine.helpers.picture_pool import PicturePool
-from shardstudio.engine.helpers.selecting import Selector
+from shardstudio.engine.helpers.small_models import ControlMaps, Selector
 from shardstudio.engine.intake import job_settings
-from shardstudio.engine.intake.admission import Admission
+from shardstudio.engine.intake.admission import Admission, ResultQuota
 from shardstudio.engine.intake.intake import Intake
 from shardstudio.engine.intake.preparing import Preparer
 from shardstudio.engine.intake.resolve import Chosen, Resolved, Resolver
-from shardstudio.engine.intake.result_quota import ResultQuota
 from shardstudio.engine.queue import faults, summaries
 from shardstudio.engine.queue.job import Job, Needs
 from shardstudio.engine.queue.saving import Saver
@@ -41,8 +38,7 @@ from shardstudio.requests.tasks import Request, Values
 from shardstudio.settings import Hardware, Settings
 from shardstudio.store import OWNER, Store
 from shardstudio.store.erasing import Kept
-from shardstudio.store.jobs import KEPT_DAYS, JobRow
-from shardstudio.store.specs import Spec
+from shardstudio.store.jobs import KEPT_DAYS, JobRow, Spec
 
 _STOPPING = Failed("The server is stopping. The job goes on when it starts again.")
 _LAST_SAVES_SECONDS = 5
@@ -74,11 +70,12 @@ class Engine:
             self.resolver, self.fleet, self.store, self.pool, self.control_maps, self.preparer
         )
         self._known: LRUCache[str, bool] = LRUCache(10_000)
+        public_name = self.resolver.library.public_name
         self._scheduler = Scheduler(
             self._changed,
             self.fleet,
             self.preparer,
-            Saver(self.store, self.pool, None if settings.no_metadata else self.public_name),
+            Saver(self.store, self.pool, None if settings.no_metadata else public_name),
             self.store.jobs,
             self.is_new,
             self._release,
@@ -214,13 +211,6 @@ class Engine:
                 self._known[visitor] = True
             return False
 
-    def choices(self, task_or_kind: str, owner: bool) -> list[Choice]:
-        """The models for a task, or the parts of a kind such as vae or lora."""
-        return self.resolver.choices(task_or_kind, owner)
-
-    def public_name(self, reference: str) -> str:
-        return self.resolver.library.public_name(reference)
-
     def recommended(self, task: str, values: Values, owner: bool) -> Chosen:
         """The pipeline for these fields of a request, and its values for those left open."""
         return plans.recommended(self.resolver, task, values, owner)
@@ -249,7 +239,7 @@ class Engine:
             stack = self.recommended(task, values, owner).stack
         except StudioError:  # its model is not here
             return rendering
-        depth_model = self.public_name(self.settings.depth_model)
+        depth_model = self.resolver.library.public_name(self.settings.depth_model)
         return job_settings.differences(
             rendering, self.hardware, stack, self.fleet.host, depth_model
         )

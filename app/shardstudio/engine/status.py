@@ -82,7 +82,7 @@ class Watcher:
                         weights[cell.card][cell.component] += cell.size_bytes
             cells = tuple(tuple(report.cells for report in group) for group in reports)
             if not deployment.ready or any(reports):
-                title = engine.public_name(deployment.selection.model)
+                title = engine.resolver.library.public_name(deployment.selection.model)
                 loaded.append(Loaded(title, deployment.plan, deployment.ready, cells))
         gpus = []
         for card in self._host.cards:

@@ -14,7 +14,7 @@ from shardstudio.imaging.io import backdrops, views
 from shardstudio.imaging.io.reading import Picture, read_picture
 from shardstudio.imaging.metadata.png_record import Record, read_record, write_draft
 from shardstudio.pipelines.pipeline import Pipeline
-from shardstudio.requests.batches.batch import Grid
+from shardstudio.requests.batches import Grid
 from shardstudio.requests.prepared import Prepared
 from shardstudio.requests.tasks import Control, Request
 

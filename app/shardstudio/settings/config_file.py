@@ -11,7 +11,7 @@ from tomlkit.exceptions import ParseError, TOMLKitError
 
 from shardstudio import drafts
 from shardstudio.errors import BadInput, StudioError
-from shardstudio.settings.fields import OPTIONS, Hardware
+from shardstudio.settings import OPTIONS, Hardware
 
 VERSION = 1
 # Apart, since a cap that suits a virtual GPU would leave nothing of a real one.

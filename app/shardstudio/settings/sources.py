@@ -8,9 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from shardstudio.errors import BadInput
-from shardstudio.settings import config_file, forms
-from shardstudio.settings.fields import OPTIONS, Hardware, Limits, Settings
-from shardstudio.settings.paths import default_config_file
+from shardstudio.settings import (
+    OPTIONS,
+    Hardware,
+    Limits,
+    Settings,
+    config_file,
+    default_config_file,
+    forms,
+)
 
 
 def variable_of(name: str) -> str:

@@ -11,11 +11,15 @@ from typing import Any
 import tomlkit
 
 from shardstudio.errors import BadInput
-from shardstudio.settings import config_file
+from shardstudio.settings import (
+    LABELS,
+    OPTIONS,
+    Hardware,
+    Settings,
+    config_file,
+    default_config_file,
+)
 from shardstudio.settings.config_file import REAL_TABLE, TAB_SETTINGS, VIRTUAL_TABLE
-from shardstudio.settings.fields import OPTIONS, Hardware, Settings
-from shardstudio.settings.labels import LABELS
-from shardstudio.settings.paths import default_config_file
 from shardstudio.settings.sources import variable_of
 from shardstudio.units import exact_text
 

@@ -17,11 +17,9 @@ from shardstudio.imaging.masks.painting import mask_files_in
 from shardstudio.requests.batches.slots import with_slots
 from shardstudio.store import indexing
 from shardstudio.store.database import Database
-from shardstudio.store.history import History
+from shardstudio.store.history import History, Thumbnails
 from shardstudio.store.inputs import Inputs, digest_of
-from shardstudio.store.jobs import Jobs
-from shardstudio.store.specs import Spec
-from shardstudio.store.thumbnails import Thumbnails
+from shardstudio.store.jobs import Jobs, Spec
 
 _log = logging.getLogger(__name__)
 _Item = TypeVar("_Item")

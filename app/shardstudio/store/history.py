@@ -1,7 +1,9 @@
 """History: each visitor's folder of PNGs, and an index that follows it."""
 
 import contextlib
+import hashlib
 import logging
+import os
 import threading
 import time
 from collections import Counter
@@ -12,10 +14,10 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
+from shardstudio import drafts
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.store import indexing
 from shardstudio.store.database import Database
-from shardstudio.store.thumbnails import Thumbnails
 
 OWNER = "owner"
 Key = tuple[float, str]  # a picture's place in the order: its time and its name
@@ -25,6 +27,7 @@ _MOST_SHARE = 0.05  # of the time, spent reading it
 _CHUNK = 200
 _MOST_WORDS = 12
 _COLUMNS = "name, made, modified, starred, task, model, prompt"
+_KEPT_DAYS = 30
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,38 @@ class _Reading:
     is_first: bool
     least_pause: float = _LEAST_SECONDS  # longer for a large folder
     done: threading.Event = field(default_factory=threading.Event)
+
+
+class Thumbnails:
+    """On the disk. They can always be made again."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def find(self, picture: Path) -> bytes | None:
+        with contextlib.suppress(OSError):
+            return self._path(picture).read_bytes()
+        return None
+
+    def keep(self, picture: Path, data: bytes) -> None:
+        with contextlib.suppress(OSError), drafts.replacing(self._path(picture)) as draft:
+            draft.write_bytes(data)
+
+    def remove(self, picture: Path) -> None:
+        """Before the picture itself."""
+        with contextlib.suppress(OSError):
+            self._path(picture).unlink()
+
+    def prune(self) -> None:
+        for path in self._root.glob("*"):
+            with contextlib.suppress(OSError):
+                if time.time() - path.stat().st_mtime > _KEPT_DAYS * 86400:
+                    path.unlink()
+
+    def _path(self, picture: Path) -> Path:
+        found = picture.stat()
+        identity = os.fsencode(f"{picture} {found.st_size} {found.st_mtime_ns}")
+        return self._root / f"{hashlib.sha256(identity).hexdigest()[:32]}.webp"
 
 
 class History:

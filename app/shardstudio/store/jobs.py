@@ -5,17 +5,20 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from shardstudio import drafts
 from shardstudio.errors import StudioError
 from shardstudio.events import Done, Ending, Failed
-from shardstudio.store import specs
+from shardstudio.pipelines import request_type
+from shardstudio.requests.batches import Batch, Sweep
+from shardstudio.requests.batches.slots import fields_with, pictures_of, slots_in, with_slots
+from shardstudio.requests.rendering import Rendering
+from shardstudio.requests.tasks import Lora
 from shardstudio.store.database import Database
-from shardstudio.store.specs import Spec
 
 KEPT_DAYS = 7  # after it has ended
 State = Literal["open", "done", "failed", "cancelled"]
@@ -36,6 +39,59 @@ _ROW = f"""
         (SELECT name {_LAST_KEPT}) AS last_name
     FROM jobs
 """
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that a job was asked to do."""
+
+    batch: Batch  # its models are looked up, its seed is drawn, and its pictures are stored copies
+    loras: tuple[tuple[Lora, ...], ...]  # by prompt
+    lora_copies: Mapping[str, Path]  # by source
+    previews: bool = False
+    # By component, the files that were found for its model. None if they are yet to be sought.
+    parts: Mapping[str, str] | None = None
+
+
+def spec_to_json(spec: Spec, root: Path) -> str:
+    """Paths are relative to ``root``, so that the folder can be moved."""
+
+    def relative(files: Mapping[str, object]) -> dict[str, str]:
+        return {key: Path(str(file)).relative_to(root).as_posix() for key, file in files.items()}
+
+    request = spec.batch.request
+    stored = {
+        "task": request.kind,
+        "request": asdict(with_slots(request, relative(pictures_of(request)))),
+        "sources": [relative(source) for source in spec.batch.sources],
+        "sweeps": [asdict(sweep) for sweep in spec.batch.sweeps],
+        "loras": [[asdict(lora) for lora in own] for own in spec.loras],
+        "lora_copies": relative(spec.lora_copies),
+        "previews": spec.previews,
+        "rendering": spec.batch.rendering.given,
+        "parts": spec.parts,
+    }
+    return json.dumps(stored, default=Path.as_posix)
+
+
+def spec_from_json(text: str, root: Path) -> Spec:
+    def absolute(files: Mapping[str, str]) -> dict[str, Path]:
+        return {key: root / file for key, file in files.items()}
+
+    try:
+        stored = json.loads(text)
+        task, fields = request_type(stored["task"]), stored["request"]
+        batch = Batch(
+            task(**fields_with(fields, absolute(dict(slots_in(task, fields))))),
+            tuple(map(absolute, stored["sources"])),
+            tuple(Sweep(sweep["name"], tuple(sweep["values"])) for sweep in stored["sweeps"]),
+            rendering=Rendering(**stored.get("rendering", {})),
+        )
+        loras = tuple(tuple(Lora(**lora) for lora in own) for own in stored["loras"])
+        copies = absolute(stored["lora_copies"])
+        return Spec(batch, loras, copies, stored["previews"], stored.get("parts"))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise StudioError("The stored job is damaged. Ask for it again.") from None
 
 
 @dataclass(frozen=True)
@@ -79,7 +135,7 @@ class Jobs:
             "notices, spec) VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'open', ?, ?)",
             *(job, visitor, batch.request.kind, _prompt(spec)),
             *(batch.pictures, _source(spec), rank, time.time(), json.dumps(notices)),
-            specs.to_json(spec, self._root),
+            spec_to_json(spec, self._root),
         )
 
     def reopen(self, job: str, spec: Spec, rank: int) -> None:
@@ -88,20 +144,20 @@ class Jobs:
             connection.execute(
                 "UPDATE jobs SET state = 'open', ended = NULL, message = '', rank = ?, spec = ? "
                 "WHERE id = ?",
-                (rank, specs.to_json(spec, self._root), job),
+                (rank, spec_to_json(spec, self._root), job),
             )
             connection.execute("DELETE FROM results WHERE job = ? AND seed IS NULL", (job,))
             connection.commit()
             self._written(job)
 
     def set_spec(self, job: str, spec: Spec) -> None:
-        self._update(job, {"spec": specs.to_json(spec, self._root)})
+        self._update(job, {"spec": spec_to_json(spec, self._root)})
 
     def trim(self, job: str, spec: Spec) -> None:
         """Of a job that has ended. Its notices go, as they may quote what the spec has lost."""
         self._database.run(
             "UPDATE jobs SET prompt = ?, source = ?, spec = ?, notices = '[]' WHERE id = ?",
-            *(_prompt(spec), _source(spec), specs.to_json(spec, self._root), job),
+            *(_prompt(spec), _source(spec), spec_to_json(spec, self._root), job),
         )
 
     def remove(self, job: str) -> None:
@@ -154,7 +210,7 @@ class Jobs:
 
     def spec(self, job: str) -> Spec:
         [(text,)] = self._database.run("SELECT spec FROM jobs WHERE id = ?", job)
-        return specs.from_json(text, self._root)
+        return spec_from_json(text, self._root)
 
     def find(self, job: str) -> JobRow | None:
         return next(iter(self._rows("WHERE id = ?", job)), None)

@@ -12,7 +12,7 @@ import gradio as gr
 
 from shardstudio.engine.intake.loras import MOST_LORAS
 from shardstudio.imaging.metadata.png_record import Record, read_record
-from shardstudio.pipelines.records import grid_records, recorded_files, request_records, restoring
+from shardstudio.pipelines.records import request_records, restoring
 from shardstudio.requests.tasks import Request
 from shardstudio_ui.queue_view import Updates
 from shardstudio_ui.studio import (
@@ -99,13 +99,13 @@ class Filler:
         digests = {} if restored.tool else request_records.input_digests(record, request)
         find_input = functools.partial(engine.store.inputs.find, visitor)
         inputs = {slot: find_input(digest) for slot, digest in digests.items() if digest}
-        sweep = grid_records.batch_of(record)
+        sweep = request_records.sweep_of(record)
         request = sweep.request if sweep else request
         values = tab.restore(request, inputs, visitor, named(tab.inputs, data))
         values |= batch_fold.shown(sweep) if sweep else {}
         values |= self._servers_settings(record, request, is_owner(caller))
         locate = functools.partial(engine.resolver.reference, owner=is_owner(caller))
-        replaced = recorded_files.replaced(record, request, locate)
+        replaced = request_records.replaced_files(record, request, locate)
         notes = (f"{name} is not the file of that name that made it." for name in replaced)
         restored = replace(restored, notes=(*restored.notes, *notes))
         gr.Info(_restored_text(record, sum(map(bool, inputs.values())), len(digests)))

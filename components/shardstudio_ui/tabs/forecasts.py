@@ -91,7 +91,7 @@ class Forecasts:
         engine, owner = self._studio.engine, is_owner(request)
         subject = subject_of(self._studio, question, owner)
         hardware = engine.hardware_for(rendering, subject)
-        offered = [choice.name for choice in engine.choices(question.task, owner)]
+        offered = [choice.name for choice in engine.resolver.choices(question.task, owner)]
         download = download_for(subject, engine.planner(subject, hardware), offered)
         try:
             plan = engine.fleet.forecast(subject.selection, subject.stack, subject.work, hardware)

@@ -18,8 +18,14 @@ from shardstudio.requests.prompts.prompt_lists import split_prompts
 from shardstudio.requests.tasks import Request
 from shardstudio_ui.queue_view import QueueView, Updates
 from shardstudio_ui.studio import Form, Studio, is_owner, on
-from shardstudio_ui.tabs.form import batch_fold, common_settings, examples, model_variant
-from shardstudio_ui.tabs.form.common_settings import lora_rows, loras_in, rows_for
+from shardstudio_ui.tabs.form import batch_fold, common_settings, examples
+from shardstudio_ui.tabs.form.common_settings import (
+    VARIANT,
+    loras_in,
+    rows_for,
+    variant_field,
+    variant_value,
+)
 from shardstudio_ui.tabs.form.generate_bar import GenerateBar, follow_offer, rendering_in
 from shardstudio_ui.widgets.fields import Fields
 from shardstudio_ui.widgets.pictures import EMPTY, outline, picture_in
@@ -86,7 +92,7 @@ class TaskTab(ABC):
     def restore(self, request: Any, inputs: Inputs, visitor: str, now: Form) -> Form:
         """The values that show a request, in place of ``now``."""
         prompt, loras = request.prompts[0], rows_for(request.loras)
-        values = batch_fold.NO_BATCH | self.fields.shown(request) | model_variant.value_of(request)
+        values = batch_fold.NO_BATCH | self.fields.shown(request) | variant_value(request)
         return values | {"prompt": prompt, "loras": loras}
 
     def updates(self, values: Form) -> Updates:
@@ -139,7 +145,7 @@ class TaskTab(ABC):
         return {name: value for name, value in fields.items() if name not in values["unused"]}
 
     def _read(self, values: Form) -> dict[str, Any]:
-        fields = self.fields.read(values) | model_variant.field_in(values)
+        fields = self.fields.read(values) | variant_field(values)
         return fields | {"loras": loras_in(values["loras"])}
 
     def _stored(self, path: Path | None, visitor: str) -> str:
@@ -147,7 +153,7 @@ class TaskTab(ABC):
         return self._studio.pictures.add(visitor, path).model_dump_json() if path else EMPTY
 
     def _sizing_keys(self) -> list[str]:
-        models = ["model", model_variant.KEY, *common_settings.PARTS, "base", "loras"]
+        models = ["model", VARIANT, *common_settings.PARTS, "base", "loras"]
         pictures = [*self.boxes, "files", "files_use"]
         return ["unused", "prompt", "prompt_list", "size", *self.advised, *models, *pictures]
 
@@ -167,12 +173,12 @@ class TaskTab(ABC):
 
     def _model_size_and_seed(self) -> None:
         self.fields.model("model", self._studio, self.kind, "Model")
-        self._variant = model_variant.ModelVariant(self._studio, self.kind, self.form)
+        self._variant = common_settings.ModelVariant(self._studio, self.kind, self.form)
         common_settings.size_and_seed(self._studio, self.kind, self.fields)
 
     def _steps_and_loras(self) -> None:
         common_settings.steps_and_guidance(self._studio, self.fields, self._start.request)
-        self.form["loras"] = lora_rows(self._studio, self.kind, self._family)
+        self.form["loras"] = common_settings.lora_rows(self._studio, self.kind, self._family)
 
     def _more_settings(self) -> None:
         common_settings.model_parts(self._studio, self.kind, self.fields, self._family)
@@ -197,7 +203,7 @@ class TaskTab(ABC):
 
     def _chosen(self, values: Form, request: gr.Request, **more: Any) -> Chosen:
         fields = {name: values[name] or None for name in ("model", "base")} | more
-        fields |= model_variant.field_in(values)
+        fields |= variant_field(values)
         return self._studio.engine.recommended(self.kind, fields, is_owner(request))
 
     def _advice(self, values: Form, request: gr.Request) -> Updates:
@@ -223,7 +229,7 @@ class TaskTab(ABC):
                 for column, name, is_used in self._dependent
             }
 
-        inputs = {name: self.form[name] for name in ("model", "base", model_variant.KEY)}
+        inputs = {name: self.form[name] for name in ("model", "base", VARIANT)}
         self._advise_on(self.fields.picked("model"))
         self._advise_on(self._variant.follow(self.fields.picked("model")))
         self._advise_on(follow_offer(self.download, self.form["model"]))

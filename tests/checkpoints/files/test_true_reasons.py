@@ -9,7 +9,7 @@ import torch
 from shardstudio.checkpoints import Selection, describe
 from shardstudio.checkpoints.files.kinds import identify_file
 from shardstudio.checkpoints.formats.stored import read_stored
-from shardstudio.checkpoints.loras.kinds import lora_families
+from shardstudio.checkpoints.loras.matching import lora_families
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import BadInput, ModelError
 from shardstudio.requests.tasks import DrawRequest, EditRequest

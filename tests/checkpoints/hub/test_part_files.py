@@ -7,11 +7,12 @@ import pytest
 from huggingface_hub import constants
 
 from shardstudio.checkpoints import Part
-from shardstudio.checkpoints.hub import hub_cache, part_files
-from shardstudio.checkpoints.hub.download import download
+from shardstudio.checkpoints.hub import hub_cache
+from shardstudio.checkpoints.hub.download import download, remove_abandoned_parts
 from shardstudio.checkpoints.hub.sources import hub_files
 from shardstudio.engine.fleet.processes import Abandoned, ask_once
 from shardstudio.protocol import Fetch
+from shardstudio.settings import cache_dir
 
 REPO, FILE = "someone/model", "a.safetensors"
 
@@ -34,7 +35,7 @@ def test_a_download_that_is_ended_takes_its_own_part_file_away(hub, part):
     hub.stalled[FILE] = go_on = threading.Event()
 
     def has_begun():
-        notes = [note.read_text() for note in part_files._notes().glob("*.txt")]
+        notes = [note.read_text() for note in (cache_dir() / "downloads").glob("*.txt")]
         return any(str(ours) in notes for ours in part_files_left() - {theirs})
 
     with pytest.raises(Abandoned):
@@ -43,7 +44,7 @@ def test_a_download_that_is_ended_takes_its_own_part_file_away(hub, part):
     go_on.set()
     download([part], lambda *_: None)
     assert part_files_left() == {theirs}
-    assert not list(part_files._notes().iterdir())
+    assert not list((cache_dir() / "downloads").iterdir())
 
 
 def test_a_download_that_goes_on_keeps_its_part_file(part, monkeypatch):
@@ -52,7 +53,7 @@ def test_a_download_that_goes_on_keeps_its_part_file(part, monkeypatch):
 
     def report(done, total):
         if 0 < done < total:
-            part_files.remove_abandoned()
+            remove_abandoned_parts()
             seen.append(len(part_files_left()))
 
     download([part], report)

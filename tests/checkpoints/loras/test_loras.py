@@ -10,8 +10,7 @@ import torch
 
 from shardstudio.checkpoints import Selection, describe, resolve
 from shardstudio.checkpoints.files.kinds import identify_file
-from shardstudio.checkpoints.loras.kinds import lora_families
-from shardstudio.checkpoints.loras.matching import Layers
+from shardstudio.checkpoints.loras.matching import Layers, lora_families
 from shardstudio.checkpoints.loras.sizes import lora_sizes
 from shardstudio.engine.intake.layouts import Layouts
 from shardstudio.engine.intake.resolve import Resolver

@@ -8,10 +8,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from shardstudio.engine.fleet import profiles, speed_cache
-from shardstudio.engine.fleet.measurements import Measurements
+from shardstudio.engine.fleet import profiles
+from shardstudio.engine.fleet.measurements import (
+    Measurements,
+    Speeds,
+    load_speeds,
+    save_speeds,
+    speeds_file,
+)
 from shardstudio.engine.fleet.processes import Abandoned, WorkerFailed
-from shardstudio.engine.fleet.speed_cache import Speeds
 from shardstudio.events import Done, Notice
 from shardstudio.planning import Card, Host, Link, Workload, named_host
 from shardstudio.planning.hardware.cards import CardSpeeds
@@ -76,15 +81,15 @@ def test_speeds_are_read_as_they_were_written_unless_one_is_impossible(tmp_path)
     both, path = frozenset({0, 1}), tmp_path / "speeds.json"
     links, corrections = {(0, 1): Link(False, 5e9)}, {("flux", "tensor", both): 1.2}
     written = Speeds({0: speeds(1e12)}, links, {(both, True): 4e9}, True, corrections)
-    speed_cache.save(path, written)
-    assert speed_cache.load(path) == written
-    speed_cache.save(path, replace(written, cards={0: speeds(0.0)}))
-    assert speed_cache.load(path) == Speeds()
+    save_speeds(path, written)
+    assert load_speeds(path) == written
+    save_speeds(path, replace(written, cards={0: speeds(0.0)}))
+    assert load_speeds(path) == Speeds()
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"cards": [[0, 0, 1]], "links": []}', "\0\0"])
 def test_a_damaged_file_of_speeds_is_measured_anew(content):
-    speed_cache.save(path := speed_cache.path_for(HOST), Speeds({0: speeds(1e12)}))
+    save_speeds(path := speeds_file(HOST), Speeds({0: speeds(1e12)}))
     assert not Measurements(HOST, 60).are_missing(Hardware(gpus=(0,)))
     path.write_text(content)
     assert Measurements(HOST, 60).are_missing(Hardware(gpus=(0,)))
@@ -127,7 +132,7 @@ def test_each_speed_that_the_estimates_use_is_measured(monkeypatch):
 
 def test_measured_steps_correct_later_estimates_also_after_a_restart():
     host = replace(HOST, cards=tuple(replace(card, total_bytes=2**36) for card in HOST.cards))
-    speed_cache.save(speed_cache.path_for(host), Speeds(dict.fromkeys(range(3), speeds(7e13))))
+    save_speeds(speeds_file(host), Speeds(dict.fromkeys(range(3), speeds(7e13))))
 
     def plan(strategy, stack=FLUX):
         known = Measurements(host, 60).applied_to(host)
@@ -161,7 +166,7 @@ def test_measured_steps_correct_later_estimates_also_after_a_restart():
     ids=["a job", "a toy model", "skipped steps"],
 )
 def test_which_jobs_correct_the_estimates(engines, flops, hardware, is_kept):
-    speed_cache.save(speed_cache.path_for(HOST), Speeds({0: speeds(flops)}))
+    save_speeds(speeds_file(HOST), Speeds({0: speeds(flops)}))
     engine = engines(host=HOST, gpus=(0,), **hardware)
     assert isinstance(jobs.ending(engine.submit(jobs.flux(steps=3))), Done)
     assert bool(engine.fleet.host.corrections) is is_kept
@@ -184,9 +189,7 @@ def test_a_corrupt_link_between_ranks_switches_peer_access_off(monkeypatch, corr
 def test_auto_times_the_collective_and_plans_with_that(engines):
     # By these copies and cards `tensor` wins, but gloo on loopback is below its 4 GB/s.
     links = {(a, b): Link(True, 1e12) for a in range(3) for b in range(3) if a != b}
-    speed_cache.save(
-        speed_cache.path_for(HOST), Speeds(dict.fromkeys(range(3), speeds(1e6)), links)
-    )
+    save_speeds(speeds_file(HOST), Speeds(dict.fromkeys(range(3), speeds(1e6)), links))
     engine = engines(host=HOST, strategy="auto", gpus=(0, 1), pictures=1)
     job = engine.submit(jobs.flux(steps=20))
     guess = profiles.planner(
@@ -202,17 +205,15 @@ def test_auto_times_the_collective_and_plans_with_that(engines):
 
 
 def test_a_server_leaves_what_doctor_has_measured_since():
-    path = speed_cache.path_for(HOST)
-    speed_cache.save(
-        path, Speeds({1: speeds(1.0)}, {(0, 1): Link(False, 1.0)}, no_peer_access=True)
-    )
+    path = speeds_file(HOST)
+    save_speeds(path, Speeds({1: speeds(1.0)}, {(0, 1): Link(False, 1.0)}, no_peer_access=True))
     server = Measurements(HOST, 60)
     Measurements(HOST, 60, fresh=True).measure(Hardware(gpus=(1,)))
-    anew = speed_cache.load(path).cards[1]
+    anew = load_speeds(path).cards[1]
     server.measure(Hardware(gpus=(2,)))
     with server.self_test([frozenset({0, 1})], Hardware(), print):
         pass
-    stored = speed_cache.load(path)
+    stored = load_speeds(path)
     assert (set(stored.cards), stored.links, stored.no_peer_access) == ({1, 2}, {}, False)
     assert stored.cards[1] == anew != speeds(1.0)
 
@@ -267,9 +268,7 @@ def test_a_failed_self_test_is_tried_again_without_peer_access(engines, in_worke
     )
     host = replace(HOST, backend="cpu")
     links = {(a, b): Link(True, 1e9) for a in range(3) for b in range(3) if a != b}
-    speed_cache.save(
-        speed_cache.path_for(host), Speeds(dict.fromkeys(range(3), speeds(1e9)), links)
-    )
+    save_speeds(speeds_file(host), Speeds(dict.fromkeys(range(3), speeds(1e9)), links))
     engine = engines(host=host, strategy="guidance", pictures=1)
     events = list(engine.submit(jobs.inpaint()).events())
     [notice] = [event.text for event in events if isinstance(event, Notice)]

@@ -12,7 +12,7 @@ from shardstudio.checkpoints import Selection, resolve
 from shardstudio.checkpoints.hub.sources import local_versions
 from shardstudio.engine.fleet.deployment import Deployment
 from shardstudio.engine.helpers.picture_pool import PicturePool
-from shardstudio.engine.helpers.selecting import Selector
+from shardstudio.engine.helpers.small_models import Selector
 from shardstudio.events import Failed
 from shardstudio.settings import Settings
 from tests import jobs, tiny

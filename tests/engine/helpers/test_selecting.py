@@ -13,9 +13,9 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from shardstudio.engine.helpers import selecting
+from shardstudio.engine.helpers import small_models
 from shardstudio.engine.helpers.picture_pool import PicturePool
-from shardstudio.engine.helpers.selecting import Selector
+from shardstudio.engine.helpers.small_models import Selector
 from shardstudio.errors import BadInput, ModelError, StudioError
 from shardstudio.imaging.masks import outlines
 from shardstudio.protocol import Click, Select
@@ -224,9 +224,9 @@ def test_clicks_beyond_the_limit_are_refused_at_once(selectors, photo):
         arrivals.release()
         go_on.wait(60)
 
-    with ThreadPoolExecutor(selecting.MAX_CLICKS) as threads:
+    with ThreadPoolExecutor(small_models.MAX_CLICKS) as threads:
         clicks = []
-        for _ in range(selecting.MAX_CLICKS):
+        for _ in range(small_models.MAX_CLICKS):
             clicks.append(threads.submit(selector.select, photo, POINT, hold))
             assert arrivals.acquire(timeout=60)
         with pytest.raises(StudioError, match="4 clicks are being answered"):

@@ -15,7 +15,7 @@ from shardstudio.pipelines.records import request_records
 from shardstudio.planning import named_host
 from shardstudio.requests.batches import Batch
 from shardstudio.requests.rendering import Rendering
-from shardstudio.settings import Hardware
+from shardstudio.settings import Hardware, sources
 from shardstudio.store import OWNER, Store
 from shardstudio.store.jobs import Result
 from tests import jobs, tiny
@@ -62,14 +62,13 @@ def test_a_restart_and_from_give_the_picture_of_the_jobs_own_settings(start, cli
 
 
 def test_a_flag_wins_over_the_picture_and_the_picture_over_the_config_file(tmp_path):
-    from shardstudio import settings
     from shardstudio.cli.repeating import rendering_from
 
     run = {"fp8": True, "block_cache": 0.5, "dtypes": {"unet": "float16"}}
     record = read_record(Path(__file__).parents[2] / "released/inpaint.png") | {"run": run}
     png = write_png(tiny.picture(), tmp_path / "a.png", record)
     (config := tmp_path / "config.toml").write_text("fp8 = false")
-    chosen = settings.load({"block_cache": "0", "config": str(config)}, {})
+    chosen = sources.load({"block_cache": "0", "config": str(config)}, {})
     assert rendering_from(png, chosen) == Rendering("float16", fp8=True)
 
 
@@ -110,7 +109,7 @@ def test_a_job_of_the_release_goes_on_as_its_pictures_were_made(start, tmp_path)
 
 
 def test_a_job_keeps_its_depth_model(start, monkeypatch):
-    from shardstudio.engine.helpers.control_maps import ControlMaps
+    from shardstudio.engine.helpers.small_models import ControlMaps
 
     asked = []
 

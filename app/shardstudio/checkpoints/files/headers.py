@@ -17,7 +17,6 @@ from shardstudio.errors import ModelError
 from shardstudio.requests.tasks import WEIGHT_SUFFIXES
 
 _UNREADABLE = "has no readable safetensors header"
-Shapes = dict[str, tuple[int, ...]]
 
 
 class Entry(NamedTuple):
@@ -27,7 +26,7 @@ class Entry(NamedTuple):
     end: int
 
 
-def read_shapes(path: Path, owner: str | None = None) -> Shapes:
+def read_shapes(path: Path, owner: str | None = None) -> dict[str, tuple[int, ...]]:
     return {key: entry.shape for key, entry in read_entries(path, owner).items()}
 
 

@@ -10,7 +10,7 @@ from shardstudio.checkpoints.files.unsupported import refuse_known
 from shardstudio.checkpoints.formats.stored import read_stored
 from shardstudio.checkpoints.hub.sources import Source
 from shardstudio.checkpoints.loras.keys import is_lora
-from shardstudio.checkpoints.loras.kinds import lora_families
+from shardstudio.checkpoints.loras.matching import lora_families
 from shardstudio.errors import ModelError
 from shardstudio.families import FAMILIES, NETWORK_CLASSES, family_of, titles
 from shardstudio.models.shapes import Shapes

@@ -34,7 +34,10 @@ def locate(part: Part, layout: Shapes, shapes: Shapes) -> dict[str, Location]:
 
 
 def _options(origin: Origin, attribute: str) -> Iterator[tuple[Location, int]]:
-    for end in (f".{attribute}", f"_{attribute}", *(".scale", "") * (attribute == "weight")):
+    ends = [f".{attribute}", f"_{attribute}"]
+    if attribute == "weight":
+        ends += [".scale", ""]
+    for end in ends:
         # OpenCLIP keeps its projection as a bare matrix, which it multiplies from the other side.
         transposed = origin.name + end == "text_projection"
         yield Location(origin.name + end, origin.rows, transposed), origin.total_rows

@@ -13,8 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from shardstudio import drafts
 from shardstudio.checkpoints.files.headers import read_metadata
 from shardstudio.checkpoints.files.kinds import identify, identify_file
-from shardstudio.checkpoints.files.versions import Version, version_of
-from shardstudio.checkpoints.hub.sources import folder_source
+from shardstudio.checkpoints.hub.sources import Version, folder_source, version_of
 from shardstudio.errors import StudioError
 from shardstudio.families import titles
 from shardstudio.requests.tasks import WEIGHT_SUFFIXES

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from shardstudio.checkpoints.formats import GGUF, PLAIN
-from shardstudio.checkpoints.formats.format import Format, Stored
+from shardstudio.checkpoints.formats import GGUF, PLAIN, Format, Stored
 from shardstudio.models.shapes import Config
 
 UNPACKED_AT_ONCE = 2**24  # weights, which bounds the dequantiser's own tensors

@@ -9,9 +9,8 @@ from cachetools import LRUCache, cached
 
 from shardstudio.checkpoints.files.headers import Entry, read_entries, read_metadata
 from shardstudio.checkpoints.files.unsupported import quantisation_refusal
-from shardstudio.checkpoints.files.versions import version_of
-from shardstudio.checkpoints.formats import FORMATS, PLAIN
-from shardstudio.checkpoints.formats.format import Header, Stored, Unsupported
+from shardstudio.checkpoints.formats import FORMATS, PLAIN, Header, Stored, Unsupported
+from shardstudio.checkpoints.hub.sources import version_of
 from shardstudio.errors import ModelError
 
 # Scales of activations serve fp8 arithmetic, and the layers compute in 16 bits.

@@ -1,21 +1,26 @@
 """Downloads the files that some parts need, and no others, reporting bytes as they come."""
 
+import contextlib
 import shutil
+import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
+import psutil
 from huggingface_hub import constants
 from huggingface_hub.utils import tqdm
 
 from shardstudio.checkpoints import catalog
 from shardstudio.checkpoints.files.single_files import tokenizer_title
-from shardstudio.checkpoints.hub import hub_cache, part_files
+from shardstudio.checkpoints.hub import hub_cache
 from shardstudio.checkpoints.hub.sources import Source, cached_source
 from shardstudio.checkpoints.stack import Part, Stack
 from shardstudio.errors import StudioError
 from shardstudio.families import Family
+from shardstudio.settings import cache_dir
 from shardstudio.units import transfer_text
 
 _HELPERS_BYTES = 10_000_000  # an estimate, for tokenizers and settings
@@ -104,13 +109,13 @@ def download(parts: Iterable[Part], report: Callable[[int, int], None]) -> None:
     if not files:
         return
     total, done = sum(source.sizes[file] for source, file in files), 0
-    part_files.remove_abandoned()
+    remove_abandoned_parts()
     _check_room(total)
 
     report(0, total)
     for source, file in files:
         size = source.sizes[file]
-        with part_files.noting() as note_part:
+        with _noting_part_file() as note_part:
             bars = _progress_class(done, done + size, note_part, lambda now: report(now, total))
             source.path(file, bars)
         done += size
@@ -150,3 +155,49 @@ def _check_room(needed_bytes: int) -> None:
             f"The download is {transfer_text(needed_bytes)} and the disk has "
             f"{transfer_text(free_bytes)} free. Free some space, or point HF_HOME at a larger disk."
         )
+
+
+@contextlib.contextmanager
+def _noting_part_file() -> Iterator[Callable[[], None]]:
+    """Gives a function to call once the Hub client has opened its part file.
+
+    The names of those in the shared cache do not say whose they are. So a download notes its file
+    in our own cache folder, and holds a lock beside the note for as long as its process lives.
+    """
+    note = _notes_folder() / f"{uuid.uuid4().hex}.txt"
+    with contextlib.ExitStack() as stack:
+
+        def note_open_files() -> None:
+            with contextlib.suppress(OSError):  # a download must not need our cache folder
+                opened = (file.path for file in psutil.Process().open_files())
+                parts = [path for path in opened if path.endswith(".incomplete")]
+                if not note.exists():
+                    note.parent.mkdir(parents=True, exist_ok=True)
+                    stack.callback(_forget_note, note)
+                    stack.enter_context(_lock_of(note))
+                note.write_text("\n".join(parts), encoding="utf-8")
+
+        yield note_open_files
+
+
+def remove_abandoned_parts() -> None:
+    """Those of our own interrupted downloads. The Hub client never continues one."""
+    for note in _notes_folder().glob("*.txt"):
+        with contextlib.suppress(OSError):  # filelock.Timeout is one: the download goes on
+            with _lock_of(note).acquire(blocking=False):
+                for part in note.read_text(encoding="utf-8").splitlines():
+                    Path(part).unlink(missing_ok=True)
+            _forget_note(note)
+
+
+def _notes_folder() -> Path:
+    return cache_dir() / "downloads"
+
+
+def _lock_of(note: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(note.with_suffix(".lock"))
+
+
+def _forget_note(note: Path) -> None:
+    note.unlink(missing_ok=True)
+    note.with_suffix(".lock").unlink(missing_ok=True)

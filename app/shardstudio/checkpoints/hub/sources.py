@@ -1,23 +1,54 @@
-"""A folder or a Hub repository: what it holds, and its files as local paths."""
+"""A folder or a Hub repository: what it holds, its files as local paths, and their versions."""
 
 import contextlib
+import hashlib
 import json
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 
-from shardstudio.checkpoints.files.versions import Version, version_of
 from shardstudio.checkpoints.hub import hub_cache, repos
-from shardstudio.errors import ModelError, StudioError
+from shardstudio.errors import BadInput, ModelError, StudioError
 from shardstudio.requests.tasks import WEIGHT_SUFFIXES
 
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
 _MARKERS = ("model_index.json", "config.json")
 _LOADED_SUFFIXES = (*WEIGHT_SUFFIXES, ".json", ".txt", ".model", ".jinja")
+
+
+class Version(NamedTuple):
+    """Tells whether a file is still the one that was read, for every cache of a model's files.
+
+    A copy may keep the size and the modification time, but not the other two.
+    """
+
+    size_bytes: int
+    modified_ns: int
+    changed_ns: int
+    inode: int
+
+
+def version_of(status: os.stat_result) -> Version:
+    return Version(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+def fingerprint_of(file: Path) -> str:
+    """From samples, as a whole checkpoint takes a minute to read."""
+    try:
+        size_bytes = file.stat().st_size
+        digest = hashlib.sha256(str(size_bytes).encode())
+        with file.open("rb") as opened:
+            for index in range(_SAMPLES):
+                opened.seek(size_bytes * index // _SAMPLES)
+                digest.update(opened.read(_SAMPLE_BYTES))
+    except OSError as error:
+        raise BadInput(f"{file.name} cannot be read: {error.strerror}.") from None
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,21 +1,33 @@
-"""Finds the layer for each update of a LoRA. A plan does so first, and then the worker."""
+"""Finds a LoRA's family, and the layer for each update. A plan does so first, then the worker."""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardstudio.checkpoints.loras.keys import Update, updates_in
-from shardstudio.checkpoints.loras.kinds import TEXT_PREFIX, lora_families, sure_family
 from shardstudio.checkpoints.stack import Stack
-from shardstudio.errors import BadInput
-from shardstudio.families import NETWORK_CLASSES
+from shardstudio.errors import BadInput, ModelError
+from shardstudio.families import FAMILIES, NETWORK_CLASSES, Family, titles
 from shardstudio.models.family import LoraRules
 from shardstudio.models.network import Origin
 from shardstudio.models.shapes import Shapes
 
+TEXT_PREFIX = re.compile(r"(lora_te\d?|text_encoder(_2|s)?|te\d?|clip_[lg]|t5)_")
+# Each line is a layer's name and the width of its input. A mark is one that no other family has.
+_OTHERS = {
+    r"joint_blocks_": "Stable Diffusion 3",
+    r"transformer_blocks_59_\w+ 3072|transformer_blocks_\d+_(img|txt)_m": "Qwen-Image",
+    r"(txt|text_)fusion_|blocks_\d+_attn_w[qkv] 6144": "Krea 2",
+    r"blocks_\d+_(cross_attn_[qkvo]|ffn_0|ffn_net_0_proj) (1536|3072|5120)": "Wan",
+    r"double_blocks_19_": "a Hunyuan model",
+    r"layers_\d+_attention_\w+ 3840": "Z-Image",
+    r"temporal_transformer_blocks_|time_stack_|temp_attentions_|motion_modules_": "a video model",
+    r"(put|up|down)_blocks_\w+_attn2_to_k (768|1024)": "Stable Diffusion 1.5 or 2",
+}
+_OTHER_METHODS = {".oft_": "OFT", ".a1.weight": "GLoRA", ".on_input": "IA3"}
 _DENOISER_PREFIXES = (
     *("", "lora_unet_", "lora_transformer_", "lycoris_", "lycoris_unet_", "transformer_", "unet_"),
     *("diffusion_model_", "model_diffusion_model_"),
@@ -24,6 +36,46 @@ _TEXT_PREFIXES = {
     "text_encoder": ("lora_te_", "lora_te1_", "te_", "te1_", "text_encoder_"),
     "text_encoder_2": ("lora_te2_", "te2_", "text_encoder_2_"),
 }
+
+
+def lora_families(name: str, shapes: Shapes) -> tuple[str, ...]:
+    """Told without a model to hold it against. Raises ModelError if there is none."""
+    updates, unread = updates_in(shapes)
+    for mark, method in _OTHER_METHODS.items():
+        if any(mark in key for key in unread):
+            raise ModelError(
+                f"LoRA {name} was trained with {method}, which is not supported. LoRA, LoCon, "
+                "DoRA, LoHa and LoKr are."
+            )
+    if not updates:
+        raise ModelError(
+            f"LoRA {name} has no whole update of any layer: {unread[0]} lacks its other half, or "
+            "is of a layout that is not known. Use another release of it."
+        )
+    named = {update.flat_name: update.shape for update in updates if update.factors}
+    of_denoiser = {key: shape for key, shape in named.items() if not TEXT_PREFIX.match(key)}
+    text = "\n".join(of_denoiser)
+    if not re.search(r"(blocks?|layers)_", text):  # too little to tell by
+        return tuple(family.name for family in FAMILIES)
+    if fitting := [family for family in FAMILIES if family.lora_fits(of_denoiser)]:
+        if len(fitting) == 1 and (fault := fitting[0].lora_fault(named)):
+            raise ModelError(f"LoRA {name} {fault}")
+        return tuple(family.name for family in fitting)
+    lines = "\n".join(f"{layer} {shape[1]}" for layer, shape in of_denoiser.items())
+    remedy = f"Choose one for {titles()}."
+    for mark, title in _OTHERS.items():
+        if re.search(mark, lines):
+            raise ModelError(f"LoRA {name} was made for {title}, which is not supported. {remedy}")
+    raise ModelError(
+        f"LoRA {name} was made for another model, or has a layout that is not known. "
+        f"One of its layers is {updates[-1].name}. {remedy}"
+    )
+
+
+def _sure_family(updates: Iterable[Update]) -> Family | None:
+    """The one that a LoRA may be said to be for, since no other has those layers."""
+    lines = "\n".join(f"{update.flat_name} {update.shape}" for update in updates if update.factors)
+    return next((own for own in FAMILIES if re.search(own.lora_rules.sure_mark, lines)), None)
 
 
 class Target(NamedTuple):
@@ -63,7 +115,7 @@ class Layers:
         """Raises BadInput for a LoRA that was made for another model."""
         families = lora_families(name, shapes)
         updates, left_out = updates_in(shapes)
-        if self._family.name not in families and (family := sure_family(updates)):
+        if self._family.name not in families and (family := _sure_family(updates)):
             raise self._refusal(name, f"it is for {family.title}")
         placed = []
         for update in updates:
@@ -105,10 +157,8 @@ class Layers:
             return len(target.shape) == 1 or update.keys.keys() == {"diff_bias"}
         if is_embedding or len(target.shape) == 1 or "relative_attention" in target.path:
             return False
-        if (
-            re.fullmatch(self._family.lora_rules.first_layer, target.path)
-            and update.shape[0] == rows
-        ):
+        is_first_layer = re.fullmatch(self._family.lora_rules.first_layer, target.path)
+        if is_first_layer and update.shape[0] == rows:
             if update.shape[1] > columns:
                 raise BadInput(
                     f"LoRA {name} was made for a model with more input channels. One for Flux Fill "
@@ -118,10 +168,8 @@ class Layers:
         if update.shape != (rows, columns):
             raise self._refusal(name, f"{update.name} is {update.shape}, not {(rows, columns)}")
         if "magnitude" in update.keys:
-            magnitude, channels = (
-                shapes[update.keys["magnitude"]],
-                columns // math.prod(target.shape[2:]),
-            )
+            magnitude = shapes[update.keys["magnitude"]]
+            channels = columns // math.prod(target.shape[2:])
             if math.prod(magnitude) != (channels if update.scales_inputs(shapes) else rows):
                 raise self._refusal(name, f"the DoRA scales of {update.name} are {magnitude}")
         return True

@@ -14,8 +14,7 @@ from shardstudio.engine.fleet import hosts, profiles
 from shardstudio.engine.fleet.deployment import Deployment, fit_together, held_bytes, share_of
 from shardstudio.engine.fleet.measurements import Measurements
 from shardstudio.engine.fleet.processes import Abandoned, ask_once, never
-from shardstudio.engine.intake import workloads
-from shardstudio.engine.queue.job import Job, Placed
+from shardstudio.engine.queue.job import Job, Placed, covering
 from shardstudio.events import Notice, Progress
 from shardstudio.planning import Host, Plan, Planner, Workload
 from shardstudio.protocol import Fetch, Update
@@ -210,7 +209,7 @@ class Fleet:
     def _largest_work(self, selection: Selection, works: Sequence[Workload]) -> Workload:
         with self._changed:
             recent = [latest for key, latest in self._recent.items() if key[1] == selection]
-        return workloads.covering([*works, *recent])
+        return covering([*works, *recent])
 
     def _reuse(self, job: Job, stack: Stack, work: Workload, largest: Workload) -> Placed | None:
         own = job.placed.deployment if job.placed else None

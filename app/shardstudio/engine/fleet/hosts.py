@@ -7,7 +7,8 @@ from shardstudio.engine.fleet.processes import ask_once, never
 from shardstudio.machine import builds, monitor, ram
 from shardstudio.planning import Host, assumed
 from shardstudio.protocol import Found, Probe
-from shardstudio.settings import VIRTUAL_GPU_BYTES, Settings
+from shardstudio.settings import Settings
+from shardstudio.settings.forms import VIRTUAL_GPU_BYTES
 
 
 def probe(settings: Settings, abandon: Callable[[], bool] = never) -> Found:

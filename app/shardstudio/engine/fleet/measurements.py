@@ -1,29 +1,91 @@
 """Has the chosen cards, their links and their collectives measured, when a plan depends on it."""
 
 import contextlib
+import hashlib
 import math
 import statistics
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from importlib import metadata
 from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
-from shardstudio.engine.fleet import speed_cache
+from pydantic import BeforeValidator, PlainSerializer, TypeAdapter
+
+from shardstudio import drafts
 from shardstudio.engine.fleet.processes import WorkerFailed, Workers, ask_once, ignore, never
-from shardstudio.engine.fleet.speed_cache import Speeds
 from shardstudio.errors import StudioError, without_secrets
 from shardstudio.events import Notice
 from shardstudio.machine import monitor
-from shardstudio.planning import Card, Host, Plan
-from shardstudio.planning.hardware.cards import CardSpeeds
+from shardstudio.planning import Card, Host, Link, Plan
+from shardstudio.planning.hardware.cards import CardSpeeds, Measured, Trial
 from shardstudio.planning.plan import cards_of
 from shardstudio.planning.strategies import STRATEGIES
 from shardstudio.protocol import Measure, TimeCollectives, Update
-from shardstudio.settings import Hardware
+from shardstudio.settings import Hardware, cache_dir
 
+_FILE_VERSION = 3
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 _BUSY_PERCENT = 30  # more than a desktop takes
 _LEAST_WARM_STEPS = 2
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
+
+
+# Stored as a list of pairs, since the keys of a JSON object can only be text.
+_Table = Annotated[
+    dict[_Key, _Value],
+    BeforeValidator(lambda pairs: dict(_hashable(pairs))),
+    PlainSerializer(lambda table: list(table.items())),
+]
+
+
+@dataclass
+class Speeds:
+    """What has been measured, kept between starts. Losing it costs a few seconds."""
+
+    cards: _Table[int, CardSpeeds] = field(default_factory=dict)
+    links: _Table[tuple[int, int], Link] = field(default_factory=dict)
+    # By the cards, and whether NCCL had peer access.
+    collectives: _Table[tuple[frozenset[int], bool], Measured] = field(default_factory=dict)
+    no_peer_access: bool = False
+    corrections: _Table[Trial, Measured] = field(default_factory=dict)
+
+    def updated(self, newer: "Speeds") -> "Speeds":
+        return Speeds(
+            self.cards | newer.cards,
+            self.links | newer.links,
+            self.collectives | newer.collectives,
+            self.no_peer_access or newer.no_peer_access,
+            self.corrections | newer.corrections,
+        )
+
+
+def speeds_file(host: Host) -> Path | None:
+    """Another card, slot, driver or torch gives another file. Without NVML none can be told."""
+    if any(monitor.read(card.uuid).free_bytes is None for card in host.cards):
+        return None
+    cards = [(c.uuid, c.name, c.total_bytes, monitor.slot(c.uuid or "")) for c in host.cards]
+    machine = _FILE_VERSION, monitor.driver_version(), metadata.version("torch"), cards
+    return cache_dir() / f"speeds-{hashlib.sha256(repr(machine).encode()).hexdigest()[:16]}.json"
+
+
+def load_speeds(path: Path) -> Speeds:
+    try:
+        return TypeAdapter(Speeds).validate_json(path.read_bytes())
+    except (OSError, ValueError, TypeError):
+        return Speeds()
+
+
+def save_speeds(path: Path, speeds: Speeds) -> None:
+    # If this fails, they are measured again next time.
+    with contextlib.suppress(OSError), drafts.replacing(path) as draft:
+        draft.write_bytes(TypeAdapter(Speeds).dump_json(speeds))
 
 
 class Measurements:
@@ -31,10 +93,10 @@ class Measurements:
 
     def __init__(self, host: Host, hang_seconds: float, *, fresh: bool = False) -> None:
         self._host, self._hang_seconds = host, hang_seconds
-        self._file = speed_cache.path_for(host)
+        self._file = speeds_file(host)
         if self._file and fresh:
-            speed_cache.save(self._file, Speeds())
-        self._speeds = speed_cache.load(self._file) if self._file and not fresh else Speeds()
+            save_speeds(self._file, Speeds())
+        self._speeds = load_speeds(self._file) if self._file and not fresh else Speeds()
         self._retrying = False  # without peer access, which has yet to prove the remedy
         self._no_collectives = host.no_collectives
         self._used_bytes: dict[int, int] = {}  # of the cards that NVML cannot read
@@ -209,7 +271,7 @@ class Measurements:
         with self._keeping:
             self._speeds = self._speeds.updated(found)
             if self._file:
-                speed_cache.save(self._file, speed_cache.load(self._file).updated(found))
+                save_speeds(self._file, load_speeds(self._file).updated(found))
 
 
 def _indices(cards: Iterable[Card]) -> frozenset[int]:

@@ -14,7 +14,7 @@ from concurrent import futures
 from typing import Any
 
 from shardstudio import protocol
-from shardstudio.checkpoints.hub import part_files
+from shardstudio.checkpoints.hub.download import remove_abandoned_parts
 from shardstudio.engine.fleet import launching
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.events import Progress
@@ -189,7 +189,7 @@ class Workers:
                 resource.close()
             self._processes, self._connections, self._threads = [], [], []
             self.reports = [None] * len(self.reports)
-        part_files.remove_abandoned()  # a process that is killed cannot remove its own
+        remove_abandoned_parts()  # a process that is killed cannot remove its own
 
     def _spawn(self, context: Any, rank: int, setup: protocol.Setup) -> None:
         ours, theirs = context.Pipe()

@@ -1,22 +1,29 @@
 """Checks a batch without reading its pictures, and gives its job copies of all that it reads."""
 
 import contextlib
+import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+import shutil
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from shardstudio import drafts
+from shardstudio.checkpoints.files.headers import read_shapes
 from shardstudio.checkpoints.hub import hub_loras
+from shardstudio.checkpoints.hub.sources import version_of
+from shardstudio.checkpoints.loras.keys import peft_config
 from shardstudio.engine import plans
 from shardstudio.engine.fleet.fleet import Fleet
-from shardstudio.engine.helpers.control_maps import ControlMaps
 from shardstudio.engine.helpers.picture_pool import PicturePool
-from shardstudio.engine.intake import job_settings, workloads
-from shardstudio.engine.intake.lora_copies import LoraCopies
+from shardstudio.engine.helpers.small_models import ControlMaps
+from shardstudio.engine.intake import job_settings
 from shardstudio.engine.intake.loras import RequestLoras
 from shardstudio.engine.intake.preparing import Preparer, variant_loras
 from shardstudio.engine.intake.resolve import Resolved, Resolver
-from shardstudio.engine.queue.job import Needs
+from shardstudio.engine.queue.job import Needs, covering
 from shardstudio.errors import BadInput
 from shardstudio.imaging.control.maps import largest_size
 from shardstudio.planning import Workload
@@ -25,7 +32,7 @@ from shardstudio.requests.batches import Batch
 from shardstudio.requests.batches.slots import pictures_of, role_of, with_slots
 from shardstudio.settings import Hardware
 from shardstudio.store import OWNER, Store
-from shardstudio.store.specs import Spec
+from shardstudio.store.jobs import Spec
 
 
 class Intake:
@@ -137,7 +144,7 @@ class Intake:
                 "load. Sweep from 0.01, or make that picture by itself."
             )
         fullest = max(selections, key=lambda selection: len(selection.controlnets))
-        work = replace(workloads.covering(works), previews=spec.previews)
+        work = replace(covering(works), previews=spec.previews)
         return Needs(
             fullest, sample.pipeline, work, loras.sizes, sample.stack, uses_depth, tuple(notices)
         )
@@ -204,3 +211,75 @@ def _widened(sample: Resolved) -> Workload:
     size = largest_size(stack.native_size, stack.size_multiple)
     size = max(size, (work.width, work.height), key=math.prod)
     return replace(work, width=size[0], height=size[1], references=(size,) * len(work.references))
+
+
+class LoraCopies:
+    """A job works from copies, as a trainer may write the files again at any moment.
+
+    One version of a file always gets the same path, so a worker that has it loads nothing.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store, self.folder = store, store.root / "loras"
+        self._users: Counter[Path] = Counter()
+        self._copying, self._counting = threading.Lock(), threading.Lock()
+
+    def take(self, files: Mapping[str, Path]) -> dict[str, Path]:
+        """Each file's copy, by the same key."""
+        taken: dict[str, Path] = {}
+        try:
+            for key, file in files.items():
+                taken[key] = self._take(file)
+        except OSError as error:
+            self.release(taken.values())
+            if not file.exists():
+                raise BadInput(f"LoRA {file.name} is no longer there. Put it back.") from None
+            raise self._store.space_error(f"LoRA {file.name}", error) from None
+        except BaseException:
+            self.release(taken.values())
+            raise
+        return taken
+
+    def hold(self, copies: Iterable[Path]) -> None:
+        """Those that were taken before a restart."""
+        with self._counting:
+            self._users.update(copies)
+
+    def release(self, copies: Iterable[Path]) -> None:
+        with self._counting:
+            for path in copies:
+                self._users[path] -= 1
+                if not self._users[path]:
+                    del self._users[path]
+                    shutil.rmtree(path.parent, ignore_errors=True)
+
+    def remove_unused(self) -> None:
+        """A server that was killed leaves some behind, and perhaps not whole."""
+        with self._copying, self._counting:
+            for folder in set(self.folder.glob("*")) - {copy.parent for copy in self._users}:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _take(self, source: Path) -> Path:
+        with self._copying:
+            version = _lora_version(source)
+            copy = self.folder / version / source.name
+            with self._counting:
+                self._users[copy] += 1
+            try:
+                # A power cut may have cut an earlier copy short.
+                if not copy.exists() or copy.stat().st_size != source.stat().st_size:
+                    for file in filter(None, (peft_config(source), source)):
+                        with drafts.replacing(copy.with_name(file.name)) as draft:
+                            shutil.copyfile(file, draft)
+                    if _lora_version(source) != version:
+                        raise BadInput(f"LoRA {source.name} is being written. Try again shortly.")
+                    read_shapes(copy)
+            except BaseException:
+                self.release([copy])
+                raise
+        return copy
+
+
+def _lora_version(path: Path) -> str:
+    identity = path, [version_of(file.stat()) for file in (path, peft_config(path)) if file]
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]

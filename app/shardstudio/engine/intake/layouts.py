@@ -8,8 +8,8 @@ from cachetools import LRUCache
 
 from shardstudio.checkpoints import Part, Stack
 from shardstudio.checkpoints.files.locate import locate
-from shardstudio.checkpoints.files.versions import version_of
 from shardstudio.checkpoints.hub.download import missing_files
+from shardstudio.checkpoints.hub.sources import version_of
 from shardstudio.engine.fleet.processes import WorkerFailed, ask_once
 from shardstudio.errors import ModelError
 from shardstudio.models.shapes import Shapes

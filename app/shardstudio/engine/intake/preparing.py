@@ -11,8 +11,8 @@ from cachetools import LRUCache
 from PIL import Image
 
 from shardstudio.checkpoints import Stack
-from shardstudio.engine.helpers.control_maps import ControlMaps
 from shardstudio.engine.helpers.picture_pool import PicturePool
+from shardstudio.engine.helpers.small_models import ControlMaps
 from shardstudio.engine.intake.loras import RequestLoras
 from shardstudio.engine.intake.resolve import Resolved, Resolver
 from shardstudio.engine.queue.job import Job
@@ -23,7 +23,7 @@ from shardstudio.requests.batches.slots import pictures_of, role_of
 from shardstudio.requests.batches.sweeps import LORA_WEIGHT
 from shardstudio.requests.prepared import Prepared
 from shardstudio.requests.tasks import Lora, Request
-from shardstudio.store.specs import Spec
+from shardstudio.store.jobs import Spec
 from shardstudio.units import MIB
 
 _KEPT_BYTES = 48 * MIB

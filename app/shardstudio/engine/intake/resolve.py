@@ -98,7 +98,7 @@ class Resolver:
         if owner and (reference := self.library.reference(name)) != name:
             return reference
         is_file_name = task_or_kind == "lora" or name.lower().endswith(SUFFIXES)
-        is_path = owner and (_is_path(name) or local_path(name).is_absolute())
+        is_path = owner and (os.path.lexists(path := local_path(name)) or path.is_absolute())
         if is_file_name and not is_path and (file := self._file(name, kinds, family, owner)):
             return file.reference
         if owner:
@@ -289,9 +289,5 @@ def _not_offered_text(task_or_kind: str, listed: Sequence[Choice]) -> str:
     if not listed:
         return f"That {what} is not offered here, nor is any other. Ask the owner to offer one."
     names = ", ".join(choice.name for choice in listed[:_MOST_LISTED])
-    more = " and more" * (len(listed) > _MOST_LISTED)
+    more = " and more" if len(listed) > _MOST_LISTED else ""
     return f"That {what} is not offered here. Choose from {names}{more}."
-
-
-def _is_path(name: str) -> bool:
-    return os.path.lexists(local_path(name))

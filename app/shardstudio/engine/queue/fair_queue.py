@@ -75,8 +75,8 @@ class FairQueue(Generic[Item]):
         """
         own = (other for other in self.jobs[: self.jobs.index(job)] if other.visitor == job.visitor)
         rounds = picture + sum(len(other.pending) for other in own)
-        turn = self._visitors.index(job.visitor)
-        left = {visitor: rounds + (index < turn) for index, visitor in enumerate(self._visitors)}
+        sooner = self._visitors[: self._visitors.index(job.visitor)]
+        left = dict.fromkeys(self._visitors, rounds) | dict.fromkeys(sooner, rounds + 1)
         for other in self.jobs:
             if count := min(len(other.pending), left[other.visitor]):
                 left[other.visitor] -= count

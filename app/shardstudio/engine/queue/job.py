@@ -1,25 +1,27 @@
 """A job that has not ended: its pictures, its state, and the events that its caller reads."""
 
+import math
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardstudio.checkpoints import Selection, Stack
-from shardstudio.checkpoints.loras.sizes import LoraSizes
+from shardstudio.checkpoints.loras.sizes import LoraSizes, largest_of
 from shardstudio.events import Ending, Event, Failed, Notice, Progress
 from shardstudio.pipelines import Pipeline
 from shardstudio.planning import Plan, Workload
 from shardstudio.settings import Hardware
-from shardstudio.store.specs import Spec
+from shardstudio.store.jobs import Spec
 
 if TYPE_CHECKING:
     from shardstudio.engine.fleet.deployment import Deployment
 
 _MOST_NOTICES = 50
+_MOST_OF = ("controls", "guided", "previews", "encodes", "passes", "prompt_parts")
 
 
 @dataclass(frozen=True)
@@ -137,3 +139,24 @@ class Job:
         if len(self.notices) < _MOST_NOTICES:
             self.notices.append(text)
         return True
+
+
+def covering(works: Sequence[Workload]) -> Workload:
+    """One whose load serves them all: it has the memory of any, and the steps of the first."""
+    first = works[0]
+    largest = max(works, key=lambda work: work.width * work.height)
+    references = (work.references for work in works)
+    has_same_loras = all(work.loras == first.loras for work in works)
+    return replace(
+        first,
+        width=largest.width,
+        height=largest.height,
+        references=max(references, key=lambda sizes: sum(map(math.prod, sizes))),
+        loras=first.loras if has_same_loras else largest_of(work.loras for work in works),
+        **{name: max(getattr(work, name) for work in works) for name in _MOST_OF},
+    )
+
+
+def effort(work: Workload) -> int:
+    """A picture's time is about in proportion to it."""
+    return work.steps * work.width * work.height

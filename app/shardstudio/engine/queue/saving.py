@@ -18,7 +18,7 @@ from shardstudio.events import Saved
 from shardstudio.imaging import grid
 from shardstudio.imaging.metadata.png_record import Record, write_png
 from shardstudio.pipelines import picture_work
-from shardstudio.pipelines.records import grid_records, recorded_files, request_records
+from shardstudio.pipelines.records import request_records
 from shardstudio.planning import Plan
 from shardstudio.requests.batches.slots import pictures_of
 from shardstudio.store import Store
@@ -61,7 +61,7 @@ class Saver:
         pixels = cell + min(grid.MOST_PIXELS, cell * len(wanted))
         sweep = None
         if self._public_name:
-            sweep = grid_records.record_of(job.batch, job.spec.loras, self._public_name)
+            sweep = request_records.sweep_record(job.batch, job.spec.loras, self._public_name)
         with self._draft(job, index) as draft:
             thumbnail = self._pool.run(
                 pixels, picture_work.finish_grid, layout, files, draft, sweep
@@ -126,7 +126,7 @@ def _record(
     }
     if depth_model := job.batch.rendering.depth_model:
         record["run"]["depth_model"] = public_name(depth_model)
-    if files := recorded_files.record_of(request, job.spec.lora_copies, public_name):
+    if files := request_records.file_records(request, job.spec.lora_copies, public_name):
         record["run"]["files"] = files
     if resolved.found:
         record["run"]["parts"] = dict(resolved.found)

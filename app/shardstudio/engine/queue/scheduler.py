@@ -11,12 +11,11 @@ from dataclasses import replace
 from shardstudio.engine.fleet.deployment import InFlight
 from shardstudio.engine.fleet.fleet import Fleet, MustDownload
 from shardstudio.engine.fleet.processes import Abandoned, Workers
-from shardstudio.engine.intake import workloads
 from shardstudio.engine.intake.preparing import Preparer
 from shardstudio.engine.intake.resolve import Resolved
 from shardstudio.engine.queue import faults
 from shardstudio.engine.queue.fair_queue import FairQueue
-from shardstudio.engine.queue.job import Job, Placed
+from shardstudio.engine.queue.job import Job, Placed, effort
 from shardstudio.engine.queue.saving import Saver
 from shardstudio.errors import CannotWrite, DoesNotFit
 from shardstudio.events import Done, Drawn, Ending, Notice, Progress, Saved
@@ -330,7 +329,7 @@ class Scheduler:
             for card, seconds in (item for drawn in answers for item in drawn.busy_seconds.items()):
                 job.busy_seconds[card] += seconds
             at_once = min(plan.most_in_flight, plan.cards_per_picture) * len(plan.groups)
-            rate = sum(phases.values()) / workloads.effort(placed.work) / at_once
+            rate = sum(phases.values()) / effort(placed.work) / at_once
             self.seconds_per_effort[job.needs.pipeline] = rate
 
     def _drawing_failed(self, job: Job, index: int, error: Exception, placed: Placed) -> None:

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from shardstudio.engine.intake import workloads
-from shardstudio.engine.queue.job import Job
+from shardstudio.engine.queue.job import Job, effort
 from shardstudio.engine.queue.scheduler import Scheduler
 from shardstudio.events import Progress, Queued
 from shardstudio.store.jobs import JobRow
@@ -77,5 +76,5 @@ def _wait(job: Job, picture: int, scheduler: Scheduler) -> tuple[int, float | No
         needs = other.known_needs
         if not (needs and (rate := scheduler.seconds_per_effort.get(needs.pipeline))):
             return len(ahead), None
-        seconds += count * rate * workloads.effort(needs.work)
+        seconds += count * rate * effort(needs.work)
     return len(ahead), seconds

@@ -13,7 +13,7 @@ from shardstudio.errors import BadInput
 from shardstudio.imaging.control.maps import Size, size_like
 from shardstudio.imaging.io import icc
 from shardstudio.imaging.io.reading import MAX_PIXELS, Picture, read_mask_with_notice, read_picture
-from shardstudio.imaging.masks import filling, seams
+from shardstudio.imaging.masks import retouching
 from shardstudio.requests.tasks import InpaintRequest
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
@@ -46,7 +46,7 @@ class Canvas:
         """Only the part of the box that lies on the picture is enlarged."""
         drawn = icc.from_srgb(drawn, self._profile)
         if self.match_colours:
-            drawn = seams.matched(drawn, *self._view)
+            drawn = retouching.matched(drawn, *self._view)
         inside = _inside(self.box, self.picture.rgb.size)
         left, top, right, bottom = _relative(inside, self.box)
         width, height = _size_of(self.box)
@@ -91,9 +91,9 @@ class Canvas:
         rgb, alpha, area = self.picture.rgb, self.picture.alpha, self.blend > 0
         shown = Picture(rgb, alpha).flattened()
         if self.remove:
-            return filling.filled(shown, area)
+            return retouching.filled(shown, area)
         # Left white, a hole would come back as a white patch at any strength below 1.
-        if alpha and (holes := filling.holes(np.asarray(alpha), area)).any():
+        if alpha and (holes := retouching.holes(np.asarray(alpha), area)).any():
             return Image.composite(rgb, _background(shown, holes), alpha)
         return shown
 
@@ -198,7 +198,7 @@ def _extended(picture: Picture, amounts: Box) -> Picture:
 def _background(shown: Image.Image, holes: np.ndarray) -> Image.Image:
     """What lies behind the picture: white, and in the holes the colours of their surroundings."""
     white = Image.new("RGB", shown.size, "white")
-    return Image.composite(filling.filled(shown, holes), white, Image.fromarray(holes))
+    return Image.composite(retouching.filled(shown, holes), white, Image.fromarray(holes))
 
 
 def _around(blend: np.ndarray, context: float, least: Size) -> Box:

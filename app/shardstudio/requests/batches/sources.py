@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardstudio.errors import BadInput
-from shardstudio.requests.batches.batch import Batch
+from shardstudio.requests.batches import Batch
 from shardstudio.requests.batches.slots import fields_with, pictures_of, role_of, slots_in
 from shardstudio.requests.batches.sweeps import Sweep
 from shardstudio.requests.tasks import Request, Values

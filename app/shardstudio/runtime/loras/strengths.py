@@ -11,7 +11,7 @@ import torch
 
 from shardstudio.checkpoints.files.headers import read_metadata
 from shardstudio.checkpoints.loras.keys import Update, peft_config
-from shardstudio.checkpoints.loras.kinds import TEXT_PREFIX
+from shardstudio.checkpoints.loras.matching import TEXT_PREFIX
 from shardstudio.errors import BadInput
 
 Settings = Mapping[str, Any]

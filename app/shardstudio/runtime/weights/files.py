@@ -11,7 +11,7 @@ import torch
 from shardstudio.checkpoints import Part
 from shardstudio.checkpoints.files.headers import Entry
 from shardstudio.checkpoints.files.locate import Location, locate
-from shardstudio.checkpoints.formats.format import Stored
+from shardstudio.checkpoints.formats import Stored
 from shardstudio.checkpoints.formats.stored import read_stored
 from shardstudio.models.shapes import Shapes
 from shardstudio.runtime.weights.packed import Packed, Values, joined_rows

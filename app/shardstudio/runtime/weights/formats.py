@@ -8,7 +8,7 @@ from diffusers.quantizers.gguf.utils import dequantize_functions
 from torch.overrides import TorchFunctionMode
 
 from shardstudio.checkpoints import formats
-from shardstudio.checkpoints.formats.format import Stored
+from shardstudio.checkpoints.formats import Stored
 from shardstudio.checkpoints.formats.quantised import UNPACKED_AT_ONCE
 from shardstudio.runtime.weights.packed import Packed, Tensors, Values
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import nn
 
-from shardstudio.checkpoints.formats.format import Stored
+from shardstudio.checkpoints.formats import Stored
 
 Tensors = Mapping[str, torch.Tensor]
 

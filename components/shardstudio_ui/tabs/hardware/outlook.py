@@ -88,7 +88,7 @@ def _real_control(control: Values) -> Values:
 def job_text(engine: Engine, subject: Resolved) -> str:
     def title(reference: str) -> str:
         entry = catalog.find(reference)
-        return entry.title if entry else engine.public_name(reference)
+        return entry.title if entry else engine.resolver.library.public_name(reference)
 
     models, work = title(subject.selection.model), subject.work
     if nets := subject.selection.controlnets:

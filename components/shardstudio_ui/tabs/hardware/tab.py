@@ -1,6 +1,6 @@
 """The Hardware tab: how the GPUs are used, and what each choice would give."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from html import escape
 from typing import Any
 
@@ -12,12 +12,13 @@ from shardstudio.engine.engine import require_owner
 from shardstudio.engine.fleet import profiles
 from shardstudio.engine.intake.resolve import Resolved
 from shardstudio.errors import BadInput, StudioError
-from shardstudio.planning import LINKS, PRESETS, Plan, Planner, named_host
+from shardstudio.planning import LINKS, PRESETS, Card, Plan, Planner, named_host
 from shardstudio.planning.strategies import STRATEGIES, check_strategy
-from shardstudio.settings import Hardware, save_hardware
+from shardstudio.settings import COMPONENT_LABELS, COMPONENTS, LABELS, Hardware
+from shardstudio.settings.tab_choices import save_hardware
+from shardstudio.units import GIB, MAX_BYTES, exact_text
 from shardstudio_ui.studio import PRIVATE, Form, Studio, is_owner, on, visitor_of
 from shardstudio_ui.tabs.forecasts import Question, subject_of
-from shardstudio_ui.tabs.hardware import form as hardware_form
 from shardstudio_ui.tabs.hardware import outlook
 from shardstudio_ui.widgets import hidden, in_browser
 from shardstudio_ui.widgets.job_html import refusal_html
@@ -32,6 +33,13 @@ _REVEAL_LINE = (
 _OWN = "This machine"
 _COMMON_RIGS = ("2x3060", "2x3090", "2x4090", "4090,3060")
 _LINK_TITLES = {"pcie3": "PCIe 3, or 4 with 8 lanes", "pcie4": "PCIe 4", "nvlink": "NVLink"}
+_AS_NAMED = ("strategy", "prefer", "dtype", "fp8", "compile", "via_host")
+_ANYWHERE = -1
+_SWITCHES = {
+    "fp8": "Halves the denoiser's memory. Changes the picture.",
+    "compile": "The first picture of each size is slow.",
+    "via_host": "For GPUs whose direct copies go wrong.",
+}
 
 
 class HardwareTab:
@@ -40,7 +48,7 @@ class HardwareTab:
         self._studio, self._cards = studio, studio.engine.fleet.host.cards
         with gr.Row(elem_id="hardware"):
             with gr.Column(min_width=300, scale=2):
-                self._form = form = hardware_form.lay_out(self._cards, studio.engine.hardware)
+                self._form = form = _hardware_fields(self._cards, studio.engine.hardware)
                 self.apply = gr.Button("Apply", variant="primary", elem_id="hardware-apply")
                 line = gr.HTML(elem_id="hardware-applied")
             with gr.Column(min_width=300, scale=3):
@@ -70,10 +78,10 @@ class HardwareTab:
         on([self.applied.then], _cleared_if_changed, form | {"sent": sent}, line)
 
     def _hardware(self, values: Form) -> Hardware:
-        return hardware_form.read(self._cards, values, self._studio.settings.hardware.reserve)
+        return _hardware_in(self._cards, values, self._studio.settings.hardware.reserve)
 
     def _current(self, _: Form, request: gr.Request) -> dict[Any, Any]:
-        values = hardware_form.shown(self._cards, self._studio.engine.hardware)
+        values = _values_of(self._cards, self._studio.engine.hardware)
         owner = is_owner(request)
         label = "Apply" if owner else "Only the owner can apply these"
         updates = {self._form[name]: value for name, value in values.items()}
@@ -113,7 +121,7 @@ class HardwareTab:
     def _planner_for_other_cards(self, subject: Resolved, values: Form) -> Planner:
         """For one picture, as `plan` is. The engine's own planner assumes a full queue."""
         settings = self._studio.settings
-        chosen = hardware_form.for_any_cards(values) | {"strategy": values["other_strategy"]}
+        chosen = _for_any_cards(values) | {"strategy": values["other_strategy"]}
         reserve = None if settings.virtual_gpus else settings.hardware.reserve
         host = named_host(values["assume"], values["link"])
         return profiles.planner(
@@ -203,3 +211,78 @@ def _subjects(studio: Studio, question: Question) -> Iterator[Resolved]:
             yield subject_of(studio, asked, owner=True)
         except StudioError:  # the forecast says what is wrong with that job
             continue
+
+
+def _hardware_fields(cards: Sequence[Card], hardware: Hardware) -> Form:
+    now, gpus = _values_of(cards, hardware), [(f"GPU {card.index}", card.index) for card in cards]
+
+    def named(name: str) -> Form:
+        return {"value": now[name], "label": LABELS[name], "elem_id": f"hardware-{name}"}
+
+    wishes = [("One picture soonest", "latency"), ("Most pictures", "throughput")]
+    form: Form = {
+        "gpus": gr.CheckboxGroup(gpus, **named("gpus")),
+        "strategy": gr.Radio(["auto", *STRATEGIES], **named("strategy")),
+        "prefer": gr.Radio(wishes, **named("prefer")),
+        "dtype": gr.Dropdown(list(Hardware.options()["dtype"].choices), **named("dtype")),
+    }
+    # The bounds are checked later, since Gradio's own complaint does not name the field.
+    with gr.Accordion(LABELS["cap"], open=False):
+        gr.HTML('<p class="hint">The most to use on each GPU. 0 is no cap.</p>')
+        with gr.Row():
+            for label, index in gpus:
+                key = f"cap_{index}"
+                form[key] = gr.Number(now[key], label=f"{label} (GiB)", min_width=150)
+    with gr.Accordion(LABELS["pin"], open=False), gr.Row():
+        for name in COMPONENTS:
+            form[f"pin_{name}"] = gr.Dropdown(
+                [("Anywhere", _ANYWHERE), *gpus],
+                value=now[f"pin_{name}"],
+                label=COMPONENT_LABELS[name],
+                min_width=150,
+            )
+    with gr.Accordion("Switches", open=False):
+        form |= {name: gr.Checkbox(info=info, **named(name)) for name, info in _SWITCHES.items()}
+        form["block_cache"] = gr.Number(
+            step=0.01,
+            info="Flux only; 0 is off, try 0.1. Changes the picture.",
+            **named("block_cache"),
+        )
+    return form
+
+
+def _values_of(cards: Sequence[Card], hardware: Hardware) -> Form:
+    values = {name: getattr(hardware, name) for name in (*_AS_NAMED, "block_cache")}
+    values["gpus"] = list(hardware.gpus or (card.index for card in cards))
+    for card in cards:  # a cap is kept in whole bytes, and its shortest form is what was typed
+        text = exact_text(hardware.cap.get(card.index, 0))
+        values[f"cap_{card.index}"] = float(text.removesuffix("GiB"))
+    return values | {f"pin_{name}": hardware.pin.get(name, _ANYWHERE) for name in COMPONENTS}
+
+
+def _hardware_in(cards: Sequence[Card], values: Form, reserve: int | None) -> Hardware:
+    caps = {card.index: _cap_bytes(card, values[f"cap_{card.index}"] or 0) for card in cards}
+    pins = {name: values[f"pin_{name}"] for name in COMPONENTS}
+    return Hardware(
+        **_for_any_cards(values),
+        reserve=reserve,
+        gpus=None if len(values["gpus"]) == len(cards) else tuple(sorted(values["gpus"])),
+        cap={index: size_bytes for index, size_bytes in caps.items() if size_bytes},
+        pin={name: index for name, index in pins.items() if index not in (_ANYWHERE, None)},
+    )
+
+
+def _for_any_cards(values: Form) -> Form:
+    """The settings that name no card."""
+    if not 0 <= (threshold := values["block_cache"] or 0) <= 1:
+        raise BadInput(f"{LABELS['block_cache']} is {threshold:g}. Use a number from 0 to 1.")
+    return {name: values[name] for name in _AS_NAMED} | {"block_cache": float(threshold)}
+
+
+def _cap_bytes(card: Card, gib: float) -> int:
+    if not 0 <= gib * GIB <= MAX_BYTES:
+        raise BadInput(
+            f'GPU {card.index} has {gib:g} GiB in "{LABELS["cap"]}". Use a number from 0, which '
+            f"is no cap, to {MAX_BYTES // GIB}."
+        )
+    return int(gib * GIB)

@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 from shardstudio.imaging.metadata.comfy import paths
 from shardstudio.imaging.metadata.comfy.graph import Node, read_nodes, upstream
-from shardstudio.imaging.metadata.comfy.paths import Path, path_from
-from shardstudio.imaging.metadata.comfy.sources import (
+from shardstudio.imaging.metadata.comfy.paths import (
     MODELS,
     TEXTS,
+    Path,
     encoder_of,
     has_own_size,
     loader_of,
+    path_from,
 )
 from shardstudio.imaging.metadata.comfy.wiring import rewire
 from shardstudio.imaging.metadata.foreign import ENCODERS, Foreign, listed, number, shown

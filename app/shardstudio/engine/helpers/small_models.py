@@ -1,33 +1,87 @@
-"""Click to select: keeps the helper that runs Segment Anything, while it is being used."""
+"""The helpers that run small models: Depth Anything for control maps, and Segment Anything."""
 
 import functools
+import hashlib
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from cachetools import LRUCache
 from PIL import Image
 
-from shardstudio.checkpoints.files.versions import Version, version_of
-from shardstudio.checkpoints.hub.sources import local_versions
+from shardstudio.checkpoints.hub.sources import Version, local_versions, version_of
 from shardstudio.engine.fleet.processes import ignore
 from shardstudio.engine.helpers.helper import Helper
 from shardstudio.engine.helpers.picture_pool import PicturePool
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.events import Progress
+from shardstudio.imaging.control import maps
 from shardstudio.imaging.control.maps import Size
+from shardstudio.imaging.io.reading import Picture
 from shardstudio.imaging.masks.outlines import Outline, Point, reduced
-from shardstudio.protocol import KEPT_PICTURES, Click, Select, Update
+from shardstudio.pipelines.picture_work import control_region
+from shardstudio.protocol import KEPT_PICTURES, Click, Depth, Select, Update
+from shardstudio.requests.tasks import Control
 from shardstudio.settings import Settings
 
+_KEPT_MAPS = 4
 MAX_CLICKS = 4  # being answered or waiting, of all visitors together
-_IDLE_SECONDS = 300
+_SELECTOR_IDLE_SECONDS = 300
+
+
+class ControlMaps(Helper):
+    """Makes control maps, and keeps the recent depth maps."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings.hang_seconds)
+        self._usual_model = settings.depth_model
+        self._kept: LRUCache[object, Image.Image] = LRUCache(_KEPT_MAPS)
+        self._keeping = threading.Lock()
+
+    def make(
+        self,
+        picture: Picture,
+        control: Control,
+        size: maps.Size,
+        fit: str,
+        update: Callable[[Update], None] = ignore,
+    ) -> Image.Image:
+        return self.of_region(control_region(picture, control, size, fit), control, size, update)
+
+    def of_region(
+        self,
+        region: Image.Image,
+        control: Control,
+        size: maps.Size,
+        update: Callable[[Update], None] = ignore,
+        depth_model: str | None = None,
+    ) -> Image.Image:
+        """``depth_model`` is a job's own, in place of the server's."""
+        if control.preprocess != "depth":
+            thresholds = control.canny_low, control.canny_high
+            made = maps.simple_map(region, control.preprocess or "none", thresholds)
+            return maps.padded(made, size)
+        model = depth_model or self._usual_model
+        versions = local_versions(model)
+        key = hashlib.sha256(region.tobytes()).digest(), region.size, size, model, versions
+        with self._keeping:
+            if key not in self._kept:
+                depth = self.call(Depth(model), region, update, versions)
+                self._kept[key] = maps.padded(depth, size)
+            return self._kept[key]
+
+    def start(self, depth_model: str, update: Callable[[Update], None]) -> None:
+        """Downloads it, if need be."""
+        self.call(Depth(depth_model), None, update, local_versions(depth_model))
 
 
 class Selector(Helper):
+    """Click to select. Its helper stays while it is being used."""
+
     remedy = "Click again"
 
     def __init__(self, settings: Settings, pool: PicturePool) -> None:
-        super().__init__(settings.hang_seconds, _IDLE_SECONDS)
+        super().__init__(settings.hang_seconds, _SELECTOR_IDLE_SECONDS)
         self._model, self._pool = settings.select_model, pool
         self._places = threading.Semaphore(MAX_CLICKS)
         self._turn = threading.Lock()
