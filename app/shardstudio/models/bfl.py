@@ -3,6 +3,7 @@
 import re
 
 from shardstudio.models.family import Configs, Family
+from shardstudio.models.network import Blocks
 from shardstudio.models.shapes import Config, Shapes, block_count, shape_of
 
 RELEASES = "bf16, fp8, GGUF or NF4"
@@ -61,6 +62,18 @@ _JOINED = {
     **{name: "qkv".index(n) for n in "qkv" for name in (f"to_{n}", f"add_{n}_proj")},
     "proj_mlp": 3,
 }
+
+
+def _modulation_sides(config: Config) -> tuple[int, int]:
+    width = config["num_attention_heads"] * config["attention_head_dim"]
+    return width, 6 * width
+
+
+BLOCKS = Blocks(
+    tuple((path, name) for path, (name, _) in _LISTS.items()),
+    modulation=r"mod(ulation)?\.lin|norm1?(_context)?\.linear",
+    largest_matrix=_modulation_sides,
+)
 
 
 def original(path: str, layout: Shapes) -> str | None:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardstudio.models.shapes import Config, Shapes
@@ -25,6 +25,24 @@ class Origin(NamedTuple):
     total_rows: int
 
 
+class Blocks(NamedTuple):
+    """Those of a network's blocks whose matrices can stay quantised on a card."""
+
+    lists: tuple[tuple[str, str], ...] = ()  # each one's path in the model, and its name in files
+    # Patterns of a weight's name, in the model or in a file. The default matches nothing.
+    modulation: str = "(?!)"  # those that may stay in host memory
+    embeddings: str = "(?!)"  # a header cannot tell them from linear layers
+    # From a configuration, the sides of the largest matrix, the network's width first.
+    largest_matrix: Callable[[Config], tuple[int, int]] | None = None
+
+    def holding(self, name: str) -> str | None:
+        """The path of the block that holds a layer, from its name in a file or in the model."""
+        for path, in_files in self.lists:
+            if found := re.match(rf"(?:{re.escape(path)}|{re.escape(in_files)})\.(\d+)\b", name):
+                return f"{path}.{found[1]}"
+        return None
+
+
 @dataclass(frozen=True)
 class NetworkClass:
     name: str  # in diffusers or transformers
@@ -35,6 +53,7 @@ class NetworkClass:
     lora_prefixes: tuple[str, ...] = ()  # beside those that its component has in every family
     # In words, the releases that load, if its blocks can stay quantised on a card.
     quantised_releases: str | None = None
+    blocks: Blocks = field(default_factory=Blocks)
     # Its configuration in a single file, from a like network's and from what the shapes tell.
     settings: Callable[[Config, Config], Config] = lambda template, told: {**template, **told}
 

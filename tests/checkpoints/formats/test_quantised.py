@@ -15,6 +15,7 @@ from shardstudio.checkpoints.catalog import CATALOG
 from shardstudio.checkpoints.formats import FORMATS, GGUF, Gguf, quantised
 from shardstudio.checkpoints.hub.download import download_bytes
 from shardstudio.errors import DoesNotFit
+from shardstudio.models.network import Blocks
 from shardstudio.planning import Workload, assumed, named_host
 from shardstudio.planning.cost.graph import Mode
 from shardstudio.protocol import Load
@@ -218,7 +219,7 @@ def test_unpacking_takes_no_more_than_is_planned(machine, form, dtype):
     before = machine.cards[0].allocated_bytes
     weight.dequantise(dtype)
     (format,) = (format for format in FORMATS if format.name == form)
-    planned = quantised.Quantised(format, quantised.Rates(1, 1), 64 * 512, 1)
+    planned = quantised.Quantised(format, quantised.Rates(1, 1), 64 * 512, 1, Blocks())
     taken = machine.cards[0].peak_bytes - before
     assert taken <= planned.unpacking_bytes(dtype.itemsize) <= 2.5 * taken
 

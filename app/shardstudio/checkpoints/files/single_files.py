@@ -42,7 +42,7 @@ def part_in_file(source: Source, held: Held, template: Part) -> Part:
     files = tuple(source.sizes)
     part = Part(held.class_name, config, source, files, single_file=True, prefix=held.prefix)
     stored = part.stored()
-    quantised = measured(stored) if network.quantised_releases else None
+    quantised = measured(stored, network.blocks) if network.quantised_releases else None
     return replace(part, quantised=quantised, file_bytes=sum(w.size_bytes for w in stored.values()))
 
 
@@ -52,7 +52,8 @@ def catalog_file(component: str, wanted: catalog.HubFile, template: Part, offlin
     if cached and wanted.file in cached.sizes:
         source = hub_file(wanted.repo, wanted.file)
         return part_in_file(source, networks_of(source)[component], template)
-    quantised = assumed_gguf(wanted.form, template.config) if wanted.form else None
+    blocks = NETWORK_CLASSES[template.class_name].blocks
+    quantised = assumed_gguf(wanted.form, blocks, template.config) if wanted.form else None
     part = replace(template, single_file=True, quantised=quantised, file_bytes=wanted.size_bytes)
     if offline:
         return part

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardstudio.errors import ModelError
 from shardstudio.models import bfl
-from shardstudio.models.network import Found, NetworkClass
+from shardstudio.models.network import Blocks, Found, NetworkClass
 from shardstudio.models.shapes import (
     Config,
     Shapes,
@@ -141,15 +141,24 @@ def _t5_gguf(path: str, layout: Shapes) -> str | None:
     return _T5_GGUF.get(path)
 
 
+def _t5_mlp_sides(config: Config) -> tuple[int, int]:
+    return config["d_model"], config["d_ff"]
+
+
 TRANSFORMER = NetworkClass(
     "FluxTransformer2DModel",
     _find_transformer,
     (bfl.original, _xlabs_lora, bfl.onetrainer_lora),
     swapped_halves=bfl.SWAPPED,
     quantised_releases=bfl.RELEASES,
+    blocks=bfl.BLOCKS,
 )
 CONTROLNET = NetworkClass(
-    "FluxControlNetModel", _find_controlnet, (bfl.original,), quantised_releases=bfl.RELEASES
+    "FluxControlNetModel",
+    _find_controlnet,
+    (bfl.original,),
+    quantised_releases=bfl.RELEASES,
+    blocks=bfl.BLOCKS,
 )
 T5 = NetworkClass(
     "T5EncoderModel",
@@ -158,4 +167,9 @@ T5 = NetworkClass(
     tied=(("encoder.embed_tokens", "shared"),),
     lora_prefixes=("lora_te3_", "t5_", "text_encoders_t5xxl_transformer_"),
     quantised_releases="fp16, fp8 or GGUF",
+    blocks=Blocks(
+        (("encoder.block", "enc.blk"),),
+        embeddings="relative_attention_bias|attn_rel_b",
+        largest_matrix=_t5_mlp_sides,
+    ),
 )

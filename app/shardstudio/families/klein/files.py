@@ -1,7 +1,7 @@
 """klein's transformer, its VAE and Qwen3, as single files hold them."""
 
 from shardstudio.models import bfl, vae
-from shardstudio.models.network import Found, NetworkClass
+from shardstudio.models.network import Blocks, Found, NetworkClass
 from shardstudio.models.shapes import (
     Config,
     Shapes,
@@ -71,6 +71,7 @@ TRANSFORMER = NetworkClass(
     (bfl.original, bfl.onetrainer_lora),
     swapped_halves=bfl.SWAPPED,
     quantised_releases=bfl.RELEASES,
+    blocks=bfl.BLOCKS,
 )
 QWEN3 = NetworkClass(
     "Qwen3Model",
@@ -78,6 +79,7 @@ QWEN3 = NetworkClass(
     (lambda path, layout: f"model.{path}",),
     lora_prefixes=("text_encoders_qwen3_4b_transformer_",),
     quantised_releases="bf16 or fp8 safetensors",
+    blocks=Blocks((("layers", "model.layers"),)),
 )
 QWEN3_WITH_HEAD = NetworkClass("Qwen3ForCausalLM")  # as folders name it
 VAE = NetworkClass(

@@ -14,7 +14,6 @@ from transformers.initialization import no_init_weights
 
 from shardstudio.checkpoints import Part
 from shardstudio.checkpoints.formats import PLAIN, Format
-from shardstudio.checkpoints.formats.quantised import block_of
 from shardstudio.errors import ModelError
 from shardstudio.families import NETWORK_CLASSES
 from shardstudio.runtime import devices, schedulers
@@ -90,7 +89,7 @@ def fill(
             dtype = torch.float32
         values = source[key] if source else empty
         is_linear = isinstance(layers.get(key.removesuffix(".weight")), nn.Linear)
-        if source and part.quantised and is_linear and block_of(key):
+        if source and part.quantised and is_linear and part.quantised.design.holding(key):
             packed = values if isinstance(values, Packed) else Native.of(values)
             _fill_packed(layers, key, shard(key, packed) if shard else [packed], spot, dtype)
         else:
