@@ -117,12 +117,10 @@ def models(tmp_path_factory):
 @pytest.fixture
 def hub():
     """The mock Hub, empty, with an empty cache and no token."""
-    from shardstudio.checkpoints.hub import hub_loras
-    from shardstudio.checkpoints.hub.repos import forget_listings
+    from tests.mock_hub import forget_answers
 
     _hub.reset()
-    forget_listings()
-    hub_loras.forget()
+    forget_answers()
     shutil.rmtree(_home, ignore_errors=True)
     yield _hub
     _hub.reset()

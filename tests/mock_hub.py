@@ -10,6 +10,15 @@ COMMIT = "c0ffee" + "0" * 34
 TOKEN = "hf_" + "t" * 30
 
 
+def forget_answers():
+    """As a new process would have none of the Hub's."""
+    from shardstudio.checkpoints.hub import hub_loras, repos
+
+    repos._listings.clear()
+    hub_loras._located.cache_clear()
+    hub_loras.lora_shapes.cache_clear()
+
+
 class MockHub:
     def __init__(self):
         self.reset()

@@ -8,8 +8,8 @@ from starlette.routing import Route
 
 from shardstudio.checkpoints import catalog
 from shardstudio.settings import ASSETS
-from shardstudio_ui import side
 from shardstudio_ui.api import endpoints
+from shardstudio_ui.frame import banner_html, lay_out_side
 from shardstudio_ui.queue_view import QueueView
 from shardstudio_ui.server import gradio_patches
 from shardstudio_ui.server.routes import canvas_routes, picture_routes
@@ -24,7 +24,6 @@ from shardstudio_ui.tabs.inpaint_tab import InpaintTab
 from shardstudio_ui.tabs.models_tab import ModelsTab
 from shardstudio_ui.tabs.task_tab import TaskTab
 from shardstudio_ui.widgets import live, widget
-from shardstudio_ui.widgets.banner import banner_html
 from shardstudio_ui.widgets.fields import keep_form
 
 _TASK_TABS: tuple[type[TaskTab], ...] = (DrawTab, InpaintTab, EditTab)
@@ -88,7 +87,7 @@ def build(studio: Studio) -> tuple[Any, list[Route]]:
                 with gr.Tab("Hardware", id="hardware") as frame:
                     hardware = HardwareTab(studio, frame, forecasts.question)
             with gr.Column(min_width=0, elem_id="side"):
-                side.lay_out(studio, blocks, forecasts, queue, feed)
+                lay_out_side(studio, blocks, forecasts, queue, feed)
         gr.HTML(_licences(studio), elem_id="licences")
         forecasts.renew_on(hardware.applied.success)
         forecasts.renew_on(models.refreshed.success)

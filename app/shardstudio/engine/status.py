@@ -40,7 +40,6 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Status:
-    backend: str
     gpus: tuple[GpuStatus, ...]
     loaded: tuple[Loaded, ...]
     jobs: int
@@ -97,9 +96,7 @@ class Watcher:
             gpus.append(
                 GpuStatus(card, weights[card.index], working, cached, other, reading, history)
             )
-        return Status(
-            self._host.backend, tuple(gpus), tuple(loaded), len(engine.jobs()), engine.last_done
-        )
+        return Status(tuple(gpus), tuple(loaded), len(engine.jobs()), engine.last_done)
 
     def _keep_sampling(self) -> None:
         while not self._closed.wait(1.0):

@@ -11,16 +11,8 @@ from typing import Any
 import tomlkit
 
 from shardstudio.errors import BadInput
-from shardstudio.settings import (
-    LABELS,
-    OPTIONS,
-    Hardware,
-    Settings,
-    config_file,
-    default_config_file,
-)
-from shardstudio.settings.config_file import REAL_TABLE, TAB_SETTINGS, VIRTUAL_TABLE
-from shardstudio.settings.sources import variable_of
+from shardstudio.settings import LABELS, OPTIONS, Hardware, Settings, default_config_file, sources
+from shardstudio.settings.sources import REAL_TABLE, TAB_SETTINGS, VIRTUAL_TABLE, variable_of
 from shardstudio.units import exact_text
 
 _NAMING_CARDS = ("pin", "cap", "gpus")
@@ -71,10 +63,10 @@ def save_hardware(settings: Settings, hardware: Hardware) -> str:
     choices |= {key: getattr(hardware, key) for key in changed}
     with _saving:
         exists = os.path.exists(path)  # noqa: PTH110 - Path.exists raises for a closed folder
-        document = config_file.read(path) if exists else tomlkit.document()
+        document = sources.read_file(path) if exists else tomlkit.document()
         if choices or name in document:
             _update(document, name, choices)
-            config_file.write(path, document)
+            sources.write_file(path, document)
     message = "They are kept over a restart."
     if outranked := [OPTIONS[key] for key in changed if key in hidden]:
         names = ", ".join(f"{option.flag} or {variable_of(option.name)}" for option in outranked)
@@ -103,7 +95,7 @@ def _same(key: str, first: Hardware, second: Hardware) -> bool:
 
 def _update(document: tomlkit.TOMLDocument, name: str, choices: Mapping[str, Any]) -> None:
     if "version" not in document:
-        document["version"] = config_file.VERSION
+        document["version"] = sources.FILE_VERSION
     if name not in document:
         document[name] = tomlkit.table()
     for key in TAB_SETTINGS:

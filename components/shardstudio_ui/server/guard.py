@@ -1,14 +1,20 @@
 """Stands in front of Gradio. It names each visitor, and closes what Gradio leaves open."""
 
 import contextlib
+import difflib
+import errno
 import json
 import re
-from collections.abc import Iterator
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import pydantic
 from cachetools import LRUCache
+from gradio.data_classes import CancelBody, PredictBody, ResetBody, SimplePredictBody
 from gradio.route_utils import get_hostname, is_cross_origin_browser_request
 from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,7 +24,6 @@ from shardstudio.errors import BadInput, StudioError
 from shardstudio.settings import is_loopback
 from shardstudio.units import MIB
 from shardstudio_ui.files import Files, Uploads
-from shardstudio_ui.server import calls
 from shardstudio_ui.server.access import COOKIE, OWNER_HEADER, Access, Caller, workstation_refusal
 from shardstudio_ui.server.account import ENDED_HEADER, Account, wrong_key_text
 from shardstudio_ui.server.routes import LIVE_PATH, PREFIX, is_logged_out, read_body
@@ -35,6 +40,8 @@ _WITH_SESSION = re.compile(r"(?:heartbeat|call/(?:v2/)?\w+)/([\w-]+)")
 _API = "/gradio_api/"
 _MAX_JSON_BYTES = 2 * MIB
 _MAX_SESSIONS = 20_000
+_CALL = re.compile(r"call/(v2/)?(\w+)")
+_BODIES = {"queue/join": PredictBody, "cancel": CancelBody, "reset": ResetBody}
 
 
 class _Refused(Exception):
@@ -78,7 +85,7 @@ class Guard:
             scope.setdefault("state", {})["visitor"] = caller.visitor
             send = self._account.replying(request, caller, send)
             send = self._replying(route, caller.visitor, send)
-            return await calls.answer(self._app, route, scope, receive, send)
+            return await _gradios_answer(self._app, route, scope, receive, send)
 
     def _caller(self, request: Request) -> Caller:
         access = self._access
@@ -171,9 +178,9 @@ class Guard:
         for path in paths:
             self._check_file(caller.visitor, path)
         try:
-            calls.check(blocks, route, content)
+            _check_call(blocks, route, content)
         except BadInput as error:
-            status = 404 if isinstance(error, calls.NoSuchEndpoint) else 422
+            status = 404 if isinstance(error, _NoSuchEndpoint) else 422
             raise _Refused(status, str(error)) from None
 
     def _check_file(self, visitor: str, path: object) -> None:
@@ -215,3 +222,102 @@ def _paths(value: Any) -> Iterator[object]:
         value = list(value.values())
     for item in value if isinstance(value, list) else ():
         yield from _paths(item)
+
+
+class _NoSuchEndpoint(BadInput):
+    pass
+
+
+def _check_call(blocks: Any, route: str, body: Mapping[str, Any]) -> None:
+    """Raises BadInput for a wrong shape, most of which Gradio would answer with a bare 500.
+
+    ``route`` is what follows /gradio_api/.
+    """
+    route = route.removesuffix("/")
+    if call := _CALL.fullmatch(route):
+        is_by_name = bool(call[1])
+        function = _named(blocks, call[2], only_public=is_by_name)
+        if is_by_name:
+            _check_names(function, body)
+        else:
+            _check_count(function, _parsed(SimplePredictBody, body).data)
+        return
+    parsed = _parsed(_BODIES[route], body)
+    if isinstance(parsed, PredictBody):
+        if parsed.fn_index not in blocks.fns:
+            raise _NoSuchEndpoint(f"The fn_index {parsed.fn_index} is no endpoint's. See /config.")
+        if parsed.batched:
+            raise BadInput("A call cannot be batched. Use the argument count.")
+        _check_count(blocks.fns[parsed.fn_index], parsed.data)
+
+
+async def _gradios_answer(
+    app: ASGIApp, route: str, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """With a reason for the wrong calls that only Gradio finds out."""
+    try:
+        await app(scope, receive, send)
+    except (TypeError, OSError) as error:
+        if route != "upload":
+            raise
+        reason, status = "Send each as a file in the field files, as with -F files=@a.png", 400
+        if isinstance(error, OSError):
+            reason, status = str(error.strerror), 400 if error.errno == errno.ENAMETOOLONG else 507
+        await PlainTextResponse(f"The upload failed. {reason}.", status)(scope, receive, send)
+    except RuntimeError as error:
+        if not isinstance(error.__cause__, HTTPException):
+            raise
+        # It has said in the stream that it knows no such call, but has not ended the stream.
+        await send({"type": "http.response.body", "body": b""})
+
+
+def _named(blocks: Any, name: str, only_public: bool) -> Any:
+    public = [f.api_name for f in blocks.fns.values() if _is_public(f)]
+    found = next((f for f in blocks.fns.values() if f.api_name == name), None)
+    if found is None or (only_public and name not in public):
+        raise _NoSuchEndpoint(
+            f"There is no endpoint {reprlib.repr(name)}. Use {', '.join(public)}."
+        )
+    return found
+
+
+def _is_public(function: Any) -> bool:
+    return function.fn is not None and function.api_visibility == "public"
+
+
+def _parsed(shape: Any, body: Mapping[str, Any]) -> Any:
+    try:
+        return shape.model_validate(body)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        raise BadInput(f"In the body, {problem['loc'][0]} is wrong: {problem['msg']}.") from None
+
+
+def _parameters(function: Any) -> list[Any]:
+    """Without the first, which is the caller."""
+    return list(function.fn.__signature__.parameters.values())[1:]
+
+
+def _check_names(function: Any, body: Mapping[str, Any]) -> None:
+    parameters = _parameters(function)
+    known = [parameter.name for parameter in parameters]
+    for name in body:
+        if name not in known and name != "oauth_token":  # which clients of a Space may add
+            close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+            raise BadInput(
+                f"/{function.api_name} has no argument {reprlib.repr(name)}. "
+                + (f"Did you mean {close[0]}? " if close else "")
+                + f"It takes {', '.join(known) or 'none'}."
+            )
+    for parameter in parameters:
+        if parameter.default is parameter.empty and parameter.name not in body:
+            raise BadInput(f"/{function.api_name} needs the argument {parameter.name}.")
+
+
+def _check_count(function: Any, values: Sequence[Any]) -> None:
+    if _is_public(function) and len(values) > len(function.inputs):
+        names = ", ".join(parameter.name for parameter in _parameters(function)) or "none"
+        raise BadInput(
+            f"/{function.api_name} was given {len(values)} arguments, which is too many. It takes "
+            f"{names}."
+        )

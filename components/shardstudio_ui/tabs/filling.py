@@ -28,7 +28,8 @@ from shardstudio_ui.studio import (
 from shardstudio_ui.tabs.form import batch_fold
 from shardstudio_ui.tabs.form.generate_bar import rendering_value
 from shardstudio_ui.tabs.task_tab import TaskTab
-from shardstudio_ui.widgets import action_of, holds_generate
+from shardstudio_ui.widgets import holds_generate
+from shardstudio_ui.widgets.actions import action_of
 
 
 class Filler:

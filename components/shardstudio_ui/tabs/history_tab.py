@@ -19,16 +19,8 @@ from shardstudio.store.history import Key, Listed, Page, Query
 from shardstudio_ui.server.routes import address
 from shardstudio_ui.studio import PRIVATE, Studio, explained, named, visitor_of
 from shardstudio_ui.tabs.task_tab import TaskTab
-from shardstudio_ui.widgets import (
-    action_list,
-    action_of,
-    button,
-    hidden,
-    in_browser,
-    live,
-    say_what_stays,
-    script,
-)
+from shardstudio_ui.widgets import hidden, in_browser, live, script
+from shardstudio_ui.widgets.actions import action_list, action_of, button, say_what_stays
 from shardstudio_ui.widgets.live import Live, Part, Poll
 from shardstudio_ui.widgets.results import SENDS
 

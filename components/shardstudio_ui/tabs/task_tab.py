@@ -19,13 +19,7 @@ from shardstudio.requests.tasks import Request
 from shardstudio_ui.queue_view import QueueView, Updates
 from shardstudio_ui.studio import Form, Studio, is_owner, on
 from shardstudio_ui.tabs.form import batch_fold, common_settings, examples
-from shardstudio_ui.tabs.form.common_settings import (
-    VARIANT,
-    loras_in,
-    rows_for,
-    variant_field,
-    variant_value,
-)
+from shardstudio_ui.tabs.form.common_settings import VARIANT, rows_for, variant_field
 from shardstudio_ui.tabs.form.generate_bar import GenerateBar, follow_offer, rendering_in
 from shardstudio_ui.widgets.fields import Fields
 from shardstudio_ui.widgets.pictures import EMPTY, outline, picture_in
@@ -92,7 +86,11 @@ class TaskTab(ABC):
     def restore(self, request: Any, inputs: Inputs, visitor: str, now: Form) -> Form:
         """The values that show a request, in place of ``now``."""
         prompt, loras = request.prompts[0], rows_for(request.loras)
-        values = batch_fold.NO_BATCH | self.fields.shown(request) | variant_value(request)
+        values = (
+            batch_fold.NO_BATCH
+            | self.fields.shown(request)
+            | common_settings.variant_value(request)
+        )
         return values | {"prompt": prompt, "loras": loras}
 
     def updates(self, values: Form) -> Updates:
@@ -146,7 +144,7 @@ class TaskTab(ABC):
 
     def _read(self, values: Form) -> dict[str, Any]:
         fields = self.fields.read(values) | variant_field(values)
-        return fields | {"loras": loras_in(values["loras"])}
+        return fields | {"loras": common_settings.loras_in(values["loras"])}
 
     def _stored(self, path: Path | None, visitor: str) -> str:
         """As a picture box's value."""

@@ -14,6 +14,7 @@ from shardstudio_ui.widgets import widget
 
 EMPTY = "null"
 _OUTLINE_SIDE = 512
+_adapter = functools.cache(pydantic.TypeAdapter)
 
 
 def picture_box(label: str, hint: str, elem_id: str, role: str = "image") -> Any:
@@ -32,11 +33,6 @@ def parsed(kind: Any, value: Any, what: str) -> Any:
         return _adapter(kind).validate_json(value or EMPTY)
     except pydantic.ValidationError:
         raise BadInput(f"{what} in the form cannot be read. Remove it, and add it again.") from None
-
-
-@functools.cache
-def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(kind)
 
 
 def outline(size: Size) -> Image.Image:

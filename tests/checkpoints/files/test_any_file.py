@@ -13,7 +13,7 @@ from shardstudio.checkpoints import Selection, describe
 from shardstudio.checkpoints.files.kinds import identify_file
 from shardstudio.checkpoints.loras.matching import Layers
 from shardstudio.checkpoints.loras.sizes import lora_sizes
-from shardstudio.engine.intake.layouts import Layouts
+from shardstudio.engine.fleet.profiles import Layouts
 from shardstudio.errors import StudioError
 from shardstudio.runtime.loras.file import LoraFile
 from tests.checkpoints import hollow, originals

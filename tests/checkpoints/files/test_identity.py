@@ -9,7 +9,7 @@ from diffusers.loaders import single_file_utils as converters
 from shardstudio.checkpoints import Selection, describe
 from shardstudio.checkpoints.files.headers import read_entries
 from shardstudio.checkpoints.files.kinds import identify_file
-from shardstudio.engine.intake.layouts import Layouts
+from shardstudio.engine.fleet.profiles import Layouts
 from shardstudio.errors import ModelError
 from shardstudio.planning.cost import profile_store
 from shardstudio.planning.cost.profile import Design, config_json

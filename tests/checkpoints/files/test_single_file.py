@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 from shardstudio.checkpoints import Selection, catalog, resolve
 from shardstudio.checkpoints.catalog import CATALOG
 from shardstudio.checkpoints.hub.download import missing_files
-from shardstudio.checkpoints.hub.repos import forget_listings
 from shardstudio.cli.repeating import values_from
 from shardstudio.engine import plans
 from shardstudio.engine.intake.resolve import Resolver
@@ -27,6 +26,7 @@ from shardstudio.store import Store
 from tests import jobs, tiny
 from tests.checkpoints import hollow, originals
 from tests.checkpoints.originals import DENOISER, original_flux, original_klein, save, under
+from tests.mock_hub import forget_answers
 from tests.pipelines.cases import CASES
 
 
@@ -301,7 +301,7 @@ def test_the_catalogs_gguf_flux_needs_no_token_and_then_no_connection(
     generator = torch.Generator().manual_seed(0)
     expected = pipe("cat", width=32, height=32, num_inference_steps=2, generator=generator).images
     for hub.down in (False, True):
-        forget_listings()
+        forget_answers()
         code, out, errors = cli(
             "generate", "flux", *flags.split(), "--models-dir", folder, "--out", tmp_path / "out"
         )

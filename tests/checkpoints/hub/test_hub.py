@@ -7,10 +7,9 @@ from huggingface_hub import constants
 
 from shardstudio.checkpoints import Selection, resolve
 from shardstudio.checkpoints.catalog import CATALOG
-from shardstudio.checkpoints.hub.repos import forget_listings
 from shardstudio.errors import ModelError, StudioError
 from tests import jobs, tiny
-from tests.mock_hub import TOKEN
+from tests.mock_hub import TOKEN, forget_answers
 
 FLUX, NET = CATALOG["flux-dev"].repo, CATALOG["union-pro-2"].repo
 VAE_FILE = "vae/diffusion_pytorch_model.safetensors"
@@ -70,7 +69,7 @@ def test_only_needed_files_come_once_and_then_work_offline(generate, hub):
     )
     assert len(hub.downloads) == len(set(hub.downloads))
     hub.down = True
-    forget_listings()
+    forget_answers()
     assert_right(generate())
 
 
@@ -95,7 +94,7 @@ def test_a_failed_download_keeps_what_arrived(generate, hub):
     code, _, errors = generate()
     assert (code, "could not be downloaded (HTTP 400)" in errors) == (1, True)
     hub.down = True
-    forget_listings()
+    forget_answers()
     assert "is incomplete" in generate()[2]
     hub.down, hub.refused = False, set()
     assert_right(generate())

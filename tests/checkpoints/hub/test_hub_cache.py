@@ -13,10 +13,9 @@ from shardstudio.checkpoints import Part, Selection, describe, resolve
 from shardstudio.checkpoints.catalog import CATALOG
 from shardstudio.checkpoints.files.variants import weight_files
 from shardstudio.checkpoints.hub import download, hub_cache
-from shardstudio.checkpoints.hub.repos import forget_listings
 from shardstudio.checkpoints.hub.sources import open_source
 from shardstudio.errors import StudioError
-from tests.mock_hub import COMMIT
+from tests.mock_hub import COMMIT, forget_answers
 
 REPO = CATALOG["sdxl-inpaint"].repo
 UNET = "unet/diffusion_pytorch_model.safetensors"
@@ -31,7 +30,7 @@ def fetch(parts):
 
 
 def restarted():
-    forget_listings()
+    forget_answers()
     return resolve(Selection(REPO))
 
 
@@ -196,7 +195,7 @@ def chosen(hub, held, prefer_half, down=False):
         hub.repos[REPO] |= files
     fetch([Part("", source=open_source(REPO), files=("config.json", *held))])
     hub.down = down
-    forget_listings()
+    forget_answers()
     return list(weight_files(open_source(REPO), "", prefer_half))
 
 

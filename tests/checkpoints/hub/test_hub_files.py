@@ -5,9 +5,9 @@ import pytest
 from safetensors.numpy import save
 
 from shardstudio.checkpoints.hub import download, hub_loras
-from shardstudio.checkpoints.hub.repos import forget_listings
-from shardstudio.checkpoints.hub.sources import cached_source, hub_file, hub_files, open_source
+from shardstudio.checkpoints.hub.sources import cached_source, hub_files, open_source
 from shardstudio.errors import ModelError, StudioError
+from tests.mock_hub import forget_answers
 
 REPO = "someone/things"
 LORA = save({"layer.lora_A.weight": np.ones((4, 8), np.float32)})
@@ -16,26 +16,26 @@ SHAPES = {"layer.lora_A.weight": (4, 8)}
 
 def test_one_file_is_fetched_on_demand_and_then_needs_no_network(hub):
     hub.repos[REPO] = {"a/b/q8.gguf": b"eight", "q4.gguf": b"four"}
-    source = hub_file(REPO, "a/b/q8.gguf")
+    source = hub_files(REPO, ["a/b/q8.gguf"])
     assert (source.sizes, hub.downloads, cached_source(REPO)) == ({"a/b/q8.gguf": 5}, [], None)
     source.path("a/b/q8.gguf")
-    forget_listings()
+    forget_answers()
     hub.requests.clear()
-    assert hub_file(REPO, "a/b/q8.gguf") == source
-    assert hub_file(REPO, "a/b/q8.gguf").path("a/b/q8.gguf").read_bytes() == b"eight"
+    assert hub_files(REPO, ["a/b/q8.gguf"]) == source
+    assert hub_files(REPO, ["a/b/q8.gguf"]).path("a/b/q8.gguf").read_bytes() == b"eight"
     assert cached_source(REPO).sizes == {"a/b/q8.gguf": 5}
     assert not hub.requests
 
 
 def test_a_file_that_came_with_a_later_commit_leaves_the_cached_one_usable(hub):
     hub.repos[REPO] = {"q8.gguf": b"eight"}
-    hub_file(REPO, "q8.gguf").path("q8.gguf")
+    hub_files(REPO, ["q8.gguf"]).path("q8.gguf")
     hub.commit(REPO, {"q4.gguf": b"four"})
-    forget_listings()
-    hub_file(REPO, "q4.gguf").path("q4.gguf")
+    forget_answers()
+    hub_files(REPO, ["q4.gguf"]).path("q4.gguf")
     hub.down = True
     for file, content in hub.repos[REPO].items():
-        assert hub_file(REPO, file).path(file).read_bytes() == content
+        assert hub_files(REPO, [file]).path(file).read_bytes() == content
 
 
 def test_several_files_share_a_folder_and_a_missing_one_is_named(hub):
@@ -92,8 +92,7 @@ def test_a_lora_is_read_before_its_download_and_then_works_offline(hub, referenc
     assert path.read_bytes() == LORA
     assert path.with_name("adapter_config.json").read_bytes() == b"{}"
     hub.down = True
-    forget_listings()
-    hub_loras.forget()
+    forget_answers()
     assert hub_loras.lora_shapes(reference) == SHAPES
     assert (hub_loras.missing_bytes(reference), hub_loras.fetched(reference)) == (0, path)
 

@@ -12,7 +12,7 @@ from shardstudio.checkpoints import Selection, describe, resolve
 from shardstudio.checkpoints.files.kinds import identify_file
 from shardstudio.checkpoints.loras.matching import Layers, lora_families
 from shardstudio.checkpoints.loras.sizes import lora_sizes
-from shardstudio.engine.intake.layouts import Layouts
+from shardstudio.engine.fleet.profiles import Layouts
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import BadInput
 from shardstudio.pipelines.pipeline import no_map

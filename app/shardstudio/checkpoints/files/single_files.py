@@ -10,13 +10,7 @@ from shardstudio.checkpoints.formats.quantised import assumed_gguf, measured
 from shardstudio.checkpoints.formats.stored import read_stored
 from shardstudio.checkpoints.hub.hub_cache import is_cached
 from shardstudio.checkpoints.hub.repos import Unreachable
-from shardstudio.checkpoints.hub.sources import (
-    Source,
-    cached_source,
-    folder_source,
-    hub_file,
-    hub_files,
-)
+from shardstudio.checkpoints.hub.sources import Source, cached_source, folder_source, hub_files
 from shardstudio.checkpoints.stack import Part
 from shardstudio.families import NETWORK_CLASSES, Family
 from shardstudio.models.family import Configs, OpenTokenizer
@@ -50,14 +44,14 @@ def catalog_file(component: str, wanted: catalog.HubFile, template: Part, offlin
     """By its own header once it is here. Until then, the catalog says how it is packed."""
     cached = cached_source(wanted.repo)
     if cached and wanted.file in cached.sizes:
-        source = hub_file(wanted.repo, wanted.file)
+        source = hub_files(wanted.repo, [wanted.file])
         return part_in_file(source, networks_of(source)[component], template)
     blocks = NETWORK_CLASSES[template.class_name].blocks
     quantised = assumed_gguf(wanted.form, blocks, template.config) if wanted.form else None
     part = replace(template, single_file=True, quantised=quantised, file_bytes=wanted.size_bytes)
     if offline:
         return part
-    source = hub_file(wanted.repo, wanted.file)
+    source = hub_files(wanted.repo, [wanted.file])
     return replace(part, source=source, files=(wanted.file,), catalog_entry=None)
 
 

@@ -73,11 +73,6 @@ def lora_part(reference: str) -> Part:
     return Part("", source=source, files=tuple(source.sizes))
 
 
-def forget() -> None:
-    _located.cache_clear()
-    lora_shapes.cache_clear()
-
-
 def _split(reference: str) -> tuple[str, str]:
     segments = reference.split("/")
     return "/".join(segments[:2]), "/".join(segments[2:])

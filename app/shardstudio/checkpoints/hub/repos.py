@@ -51,10 +51,6 @@ def listing(repo: str, commit: str | None = None) -> Listing:
     return _listings[repo, commit]
 
 
-def forget_listings() -> None:
-    _listings.clear()
-
-
 @contextlib.contextmanager
 def errors_explained(repo: str) -> Iterator[None]:
     try:

@@ -165,10 +165,6 @@ def cached_source(repo: str) -> Source | None:
     return _snapshot_source(repo, held[0]) if held else None
 
 
-def hub_file(repo: str, file: str) -> Source:
-    return hub_files(repo, [file])
-
-
 def hub_files(repo: str, files: Sequence[str]) -> Source:
     """Just these files, not yet downloaded. Once they are cached, it needs no network."""
 

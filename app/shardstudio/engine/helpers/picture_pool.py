@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shardstudio.engine.fleet.processes import WorkerFailed
-from shardstudio.engine.helpers.helper import Helper
+from shardstudio.engine.helpers import Helper
 from shardstudio.errors import StudioError
 from shardstudio.imaging.control.maps import Size
 from shardstudio.imaging.io.reading import MAX_PIXELS, stored_size

@@ -11,7 +11,7 @@ from PIL import Image
 
 from shardstudio.checkpoints.hub.sources import Version, local_versions, version_of
 from shardstudio.engine.fleet.processes import ignore
-from shardstudio.engine.helpers.helper import Helper
+from shardstudio.engine.helpers import Helper
 from shardstudio.engine.helpers.picture_pool import PicturePool
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.events import Progress

@@ -15,7 +15,7 @@ from shardstudio.checkpoints.library import Lookup
 from shardstudio.checkpoints.loras.keys import PEFT_STEM, is_lora, peft_config
 from shardstudio.checkpoints.loras.matching import Layers, Match
 from shardstudio.checkpoints.loras.sizes import LoraSizes, largest_of, lora_sizes
-from shardstudio.engine.intake.layouts import Layouts
+from shardstudio.engine.fleet.profiles import Layouts
 from shardstudio.errors import BadInput, ModelError
 from shardstudio.models.shapes import Shapes
 from shardstudio.requests.prompts.prompt_tags import LoraTag, broken_tag, split_tags

@@ -11,14 +11,13 @@ from typing import Any
 from shardstudio import pipelines
 from shardstudio.checkpoints import Selection, Stack, catalog, describe
 from shardstudio.checkpoints.files.assumptions import Assumption
-from shardstudio.checkpoints.files.discovery import found_parts
 from shardstudio.checkpoints.files.scanning import SUFFIXES
 from shardstudio.checkpoints.hub import hub_loras, small_models
 from shardstudio.checkpoints.hub.sources import local_path
-from shardstudio.checkpoints.library import Choice, Library
+from shardstudio.checkpoints.library import Choice, Library, found_parts
 from shardstudio.checkpoints.loras.sizes import LoraSizes
 from shardstudio.checkpoints.resolve import PARTS, assumption_of
-from shardstudio.engine.intake.layouts import Layouts
+from shardstudio.engine.fleet.profiles import Layouts
 from shardstudio.engine.intake.loras import (
     RequestLoras,
     check_lora_count,

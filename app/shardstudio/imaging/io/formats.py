@@ -7,7 +7,7 @@ from pathlib import Path
 import pillow_heif
 from PIL import Image, PngImagePlugin, TiffImagePlugin
 
-from shardstudio.imaging.metadata.png_text import MOST_BYTES
+from shardstudio.imaging.metadata.embedded import MOST_BYTES
 
 pillow_heif.register_heif_opener()
 # Pillow's own limit is 1 MiB, which an editor's history or a printer's profile passes.

@@ -14,7 +14,7 @@ import pillow_heif
 from PIL import Image, ImageCms
 
 from shardstudio.imaging.io.formats import Unreadable, unsupported
-from shardstudio.imaging.metadata.png_text import read_chunk
+from shardstudio.imaging.metadata.embedded import read_chunk
 
 Primaries = tuple[float, ...]  # x and y of white, red, green and blue, as in a PNG's cHRM
 SRGB_PRIMARIES = 0.3127, 0.329, 0.64, 0.33, 0.3, 0.6, 0.15, 0.06

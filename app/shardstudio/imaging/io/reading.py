@@ -13,7 +13,7 @@ from shardstudio.errors import BadInput
 from shardstudio.imaging.io import formats, icc
 from shardstudio.imaging.io.formats import Unreadable, unsupported
 from shardstudio.imaging.masks.mask_files import Mask, mask_of
-from shardstudio.imaging.metadata.png_text import MOST_BYTES
+from shardstudio.imaging.metadata.embedded import MOST_BYTES
 from shardstudio.requests.options import PictureSource, picture_label
 
 MAX_PIXELS = 100_000_000

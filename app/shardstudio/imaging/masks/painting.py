@@ -17,7 +17,7 @@ from shardstudio.errors import BadInput
 from shardstudio.imaging.control.maps import Size
 from shardstudio.imaging.io.reading import read_mask, read_mask_with_notice
 from shardstudio.imaging.masks import inpainting
-from shardstudio.imaging.metadata.png_text import read_texts
+from shardstudio.imaging.metadata.embedded import png_texts
 from shardstudio.requests.tasks import InpaintRequest
 
 _SHIFT = 4  # OpenCV takes points in sixteenths of a pixel
@@ -132,7 +132,7 @@ def write_mask(painting: Painting, target: Path) -> None:
 
 def mask_files_in(mask: Path) -> list[str]:
     """The digests that ``write_mask`` noted. Any other file has none."""
-    return read_texts(mask, [_FILES_KEY]).get(_FILES_KEY, "").split(maxsplit=_MOST_FILES)
+    return png_texts(mask, [_FILES_KEY]).get(_FILES_KEY, "").split(maxsplit=_MOST_FILES)
 
 
 def overlay(

@@ -9,9 +9,9 @@ from PIL import Image, PngImagePlugin
 
 from shardstudio import drafts
 from shardstudio.errors import BadInput
-from shardstudio.imaging.metadata import exif_text, invoke
+from shardstudio.imaging.metadata import embedded, invoke
+from shardstudio.imaging.metadata.embedded import is_png, read_chunk
 from shardstudio.imaging.metadata.parameters import parameters_text
-from shardstudio.imaging.metadata.png_text import is_png, read_chunk, read_texts
 
 KEY = "shardstudio"
 VERSION = 1
@@ -65,11 +65,13 @@ def read_record(path: Path) -> Record:
 
 def read_settings(path: Path) -> dict[str, str]:
     """The texts in which we or another tool keep settings. There is at least one."""
-    if not (texts := read_texts(path, (KEY, *_OF_OTHER_TOOLS))):
+    if not (texts := embedded.png_texts(path, (KEY, *_OF_OTHER_TOOLS))):
         if is_png(path):
-            texts = _texts_of_animation(path) or exif_text.texts_in_chunk(read_chunk(path, b"eXIf"))
+            texts = _texts_of_animation(path) or embedded.exif_chunk_texts(
+                read_chunk(path, b"eXIf")
+            )
         else:
-            texts = exif_text.read_texts(path)
+            texts = embedded.exif_texts(path)
     if not texts:
         raise _no_settings(path)
     return texts

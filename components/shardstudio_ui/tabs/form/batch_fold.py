@@ -64,10 +64,14 @@ def lay_out(
             in_browser([form[name].change], cleared, form[name], form[values])
 
     def read_list(path: str, request: gr.Request) -> tuple[str, bool, str]:
+        notices: list[str] = []
         try:
-            return _opened(path)
+            with explained():
+                prompts = read_prompts(Path(path), notices.append)
         finally:  # no Delete would find these prompts
             studio.files.withdraw(visitor_of(request), Path(path))
+        html = "".join(f'<p class="notice">{escape(text)}</p>' for text in notices)
+        return "\n".join(prompts), True, html
 
     outputs = [form["prompt"], form["prompt_list"], notice]
     holds_generate(upload.upload(read_list, upload, outputs, **PRIVATE))
@@ -187,11 +191,3 @@ def _summary(values: Form) -> str:
 
 def _capital(text: str) -> str:
     return text[0].upper() + text[1:]
-
-
-def _opened(path: str) -> tuple[str, bool, str]:
-    notices: list[str] = []
-    with explained():
-        prompts = read_prompts(Path(path), notices.append)
-    shown = "".join(f'<p class="notice">{escape(text)}</p>' for text in notices)
-    return "\n".join(prompts), True, shown

@@ -13,16 +13,8 @@ from shardstudio.engine.engine import require_owner
 from shardstudio.errors import StudioError
 from shardstudio.requests.tasks import WEIGHT_SUFFIXES, Lora, Request
 from shardstudio_ui.studio import PRIVATE, Form, Studio, explained, is_owner, named, visitor_of
-from shardstudio_ui.widgets import (
-    action_list,
-    action_of,
-    button,
-    fold,
-    hidden,
-    in_browser,
-    script,
-    widget,
-)
+from shardstudio_ui.widgets import fold, hidden, in_browser, script, widget
+from shardstudio_ui.widgets.actions import action_list, action_of, button
 from shardstudio_ui.widgets.fields import Fields, bounds_of, model_list
 from shardstudio_ui.widgets.pictures import parsed
 

@@ -14,7 +14,8 @@ from shardstudio.requests.prompts.prompt_tags import without_tags
 from shardstudio.requests.rendering import Rendering
 from shardstudio_ui.studio import PRIVATE, Form, Studio, is_owner, on
 from shardstudio_ui.tabs.form import batch_fold
-from shardstudio_ui.widgets import action_list, action_of, button, hidden, in_browser
+from shardstudio_ui.widgets import hidden, in_browser
+from shardstudio_ui.widgets.actions import action_list, action_of, button
 from shardstudio_ui.widgets.pictures import parsed
 
 # The forecast reads the prompt when it loses the focus.

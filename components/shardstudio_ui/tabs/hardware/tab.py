@@ -17,11 +17,11 @@ from shardstudio.planning.strategies import STRATEGIES, check_strategy
 from shardstudio.settings import COMPONENT_LABELS, COMPONENTS, LABELS, Hardware
 from shardstudio.settings.tab_choices import save_hardware
 from shardstudio.units import GIB, MAX_BYTES, exact_text
+from shardstudio_ui.queue_view import refusal_html
 from shardstudio_ui.studio import PRIVATE, Form, Studio, is_owner, on, visitor_of
 from shardstudio_ui.tabs.forecasts import Question, subject_of
 from shardstudio_ui.tabs.hardware import outlook
 from shardstudio_ui.widgets import hidden, in_browser
-from shardstudio_ui.widgets.job_html import refusal_html
 
 _COUNT_IF_OPEN = (
     '(n) => `${Number(n) + document.querySelector("#hardware-plan").checkVisibility()}`'

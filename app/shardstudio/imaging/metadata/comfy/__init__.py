@@ -10,17 +10,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from shardstudio.imaging.metadata.comfy import paths
-from shardstudio.imaging.metadata.comfy.graph import Node, read_nodes, upstream
-from shardstudio.imaging.metadata.comfy.paths import (
-    MODELS,
-    TEXTS,
-    Path,
-    encoder_of,
-    has_own_size,
-    loader_of,
-    path_from,
-)
-from shardstudio.imaging.metadata.comfy.wiring import rewire
+from shardstudio.imaging.metadata.comfy.graph import Node, read_nodes, rewire, upstream
+from shardstudio.imaging.metadata.comfy.paths import MODELS, TEXTS, Path, path_from
 from shardstudio.imaging.metadata.foreign import ENCODERS, Foreign, listed, number, shown
 
 TOOL = "ComfyUI"
@@ -154,7 +145,7 @@ class _Reader:
 
     def _read_model(self, path: Path) -> None:
         found, nodes = self._found, list(path.passed)
-        if loader := loader_of(path):
+        if loader := paths.loader_of(path):
             nodes.append(loader)
             found.model = self._text([loader], *MODELS) or ""
         else:
@@ -207,7 +198,7 @@ class _Reader:
         if guider.source("negative"):
             negative = path_from(guider, "negative", paths.CONDITIONING)
             found.negative_prompt = self._prompt(negative, "The negative prompt")
-        encoder = encoder_of(path)
+        encoder = paths.encoder_of(path)
         positive = [*path.passed, *filter(None, [encoder])]
         found.distilled_guidance = number(self._value(positive, "guidance"))
         clips = _nodes(path_from(encoder, "clip", paths.CLIP)) if encoder else []
@@ -258,7 +249,7 @@ class _Reader:
         return None
 
     def _encoded_text(self, path: Path, subject: str) -> str | None:
-        if (encoder := encoder_of(path)) is None:
+        if (encoder := paths.encoder_of(path)) is None:
             self._stops_at(path.end, subject)
             return None
         names = ("text_g",) if encoder.values.get("with_SDXL") else TEXTS  # smZ's has both
@@ -305,7 +296,7 @@ class _Reader:
         found.has_mask = any(node.class_type in _MASKERS for node in latents)
         start = path_from(sampler, "latent_image", paths.LATENT).end
         is_empty = not any(node.has("pixels") for node in latents)
-        if start and has_own_size(start):
+        if start and paths.has_own_size(start):
             width, height = (number(self._value([start], side)) for side in ("width", "height"))
             found.size = None if width is None or height is None else (width, height)
         elif is_empty:
