@@ -5,8 +5,8 @@ This package needs only torch, and imports itself relatively, so it works when c
 
 from .bridge import bridge_devices
 from .errors import RoutingError, RoutingWarning
+from .layout import runs_on
 from .links import CorruptLinkWarning, link_is_sound
-from .offloading import runs_on
 from .pipeline import route, unroute
 from .table import Placement, placement
 

@@ -15,8 +15,7 @@ from typing import Any
 from torch import nn
 
 from .calls import state
-from .layout import Layout
-from .offloading import accelerate_parts, numbered
+from .layout import Layout, accelerate_parts, numbered
 
 
 class ModelHook:

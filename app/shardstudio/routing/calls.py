@@ -1,6 +1,7 @@
-"""What routing remembers while a pipeline or a model is being called, per thread."""
+"""What routing knows of the calls of pipelines and models that are running, per thread."""
 
 import contextlib
+import inspect
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ from typing import Any
 
 import torch
 
-from .callers import frames
 from .containers import Copied, map_tensors
 from .links import any_link_is_corrupt, transfer
 
@@ -96,3 +96,41 @@ def end_interrupted_calls() -> None:
 
 def _version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def meet_earlier(summing: Call, residuals: Any) -> Any:
+    """Brings a ControlNet's residuals to those of the first, to be summed."""
+    if summing.sum_devices is None:
+        summing.sum_devices = map_tensors(lambda tensor: tensor.device, residuals)
+        return residuals
+    return _meet(summing, residuals, summing.sum_devices)
+
+
+def _meet(summing: Call, value: Any, devices: Any) -> Any:
+    # A nested function that calls itself is a reference cycle, which would keep the call's copies.
+    if isinstance(devices, torch.device):
+        return summing.send(value, devices)
+    if isinstance(value, dict):
+        met = {key: _meet(summing, item, devices.get(key)) for key, item in value.items()}
+        return type(value)(**met)
+    if isinstance(value, (list, tuple)) and devices is not None:
+        pairs = zip(value, devices, strict=False)
+        return type(value)([*(_meet(summing, *pair) for pair in pairs), *value[len(devices) :]])
+    return value
+
+
+def frames(package: str = "") -> Iterator[FrameType]:
+    """This thread's running frames whose code is in ``package``, the innermost first."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__", "").startswith(package):
+            yield frame
+
+
+def pipeline_device() -> torch.device | None:
+    """The device of the pipeline whose method is running, routed or not."""
+    for frame in frames("diffusers.pipelines."):
+        caller: Any = frame.f_locals.get("self")
+        if hasattr(type(caller), "_execution_device"):
+            return caller._execution_device
+    return None

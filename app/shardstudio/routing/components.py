@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from .offloading import offload_device
+from .layout import offload_device
 
 Role = Literal["model", "text encoder", "controlnet", "controlnet sum"]
 

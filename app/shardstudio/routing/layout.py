@@ -1,11 +1,14 @@
-"""Where each module of a model computes, read from its tensors."""
+"""Where each module of a model computes: beside its tensors, or where offloaded ones visit."""
 
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from .offloading import offload_device
+from .versions import require
+
+_RUNS_ON = "_routing_runs_on"
 
 
 def own_tensors(module: nn.Module) -> list[torch.Tensor]:
@@ -51,3 +54,50 @@ class Layout:
             devices += self._read(child, f"{path}.{name}", visited)
         self._devices[module] = distinct = tuple(dict.fromkeys(devices))
         return distinct
+
+
+def runs_on(module: nn.Module, device: torch.device | str) -> None:
+    """Declare that a hook of your own brings this module's weights to ``device`` for each call."""
+    setattr(module, _RUNS_ON, torch.device(device))
+
+
+def offload_device(module: nn.Module) -> torch.device | None:
+    """The device that this module's weights visit for each call, if they live elsewhere."""
+    attributes = vars(module)
+    if "_hf_hook" in attributes:
+        for hook in accelerate_parts(attributes["_hf_hook"]):
+            # Of the hooks that name a device, only device_map's can say that they do not offload.
+            device = getattr(hook, "execution_device", None)
+            if device is not None and getattr(hook, "offload", True):
+                return numbered(device)
+    if hook := diffusers_hooks(module).get("group_offloading"):
+        return numbered(require(hook, "group.onload_device", "diffusers"))
+    return attributes.get(_RUNS_ON)
+
+
+def answers_on_its_gpu(model: nn.Module) -> bool:
+    """Model and group offloading fetch a call's inputs, and leave its outputs where they are."""
+    hooks = accelerate_parts(vars(model).get("_hf_hook"))
+    if any(hasattr(hook, "execution_device") and not hasattr(hook, "offload") for hook in hooks):
+        return True
+    return any("group_offloading" in diffusers_hooks(module) for module in model.modules())
+
+
+def accelerate_parts(hook: Any) -> list[Any]:
+    """The single hooks in one of accelerate's, which may be a nested sequence."""
+    if not hasattr(hook, "hooks"):
+        return [hook]
+    return [part for inner in hook.hooks for part in accelerate_parts(inner)]
+
+
+def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
+    registry = vars(module).get("_diffusers_hook")
+    return registry.hooks if registry else {}
+
+
+def numbered(device: torch.device | str | int) -> torch.device:
+    """The device as tensors report it: ``cuda`` becomes ``cuda:0``."""
+    device = torch.device(device)
+    if device.type != "cpu" and device.index is None:
+        return torch.empty(0, device=device).device
+    return device

@@ -1,7 +1,9 @@
 """Routes one model, and follows it as it is moved. Pipelines that share it share its router."""
 
+import functools
 import inspect
 import threading
+from collections.abc import Callable
 from typing import Any
 from weakref import ref
 
@@ -9,21 +11,26 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from . import accelerate_hooks, caches, callers, entries, residuals
-from .bridge import Bridge
-from .calls import Call, Owner, end_interrupted_calls, state
-from .compiled import is_compiled
+from . import accelerate_hooks
+from .additions import keep_split, prepare_caches
+from .bridge import Bridge, is_compiled
+from .calls import Call, Owner, end_interrupted_calls, meet_earlier, pipeline_device, state
 from .components import Role
 from .containers import first_device
-from .layout import Layout
-from .loaders import keep_split
-from .module_hooks import hook_modules, move_inputs, return_changes
-from .offloading import answers_on_its_gpu
-from .probes import Probe, probes_of
+from .layout import Layout, answers_on_its_gpu, offload_device
+from .module_hooks import (
+    ROUTER,
+    hook_modules,
+    hook_vae_methods,
+    move_inputs,
+    return_changes,
+    unhook_vae_methods,
+)
 from .versions import uncompiled
 from .wiring import Wiring
 
 _rewiring = threading.RLock()
+Probe = Callable[[], bool]
 
 
 class Router:
@@ -44,8 +51,8 @@ class Router:
             model.register_forward_pre_hook(self.enter, with_kwargs=True),
             model.register_forward_hook(self.leave, always_call=True),
         ]
-        vars(model)[entries.ROUTER] = self
-        entries.install(model)
+        vars(model)[ROUTER] = self
+        hook_vae_methods(model)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model is wired at its first call, as weak references cannot be copied."""
@@ -53,7 +60,7 @@ class Router:
 
     @staticmethod
     def of(model: nn.Module) -> "Router | None":
-        return vars(model).get(entries.ROUTER)
+        return vars(model).get(ROUTER)
 
     def release(self, model: nn.Module, owner: Owner) -> None:
         """Remove every trace once no routed pipeline uses the model."""
@@ -62,9 +69,9 @@ class Router:
             return
         for handle in (*self._outer, *self._inner):
             handle.remove()
-        del vars(model)[entries.ROUTER]
-        entries.remove(model)
-        keep_split(model, False)
+        del vars(model)[ROUTER]
+        unhook_vae_methods(model)
+        keep_split(model, is_split=False)
         accelerate_hooks.put_back(model)
 
     def refresh(self, model: nn.Module) -> None:
@@ -127,8 +134,8 @@ class Router:
         if state.home is None and self._answers_on_its_gpu:
             call.caller_device = None
         elif state.home is None and self.role == "text encoder":
-            call.caller_device = callers.pipeline_device() or call.caller_device
-        return caches.prepare(self.layout, model, kwargs, call)
+            call.caller_device = pipeline_device() or call.caller_device
+        return prepare_caches(self.layout, model, kwargs, call)
 
     def _needs_bridge(self, model: nn.Module, call: Call) -> bool:
         """In a user's own loop, or beside a compiled model, no pipeline has opened one."""
@@ -147,10 +154,45 @@ class Router:
         if self.role == "controlnet" and state.calls:
             summing = state.calls[-1]
             if summing.router.role == "controlnet sum":
-                return residuals.meet_earlier(summing, output)
+                return meet_earlier(summing, output)
         if self.role.startswith("controlnet") and state.home is not None:
             return output  # the routed denoiser fetches each residual to where it is added
         # A pipeline hands token ids to the encoder's own device, so they do not show the caller's.
         if self.role == "text encoder" and state.home is not None:
             return call.send(output, state.home)
         return output if call.caller_device is None else call.send(output, call.caller_device)
+
+
+def probes_of(model: nn.Module, wiring: Wiring) -> list[Probe]:
+    """Checks that each wired module is still in the model and on its device.
+
+    They are cheap enough for every step, and keep no module alive.
+    """
+    probes: list[Probe] = [functools.partial(_visits, ref(model), offload_device(model))]
+    for path, module in model.named_modules():
+        if module not in wiring.inputs:
+            continue
+        if path:
+            parent, _, name = path.rpartition(".")
+            holder = ref(model.get_submodule(parent))
+            probes.append(functools.partial(_is_child, holder, name, ref(module)))
+        for layer in module.modules():
+            weight = dict(layer.named_parameters(recurse=False)).get("weight")
+            if weight is not None and weight.device == wiring.inputs[module]:  # not offloaded
+                probes.append(functools.partial(_visits, ref(layer), offload_device(layer)))
+                probes.append(functools.partial(_weight_is_on, ref(layer), weight.device))
+                break
+    return probes
+
+
+def _visits(module: Callable[[], Any], device: torch.device | None) -> bool:
+    return module() is not None and offload_device(module()) == device
+
+
+def _is_child(parent: Callable[[], Any], name: str, module: Callable[[], Any]) -> bool:
+    return module() is not None and getattr(parent(), name, None) is module()
+
+
+def _weight_is_on(layer: Callable[[], Any], device: torch.device) -> bool:
+    weight = getattr(layer(), "weight", None)
+    return weight is not None and weight.device == device

@@ -11,16 +11,15 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from . import compiled, subclasses
-from .bridge import Bridge
+from . import subclasses
+from .additions import check_loaded
+from .bridge import Bridge, Detour, explaining_compiled, is_compiled
 from .calls import Owner, end_interrupted_calls, pipeline_call, state
 from .components import is_denoiser, models
-from .detour import Detour
 from .errors import RoutingError, RoutingWarning
-from .idle_gpus import cpu_complaint
 from .links import any_link_is_corrupt, check_links
-from .loaders import check_loaded
 from .model import Router
+from .table import cpu_complaint
 from .versions import check_libraries
 
 Pipeline = TypeVar("Pipeline")
@@ -104,8 +103,8 @@ class _Route:
 
     def _bridge(self, pipe: Any) -> contextlib.AbstractContextManager[Any]:
         for name, component in pipe.components.items():
-            if isinstance(component, nn.Module) and compiled.is_compiled(component):
-                return compiled.blaming(name)
+            if isinstance(component, nn.Module) and is_compiled(component):
+                return explaining_compiled(name)
         state.is_bridged = True  # until this call of the pipeline ends
         return Bridge(self.owner.via_host)
 

@@ -1,14 +1,16 @@
-"""``placement``: a table of what lives where."""
+"""Tells the user what lives where: in a table, and in a warning if that is the CPU."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from .components import models
-from .layout import own_tensors
-from .offloading import offload_device
+from .layout import Layout, offload_device, own_tensors
+
+_HARMLESS_SHARE = 0.01  # of the weights; an adapter's small projection is often left there
 
 
 class Row(NamedTuple):
@@ -72,3 +74,23 @@ def _runs(rows: tuple[Row, ...]) -> Iterator[Row]:
     for run in runs:
         end = f"-{run[-1].path.rpartition('.')[2]}" if len(run) > 1 else ""
         yield Row(run[0].path + end, run[0].device, sum(row.size_bytes for row in run))
+
+
+def cpu_complaint(name: str, model: nn.Module, layout: Layout, gpu: torch.device) -> str | None:
+    """For a network that runs on the CPU at every step, beside GPUs that wait for it."""
+    cpu = torch.device("cpu")
+    if cpu not in layout.all_devices:
+        return None
+    on_cpu = total = 0
+    for layer in model.modules():
+        count = sum(tensor.numel() for tensor in own_tensors(layer))
+        total += count
+        on_cpu += count if layout.devices(layer)[:1] == (cpu,) else 0
+    if on_cpu <= _HARMLESS_SHARE * total:
+        return None
+    part = name if on_cpu == total else f"{on_cpu / total:.0%} of {name}"
+    return (
+        f"{part} computes on the CPU while {gpu} waits, so each step will be very slow. "
+        "A pipeline's device_map does not place a component that is passed in: give it a "
+        f'device_map of its own, or call .to("{gpu}") on it.'
+    )

@@ -1,8 +1,4 @@
-"""Keeps a split model split while a LoRA or an IP-Adapter loads.
-
-diffusers places the new layers by ``model.to(device=model.device, dtype=model.dtype)``, which
-would gather all the others on that device too.
-"""
+"""Keeps a split model working with diffusers' additions: LoRAs, IP-Adapters and step caches."""
 
 from typing import Any
 from weakref import ref
@@ -10,15 +6,20 @@ from weakref import ref
 import torch
 from torch import nn
 
-from .callers import frames
-from .entries import ROUTER
+from .calls import Call, frames, state
 from .errors import RoutingError
-from .layout import Layout
+from .layout import Layout, diffusers_hooks
+from .module_hooks import ROUTER
+from .versions import require
 from .wiring import is_container
 
 
 class _To:
-    """Stands in for a model's ``to``, without keeping the model alive."""
+    """Stands in for a model's ``to``, without keeping the model alive.
+
+    diffusers places an adapter's layers by ``model.to(device=model.device, dtype=model.dtype)``,
+    which would gather all the others on that device too.
+    """
 
     __name__ = "to"
 
@@ -71,3 +72,37 @@ def _place_new_layers(module: nn.Module, before: Layout, device: torch.device) -
             _place_new_layers(child, before, device)
         else:
             _place_new_layers(child, before, before.device(old[0]))
+
+
+def prepare_caches(
+    layout: Layout, model: nn.Module, kwargs: dict[str, Any], call: Call
+) -> dict[str, Any]:
+    """Before each step, for the two caches that go wrong across devices without an error.
+
+    Returns the denoiser's ``kwargs``.
+    """
+    for hook in diffusers_hooks(model).values():
+        kind = type(hook).__name__
+        if kind == "SeaCacheRootHook" and layout.is_split:
+            _return_history(layout, model, hook, call)
+        elif kind == "TextKVCacheTransformerHook":
+            kwargs = _with_lasting_prompt(layout, model, kwargs)
+    return kwargs
+
+
+def _return_history(layout: Layout, model: nn.Module, hook: Any, call: Call) -> None:
+    """The last block records it, and the first would skip nothing if it lay on another device."""
+    readers = (m for m in model.modules() if "sea_cache_leader_block" in diffusers_hooks(m))
+    device = layout.device(next(readers, model))
+    for cached in require(hook, "state_manager._state_cache", "diffusers").values():
+        cached.history = call.send(require(cached, "history", "diffusers"), device)
+
+
+def _with_lasting_prompt(
+    layout: Layout, model: nn.Module, kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """The cache knows a prompt by its address, which a freed copy would pass on to another."""
+    name = "encoder_hidden_states"
+    if state.whole_call is None or name not in kwargs:
+        return kwargs
+    return kwargs | {name: state.whole_call.send(kwargs[name], layout.device(model))}
