@@ -8,8 +8,8 @@ import pytest
 from shardstudio.events import Cancelled, Done, Progress
 from shardstudio.planning import MemorySaving, assumed
 from shardstudio.planning.cost.graph import Mode
+from shardstudio.planning.plan import dealt
 from shardstudio.planning.search.planner import Planner
-from shardstudio.planning.shares import dealt
 from tests import jobs, tiny
 from tests.jobs import control, difference, pictures, stock
 from tests.pipelines.cases import CASES

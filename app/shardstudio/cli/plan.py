@@ -21,7 +21,7 @@ from shardstudio.engine.intake import downloads
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.engine.wording import download_text
 from shardstudio.planning import Host, Plan, Planner, Workload, report
-from shardstudio.planning.search.comparison import Comparison
+from shardstudio.planning.report import Comparison
 from shardstudio.settings import Settings
 
 

@@ -13,7 +13,7 @@ from shardstudio.imaging.control.maps import Size
 from shardstudio.imaging.io.reading import read_picture
 from shardstudio.pipelines.pipeline import no_map
 from shardstudio.planning import Plan, Planner, report
-from shardstudio.planning.search.comparison import Comparison
+from shardstudio.planning.report import Comparison
 from shardstudio.requests.options import PictureSource
 from shardstudio.requests.tasks import Example, Request, Values
 

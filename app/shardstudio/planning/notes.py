@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from shardstudio.checkpoints import catalog
 from shardstudio.planning.cost import timing
 from shardstudio.planning.cost.footprint import Footprint
-from shardstudio.planning.hardware.cards import Host
 from shardstudio.planning.plan import Arrangement, Group, HostForecast
 from shardstudio.settings import COMPONENT_LABELS, setting_text
 from shardstudio.units import GIB, memory_text, seconds_text, transfer_text
@@ -16,22 +15,24 @@ _MUCH_SMALLER = 0.75
 
 
 def plan_notes(
-    footprints: Sequence[Footprint], group: Group, tiled: bool, host: Host, memory: HostForecast
-) -> tuple[str, ...]:
-    notes = [*_once_notes(footprints[0], group[0], host), *_block_notes(footprints, group, host)]
+    footprints: Sequence[Footprint], group: Group, tiled: bool, memory: HostForecast
+) -> Iterator[str]:
+    footprint = footprints[0]
     if tiled:
-        notes.insert(
-            0, "The VAE works in tiles, which is a little slower and changes the picture slightly."
-        )
+        yield "The VAE works in tiles, which is a little slower and changes the picture slightly."
+    yield from _once_notes(footprint, group[0])
+    yield from _block_notes(footprints, group)
     if memory.fits and memory.available_bytes and memory.total_bytes > memory.available_bytes:
         in_steps = memory.private_bytes + memory.step_cache_bytes > memory.available_bytes
         cost = "again and again, which is much slower" if in_steps else "for each new prompt"
-        notes.append(
+        yield (
             f"The plan wants {memory_text(memory.total_bytes)} of host memory and "
             f"{memory_text(memory.available_bytes)} is available, so streamed weights will be "
             f"read from the disk {cost}. Close other programs to avoid that."
         )
-    return (*notes, *_format_notes(footprints[0]))
+    yield from _format_notes(footprint)
+    if footprint.cache_threshold:
+        yield "First-block caching skips most of some steps, which changes the picture."
 
 
 def _format_notes(footprint: Footprint) -> Iterator[str]:
@@ -46,21 +47,21 @@ def _format_notes(footprint: Footprint) -> Iterator[str]:
         yield chosen.note
 
 
-def _once_notes(footprint: Footprint, rank: Arrangement, host: Host) -> Iterator[str]:
+def _once_notes(footprint: Footprint, rank: Arrangement) -> Iterator[str]:
     text = (p for unit in footprint.text for p in unit.pieces if p.name in rank.streamed)
     sizes = {
         "text encoders": sum(map(footprint.weights.streamed_bytes, text)),
         "modulation layers": sum(map(footprint.weights.modulation_file_bytes, footprint.pieces)),
     }
     if parts := [f"{name} ({memory_text(size)})" for name, size in sizes.items() if size]:
-        seconds = timing.prompt_seconds(footprint, rank, host)
+        seconds = timing.prompt_seconds(footprint, rank)
         yield (
             f"The {' and the '.join(parts)} stay in host memory and stream through a GPU, which "
             f"takes an estimated {seconds_text(seconds)} for each new prompt."
         )
 
 
-def _block_notes(footprints: Sequence[Footprint], group: Group, host: Host) -> Iterator[str]:
+def _block_notes(footprints: Sequence[Footprint], group: Group) -> Iterator[str]:
     def size_bytes(footprint: Footprint, rank: Arrangement) -> int:
         blocks = (p for p in footprint.pieces if p.is_block and p.name in rank.streamed)
         return sum(map(footprint.weights.streamed_bytes, blocks))
@@ -70,7 +71,7 @@ def _block_notes(footprints: Sequence[Footprint], group: Group, host: Host) -> I
         return
     size = memory_text(most_bytes)
     start = f"Some denoiser blocks ({size}) stay in host memory and stream through a GPU"
-    delay = max(timing.streaming_delay(*rank, host) for rank in ranks)
+    delay = max(timing.streaming_delay(*rank) for rank in ranks)
     stack = footprints[0].stack
     if delay < _NOTICEABLE_SECONDS:
         yield f"{start} while the others compute, which costs little time."

@@ -1,6 +1,7 @@
 """A Plan: plain data that says where each weight goes and what that will take."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -123,3 +124,15 @@ class Plan:
     @property
     def cards_per_picture(self) -> int:
         return len(cards_of(self.groups[0]))
+
+
+def dealt(count: int, shares: Sequence[float]) -> list[int]:
+    """Tokens or rows by rank: one each, and a share of the rest. There must be enough for that."""
+    rest, total = count - len(shares), sum(shares)
+    ends = [round(rest * so_far / total) for so_far in itertools.accumulate(shares, initial=0)]
+    return [1 + end - start for start, end in itertools.pairwise(ends)]
+
+
+def own_part(counts: Sequence[int], rank: int) -> slice:
+    start = sum(counts[:rank])
+    return slice(start, start + counts[rank])

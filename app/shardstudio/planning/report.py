@@ -1,12 +1,16 @@
-"""A Plan as JSON and as a table."""
+"""A Plan, and its comparison with the other strategies, as JSON and as tables."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shardstudio.planning.hardware.cards import Host
 from shardstudio.planning.plan import HostForecast, Plan, cards_of
+from shardstudio.planning.search.planner import Planner
 from shardstudio.units import memory_text, seconds_text, step_text, transfer_text
+
+HEADINGS = "gain over one GPU", "a step", "one picture", "each of a batch"
 
 
 def placement(plan: Plan, host: Host) -> dict[str, str]:
@@ -15,16 +19,14 @@ def placement(plan: Plan, host: Host) -> dict[str, str]:
     A component that is all in one place is one entry; one that every rank holds a copy or a
     share of lists their devices.
     """
-    entries: dict[str, dict[str, str]] = {}
+    entries: dict[str, dict[str, str]] = defaultdict(dict)
     for piece in plan.pieces:
         devices = (
             "cpu" if piece.name in rank.streamed else host.device(rank.cards[piece.name])
             for rank in plan.groups[0]
         )
-        paths = (f"{piece.component}.{path}" for path in piece.paths)
-        entries.setdefault(piece.component, {}).update(
-            dict.fromkeys(paths, ",".join(dict.fromkeys(devices)))
-        )
+        place = ",".join(dict.fromkeys(devices))
+        entries[piece.component] |= {f"{piece.component}.{path}": place for path in piece.paths}
     merged: dict[str, str] = {}
     for component, paths_to in entries.items():
         places = set(paths_to.values())
@@ -37,16 +39,8 @@ def as_json(
 ) -> dict[str, Any]:
     """``outcome`` is a Plan, or the reason why there is none."""
     if isinstance(outcome, str):
-        gpus = [
-            {
-                "index": i,
-                "weights_bytes": 0,
-                "peak_bytes": 0,
-                "workspace_bytes": 0,
-                "budget_bytes": b,
-            }
-            for i, b in budgets.items()
-        ]
+        unused = dict.fromkeys(("weights_bytes", "peak_bytes", "workspace_bytes"), 0)
+        gpus = [{"index": i, **unused, "budget_bytes": budget} for i, budget in budgets.items()]
         return {
             "fits": False,
             "strategy": strategy,
@@ -161,3 +155,77 @@ def link_bytes(plan: Plan) -> dict[str, int]:
     if plan.crossings:  # the prediction goes home
         links[f"{plan.crossings[-1].target}>{homes[0]}"] = plan.traffic_bytes - sum(links.values())
     return links
+
+
+class Comparison:
+    """Each strategy's estimate for one request, beside that for the fastest card alone."""
+
+    def __init__(self, planner: Planner) -> None:
+        self._host = planner.host
+        self._prefer = planner.hardware.prefer
+        self._one_card = planner.on_one_card()
+        self.outcomes = planner.compare()
+
+    def gain(self, plan: Plan) -> float | None:
+        """In the time that `auto` aims to cut. None if one card cannot run the job."""
+        alone = self._one_card
+        return alone.seconds(self._prefer) / plan.seconds(self._prefer) if alone else None
+
+    def gain_text(self, plan: Plan) -> str:
+        if len(self._host.cards) == 1:
+            return ""
+        if not self._one_card:
+            return "It would not run on one GPU."
+        (card,) = cards_of(self._one_card.groups[0])
+        tiles = ", with the VAE in tiles" if self._one_card.tile_vae else ""
+        return (
+            f"An estimated {self.gain(plan):.2f}x the speed of GPU {card} alone, which would take "
+            f"{seconds_text(self._one_card.seconds(self._prefer))} a picture{tiles}."
+        )
+
+    def cells(self, plan: Plan) -> tuple[str, ...]:
+        """One for each of HEADINGS."""
+        gain = self.gain(plan)
+        times = map(seconds_text, (plan.picture_seconds, plan.batch_seconds))
+        first = (f"{gain:.2f}x" if gain else "-") + (", tiled" if plan.tile_vae else "")
+        return first, step_text(plan.step_seconds), *times
+
+    @property
+    def basis(self) -> str:
+        source = "measured on these GPUs" if self._host.measured else "assumed"
+        corrected = ", and corrected by earlier jobs" if self._host.corrections else ""
+        text = f"Times are estimates, from speeds that are {source}{corrected}."
+        if len(self._host.cards) > 2:
+            text += " In the table, each strategy has every GPU that it can use."
+        if any(isinstance(plan, Plan) and plan.tile_vae for plan in self.outcomes.values()):
+            text += " Tiles change the picture, so auto takes them only if nothing else fits."
+        return text
+
+    def as_text(self, chosen: Plan) -> str:
+        if len(self._host.cards) == 1:
+            return ""
+        outcomes = self.outcomes.items()
+        rows = [(name, *self.cells(plan)) for name, plan in outcomes if isinstance(plan, Plan)]
+        refusals = [f"{name}: {reason}" for name, reason in outcomes if isinstance(reason, str)]
+        figures = table([("strategy", *HEADINGS), *rows])
+        return "\n".join([self.gain_text(chosen), "", figures, *refusals, self.basis])
+
+    def as_json(self, chosen: Plan) -> dict[str, Any]:
+        return {
+            "gain_over_one_gpu": self._rounded_gain(chosen),
+            "strategies": {name: self._entry(outcome) for name, outcome in self.outcomes.items()},
+        }
+
+    def _entry(self, outcome: Plan | str) -> dict[str, Any]:
+        if isinstance(outcome, str):
+            return {"fits": False, "reason": outcome}
+        return {
+            "fits": True,
+            "tile_vae": outcome.tile_vae,
+            "gain_over_one_gpu": self._rounded_gain(outcome),
+            **estimates(outcome),
+        }
+
+    def _rounded_gain(self, plan: Plan) -> float | None:
+        gain = self.gain(plan)
+        return gain and round(gain, 2)

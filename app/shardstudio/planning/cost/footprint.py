@@ -2,25 +2,38 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from shardstudio.checkpoints import Stack
-from shardstudio.checkpoints.formats import PLAIN, Format
-from shardstudio.planning.cost.graph import BETWEEN, Mode, Piece, TokenShare, Unit, Workload
-from shardstudio.planning.cost.profile import Amount, largest
-from shardstudio.planning.cost.segments import MARGIN, Segments, segments_of
+from shardstudio.checkpoints import Stack, formats
+from shardstudio.planning.cost.graph import (
+    BETWEEN,
+    MARGIN,
+    Mode,
+    Piece,
+    Segments,
+    TokenShare,
+    Unit,
+    Workload,
+    segments_of,
+)
+from shardstudio.planning.cost.profile import Amount, StackProfiles, largest
 from shardstudio.planning.cost.step import denoising_step, unit_of
-from shardstudio.planning.cost.subjects import StackProfiles
-from shardstudio.planning.cost.vae import Vae
+from shardstudio.planning.cost.vae import Passes, encoded
 from shardstudio.planning.cost.weights import Weights
-from shardstudio.planning.cost.workspace import workspace_bytes
-from shardstudio.planning.hardware.cards import Card
+from shardstudio.planning.hardware.cards import Card, Host
 from shardstudio.planning.precision import SIZES
-from shardstudio.planning.strategies import STAGES, Strategy
+from shardstudio.planning.strategies import Strategy
+from shardstudio.settings import Hardware
+from shardstudio.units import MIB
 
 Bytes = TypeVar("Bytes", int, np.ndarray)
+# The gaps in a pool, as shares of its tensors, in a model of the allocator that replays Flux's
+# decoder. Most of them lie within the room that a convolution's workspace needs anyway.
+_GAPS, _GAPS_BESIDE_WORKSPACE = 1 / 8, 1 / 24
+_CUBLAS_BYTES = 64 * MIB  # its workspace for a stream, up to 33 MiB, and the pool's last pages
+_PAGES_BYTES = 128 * MIB  # 20 MiB pages that a few live tensors keep from being freed
 
 
 class Footprint:
@@ -30,17 +43,16 @@ class Footprint:
         profiles: StackProfiles,
         work: Workload,
         dtypes: Mapping[str, str],
+        host: Host,
+        hardware: Hardware,
         *,
-        format: Format = PLAIN,
-        strategy: Strategy = STAGES,
-        ranks: int = 1,
-        block_cache: bool = False,
-        workspaces: bool = False,
+        strategy: Strategy,
+        ranks: int,
         mode: Mode,
         share: TokenShare,
     ) -> None:
-        """``workspaces`` is for real GPUs, which need more than their tensors."""
-        self._workspaces = workspaces
+        self.host, self.hardware = host, hardware
+        self.cache_threshold = hardware.block_cache if stack.family.has_block_cache else 0
         self._speeds: dict[object, float] = {}
         self.stack, self.work, self.dtypes = stack, work, dtypes
         self.strategy, self.ranks = strategy, ranks
@@ -52,7 +64,7 @@ class Footprint:
             work,
             ranks=self._ranks_of(stack.denoiser),
             batch_parts=ranks if strategy.splits_batch else 1,
-            block_cache=block_cache,
+            block_cache=bool(self.cache_threshold),
             token_ranks=ranks if strategy.splits_tokens else 1,
             token_part=share.part,
             mode=mode,
@@ -63,18 +75,13 @@ class Footprint:
             for unit in profile.units
             if share.is_first
         ]
-        self._vae = Vae(stack, profiles, work, share)
-        self.vae = self._vae.unit
+        self._encoding = Passes(stack, profiles.encoding, encoded(stack, profiles, work), share)
+        self._decoding = Passes(stack, profiles.decoding, [(work.width, work.height)], share)
+        self.vae = self._decoding.unit.plus(self._encoding.unit)
         ranks_of = {name: self._ranks_of(name) for name in stack.networks}
+        chosen, shares_files = formats.chosen(hardware), strategy.splits_tokens
         self.weights = Weights(
-            stack,
-            self._pieces(),
-            dtypes,
-            work.loras,
-            format,
-            mode,
-            ranks_of,
-            strategy.splits_tokens,
+            stack, self._pieces(), dtypes, work.loras, chosen, mode, ranks_of, shares_files
         )
         self.text_working_bytes = self._add_text_encoding(profiles)
         self._add_pictures()
@@ -84,6 +91,7 @@ class Footprint:
         if mode.modulation_once:
             self._add_modulation_outputs()
         self.step.put_home_first()
+        self.pieces = self._pieces()
 
     def _add_modulation_outputs(self) -> None:
         """A network's cards each hold all of them for a step."""
@@ -96,8 +104,8 @@ class Footprint:
         """Its arithmetic and its memory traffic, by estimate."""
         dtype, moved_bytes = self.dtypes[unit.component], unit.moved_bytes
         # The unit has a share of the modulation weights' traffic. A step reads all or none.
-        modulation = unit.calls * self.modulation_bytes(unit)
-        moved_bytes += modulation * ((not self.mode.modulation_once) - self.share.part)
+        read_share = 0 if self.mode.modulation_once else 1
+        moved_bytes += unit.calls * self.modulation_bytes(unit) * (read_share - self.share.part)
         products = card.product_flops(dtype, convolution=unit.component == "vae")
         products *= self.weights.speedup(unit, card)
         return (
@@ -150,20 +158,23 @@ class Footprint:
         )
         self.step.hold(picture_bytes, [self.step.home], finishing, end)
 
-    @functools.cached_property
-    def pieces(self) -> list[Piece]:
-        return self._pieces()
-
     def _pieces(self) -> list[Piece]:
         return [piece for unit in (*self.step.units, *self.text, self.vae) for piece in unit.pieces]
 
     def pool_bytes(
         self, tensor_bytes: Bytes, convolution_bytes: float = 0, *, first: bool = True
     ) -> Bytes:
-        """What the allocator holds for a picture with so many bytes of tensors."""
-        if not self._workspaces:
+        """What the allocator holds for a picture with so many bytes of tensors, by estimate.
+
+        ``first`` adds what a card needs only once.
+        """
+        if self.host.backend != "cuda":  # only real GPUs need more than their tensors
             return tensor_bytes
-        return tensor_bytes + workspace_bytes(tensor_bytes, convolution_bytes, first=first)
+        # cuDNN's fast engines want a workspace as large as a convolution's input and output.
+        beside = convolution_bytes + _GAPS_BESIDE_WORKSPACE * tensor_bytes
+        once_bytes = _PAGES_BYTES if first else 0
+        size: Any = np.maximum(_GAPS * tensor_bytes, beside) + _CUBLAS_BYTES + once_bytes
+        return tensor_bytes + (size.astype(np.int64) if isinstance(size, np.ndarray) else int(size))
 
     def slots_bytes(self, pieces: Sequence[Piece], streamed: Collection[str]) -> int:
         """What a card needs to stream its share of these pieces, beside their working memory."""
@@ -180,22 +191,22 @@ class Footprint:
     @property
     def vae_input_bytes(self) -> int:
         """A picture on its way into the VAE: as it arrives, and in the VAE's precision."""
-        pixels = self._vae.encoding.pixels
+        pixels = self._encoding.pixels
         return self._picture_bytes(self.stack.denoiser, pixels) + self._picture_bytes("vae", pixels)
 
     def encoding_bytes(self, tiled: bool) -> int:
         """Before the first step, with the inputs that are held meanwhile."""
         held = self.vae_input_bytes + self.step.input_bytes
-        return int(MARGIN * (self._vae.encoding.peak_bytes[tiled] + held))
+        return int(MARGIN * (self._encoding.peak_bytes[tiled] + held))
 
     def decoding_bytes(self, tiled: bool) -> int:
         # Overlapping tiles, their rows and the joined picture are alive together.
-        joining = 4 * self._picture_bytes("vae", self._vae.decoding.pixels) if tiled else 0
-        return int(MARGIN * (self._vae.decoding.peak_bytes[tiled] + joining))
+        joining = 4 * self._picture_bytes("vae", self._decoding.pixels) if tiled else 0
+        return int(MARGIN * (self._decoding.peak_bytes[tiled] + joining))
 
     def vae_convolution_bytes(self, tiled: bool, decodes: bool = True) -> int:
-        decoding = self._vae.decoding.convolution_bytes[tiled] if decodes else 0
-        return int(max(self._vae.encoding.convolution_bytes[tiled], decoding))
+        decoding = self._decoding.convolution_bytes[tiled] if decodes else 0
+        return int(max(self._encoding.convolution_bytes[tiled], decoding))
 
     @functools.cached_property
     def segments(self) -> Segments:

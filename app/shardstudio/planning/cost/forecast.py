@@ -1,24 +1,35 @@
 """The memory and traffic that an arrangement will take, put together as a Plan."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from shardstudio.planning.cost import host_memory, timing
+from shardstudio.planning.cost import timing
 from shardstudio.planning.cost.footprint import Footprint
-from shardstudio.planning.hardware.cards import Host
+from shardstudio.planning.cost.weights import STAGING_BUFFERS, STAGING_BYTES
 from shardstudio.planning.notes import plan_notes
 from shardstudio.planning.plan import (
     Arrangement,
     Crossing,
     GpuForecast,
     Group,
+    HostForecast,
     MemorySaving,
     Plan,
     cards_of,
 )
+from shardstudio.planning.precision import SIZES
+from shardstudio.units import GIB, MIB
 
 Stages = list[tuple[tuple[int, int], int]]  # (segment, card), in the order that they run
+KEPT_TABLES = 2  # of the modulation layers' outputs, each for one prompt and its steps
+
+# Estimates. A worker has torch, diffusers and the prompt cache, and on GPUs CUDA's libraries too.
+_WORKER_BYTES = 512 * MIB
+_CUDA_LIBRARY_BYTES = 3 * GIB // 4
+_CONTEXT_BYTES = 224 * MIB
+_PIXEL_BYTES = 64  # a pipeline prepares its inputs in float32, in several copies
 
 
 @dataclass(frozen=True)
@@ -47,7 +58,7 @@ def card_needs(
     for piece in here:
         if piece.name not in streamed:
             weights[piece.component] += footprint.weights.stored_bytes(piece)
-    mine = [index for index, unit in enumerate(units) if cards[unit.pieces[0].name] == card]
+    mine = [index for index, unit in enumerate(units) if cards[unit.name] == card]
     segment = (mine[0], mine[-1] + 1) if mine else (0, 0)
     denoising = int(footprint.segments.denoising_bytes[segment])
     stepping = denoising + footprint.slots_bytes(
@@ -84,11 +95,7 @@ def assemble(
     strategy: str,
     groups: Sequence[Group],
     footprints: Sequence[Sequence[Footprint]],
-    host: Host,
     budgets: Mapping[int, int],
-    *,
-    one_at_a_time: bool,
-    cache_threshold: float,
 ) -> Plan:
     """The Plan for given arrangements. The VAE is tiled only if they do not fit otherwise.
 
@@ -115,36 +122,28 @@ def assemble(
     ]
     # One more than the stages, so that a card has a picture waiting when it finishes another.
     depth = min(map(len, stages))
+    one_at_a_time = footprint.hardware.compile  # compiling is not thread-safe
     most_in_flight = 1 if one_at_a_time or depth == 1 else depth + 1
     for card, need in needs.items():
         if need.waiting_pool_bytes:
             spare = max(0, budgets[card] - need.one_picture_bytes)
             most_in_flight = min(most_in_flight, 1 + spare // need.waiting_pool_bytes)
-    in_flight = min(most_in_flight, -(-footprint.work.pictures // len(groups)))
+    in_flight = min(most_in_flight, math.ceil(footprint.work.pictures / len(groups)))
     gpus = [
         _gpu(card.index, budgets[card.index], needs.get(card.index, Needs()), in_flight)
-        for card in host.cards
+        for card in footprint.host.cards
     ]
 
     units, incoming = footprint.step.units, footprint.segments.incoming_bytes
     crossings = tuple(
-        Crossing(units[segment[0]].pieces[0].name, source, target, int(incoming[segment]))
+        Crossing(units[segment[0]].name, source, target, int(incoming[segment]))
         for (_, source), (segment, target) in zip(stages[0], stages[0][1:], strict=False)
     )
     ranks = [rank for group in groups for rank in group]
-    memory = host_memory.forecast(footprint, ranks, host, gpus, in_flight)
-    traffic = [_traffic(footprint, *pair, host) for pair in zip(groups, stages, strict=True)]
+    memory = _host_memory(footprint, ranks, gpus, in_flight)
+    traffic = [_traffic(footprint, *pair) for pair in zip(groups, stages, strict=True)]
     timings = [
-        timing.group_timing(
-            owns,
-            group,
-            host,
-            memory,
-            strategy=strategy,
-            exchange_seconds=seconds,
-            most_in_flight=most_in_flight,
-            cache_threshold=cache_threshold,
-        )
+        timing.group_timing(owns, group, memory, strategy, seconds, most_in_flight)
         for owns, group, (_, seconds) in zip(footprints, groups, traffic, strict=True)
     ]
     return Plan(
@@ -165,7 +164,7 @@ def assemble(
         picture_seconds=timings[0].picture_seconds,
         batch_seconds=timing.batch_seconds(timings, footprint.work.pictures),
         uncorrected_step_seconds=timings[0].uncorrected_step_seconds,
-        notes=plan_notes(footprints[0], groups[0], tiled, host, memory),
+        notes=tuple(plan_notes(footprints[0], groups[0], tiled, memory)),
     )
 
 
@@ -199,9 +198,9 @@ def _gpu(index: int, budget: int, need: Needs, in_flight: int) -> GpuForecast:
     )
 
 
-def _traffic(footprint: Footprint, group: Group, stages: Stages, host: Host) -> tuple[int, float]:
+def _traffic(footprint: Footprint, group: Group, stages: Stages) -> tuple[int, float]:
     """The bytes between a group's cards in a step, and the seconds that they take."""
-    ranks, exchanged = len(group), footprint.step.exchanged_bytes
+    host, ranks, exchanged = footprint.host, len(group), footprint.step.exchanged_bytes
     if footprint.strategy.splits_tokens:
         # The rank with the largest share sends the most, and no rank receives more than that.
         busiest = exchanged * (ranks - 1) * max(rank.share for rank in group)
@@ -215,3 +214,33 @@ def _traffic(footprint: Footprint, group: Group, stages: Stages, host: Host) -> 
         source = stages[position - 1][1]  # the first card gets the prediction from the last
         size, seconds = size + incoming, seconds + incoming / host.link_speed(source, card)
     return size, seconds
+
+
+def _host_memory(
+    footprint: Footprint, ranks: Sequence[Arrangement], gpus: Sequence[GpuForecast], in_flight: int
+) -> HostForecast:
+    work, host = footprint.work, footprint.host
+    each = _WORKER_BYTES + in_flight * _PIXEL_BYTES * work.width * work.height
+    each += 4 * sum(size.total for size in work.loras.values())  # those of streamed blocks stay
+    each += sum(p.quantised.private_bytes for p in footprint.stack.parts if p.quantised)
+    if footprint.mode.modulation_once:
+        outputs = sum(piece.count.modulation_outputs for piece in footprint.pieces)
+        table_bytes = work.steps * outputs * SIZES[footprint.dtypes[footprint.stack.denoiser]]
+        each += (KEPT_TABLES + in_flight) * table_bytes
+    private, pinned = len(ranks) * each, 0
+    if host.backend == "cuda":
+        private += len(ranks) * _CUDA_LIBRARY_BYTES
+        cards = sum(1 for gpu in gpus if gpu.peak_bytes)
+        pinned = cards * STAGING_BUFFERS * STAGING_BYTES
+        private += cards * _CONTEXT_BYTES + pinned
+    else:
+        private += sum(gpu.peak_bytes for gpu in gpus)
+    cached, each_step = sum(map(footprint.weights.modulation_file_bytes, footprint.pieces)), 0
+    streams = Counter(name for rank in ranks for name in rank.streamed)
+    for piece in (piece for piece in footprint.pieces if piece.name in streams):
+        if footprint.weights.is_narrowed_on_host(piece):
+            private += streams[piece.name] * footprint.weights.stored_bytes(piece)
+        else:
+            cached += footprint.weights.file_bytes(piece)  # once, as the processes share the file
+            each_step += footprint.weights.file_bytes(piece) if piece.is_block else 0
+    return HostForecast(private, cached, host.memory_bytes, each_step, pinned)

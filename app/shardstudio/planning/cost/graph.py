@@ -2,15 +2,18 @@
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from shardstudio.checkpoints.loras.sizes import LoraSizes
 
 BETWEEN = 0.5
 
 Size = tuple[int, int]  # width and height
+MARGIN = 1.01  # on working memory, for a pipeline's small tensors and the allocator's rounding
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,19 @@ class Unit:
     def component(self) -> str:
         return self.pieces[0].component
 
+    @property
+    def name(self) -> str:
+        return self.pieces[0].name
+
+    def plus(self, other: "Unit") -> "Unit":
+        """With the work of another call of the same pieces."""
+        return replace(
+            self,
+            flops=self.flops + other.flops,
+            attention_flops=self.attention_flops + other.attention_flops,
+            moved_bytes=self.moved_bytes + other.moved_bytes,
+        )
+
 
 @dataclass(frozen=True)
 class Buffer:
@@ -67,14 +83,10 @@ class Buffer:
 
     size_bytes: float
     units: tuple[int, ...]
-    first: float
-    last: float
+    first: float = 0
+    last: float = 0
     maker: int | None = None
-    crossings: int = 1  # of a copy, in a step
-
-    @property
-    def crossing_bytes(self) -> float:
-        return 0 if self.maker is None else self.crossings * self.size_bytes
+    crossing_bytes: float = 0  # in a step, to each card that gets a copy
 
 
 @dataclass
@@ -107,11 +119,12 @@ class Step:
         maker: int | None = None,
         crossings: int = 1,
     ) -> None:
-        self.buffers.append(Buffer(size_bytes, tuple(units), first, last, maker, crossings))
+        crossing_bytes = 0 if maker is None else crossings * size_bytes
+        self.buffers.append(Buffer(size_bytes, tuple(units), first, last, maker, crossing_bytes))
 
     def hand_over(self, size_bytes: float, maker: int, taker: int) -> None:
         """Traffic alone, for a tensor that the two units' working memory already includes."""
-        self.hold(size_bytes, [taker], 1, 0, maker)
+        self.buffers.append(Buffer(0, (taker,), maker=maker, crossing_bytes=size_bytes))
 
     def put_home_first(self) -> None:
         """The units before it go to the end, and keep their times. Call it last."""
@@ -162,3 +175,53 @@ class Workload:
     passes: int = 1  # calls of the denoiser in a step
     prompt_parts: int = 1  # the most times over that SDXL's text encoders may be filled
     download_bytes: dict[str, int] = field(default_factory=dict)  # by name, beside the stack's
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Working memory and traffic. Entry [i, j] is for a card that runs units i to j - 1."""
+
+    denoising_bytes: np.ndarray
+    resting_bytes: np.ndarray  # still held while the VAE decodes
+    incoming_bytes: np.ndarray  # per step
+
+
+def segments_of(step: Step, *, whole_only: bool) -> Segments:
+    """``whole_only`` leaves out every segment but the whole step."""
+    unit_count, buffers = len(step.units), step.buffers
+    shortest = unit_count if whole_only else 1
+    starts, ends = np.triu_indices(unit_count + 1, shortest)
+
+    def includes(units: Sequence[Sequence[int]]) -> np.ndarray:
+        """[segment, buffer]: whether the segment has any of the units given for the buffer."""
+        marks = np.zeros((unit_count + 1, len(buffers)), dtype=np.int16)
+        rows = [unit + 1 for own in units for unit in own]
+        marks[rows, np.repeat(range(len(units)), [len(own) for own in units])] = 1
+        marks_before = marks.cumsum(axis=0, dtype=np.int16)
+        return marks_before[ends] > marks_before[starts]
+
+    def table(by_segment: np.ndarray) -> np.ndarray:
+        full = np.zeros((unit_count + 1, unit_count + 1), dtype=np.int64)
+        full[starts, ends] = by_segment
+        return full
+
+    uses = includes([buffer.units for buffer in buffers])
+    makes = includes([() if buffer.maker is None else (buffer.maker,) for buffer in buffers])
+    holds = (uses & ~makes).astype(np.float64)  # a maker's card needs no copy
+
+    # Memory grows only when a buffer's life begins. The last time is that of decoding.
+    times = sorted({*range(unit_count + 1), *(buffer.first for buffer in buffers)})
+    held_bytes = MARGIN * (holds @ _alive_bytes(buffers, np.array(times)))  # [segment, time]
+    crossing_bytes = np.array([buffer.crossing_bytes for buffer in buffers])
+    return Segments(
+        denoising_bytes=table(held_bytes[:, :-1].max(axis=1)),
+        resting_bytes=table(held_bytes[:, -1]),
+        incoming_bytes=table(holds @ crossing_bytes),
+    )
+
+
+def _alive_bytes(buffers: Sequence[Buffer], times: np.ndarray) -> np.ndarray:
+    """[buffer, time]"""
+    columns = np.array([(buffer.size_bytes, buffer.first, buffer.last) for buffer in buffers])
+    size_bytes, first, last = np.hsplit(columns, 3)
+    return size_bytes * ((first <= times) & (times <= last))

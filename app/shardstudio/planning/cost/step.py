@@ -8,8 +8,15 @@ from dataclasses import dataclass, replace
 from shardstudio.checkpoints import Stack
 from shardstudio.checkpoints.loras.sizes import LoraSize, LoraSizes
 from shardstudio.planning.cost.graph import BETWEEN, Mode, Piece, Size, Step, Unit, Workload
-from shardstudio.planning.cost.profile import Amount, Moments, Port, Profile, TracedUnit, largest
-from shardstudio.planning.cost.subjects import StackProfiles
+from shardstudio.planning.cost.profile import (
+    Amount,
+    Moments,
+    Port,
+    Profile,
+    StackProfiles,
+    TracedUnit,
+    largest,
+)
 
 _SUMMING = 0.75  # just after a ControlNet has returned, when its residuals join the first's
 # A pipeline holds the latents and prompts that the denoiser takes, and what it made them from.

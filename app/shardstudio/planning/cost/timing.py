@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardstudio.planning.cost.footprint import Footprint
 from shardstudio.planning.cost.graph import Unit
 from shardstudio.planning.cost.weights import SLOTS
-from shardstudio.planning.hardware.cards import Card, Host
+from shardstudio.planning.hardware.cards import Card
 from shardstudio.planning.plan import Arrangement, Group, HostForecast, cards_of
 
 _HOST_SECONDS_PER_STEP = 0.055  # a step cannot be faster than Python can issue it
@@ -29,32 +29,29 @@ class Timing(NamedTuple):
 def group_timing(
     footprints: Sequence[Footprint],
     group: Group,
-    host: Host,
     memory: HostForecast,
-    *,
     strategy: str,
     exchange_seconds: float,
     most_in_flight: int,
-    cache_threshold: float,
 ) -> Timing:
     """``exchange_seconds`` is a step's traffic between the cards, if none of it were hidden."""
     first, ranks = footprints[0], list(zip(footprints, group, strict=True))
-    on_cards, busy = _step_seconds(ranks, host, exchange_seconds)
+    on_cards, busy = _step_seconds(ranks, exchange_seconds)
     # The exchanges of split tokens need about as many launches as the model does.
     launching = _HOST_SECONDS_PER_STEP * (2 if first.strategy.splits_tokens else 1)
     alone = max(on_cards, launching)
     missing_bytes = max(0, memory.total_bytes - (memory.available_bytes or memory.total_bytes))
     once_bytes = memory.cache_bytes - memory.step_cache_bytes
     alone += max(0, missing_bytes - once_bytes) / _DISK_BYTES_PER_SECOND
-    correction = host.correction((first.stack.family.name, strategy, cards_of(group)))
+    correction = first.host.correction((first.stack.family.name, strategy, cards_of(group)))
 
-    prompt = max(prompt_seconds(*rank, host) for rank in ranks)
+    prompt = max(prompt_seconds(*rank) for rank in ranks)
     prompt += min(missing_bytes, once_bytes) / _DISK_BYTES_PER_SECOND
     vae = {}  # by card
     for footprint, rank in ranks:
-        card = host.card(rank.cards[footprint.vae.pieces[0].name])
+        card = _card_of(footprint.vae, footprint, rank)
         vae[card.index] = footprint.seconds(footprint.vae, card)
-    steps = correction * _full_steps(first, cache_threshold)
+    steps = correction * _full_steps(first)
     drawing = steps * alone + max(vae.values())
     busiest = max(steps * seconds + vae.get(card, 0) for card, seconds in busy.items())
     in_a_batch = max(drawing / most_in_flight, busiest, steps * launching)
@@ -79,21 +76,21 @@ def batch_seconds(timings: Sequence[Timing], pictures: int) -> float:
 
 
 def _step_seconds(
-    ranks: Sequence[tuple[Footprint, Arrangement]], host: Host, exchange_seconds: float
+    ranks: Sequence[tuple[Footprint, Arrangement]], exchange_seconds: float
 ) -> tuple[float, dict[int, float]]:
     """For one picture alone, and what each card spends on a step when it never waits."""
     first, arrangement = ranks[0]
     if len(ranks) == 1:
-        cards = [host.card(index) for index in set(arrangement.cards.values())]
+        cards = [first.host.card(index) for index in set(arrangement.cards.values())]
         busy = {card.index: _card_seconds(first, arrangement, card) for card in cards}
         others = {index: sum(busy.values()) - own for index, own in busy.items()}
         alone = sum(_card_seconds(first, arrangement, c, idle=others[c.index]) for c in cards)
-        alone += exchange_seconds - _control_overlap(first, arrangement, host, exchange_seconds)
+        alone += exchange_seconds - _control_overlap(first, arrangement, exchange_seconds)
         return alone, busy
     waited = exchange_seconds + first.step.exchanges * _EXCHANGE_SECONDS
     overlapped = waited if first.strategy.splits_tokens else 0
     alone = max(
-        _card_seconds(footprint, rank, host.card(rank.home), exchange_seconds=overlapped)
+        _card_seconds(footprint, rank, first.host.card(rank.home), exchange_seconds=overlapped)
         for footprint, rank in ranks
     )
     alone += waited - overlapped
@@ -109,11 +106,7 @@ def _card_seconds(
     exchange_seconds: float = 0,
 ) -> float:
     """Its part of a step. Between two steps it is idle for so long, and can prefetch."""
-    units = [
-        unit
-        for unit in footprint.step.units
-        if unit.flops and rank.cards[unit.pieces[0].name] == card.index
-    ]
+    units = [u for u in footprint.step.units if u.flops and rank.cards[u.name] == card.index]
     calls = sum(unit.calls for unit in units)
     costs = []
     for unit in units:
@@ -128,7 +121,7 @@ def _card_seconds(
         sending = unit.calls * footprint.weights.streamed_bytes(block) / card.host_bytes_per_second
         if streamed and footprint.weights.is_narrowed_on_arrival(block):
             seconds += sending  # its casts hold up the transfer
-        costs.append((seconds, sending * streamed))
+        costs.append((seconds, sending if streamed else 0))
     # Streamed weights and the exchange share the card's inbound link.
     on_link = exchange_seconds + sum(sending for _, sending in costs)
     return max(_with_prefetching(costs, idle), on_link - idle)
@@ -149,18 +142,16 @@ def _with_prefetching(costs: Sequence[tuple[float, float]], idle: float) -> floa
     return now - start
 
 
-def _control_overlap(
-    footprint: Footprint, rank: Arrangement, host: Host, exchange_seconds: float
-) -> float:
+def _control_overlap(footprint: Footprint, rank: Arrangement, exchange_seconds: float) -> float:
     """The seconds for which the last control runs beside the transformer's first blocks."""
     if not footprint.mode.control_beside:
         return 0.0
 
     def seconds(unit: Unit) -> float:
-        return footprint.seconds(unit, host.card(rank.cards[unit.pieces[0].name]))
+        return footprint.seconds(unit, _card_of(unit, footprint, rank))
 
     units, last_net = footprint.step.units, footprint.stack.controlnets[-1]
-    at_home = [unit for unit in units if rank.cards[unit.pieces[0].name] == rank.home]
+    at_home = [unit for unit in units if rank.cards[unit.name] == rank.home]
     control = [unit for unit in units if unit.component == last_net and unit.calls]
     if not control or any(unit.component != footprint.stack.denoiser for unit in at_home):
         return 0.0
@@ -169,17 +160,17 @@ def _control_overlap(
     return min(sum(seconds(u) / u.calls for u in control), sum(map(seconds, at_home))) + residuals
 
 
-def prompt_seconds(footprint: Footprint, rank: Arrangement, host: Host) -> float:
+def prompt_seconds(footprint: Footprint, rank: Arrangement) -> float:
     """For the text encoders, and for the modulation layers."""
     text = modulation = 0.0
     for unit in footprint.text:
-        card = host.card(rank.cards[unit.pieces[0].name])
+        card = _card_of(unit, footprint, rank)
         streamed = sum(
             footprint.weights.streamed_bytes(p) for p in unit.pieces if p.name in rank.streamed
         )
         text += max(footprint.seconds(unit, card), streamed / card.host_bytes_per_second)
     for unit in footprint.step.units if footprint.mode.modulation_once else ():
-        card = host.card(rank.cards[unit.pieces[0].name])
+        card = _card_of(unit, footprint, rank)
         file_bytes = sum(map(footprint.weights.modulation_file_bytes, unit.pieces))
         read_bytes = footprint.work.steps * footprint.modulation_bytes(unit)
         seconds = file_bytes / card.host_bytes_per_second, read_bytes / card.memory_bytes_per_second
@@ -187,20 +178,24 @@ def prompt_seconds(footprint: Footprint, rank: Arrangement, host: Host) -> float
     return text + modulation
 
 
-def streaming_delay(footprint: Footprint, rank: Arrangement, host: Host) -> float:
+def streaming_delay(footprint: Footprint, rank: Arrangement) -> float:
     """What its streamed blocks add to a step, beyond what prefetching hides."""
     resident = Arrangement(rank.cards, rank.home)
-    cards = [host.card(index) for index in set(rank.cards.values())]
+    cards = [footprint.host.card(index) for index in set(rank.cards.values())]
     return sum(
         _card_seconds(footprint, rank, card) - _card_seconds(footprint, resident, card)
         for card in cards
     )
 
 
-def _full_steps(footprint: Footprint, cache_threshold: float) -> float:
+def _card_of(unit: Unit, footprint: Footprint, rank: Arrangement) -> Card:
+    return footprint.host.card(rank.cards[unit.name])
+
+
+def _full_steps(footprint: Footprint) -> float:
     """A skipped step still runs the ControlNets and the first block."""
     steps, units = footprint.work.steps, footprint.step.units
-    skipped = min(_MOST_SKIPPED, _SKIPS_PER_THRESHOLD * cache_threshold)
+    skipped = min(_MOST_SKIPPED, _SKIPS_PER_THRESHOLD * footprint.cache_threshold)
     later = [unit.flops for unit in units if unit.component == footprint.stack.denoiser][1:]
     saved = sum(later) / sum(unit.flops for unit in units)
     return steps - saved * skipped * max(0, steps - _NEVER_SKIPPED)

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from shardstudio.checkpoints import Stack
 from shardstudio.planning.cost.graph import Size, TokenShare, Workload
-from shardstudio.planning.cost.profile import Amount, Profile, largest
+from shardstudio.planning.cost.profile import Amount, Profile, StackProfiles, largest
 from shardstudio.planning.cost.step import unit_of
-from shardstudio.planning.cost.subjects import StackProfiles
 
 MAX_TILE = 512
 SWATCHES, SWATCH_LATENTS = 6, 3  # a side of the colour card that previews are fitted on
@@ -68,24 +66,10 @@ class Passes:
         return sum(linear.at(band) + amount.square * whole**2 for whole, band in self._whole)
 
 
-class Vae:
-    def __init__(
-        self, stack: Stack, profiles: StackProfiles, work: Workload, share: TokenShare
-    ) -> None:
-        self.encoding = Passes(stack, profiles.encoding, _encoded(stack, profiles, work), share)
-        self.decoding = Passes(stack, profiles.decoding, [(work.width, work.height)], share)
-        encoding, decoding = self.encoding.unit, self.decoding.unit
-        self.unit = replace(
-            decoding,
-            flops=encoding.flops + decoding.flops,
-            attention_flops=encoding.attention_flops + decoding.attention_flops,
-            moved_bytes=encoding.moved_bytes + decoding.moved_bytes,
-        )
-
-
-def _encoded(stack: Stack, profiles: StackProfiles, work: Workload) -> list[Size]:
+def encoded(stack: Stack, profiles: StackProfiles, work: Workload) -> list[Size]:
+    """The sizes of the pictures that it encodes."""
     takes_latents = any(not net.takes_pixels for net in profiles.controlnets.values())
-    full_size = work.encodes + work.controls * takes_latents
+    full_size = work.encodes + (work.controls if takes_latents else 0)
     sizes = [(work.width, work.height)] * full_size + list(work.references)
     if work.previews:
         side = SWATCHES * SWATCH_LATENTS * stack.vae_scale

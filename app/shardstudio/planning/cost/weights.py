@@ -10,8 +10,7 @@ from shardstudio.checkpoints import Stack
 from shardstudio.checkpoints.formats import PLAIN, Format
 from shardstudio.checkpoints.formats.quantised import Quantised, Rates
 from shardstudio.checkpoints.loras.sizes import LoraSize, LoraSizes
-from shardstudio.planning.cost.graph import Count, Mode, Piece, Unit
-from shardstudio.planning.cost.segments import MARGIN
+from shardstudio.planning.cost.graph import MARGIN, Count, Mode, Piece, Unit
 from shardstudio.planning.cost.step import lora_on
 from shardstudio.planning.hardware.cards import Card
 from shardstudio.planning.precision import SIZES

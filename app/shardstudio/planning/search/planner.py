@@ -5,14 +5,13 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from shardstudio.checkpoints import Stack, formats
+from shardstudio.checkpoints import Stack
 from shardstudio.errors import DoesNotFit
 from shardstudio.planning import precision
 from shardstudio.planning.cost.footprint import Footprint
 from shardstudio.planning.cost.forecast import assemble
 from shardstudio.planning.cost.graph import Mode, TokenShare, Workload
-from shardstudio.planning.cost.profile import Profiles
-from shardstudio.planning.cost.subjects import stack_profiles
+from shardstudio.planning.cost.profile import Profiles, stack_profiles
 from shardstudio.planning.hardware.cards import Card, Host
 from shardstudio.planning.plan import Arrangement, Group, HostForecast, MemorySaving, Plan, cards_of
 from shardstudio.planning.search.staging import Stager
@@ -49,7 +48,6 @@ class Planner:
         self._source = profiles
         self._profiles = stack_profiles(stack, self.dtypes, profiles)
         self._pins = {name: card for name, card in hardware.pin.items() if name in stack.networks}
-        self._caching = bool(hardware.block_cache) and stack.family.has_block_cache
         self._stagers = functools.cache(self._new_stager)
         self._beyond_host: list[HostForecast] = []  # of plans that only the host cannot hold
 
@@ -94,7 +92,7 @@ class Planner:
 
     def on_one_card(self) -> Plan | None:
         """On the fastest card alone, if it fits."""
-        return None if self._obstacle(STAGES) else self._least(STAGES, 1, list(MemorySaving))
+        return None if self._obstacle(STAGES) else self._first_fit(STAGES, 1, list(MemorySaving))
 
     def refit(self, loaded: Plan) -> Plan:
         """The forecast for this request on a placement that is already loaded. It may not fit."""
@@ -118,11 +116,10 @@ class Planner:
             self._profiles,
             self.work,
             self.dtypes,
+            self.host,
+            self.hardware,
             strategy=strategy,
             ranks=ranks,
-            format=formats.chosen(self.hardware),
-            block_cache=self._caching,
-            workspaces=self.host.backend == "cuda",
             mode=mode,
             share=share,
         )
@@ -134,12 +131,12 @@ class Planner:
         count = len(shares)
         if not strategy.splits_tokens:
             return [self._stager(strategy, count, mode)] * count
-        return [
-            self._stager(
-                strategy, count, mode, TokenShare(part, not rank, 1 + (0 < rank < count - 1))
-            )
-            for rank, part in enumerate(shares)
-        ]
+        stagers = []
+        for rank, part in enumerate(shares):
+            neighbours = 2 if 0 < rank < count - 1 else 1
+            share = TokenShare(part, is_first=rank == 0, neighbours=neighbours)
+            stagers.append(self._stager(strategy, count, mode, share))
+        return stagers
 
     def _shares(self, strategy: Strategy, cards: Sequence[Card]) -> list[float]:
         if not strategy.splits_tokens:
@@ -208,7 +205,7 @@ class Planner:
         fewer = (self._assemble(strategy, plan.groups[:n], plan.mode) for n in counts)
         return min([plan, *fewer], key=lambda each: each.batch_seconds)
 
-    def _least(
+    def _first_fit(
         self,
         strategy: Strategy,
         size: int,
@@ -218,13 +215,11 @@ class Planner:
         by_room: bool = False,
     ) -> Plan | None:
         """With the first of the savings at which it fits."""
-        plans = (
-            self._build(
-                strategy, size, saving, self.work.pictures, use_all=use_all, by_room=by_room
-            )
-            for saving in savings
-        )
-        return next(filter(None, plans), None)
+        most = self.work.pictures
+        for saving in savings:
+            if plan := self._build(strategy, size, saving, most, use_all=use_all, by_room=by_room):
+                return plan
+        return None
 
     def _group(
         self,
@@ -252,18 +247,8 @@ class Planner:
 
     def _assemble(self, strategy: Strategy, groups: Sequence[Group], mode: Mode) -> Plan:
         stagers = (self._rank_stagers(strategy, mode, [r.share for r in group]) for group in groups)
-        plan = assemble(
-            strategy.name,
-            groups,
-            [[stager.footprint for stager in group] for group in stagers],
-            self.host,
-            self.budgets,
-            one_at_a_time=self.hardware.compile,  # compiling is not thread-safe
-            cache_threshold=self.hardware.block_cache if self._caching else 0,
-        )
-        if self._caching:
-            note = "First-block caching skips most of some steps, which changes the picture."
-            plan = replace(plan, notes=(*plan.notes, note))
+        footprints = [[stager.footprint for stager in group] for group in stagers]
+        plan = assemble(strategy.name, groups, footprints, self.budgets)
         return replace(plan, notes=(*plan.notes, *self._ceiling_notes()))
 
     def _ceiling_notes(self) -> list[str]:
@@ -275,7 +260,7 @@ class Planner:
 
     def _auto_candidates(self, savings: Sequence[MemorySaving]) -> Iterator[Plan | None]:
         count, is_batch = len(self.host.cards), self.work.pictures > 1
-        for by_room in (False, True) if self._ranked() != self._ranked(True) else (False,):
+        for by_room in (False, True) if self._ranked() != self._ranked(by_room=True) else (False,):
             if not self.host.no_collectives:
                 yield from self._candidates_with_ranks(savings, by_room)
             if not (fewest := self._on_fewest_cards(savings, by_room)):
@@ -284,15 +269,15 @@ class Planner:
             # A card that streams may be faster than it would be with a slower one to help it.
             for size in sorted({1, fewest.cards_per_picture}):
                 if size < fewest.cards_per_picture:
-                    yield self._least(STAGES, size, savings, by_room=by_room)
+                    yield self._first_fit(STAGES, size, savings, by_room=by_room)
                 if is_batch and not self._obstacle(REPLICAS):
-                    yield self._least(REPLICAS, size, savings, by_room=by_room)
+                    yield self._first_fit(REPLICAS, size, savings, by_room=by_room)
             if fewest.cards_per_picture == count:
                 continue
             if is_batch and self.hardware.prefer == "throughput":
-                yield self._least(STAGES, count, savings)
+                yield self._first_fit(STAGES, count, savings)
             elif fewest.cards_per_picture == 1 and self.stack.controlnets:
-                yield self._least(STAGES, 2, savings, use_all=True)  # for the ControlNet
+                yield self._first_fit(STAGES, 2, savings, use_all=True)  # for the ControlNet
 
     def _on_fewest_cards(self, savings: Sequence[MemorySaving], by_room: bool) -> Plan | None:
         """In stages, with the first of the savings at which any number of cards is enough."""
@@ -314,7 +299,7 @@ class Planner:
                 cards = self._ranked(by_room)[:size]
                 is_known = by_room and set(cards) == set(self._ranked()[:size])
                 if not is_known and strategy.may_pay(self.work, self.host, cards):
-                    yield self._least(strategy, size, savings, by_room=by_room)
+                    yield self._first_fit(strategy, size, savings, by_room=by_room)
 
     def _choose(self, candidates: list[Plan]) -> Plan:
         prefer = self.hardware.prefer
@@ -326,7 +311,7 @@ class Planner:
         cards = chosen.cards_per_picture
         reason = (
             f"Best for {goal}: an estimated {seconds_text(chosen.seconds(prefer))} a picture, "
-            f"on {cards} GPU{'s' * (cards > 1)} each."
+            f"on {cards} {'GPUs' if cards > 1 else 'GPU'} each."
         )
         if cards * len(chosen.groups) < len(self.host.cards):
             reason += " More would not help."
@@ -334,9 +319,7 @@ class Planner:
 
     def _shortfall(self, strategy: Strategy, ranks: int, cards: Sequence[Card]) -> DoesNotFit:
         if self._beyond_host:
-            return _host_shortfall(
-                min(self._beyond_host, key=lambda h: h.private_bytes), self.hardware
-            )
+            return _host_shortfall(self._beyond_host, self.hardware)
         work, mode = self.work, self._mode(strategy, len(cards), MemorySaving.TILED)
         shares = self._shares(strategy, self._ranked()[:ranks])
         rank = self._ranked().index(cards[0]) if ranks > 1 else 0
@@ -367,7 +350,9 @@ class Planner:
                 f"The largest size of this shape that fits is {width}x{height_at(width)}, so "
                 "choose that or a smaller one."
             )
-        where = " on each GPU" if len(cards) > 1 else f" on GPU {cards[0].index}" * (ranks > 1)
+        where = f" on GPU {cards[0].index}" if ranks > 1 else ""
+        if len(cards) > 1:
+            where = " on each GPU"
         return DoesNotFit(
             f"The size {work.width}x{work.height} does not fit, even with the weights streamed "
             f"from host memory: {memory_text(missing)} is missing{where}. "
@@ -384,7 +369,8 @@ def _ways_to_more_room(hardware: Hardware) -> str:
     return f"{', or '.join(remedies)}."
 
 
-def _host_shortfall(least: HostForecast, hardware: Hardware) -> DoesNotFit:
+def _host_shortfall(forecasts: list[HostForecast], hardware: Hardware) -> DoesNotFit:
+    least = min(forecasts, key=lambda forecast: forecast.private_bytes)
     remedies = ["Close other programs", "raise the container's memory limit"]
     if hardware.strategy not in ("auto", STAGES.name):
         remedies.append("use the stages strategy, which needs one process")

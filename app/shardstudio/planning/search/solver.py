@@ -5,6 +5,7 @@ then the least traffic. Text units fill the room left over, also in order, and o
 the VAE.
 """
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -32,7 +33,7 @@ class Cut(NamedTuple):
 
 
 def is_feasible(slots: Sequence[Slot], text_bytes: Sequence[int]) -> bool:
-    return _starts_well(_text_needed(slots, np.cumsum([0, *text_bytes]), np.inf))
+    return _has_cut(slots, np.cumsum([0, *text_bytes]), np.inf)
 
 
 def best_cut(
@@ -43,23 +44,19 @@ def best_cut(
 ) -> Cut | None:
     """None if no cut keeps each card within ``most_seconds``."""
     text = np.cumsum([0, *text_bytes])
-    if not _starts_well(_text_needed(slots, text, most_seconds)):
+    if not _has_cut(slots, text, most_seconds):
         return None
     limits = np.unique(np.concatenate([slot.seconds[slot.room_bytes[0] >= 0] for slot in slots]))
-    low, high = 0, int(np.searchsorted(limits, most_seconds, side="right")) - 1
-    while low < high:
-        middle = (low + high) // 2
-        if _starts_well(_text_needed(slots, text, limits[middle])):
-            high = middle
-        else:
-            low = middle + 1
-    limit = limits[low] * (1 + 1e-9)  # sums of the same times differ in their last bits
+    last = int(np.searchsorted(limits, most_seconds, side="right")) - 1
+    least = bisect.bisect_left(range(last), True, key=lambda n: _has_cut(slots, text, limits[n]))
+    limit = limits[least] * (1 + 1e-9)  # sums of the same times differ in their last bits
     cut = _least_traffic(slots, text, incoming_bytes, limit)
-    return cut._replace(busiest_seconds=float(limits[low]))
+    return cut._replace(busiest_seconds=float(limits[least]))
 
 
-def _starts_well(needed: list[np.ndarray]) -> bool:
-    return bool(needed[0][0, 0] == 0)
+def _has_cut(slots: Sequence[Slot], text: np.ndarray, limit: float) -> bool:
+    first_card = _text_needed(slots, text, limit)[0]
+    return bool(first_card[0, 0] == 0)
 
 
 def _text_needed(slots: Sequence[Slot], text: np.ndarray, limit: float) -> list[np.ndarray]:

@@ -76,9 +76,6 @@ class Stager:
         self.footprint, self.budgets, self.pins = footprint, budgets, pins
         self._flops = _by_segment(unit.flops for unit in footprint.step.units)
         self._unit_counts = _by_segment(1 for _ in footprint.step.units)
-        self._stored = {
-            piece.name: footprint.weights.stored_bytes(piece) for piece in footprint.pieces
-        }
         blocks = [piece.name for piece in footprint.pieces if piece.is_block]
         # Any start of this order is spread evenly along the model, so it relieves every card.
         self._stream_order = [
@@ -98,10 +95,13 @@ class Stager:
         found = self._by_position(cards, saving, use_all, batch)
         return found and _relabel(found, {position: c.index for position, c in enumerate(cards)})
 
+    def _traits(self, card: Card, with_index: bool) -> Hashable:
+        """Cards with equal traits can change places. Pins make the index count."""
+        index = card.index if with_index else None
+        return self.budgets[card.index], self.footprint.speed(card), index
+
     def _question(self, cards: Sequence[Card], *options: object) -> Hashable:
-        speed = self.footprint.speed
-        shape = [(self.budgets[c.index], speed(c), c.index if self.pins else None) for c in cards]
-        return *shape, *options
+        return *(self._traits(card, with_index=bool(self.pins)) for card in cards), *options
 
     @cachetools.cachedmethod(lambda self: self._solved, key=_question)
     def _by_position(
@@ -115,7 +115,7 @@ class Stager:
     def can_fit(self, cards: Sequence[Card]) -> bool:
         """Whether it fits with everything streamed, without working out how."""
         streamed = self._streamed(MemorySaving.BLOCKS_STREAMED, len(self._stream_order))
-        return self._feasible(cards, streamed, True, 0)
+        return self._feasible(cards, streamed, tiled=True)
 
     def _arrange(
         self, cards: Sequence[Card], saving: MemorySaving, use_all: bool
@@ -125,16 +125,15 @@ class Stager:
         spread = use_all and len(cards) > 1
         tiled, count = saving >= MemorySaving.TILED, 0
         if saving >= MemorySaving.BLOCKS_STREAMED:
-            counts = range(len(self._stream_order) + 1)
             count = bisect.bisect_left(
-                counts,
+                range(len(self._stream_order) + 1),
                 True,
-                key=lambda n: self._feasible(cards, self._streamed(saving, n), tiled, 0),
+                key=lambda n: self._feasible(cards, self._streamed(saving, n), tiled),
             )
         streamed = self._streamed(saving, count)
-        if sum(s for n, s in self._stored.items() if n not in streamed) > sum(
-            self.budgets[c.index] for c in cards
-        ):
+        resident = (piece for piece in self.footprint.pieces if piece.name not in streamed)
+        resident_bytes = sum(map(self.footprint.weights.stored_bytes, resident))
+        if resident_bytes > sum(self.budgets[card.index] for card in cards):
             return None
         for least_units in (1, 0) if spread else (0,):
             cuts, best_seconds = [], math.inf
@@ -173,11 +172,9 @@ class Stager:
             [*(p.name for unit in text for p in unit.pieces), *self._stream_order[:blocks]]
         )
 
-    def _feasible(
-        self, cards: Sequence[Card], streamed: frozenset[str], tiled: bool, least: int
-    ) -> bool:
+    def _feasible(self, cards: Sequence[Card], streamed: frozenset[str], tiled: bool) -> bool:
         return any(
-            solver.is_feasible(*self._slots(order, streamed, tiled, least))
+            solver.is_feasible(*self._slots(order, streamed, tiled, least_units=0))
             for order in self._orders(cards)
         )
 
@@ -196,16 +193,12 @@ class Stager:
         seen = set()
         for order in orders:
             order = sorted(order, key=lambda card: (card.index == last) - (card.index == first))
-            pinned = self.pins.values()
-            shape = tuple(
-                (self.budgets[c.index], self.footprint.speed(c), c.index in pinned and c.index + 1)
-                for c in order
-            )
+            shape = tuple(self._traits(card, card.index in self.pins.values()) for card in order)
             if shape not in seen:
                 seen.add(shape)
                 yield order
 
-    def _loose_text(self) -> list[Unit]:
+    def _unpinned_text(self) -> list[Unit]:
         return [unit for unit in self.footprint.text if unit.component not in self.pins]
 
     def _slots(
@@ -214,7 +207,7 @@ class Stager:
         """The solver's question: what each card could take, and what each text unit weighs."""
         needs = _segment_needs(self.footprint, streamed, tiled)
         slots = [self._slot(card, needs, streamed, least_units) for card in order]
-        text = (_resident_bytes(self.footprint, unit, streamed) for unit in self._loose_text())
+        text = (_resident_bytes(self.footprint, unit, streamed) for unit in self._unpinned_text())
         return slots, [_SCALE * size_bytes + 1 for size_bytes in text]
 
     def _slot(
@@ -251,12 +244,12 @@ class Stager:
         placed += [(u, self.pins[u.component]) for u in footprint.text if u.component in self.pins]
         for units, ends in (
             (footprint.step.units, cut.unit_ends),
-            (self._loose_text(), cut.text_ends),
+            (self._unpinned_text(), cut.text_ends),
         ):
             for card, (start, end) in zip(order, itertools.pairwise((0, *ends)), strict=True):
                 placed += [(unit, card.index) for unit in units[start:end]]
         cards = {piece.name: card for unit, card in placed for piece in unit.pieces}
-        return Arrangement(cards, cards[footprint.step.units[0].pieces[0].name], streamed)
+        return Arrangement(cards, cards[footprint.step.units[0].name], streamed)
 
     def _tidy(self, found: Arrangement, cards: Sequence[Card], tiled: bool) -> Arrangement:
         """The solver fills cards to the brim. Where it can be, keep each of the other components
@@ -270,16 +263,15 @@ class Stager:
         for component in sorted((largest, "vae", *smaller), key=lambda n: n not in self.pins):
             names = [piece.name for piece in footprint.pieces if piece.component == component]
             options = []
-            for card in (
-                [self.pins[component]] if component in self.pins else [c.index for c in cards]
-            ):
+            pin = self.pins.get(component)
+            for card in [c.index for c in cards] if pin is None else [pin]:
                 trial = Arrangement(placed | dict.fromkeys(names, card), found.home, found.streamed)
                 needs = card_needs(footprint, trial, card, tiled)
-                options.append((self.budgets[card] - needs.one_picture_bytes, -card))
-            room, card = max(options)
-            if room < 0:
+                options.append((needs.one_picture_bytes - self.budgets[card], card))
+            excess_bytes, card = min(options)
+            if excess_bytes > 0:
                 return found
-            placed |= dict.fromkeys(names, -card)
+            placed |= dict.fromkeys(names, card)
         return Arrangement(placed, found.home, found.streamed)
 
 

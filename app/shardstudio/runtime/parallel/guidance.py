@@ -27,6 +27,3 @@ class HalfOfGuidance(Hooks):
 
     def _join(self, _: nn.Module, args: Any, output: Any) -> Any:
         return (self.peers.gather(output[0]),) if self._halved else output
-
-
-hooks = HalfOfGuidance

@@ -81,6 +81,3 @@ class Division:
 class ShareOfLayers(Hooks):
     def divide(self, model: nn.Module) -> Division:
         return Division(model, self.peers)
-
-
-hooks = ShareOfLayers

@@ -11,9 +11,8 @@ from typing import Any
 from shardstudio.checkpoints import Part, Selection, Stack, catalog, describe
 from shardstudio.errors import StudioError
 from shardstudio.families import family_of
-from shardstudio.planning.cost.profile import Design, Profile, Subject, config_json
+from shardstudio.planning.cost.profile import Design, Profile, Subject, config_json, stack_profiles
 from shardstudio.planning.cost.profile_store import ShippedConfig
-from shardstudio.planning.cost.subjects import stack_profiles
 from shardstudio.planning.precision import SIZES
 from shardstudio.runtime.weights import loading
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from shardstudio.planning.cost.host_memory import HOST_COPY_BYTES_PER_SECOND
 from shardstudio.runtime.kernels import ATTENTION, aten, touched_bytes
 from shardstudio.runtime.virtual import streams
 from shardstudio.runtime.virtual.clock import clock
@@ -14,6 +13,7 @@ from shardstudio.runtime.virtual.streams import Accesses
 
 _KERNEL_SECONDS, _COPY_SECONDS = 3e-6, 1e-5  # the least that each takes
 _PAGEABLE_SHARE = 0.5  # of the speed from pinned memory
+_HOST_COPY_BYTES_PER_SECOND = 12e9  # an estimate, from the file cache into pinned memory
 
 
 def accesses_of(tensors: Sequence[Any]) -> list[Accesses]:
@@ -46,7 +46,7 @@ def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None
     if target.is_cpu and source.is_cpu:
         for accesses in accesses_of([target, source]):
             accesses.use_on_host()
-        clock.now += target.nbytes / HOST_COPY_BYTES_PER_SECOND
+        clock.now += target.nbytes / _HOST_COPY_BYTES_PER_SECOND
     elif target.is_cpu or source.is_cpu:
         _over_the_host_link(target, source, non_blocking)
     elif target.device == source.device:

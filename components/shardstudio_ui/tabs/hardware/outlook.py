@@ -11,7 +11,7 @@ from shardstudio.engine.intake.resolve import Resolved
 from shardstudio.engine.wording import counted, download_text
 from shardstudio.errors import BadInput
 from shardstudio.planning import Plan, Planner, report
-from shardstudio.planning.search.comparison import HEADINGS, Comparison
+from shardstudio.planning.report import HEADINGS, Comparison
 from shardstudio.planning.strategies import STRATEGIES
 from shardstudio.requests.tasks import NO_CONTROLNET, Request, Values
 from shardstudio.settings import COMPONENT_LABELS

@@ -15,7 +15,7 @@ from cachetools import LRUCache
 from diffusers.models.normalization import AdaLayerNormZero, AdaLayerNormZeroSingle
 from torch import nn
 
-from shardstudio.planning.cost.host_memory import KEPT_TABLES
+from shardstudio.planning.cost.forecast import KEPT_TABLES
 from shardstudio.runtime import devices
 from shardstudio.runtime.device_locks import DeviceLocks
 from shardstudio.runtime.parallel.peers import Peers

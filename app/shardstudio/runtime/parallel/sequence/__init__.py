@@ -15,6 +15,3 @@ class ShareOfTokens(Hooks):
         for name in (stack.denoiser, *stack.controlnets):
             family.split_tokens(models[name], self.peers, is_denoiser=name == stack.denoiser)
         share_vae(models["vae"], self.peers)
-
-
-hooks = ShareOfTokens

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from shardstudio.planning.cost.vae import band_margin
-from shardstudio.planning.shares import dealt, own_part
+from shardstudio.planning.plan import dealt, own_part
 from shardstudio.runtime.parallel.peers import Peers
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shardstudio.planning.cost.step import GATHERS
-from shardstudio.planning.shares import dealt, own_part
+from shardstudio.planning.plan import dealt, own_part
 from shardstudio.runtime import devices
 from shardstudio.runtime.parallel.peers import Exchange, Peers
 

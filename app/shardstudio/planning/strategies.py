@@ -1,0 +1,217 @@
+"""The ways for several GPUs to share the work. docs/architecture.md says how to add one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Literal, get_args
+
+from shardstudio.checkpoints import Stack
+from shardstudio.errors import BadInput
+from shardstudio.planning.cost.graph import Workload
+from shardstudio.planning.hardware.cards import Card, Host
+from shardstudio.settings import COMPONENT_LABELS, Hardware, StrategyName, setting_text
+
+Feature = Literal["LoRA", "fp8", "streaming", "compile", "block cache", "pin"]
+FEATURES: tuple[Feature, ...] = get_args(Feature)
+# What a refusal calls each, and how to do without it.
+_WORDING: dict[Feature, tuple[str, str]] = {
+    "LoRA": ("a LoRA", "Remove it"),
+    "fp8": (setting_text("fp8"), "Switch that off"),
+    "streaming": ("streamed weights", "Choose a smaller model"),
+    "compile": (setting_text("compile"), "Switch that off"),
+    "block cache": (setting_text("block_cache"), "Set that to 0"),
+    "pin": (setting_text("pin"), "Clear them"),
+}
+_LINK_BYTES_PER_SECOND = 4e9  # where the tensor strategy breaks even
+
+
+class Strategy(ABC):
+    name: StrategyName
+    summary: str
+    hooks = ""  # their class in ``runtime.parallel``, if it has ranks
+    refused: Mapping[Feature, str] = MappingProxyType({})  # each with the reason
+
+    least_cards = 2
+    least_groups = 1
+    most_groups: int | None = None
+    has_ranks = False  # each card of a group has a process, and they exchange tensors
+    splits_batch = False  # each rank runs its share of the denoiser's batch
+    splits_tokens = False  # or of its tokens and of the VAE's rows, by its card's speed
+
+    @abstractmethod
+    def group_sizes(self, stack: Stack, cards: int) -> Sequence[int]:
+        """Cards for one picture, the most wanted first."""
+
+    def divided(self, stack: Stack, ranks: int) -> frozenset[str]:
+        """The components of which each rank holds a share. It holds the others whole."""
+        return frozenset()
+
+    def may_pay(self, work: Workload, host: Host, cards: Sequence[Card]) -> bool:
+        """Whether ``auto`` should weigh a group of ranks on these cards."""
+        return True
+
+    def unsuited(self, stack: Stack, cards: int) -> str | None:
+        """Why it cannot run this model on so many cards, if it cannot."""
+        return None
+
+    def refusal(self, feature: Feature) -> str | None:
+        if not (reason := self.refused.get(feature)):
+            return None
+        what, remedy = _WORDING[feature]
+        return (
+            f"The {self.name} strategy cannot be used with {what}: {reason}. {remedy}, or use "
+            "auto or stages."
+        )
+
+    def conflict(self, hardware: Hardware, cards: int) -> str | None:
+        """Why it cannot keep to these settings, whatever the model."""
+        return self._too_few(cards) or (self.refusal("pin") if hardware.pin else None)
+
+    def _too_few(self, cards: int) -> str | None:
+        if cards < self.least_cards:
+            return f"The {self.name} strategy needs at least two GPUs. Use auto or stages."
+        return None
+
+    def obstacle(self, stack: Stack, hardware: Hardware, cards: int) -> str | None:
+        """Why it cannot run this model with these settings, if it cannot."""
+        if reason := self._too_few(cards):
+            return reason
+        used: dict[Feature, object] = {
+            "fp8": hardware.fp8,
+            "compile": hardware.compile,
+            "block cache": hardware.block_cache and stack.family.has_block_cache,
+            "pin": hardware.pin.keys() & stack.networks.keys(),
+        }
+        refusals = (self.refusal(feature) for feature, is_used in used.items() if is_used)
+        return self.unsuited(stack, cards) or next(filter(None, refusals), None)
+
+
+class Stages(Strategy):
+    name = "stages"
+    summary = "Each GPU holds a part of the model, and several pictures pass through at once."
+    least_cards = 1
+    most_groups = 1
+
+    def group_sizes(self, stack: Stack, cards: int) -> list[int]:
+        return [cards]
+
+
+class Replicas(Strategy):
+    """Several copies of the model, each in stages on as few cards as it needs."""
+
+    name = "replicas"
+    summary = "Each copy of the model draws pictures of its own."
+    refused = MappingProxyType({"pin": "each copy of the model needs every component"})
+    least_groups = 2
+
+    def group_sizes(self, stack: Stack, cards: int) -> range:
+        return range(1, cards // 2 + 1)
+
+
+class Guidance(Strategy):
+    name = "guidance"
+    summary = "Two GPUs each run one half of SDXL's guidance."
+    hooks = "guidance:HalfOfGuidance"
+    refused = MappingProxyType(
+        {
+            "block cache": "it is for Flux, and guidance is for SDXL",
+            "pin": "each half needs every component",
+        }
+    )
+    has_ranks = True
+    splits_batch = True
+
+    def group_sizes(self, stack: Stack, cards: int) -> list[int]:
+        return [2]
+
+    def may_pay(self, work: Workload, host: Host, cards: Sequence[Card]) -> bool:
+        return work.guided
+
+    def unsuited(self, stack: Stack, cards: int) -> str | None:
+        if stack.family.batches_guidance:
+            return None
+        return "The guidance strategy is for SDXL only. Use auto or stages."
+
+
+class Tensor(Strategy):
+    """Each rank holds a share of every large layer, and the ranks sum their outputs."""
+
+    name = "tensor"
+    summary = "Every GPU works on every layer of Flux. It needs fast links."
+    hooks = "tensor:ShareOfLayers"
+    refused = MappingProxyType(
+        {
+            "block cache": "GPUs that disagree on skipping a step would wait for ever",
+            "compile": "the GPUs exchange results inside each block",
+            "pin": "each GPU needs every component",
+        }
+    )
+    has_ranks = True
+
+    def group_sizes(self, stack: Stack, cards: int) -> list[int]:
+        return [size for size in _by_heads(stack, cards) if not self._indivisible(stack, size)]
+
+    def divided(self, stack: Stack, ranks: int) -> frozenset[str]:
+        return stack.family.divided(stack.configs, ranks)
+
+    def may_pay(self, work: Workload, host: Host, cards: Sequence[Card]) -> bool:
+        return host.collective_speed(card.index for card in cards) >= _LINK_BYTES_PER_SECOND
+
+    def unsuited(self, stack: Stack, cards: int) -> str | None:
+        if not stack.family.head_counts(stack.configs):
+            return "The tensor strategy is for FLUX.1 only. Use auto or stages."
+        if not (sizes := _by_heads(stack, cards)):
+            return (
+                "The tensor strategy needs a number of GPUs that divides the model's attention "
+                "heads. Use auto or sequence."
+            )
+        if not self.group_sizes(stack, cards):
+            return (
+                f"The tensor strategy cannot divide {self._indivisible(stack, sizes[-1])} between "
+                f"{sizes[-1]} GPUs: that would cut its blocks of values. Use auto or sequence."
+            )
+        return None
+
+    def _indivisible(self, stack: Stack, ranks: int) -> str | None:
+        """A quantised network whose rows these ranks cannot share."""
+        for name in sorted(self.divided(stack, ranks)):
+            if (kept := stack.networks[name].quantised) and kept.column_blocks % ranks:
+                return f"the {COMPONENT_LABELS[name]} ({kept.format.title})"
+        return None
+
+
+def _by_heads(stack: Stack, cards: int) -> list[int]:
+    heads = stack.family.head_counts(stack.configs)
+    return [size for size in range(cards, 1, -1) if all(n % size == 0 for n in heads)]
+
+
+class SequenceParallel(Strategy):
+    """Each rank holds the whole model, runs its share of tokens, and gathers keys and values."""
+
+    name = "sequence"
+    summary = "Each GPU draws a share of one Flux picture. Ordinary PCIe is enough."
+    hooks = "sequence:ShareOfTokens"
+    refused = MappingProxyType({"pin": "each GPU needs every component"})
+    has_ranks = True
+    splits_tokens = True
+
+    def group_sizes(self, stack: Stack, cards: int) -> range:
+        return range(cards, 1, -1)
+
+    def unsuited(self, stack: Stack, cards: int) -> str | None:
+        if stack.family.exchange_overlap:
+            return None
+        return "The sequence strategy is for Flux only. Use auto or guidance."
+
+
+STAGES, REPLICAS = Stages(), Replicas()
+STRATEGIES: dict[str, Strategy] = {
+    s.name: s for s in (STAGES, REPLICAS, Guidance(), Tensor(), SequenceParallel())
+}
+
+
+def check_strategy(host: Host, hardware: Hardware) -> None:
+    """Raises BadInput if the strategy that is named cannot keep to the other settings."""
+    strategy, cards = STRATEGIES.get(hardware.strategy), len(host.selected(hardware).cards)
+    if strategy and (reason := strategy.conflict(hardware, cards)):
+        raise BadInput(reason)
