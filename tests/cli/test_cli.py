@@ -182,7 +182,7 @@ def test_plan_works_offline_as_json_and_as_a_table(cli, hub):
 
 def test_doctor_reports_without_the_token(cli, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secretsecretsecret")
-    monkeypatch.setattr("shardstudio.cli.demo_checks._STEPS", 2)
+    monkeypatch.setattr("shardstudio.cli.doctor._STEPS", 2)
     code, out, _ = cli("doctor", "--virtual-gpus", "3")
     assert (code, out.count(": correct")) == (0, 6)
     assert out.count("3 pictures in flight: differs from one device by 0 of 255") == 2

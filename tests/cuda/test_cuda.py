@@ -109,7 +109,7 @@ def test_the_drivers_own_out_of_memory_error_is_recognised():
     script = (
         "import os; os.environ['PYTORCH_NO_CUDA_MEMORY_CACHING'] = '1'\n"
         "import torch\n"
-        "from shardstudio.worker.failures import failure_of\n"
+        "from shardstudio.worker.main import failure_of\n"
         "size = torch.cuda.get_device_properties(0).total_memory + 1\n"
         "try:\n"
         "    torch.empty(size, dtype=torch.uint8, device='cuda:0')\n"

@@ -3,6 +3,7 @@
 import functools
 import re
 from pathlib import Path
+from typing import get_args
 
 import diffusers
 import pytest
@@ -15,7 +16,7 @@ from shardstudio.errors import BadInput
 from shardstudio.events import Notice, Progress
 from shardstudio.pipelines.pipeline import no_map
 from shardstudio.planning import MemorySaving, assumed
-from shardstudio.planning.strategies import FEATURES, STRATEGIES
+from shardstudio.planning.strategies import STRATEGIES, Feature
 from shardstudio.requests.tasks import InpaintRequest, Lora
 from shardstudio.settings import Hardware, Settings
 from tests import jobs, tiny
@@ -198,9 +199,12 @@ def test_what_cannot_work_is_refused_by_name(engines, kind, options, words):
 
 def test_the_documented_table_is_the_enforced_one():
     page = (Path(__file__).parents[2] / "docs/speed.md").read_text()
-    assert f"| Strategy | {' | '.join(FEATURES)} |" in page
+    assert f"| Strategy | {' | '.join(get_args(Feature))} |" in page
     for strategy in STRATEGIES:
-        cells = ("no" if STRATEGIES[strategy].refusal(feature) else "yes" for feature in FEATURES)
+        cells = (
+            "no" if STRATEGIES[strategy].refusal(feature) else "yes"
+            for feature in get_args(Feature)
+        )
         assert f"| `{strategy}` | {' | '.join(cells)} |" in page
 
 

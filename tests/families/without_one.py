@@ -8,7 +8,8 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     sys.path[:0] = [str(folder / "app"), str(folder / "components")]
     from shardstudio import pipelines
-    from shardstudio.checkpoints import catalog
+    from shardstudio.checkpoints import catalog, synthetic
+    from shardstudio.cli import bench
     from shardstudio.cli.main import parser
     from shardstudio.engine import Engine
     from shardstudio.engine.status import Watcher
@@ -18,7 +19,8 @@ if __name__ == "__main__":
     from shardstudio_ui.files import Files
     from shardstudio_ui.studio import Studio
 
-    parser()
+    for row in bench._rows(parser().parse_args(["bench"])):
+        synthetic.compute_bound(row.kind)
     settings = Settings(data_dir=folder / "data")
     engine = Engine(settings, named_host("2x3090"))
     with contextlib.closing(engine), contextlib.closing(Files()) as files:

@@ -14,7 +14,8 @@ from shardstudio.errors import BadInput
 from shardstudio.planning import Workload, assumed
 from shardstudio.planning.cost import profile_store
 from shardstudio.planning.cost.profile import Subject, config_json
-from shardstudio.runtime.tracing import shipping, trace
+from shardstudio.runtime.tracing import shipping
+from shardstudio.runtime.tracing.tracer import trace
 from shardstudio.runtime.weights import loading
 from shardstudio.settings import Hardware, cache_dir
 

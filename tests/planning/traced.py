@@ -2,7 +2,7 @@
 
 from shardstudio.planning import Planner
 from shardstudio.planning.cost import profile_store
-from shardstudio.runtime.tracing import trace
+from shardstudio.runtime.tracing.tracer import trace
 
 
 def profiles(subjects):

@@ -13,7 +13,7 @@ from shardstudio.checkpoints import Selection, formats, resolve
 from shardstudio.errors import StopRequested
 from shardstudio.planning import Workload, assumed
 from shardstudio.requests.tasks import Lora
-from shardstudio.runtime.device_locks import DeviceLocks
+from shardstudio.runtime.devices import DeviceLocks
 from shardstudio.runtime.planned import PlannedPipeline
 from shardstudio.runtime.weights import offload
 from shardstudio.runtime.weights.prefetch import Cycle

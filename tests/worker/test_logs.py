@@ -5,7 +5,7 @@ from pathlib import Path
 SCRIPT = """
 import os, pathlib, sys, warnings
 from shardstudio.worker import logs
-from shardstudio.worker.failures import failure_of
+from shardstudio.worker.main import failure_of
 logs.start(pathlib.Path(sys.argv[1]))
 from huggingface_hub.utils import logging
 logs.take_over_libraries()

@@ -1,31 +1,46 @@
 """``doctor``: a report fit for a bug report. It exits 1 if it found a fault."""
 
+import contextlib
+import functools
 import itertools
 import platform
 from argparse import Namespace
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 
 from shardstudio import __version__
+from shardstudio.checkpoints import catalog, resolve
 from shardstudio.checkpoints.library import Library
-from shardstudio.cli.demo_checks import Line, demo_checks
-from shardstudio.engine.fleet import hosts
+from shardstudio.cli.shared import stock_worker
+from shardstudio.engine.fleet import hosts, profiles
+from shardstudio.engine.fleet.deployment import Deployment
 from shardstudio.engine.fleet.measurements import Measurements
+from shardstudio.engine.fleet.processes import Workers
+from shardstudio.engine.helpers.small_models import ControlMaps
+from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.engine.wording import counted
 from shardstudio.errors import StudioError, without_secrets
 from shardstudio.events import Notice
 from shardstudio.machine import monitor, ram
 from shardstudio.machine.builds import Build
-from shardstudio.planning import Card, Host
-from shardstudio.protocol import Update
-from shardstudio.settings import Hardware, Settings, log_file
+from shardstudio.planning import Card, Host, precision
+from shardstudio.protocol import Baseline, Draw, Update
+from shardstudio.requests.tasks import Control, DrawRequest, InpaintRequest, Request
+from shardstudio.settings import ASSETS, Hardware, Settings, log_file
 from shardstudio.units import memory_text
 
 _PACKAGES = ("diffusers", "transformers", "accelerate", "gguf", "gradio")
+Line = tuple[str, bool]  # text, and whether it is sound
+# In levels of 255, since cards of different kinds round differently. In half precision that can
+# move an edge by a pixel, so the mean counts there, and otherwise the worst pixel.
+_TOLERANCE = 2
+_STEPS = 4
 
 
 def run(options: Namespace, settings: Settings) -> int:
@@ -85,7 +100,7 @@ def _report(settings: Settings, host: Host, build: Build) -> Iterator[Line]:
     if not host.no_collectives:
         yield from _collectives(measurements, host, hardware)
     yield "", True
-    yield from demo_checks(replace(settings, hardware=hardware), measurements.applied_to(host))
+    yield from _demo_checks(replace(settings, hardware=hardware), measurements.applied_to(host))
 
 
 def _models(library: Library) -> Iterator[str]:
@@ -147,3 +162,74 @@ def _collectives(measurements: Measurements, host: Host, hardware: Hardware) -> 
     if rate is not None:
         speed = f", all-reduce at {rate / 1e9:.1f} GB/s" if len(cards) > 1 else ""
         yield f"{library} on {counted(len(cards), 'GPU')} passes its self-test{speed}", True
+
+
+def _demo_checks(settings: Settings, host: Host) -> Iterator[Line]:
+    """The demo models, sharded, against stock diffusers on one device."""
+    examples = ASSETS / "examples"
+    control = Control(image=examples / "shapes.png")
+    flux = DrawRequest(prompts=("a red circle",), steps=_STEPS, controls=(control,))
+    inpaint = InpaintRequest(
+        prompts=("red",),
+        steps=_STEPS,
+        image=examples / "scene.png",
+        mask=examples / "scene-mask.png",
+    )
+    settings, host = replace(settings, demo=True, offer=()), host.selected(settings.hardware)
+    half = "bfloat16" if precision.has_bfloat16(host) else "float16"
+    if catalog.find("demo-flux"):  # a family may have been removed
+        yield from _Demo(settings, host, flux).checks("Flux ControlNet", half, "sequence", "tensor")
+    if catalog.find("demo-inpaint"):
+        yield from _Demo(settings, host, inpaint).checks("SDXL inpainting", "float16", "guidance")
+
+
+class _Demo:
+    def __init__(self, settings: Settings, host: Host, request: Request) -> None:
+        self._settings, self._host = settings, host
+        self._resolved = Resolver(settings).resolve(request, True, ControlMaps(settings).make)
+        self._stack = resolve(self._resolved.selection)
+        self._in_flight = min(3, len(host.cards) + 1)
+        self._stock = functools.cache(self._draw_stock)
+
+    def checks(self, title: str, half: str, *collectives: str) -> Iterator[Line]:
+        count = len(self._host.cards)
+        start = f"Demo {title} on {counted(count, 'GPU')}"
+        at_once = self._in_flight
+        yield self._check(f"{start}, {at_once} pictures in flight", "stages", "float32", at_once)
+        yield self._check(f"{start}, in {half}", "stages", half, 1)
+        for collective in collectives if count > 1 and not self._host.no_collectives else ():
+            yield self._check(f"Demo {title}, with {collective}", collective, "float32", 1)
+
+    def _check(self, start: str, strategy: str, dtype: str, pictures: int) -> Line:
+        try:
+            sharded = self._draw_sharded(strategy, dtype, pictures)
+            differences = np.abs(sharded - self._stock(dtype)[:pictures])
+        except StudioError as error:
+            return f"{start}: {without_secrets(str(error))}", False
+        if dtype == "float32":
+            worst = differences.max()
+            return f"{start}: differs from one device by {worst} of 255", worst <= _TOLERANCE
+        mean = differences.mean()
+        return f"{start}: differs from one device by {mean:.2f} on average", mean <= _TOLERANCE
+
+    def _draw_sharded(self, strategy: str, dtype: str, pictures: int) -> np.ndarray:
+        hardware = replace(self._settings.hardware, strategy=strategy, dtype=dtype, reserve=0)
+        plan = profiles.planner(self._stack, self._resolved.work, self._host, hardware).plan()
+        plan = replace(plan, groups=plan.groups[:1])
+        deployment = Deployment(self._resolved.selection, self._stack, self._host, hardware, plan)
+        with contextlib.closing(deployment), ThreadPoolExecutor(pictures) as pool:
+            deployment.load(self._settings.hang_seconds)
+            draw = functools.partial(self._draw, deployment.groups[0])
+            return np.stack(list(pool.map(draw, range(pictures))))
+
+    def _draw_stock(self, dtype: str) -> np.ndarray:
+        dtypes = dict.fromkeys(self._stack.networks, dtype)
+        setup = Baseline("one-device", self._stack, self._host, dtypes)
+        with stock_worker(setup, self._settings) as group:
+            seeds = range(self._in_flight if dtype == "float32" else 1)
+            return np.stack([self._draw(group, seed) for seed in seeds])
+
+    def _draw(self, group: Workers, seed: int) -> np.ndarray:
+        resolved = self._resolved
+        answers = group.run(Draw(resolved.inputs, resolved.request.prompts[0], seed)) or []
+        return np.asarray(answers[0].image, dtype=int)

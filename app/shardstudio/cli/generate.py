@@ -7,10 +7,9 @@ from pathlib import Path
 
 from shardstudio import pipelines
 from shardstudio.checkpoints import catalog
-from shardstudio.cli import model_variant
 from shardstudio.cli.printer import Printer
 from shardstudio.cli.repeating import rendering_from, sweeps_from, values_from
-from shardstudio.cli.shared import find_gpus, say_note, values_of
+from shardstudio.cli.shared import announce_variant, find_gpus, say_note, values_of
 from shardstudio.engine import Engine, Job
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.engine.queue import saving
@@ -35,7 +34,7 @@ def run(options: Namespace, settings: Settings) -> int:
             given = values
             values = values_from(options.repeated, task, given, settings, notes.append)
             sweeps = sweeps or sweeps_from(options.repeated, given)
-        model_variant.announce(task.kind, values, options.variant, settings)
+        announce_variant(task.kind, values, options.variant, settings)
     finally:
         for note in notes:
             say_note(note)

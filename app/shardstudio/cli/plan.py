@@ -6,15 +6,7 @@ from dataclasses import replace
 
 from shardstudio.checkpoints import Stack, catalog
 from shardstudio.checkpoints.hub.download import free_disk_bytes
-from shardstudio.cli import model_variant
-from shardstudio.cli.shared import (
-    assumed_gpus,
-    find_gpus,
-    measurements_of,
-    say_note,
-    say_notice,
-    values_of,
-)
+from shardstudio.cli import shared
 from shardstudio.engine import plans
 from shardstudio.engine.fleet import profiles
 from shardstudio.engine.intake import downloads
@@ -26,15 +18,15 @@ from shardstudio.settings import Settings
 
 
 def run(options: Namespace, settings: Settings) -> int:
-    values = values_of(options)
-    model_variant.announce(options.task, values, options.variant, settings)
-    if (host := assumed_gpus(options)) is None:
-        settings, host = find_gpus(settings)
+    values = shared.values_of(options)
+    shared.announce_variant(options.task, values, options.variant, settings)
+    if (host := shared.assumed_gpus(options)) is None:
+        settings, host = shared.find_gpus(settings)
     subject = plans.subject(Resolver(settings), options.task, values, typical=True)
     for notice in subject.notices:
-        say_note(notice)
+        shared.say_note(notice)
     if subject.selection.base and not subject.stack.networks[subject.stack.denoiser].single_file:
-        say_note("--base has no effect, as only a single-file model takes one.")
+        shared.say_note("--base has no effect, as only a single-file model takes one.")
     pictures = subject.request.pictures
     if pictures > 1 and "prefer" not in settings.given:
         settings = replace(settings, hardware=replace(settings.hardware, prefer="throughput"))
@@ -50,7 +42,7 @@ def run(options: Namespace, settings: Settings) -> int:
     download = downloads.download_for(subject, planner, catalog.CATALOG)
     if download and download.is_blocked:
         other = download.instead and f" --model {download.instead.name} needs no token."
-        say_note(download.text + (other or ""))
+        shared.say_note(download.text + (other or ""))
     print(download_text(plans.download_size(planner), free_disk_bytes()))
     return 0
 
@@ -59,7 +51,7 @@ def _planned(
     stack: Stack, work: Workload, host: Host, settings: Settings
 ) -> tuple[Planner, Plan | str]:
     """With all that a job would have measured before it loads."""
-    hardware, measurements = settings.hardware, measurements_of(host, settings)
+    hardware, measurements = settings.hardware, shared.measurements_of(host, settings)
     while True:
         planner = profiles.planner(
             stack, work, measurements.applied_to(host, hardware.via_host), hardware
@@ -67,5 +59,5 @@ def _planned(
         plan = plans.outcome(planner)
         if isinstance(plan, str) or not (cards := measurements.untimed_group(plan, hardware)):
             return planner, plan
-        with measurements.self_test(plan.collective_groups, hardware, say_notice):
+        with measurements.self_test(plan.collective_groups, hardware, shared.say_notice):
             measurements.time_collectives(cards, hardware)

@@ -17,9 +17,9 @@ class Reading:
     power_watts: float | None = None
 
 
-def _ask(question: Callable[[], Any]) -> Any:
+def _ask(question: Callable[..., Any], *args: object) -> Any:
     with contextlib.suppress(pynvml.NVMLError):
-        return question()
+        return question(*args)
     return None
 
 
@@ -33,7 +33,7 @@ def driver_version() -> str | None:
 def _handle(uuid: str) -> Any:
     """By UUID, since NVML numbers the cards its own way and ignores CUDA_VISIBLE_DEVICES."""
     for prefix in ("GPU-", "MIG-") if driver_version() else ():
-        handle = _ask(functools.partial(pynvml.nvmlDeviceGetHandleByUUID, prefix + uuid))
+        handle = _ask(pynvml.nvmlDeviceGetHandleByUUID, prefix + uuid)
         if handle is not None:
             return handle
     return None
@@ -53,13 +53,11 @@ def read(uuid: str | None) -> Reading:
 def cards() -> list[tuple[str, tuple[int, int] | None]]:
     """The name and compute capability of every card that the driver has."""
     count = _ask(pynvml.nvmlDeviceGetCount) if driver_version() else 0
-    handles = (
-        _ask(functools.partial(pynvml.nvmlDeviceGetHandleByIndex, i)) for i in range(count or 0)
-    )
+    handles = (_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count or 0))
     return [
         (
-            _ask(functools.partial(pynvml.nvmlDeviceGetName, handle)) or "NVIDIA GPU",
-            _ask(functools.partial(pynvml.nvmlDeviceGetCudaComputeCapability, handle)),
+            _ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
+            _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
         )
         for handle in handles
         if handle is not None

@@ -1,12 +1,14 @@
-"""What a plan tells its user about what it gives up."""
+"""What the user is told of what a plan gives up, and of what to do if there is none."""
 
 from collections.abc import Iterator, Sequence
 
 from shardstudio.checkpoints import catalog
+from shardstudio.errors import DoesNotFit
 from shardstudio.planning.cost import timing
 from shardstudio.planning.cost.footprint import Footprint
 from shardstudio.planning.plan import Arrangement, Group, HostForecast
-from shardstudio.settings import COMPONENT_LABELS, setting_text
+from shardstudio.planning.strategies import STAGES
+from shardstudio.settings import COMPONENT_LABELS, Hardware, setting_text
 from shardstudio.units import GIB, memory_text, seconds_text, transfer_text
 
 _NOTICEABLE_SECONDS = 0.05
@@ -94,3 +96,27 @@ def _smaller_models(footprint: Footprint) -> list[str]:
         if entry.kind == stack.kind and (file := entry.files.get(stack.denoiser))
         if file.size_bytes < _MUCH_SMALLER * own_bytes
     ]
+
+
+def ways_to_more_room(hardware: Hardware) -> str:
+    remedies = ["Add a GPU", "close other programs that use one"]
+    if hardware.cap:
+        remedies.append(f"raise {setting_text('cap')}")
+    if hardware.pin:
+        remedies.append(f"clear {setting_text('pin')}")
+    return f"{', or '.join(remedies)}."
+
+
+def host_shortfall(forecasts: list[HostForecast], hardware: Hardware) -> DoesNotFit:
+    least = min(forecasts, key=lambda forecast: forecast.private_bytes)
+    remedies = ["Close other programs", "raise the container's memory limit"]
+    if hardware.strategy not in ("auto", STAGES.name):
+        remedies.append("use the stages strategy, which needs one process")
+    if hardware.fp8:
+        fp8 = setting_text("fp8")
+        remedies.append(f"switch {fp8} off, so that streamed weights stay in their files")
+    return DoesNotFit(
+        f"The GPUs have room, but the workers need {memory_text(least.private_bytes)} of host "
+        f"memory and {memory_text(least.available_bytes or 0)} is available, so they would be "
+        f"killed. {', or '.join(remedies)}."
+    )

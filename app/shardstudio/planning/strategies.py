@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Literal, get_args
+from typing import Literal
 
 from shardstudio.checkpoints import Stack
 from shardstudio.errors import BadInput
@@ -12,7 +12,6 @@ from shardstudio.planning.hardware.cards import Card, Host
 from shardstudio.settings import COMPONENT_LABELS, Hardware, StrategyName, setting_text
 
 Feature = Literal["LoRA", "fp8", "streaming", "compile", "block cache", "pin"]
-FEATURES: tuple[Feature, ...] = get_args(Feature)
 # What a refusal calls each, and how to do without it.
 _WORDING: dict[Feature, tuple[str, str]] = {
     "LoRA": ("a LoRA", "Remove it"),
@@ -28,7 +27,7 @@ _LINK_BYTES_PER_SECOND = 4e9  # where the tensor strategy breaks even
 class Strategy(ABC):
     name: StrategyName
     summary: str
-    hooks = ""  # their class in ``runtime.parallel``, if it has ranks
+    hooks = ""  # their class in ``runtime.parallel``, if it has any
     refused: Mapping[Feature, str] = MappingProxyType({})  # each with the reason
 
     least_cards = 2
@@ -138,7 +137,6 @@ class Tensor(Strategy):
 
     name = "tensor"
     summary = "Every GPU works on every layer of Flux. It needs fast links."
-    hooks = "tensor:ShareOfLayers"
     refused = MappingProxyType(
         {
             "block cache": "GPUs that disagree on skipping a step would wait for ever",

@@ -1,6 +1,7 @@
-"""Where each module of a model computes: beside its tensors, or where offloaded ones visit."""
+"""A pipeline's models, and where each of their modules computes, also if it is offloaded."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from .versions import require
 
 _RUNS_ON = "_routing_runs_on"
+Role = Literal["model", "text encoder", "controlnet", "controlnet sum"]
 
 
 def own_tensors(module: nn.Module) -> list[torch.Tensor]:
@@ -101,3 +103,27 @@ def numbered(device: torch.device | str | int) -> torch.device:
     if device.type != "cpu" and device.index is None:
         return torch.empty(0, device=device).device
     return device
+
+
+def models(pipe: Any) -> Iterator[tuple[str, nn.Module, Role]]:
+    for name, component in pipe.components.items():
+        if not isinstance(component, nn.Module):
+            continue
+        model = _uncompiled(component)
+        # Offloaded nets visit their GPU together, so they count as one.
+        if name == "controlnet" and hasattr(model, "nets") and not offload_device(model):
+            yield name, model, "controlnet sum"
+            for index, net in enumerate(model.nets):
+                yield f"{name}.nets.{index}", _uncompiled(net), "controlnet"
+        elif name == "controlnet":
+            yield name, model, "controlnet"
+        else:
+            yield name, model, "text encoder" if name.startswith("text_encoder") else "model"
+
+
+def is_denoiser(name: str) -> bool:
+    return name.startswith(("transformer", "unet"))
+
+
+def _uncompiled(model: nn.Module) -> Any:
+    return getattr(model, "_orig_mod", model)

@@ -15,17 +15,9 @@ from . import accelerate_hooks
 from .additions import keep_split, prepare_caches
 from .bridge import Bridge, is_compiled
 from .calls import Call, Owner, end_interrupted_calls, meet_earlier, pipeline_device, state
-from .components import Role
 from .containers import first_device
-from .layout import Layout, answers_on_its_gpu, offload_device
-from .module_hooks import (
-    ROUTER,
-    hook_modules,
-    hook_vae_methods,
-    move_inputs,
-    return_changes,
-    unhook_vae_methods,
-)
+from .layout import Layout, Role, answers_on_its_gpu, offload_device
+from .module_hooks import ROUTER, hook_modules, hook_vae, move_inputs, return_changes, unhook_vae
 from .versions import uncompiled
 from .wiring import Wiring
 
@@ -52,7 +44,7 @@ class Router:
             model.register_forward_hook(self.leave, always_call=True),
         ]
         vars(model)[ROUTER] = self
-        hook_vae_methods(model)
+        hook_vae(model)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model is wired at its first call, as weak references cannot be copied."""
@@ -70,7 +62,7 @@ class Router:
         for handle in (*self._outer, *self._inner):
             handle.remove()
         del vars(model)[ROUTER]
-        unhook_vae_methods(model)
+        unhook_vae(model)
         keep_split(model, is_split=False)
         accelerate_hooks.put_back(model)
 

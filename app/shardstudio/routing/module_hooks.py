@@ -96,7 +96,7 @@ def _refuse_if_empty(path: str, layer: nn.Module, args: Any) -> None:
         )
 
 
-def hook_vae_methods(model: nn.Module) -> None:
+def hook_vae(model: nn.Module) -> None:
     """Routes ``encode`` and ``decode``, which pipelines call in place of a VAE's ``forward``."""
     if any(hasattr(type(model), name) for name in _VAE_METHODS):
         subclasses.extend(model, _members)
@@ -105,7 +105,7 @@ def hook_vae_methods(model: nn.Module) -> None:
         vars(model)[name] = functools.wraps(method)(functools.partial(_call, model, method))
 
 
-def unhook_vae_methods(model: nn.Module) -> None:
+def unhook_vae(model: nn.Module) -> None:
     subclasses.restore(model)
     for name in vars(model).keys() & _VAE_METHODS:
         method = vars(model)[name]

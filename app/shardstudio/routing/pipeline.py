@@ -15,8 +15,8 @@ from . import subclasses
 from .additions import check_loaded
 from .bridge import Bridge, Detour, explaining_compiled, is_compiled
 from .calls import Owner, end_interrupted_calls, pipeline_call, state
-from .components import is_denoiser, models
 from .errors import RoutingError, RoutingWarning
+from .layout import is_denoiser, models
 from .links import any_link_is_corrupt, check_links
 from .model import Router
 from .table import cpu_complaint

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .components import models
-from .layout import Layout, offload_device, own_tensors
+from .layout import Layout, models, offload_device, own_tensors
 
 _HARMLESS_SHARE = 0.01  # of the weights; an adapter's small projection is often left there
 

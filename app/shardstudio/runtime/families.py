@@ -12,7 +12,7 @@ from shardstudio.errors import ModelError
 from shardstudio.families import FAMILIES, NETWORK_CLASSES, Family
 from shardstudio.planning import Plan
 from shardstudio.requests.prepared import Prepared
-from shardstudio.runtime.device_locks import DeviceLocks
+from shardstudio.runtime.devices import DeviceLocks
 from shardstudio.runtime.network import Network
 from shardstudio.runtime.parallel.peers import Peers
 from shardstudio.settings import Hardware

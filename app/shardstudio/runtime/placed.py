@@ -1,5 +1,6 @@
 """One rank's networks, loaded where its plan puts them."""
 
+import pkgutil
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,10 +17,10 @@ from shardstudio.planning.cost.graph import Piece
 from shardstudio.planning.cost.weights import format_of
 from shardstudio.planning.plan import Arrangement
 from shardstudio.planning.strategies import STRATEGIES
-from shardstudio.runtime.device_locks import DeviceLocks
+from shardstudio.runtime.devices import DeviceLocks
 from shardstudio.runtime.families import ModulationOnce, network_of, runtime_of
-from shardstudio.runtime.parallel.hooks import Divides, Hooks
 from shardstudio.runtime.parallel.peers import Peers
+from shardstudio.runtime.parallel.tensor import Division
 from shardstudio.runtime.weights import files, loading
 from shardstudio.runtime.weights.offload import Visits
 from shardstudio.runtime.weights.prefetch import Cycle
@@ -38,7 +39,7 @@ class PlacedNetworks:
         self.cards = sorted(set(arrangement.cards.values()))
         self.models: dict[str, Any] = {}
         self.layouts: dict[str, Shapes] = {}  # as they are before any weight is divided or packed
-        self.divisions: dict[str, Divides] = {}
+        self.divisions: dict[str, Division] = {}
         self.cells: tuple[Cell, ...] = ()
         self.modulations: list[ModulationOnce] = []
         self._strategy = STRATEGIES[plan.strategy]
@@ -51,13 +52,15 @@ class PlacedNetworks:
         return getattr(torch, self._plan.dtypes[component])
 
     def load(
-        self, hooks: Hooks | None, locks: DeviceLocks, report: Callable[[int, int], None]
+        self, peers: Peers | None, locks: DeviceLocks, report: Callable[[int, int], None]
     ) -> None:
         networks = self._stack.trimmed().networks
         self.models = {name: loading.build(part) for name, part in networks.items()}
         self.layouts = {name: files.layout_of(model) for name, model in self.models.items()}
-        if hooks:
-            self.divisions = {name: hooks.divide(self.models[name]) for name in self._plan.divided}
+        if peers:
+            self.divisions = {
+                name: Division(self.models[name], peers) for name in self._plan.divided
+            }
         done, total = 0, sum(1 for model in self.models.values() for _ in model.parameters())
         self.read_cells()
         read_at = time.monotonic()
@@ -76,9 +79,10 @@ class PlacedNetworks:
             loading.fill(networks[name], model, self._spots(name), shard, count_weight)
             if division:
                 division.connect()
-        self._add_hooks(locks, hooks.peers if hooks and self._strategy.splits_tokens else None)
-        if hooks:
-            hooks.install(self._stack, self.models)
+        self._add_hooks(locks, peers if self._strategy.splits_tokens else None)
+        if peers and self._strategy.hooks:
+            hooks = pkgutil.resolve_name(f"shardstudio.runtime.parallel.{self._strategy.hooks}")
+            hooks(peers).install(self._stack, self.models)
         self.read_cells()
 
     def release_slots(self) -> None:
@@ -93,9 +97,7 @@ class PlacedNetworks:
         for piece in self._plan.pieces:
             for module in self._modules(piece):
                 locks.guard(module, cards[piece.name])
-        modulated = (
-            piece.component for piece in self._plan.pieces if self._modulation_apart(piece)
-        )
+        modulated = (p.component for p in self._plan.pieces if self._modulation_apart(p))
         for name in dict.fromkeys(modulated):
             pieces = (p for p in self._plan.pieces if p.component == name and p.is_block)
             blocks = {block: cards[p.name] for p in pieces for block in self._modules(p)}

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import pkgutil
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,14 +21,13 @@ from shardstudio.routing.links import check_links
 from shardstudio.runtime import devices
 from shardstudio.runtime.checks import Checks
 from shardstudio.runtime.compile import compile_blocks
-from shardstudio.runtime.device_locks import DeviceLocks
-from shardstudio.runtime.drawing import Drawing
+from shardstudio.runtime.devices import DeviceLocks
+from shardstudio.runtime.drawing import Drawing, Palette
 from shardstudio.runtime.families import Loaded, PictureState, runtime_of
-from shardstudio.runtime.loras import Loras
+from shardstudio.runtime.loras.active import Loras
 from shardstudio.runtime.parallel.peers import Peers
 from shardstudio.runtime.pipelines import Pipes
 from shardstudio.runtime.placed import PlacedNetworks
-from shardstudio.runtime.previews import Palette
 from shardstudio.runtime.prompts import Prompts
 from shardstudio.runtime.weights import loading
 from shardstudio.runtime.weights.upload import staging
@@ -79,17 +77,15 @@ class PlannedPipeline:
     def load(self, peers: Peers | None = None, tell: Tell = _ignore) -> None:
         """``peers`` are the group's other ranks, if the plan has any."""
         stack, host, hardware = self._stack, self._host, self._hardware
-        self._peers, strategy = peers, STRATEGIES[self._plan.strategy]
-        self._token_peers = peers if strategy.splits_tokens else None
+        self._peers = peers
+        self._token_peers = peers if STRATEGIES[self._plan.strategy].splits_tokens else None
         if not (peers or hardware.via_host):
             self._test_links(tell)
         self.limit_memory({card.index: host.budget_bytes(card, hardware) for card in host.cards})
         tell(Progress("Loading"))
         self._check_pinning(tell)
         helpers = {name: loading.helper(part) for name, part in stack.helpers.items()}
-        hooks_class = f"shardstudio.runtime.parallel.{strategy.hooks}"
-        hooks = pkgutil.resolve_name(hooks_class)(peers) if peers else None
-        self.networks.load(hooks, self._locks, meter(tell, "Loading"))
+        self.networks.load(peers, self._locks, meter(tell, "Loading"))
         models, denoiser = self.networks.models, self.networks.models[stack.denoiser]
         # Strict, as the forecast counts only the copies between modules.
         place = functools.partial(route, via_host=hardware.via_host, home=self.home, strict=True)

@@ -35,7 +35,8 @@ class SinglestepScheduler(diffusers.DPMSolverSinglestepScheduler):
 def own(class_name: str, config: Mapping[str, Any]) -> Any:
     if class_name == "DPMSolverSDEScheduler":
         # It draws its noise on the card and not from the seed, so no picture could be repeated.
-        return _sampler("dpm++-sde" + "-karras" * bool(config.get("use_karras_sigmas")), config)
+        name = "dpm++-sde-karras" if config.get("use_karras_sigmas") else "dpm++-sde"
+        return _sampler(name, config)
     try:
         return _built(getattr(diffusers, class_name), config)
     except (ImportError, NotImplementedError, ValueError) as error:

@@ -6,10 +6,11 @@ import logging
 import os
 import pkgutil
 import queue
+import re
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
@@ -17,10 +18,9 @@ from typing import Any
 import tqdm
 
 from shardstudio import protocol, settings
-from shardstudio.errors import StopRequested
-from shardstudio.protocol import SETUP, Result, Share, Stop, Stopped
+from shardstudio.errors import BadInput, CollectivesFailed, StopRequested, StudioError
+from shardstudio.protocol import SETUP, Failure, Result, Share, Stop, Stopped
 from shardstudio.worker import logs
-from shardstudio.worker.failures import failure_of
 from shardstudio.worker.service import Channel, Service
 
 _log = logging.getLogger(__name__)
@@ -28,17 +28,22 @@ _REPORT_SECONDS = 0.25
 # By name, since most of them import torch and some processes need none of it.
 _SERVICES = {
     protocol.Baseline: "services.baselines:StockPipeline",
-    protocol.Depth: "services.depth:DepthMaps",
-    protocol.Fetch: "services.fetching:Fetcher",
+    protocol.Depth: "services.small_models:DepthMaps",
+    protocol.Fetch: "services.without_torch:Fetcher",
     protocol.Load: "runner:Runner",
     protocol.Measure: "services.measuring:Measurer",
     protocol.Outline: "services.tracing:Builder",
-    protocol.Pictures: "services.pictures:PictureWork",
+    protocol.Pictures: "services.without_torch:PictureWork",
     protocol.Probe: "services.probe:Prober",
-    protocol.Select: "services.segmenting:Segmenter",
+    protocol.Select: "services.small_models:Segmenter",
     protocol.TimeCollectives: "services.measuring:CollectiveTimer",
     protocol.Trace: "services.tracing:Tracer",
 }
+# Only torch's allocator raises OutOfMemoryError. The driver, cuBLAS, cuDNN and NCCL take memory
+# themselves, and their failures are plain RuntimeErrors.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|_STATUS_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|Failed to CUDA calloc"
+)
 
 
 def main(connection: Connection, setup: protocol.Setup) -> None:
@@ -116,3 +121,29 @@ def _cards(setup: protocol.Setup) -> list[int]:
     if isinstance(setup, protocol.TimeCollectives):
         return [setup.cards[setup.rank]]
     return setup.cards if isinstance(setup, protocol.Load) else []
+
+
+def failure_of(error: Exception, cards: Sequence[int]) -> Failure:
+    """What an exception means for the engine. ``cards`` are those that this process uses."""
+    expected = isinstance(error, StudioError) and error.__cause__ is None
+    _log.error("A task failed: %s", error, exc_info=None if expected else error)
+    if cause := _out_of_memory(error):
+        named = re.search(r"GPU (\d+)", str(cause))
+        return Failure(str(cause), "memory", (int(named[1]),) if named else tuple(cards))
+    if isinstance(error, CollectivesFailed):
+        return Failure(str(error), "collectives")
+    if isinstance(error, StudioError):
+        return Failure(str(error), "input" if isinstance(error, BadInput) else "error")
+    return Failure(
+        f"The worker failed with {type(error).__name__}: {error} (The traceback is in the log "
+        "that `doctor` names.)"
+    )
+
+
+def _out_of_memory(error: BaseException | None) -> RuntimeError | None:
+    """Also where it has been explained as something else, such as a LoRA that does not load."""
+    while error is not None:
+        if isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)):
+            return error
+        error = error.__cause__
+    return None

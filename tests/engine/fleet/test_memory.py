@@ -18,7 +18,7 @@ from shardstudio.planning import Host, Workload, assumed
 from shardstudio.protocol import Draw
 from shardstudio.settings import Hardware
 from shardstudio.units import MIB
-from shardstudio.worker.failures import failure_of
+from shardstudio.worker.main import failure_of
 from tests import jobs
 from tests.engine.queue.test_faults import assert_still_works
 from tests.engine.test_pictures import pids

@@ -21,7 +21,7 @@ from shardstudio.imaging.masks import outlines
 from shardstudio.protocol import Click, Select
 from shardstudio.settings import Settings
 from shardstudio.worker.service import Channel
-from shardstudio.worker.services.segmenting import Segmenter
+from shardstudio.worker.services.small_models import Segmenter
 from tests import jobs, tiny
 
 POINT = 40.0, 20.0

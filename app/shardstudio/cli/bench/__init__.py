@@ -4,11 +4,13 @@ import json
 import os
 import platform
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from shardstudio import __version__
+from shardstudio.checkpoints import catalog
 from shardstudio.cli.bench import simulated, timed_rows
 from shardstudio.cli.bench.timed_rows import BASELINES, CORE_BYTES, Result, Row, time_rows
 from shardstudio.cli.shared import measurements_of, say
@@ -65,11 +67,9 @@ def run(options: Namespace, settings: Settings) -> int:
         for result in time_rows(group, settings, host, full_size=full_size, runs=options.runs)
     ]
     _add_ratios(results)
-    machine = (
-        [card.name for card in host.cards]
-        if host.backend == "cuda"
-        else [f"{platform.machine()}, {os.cpu_count()} cores"]
-    )
+    machine = [card.name for card in host.cards]
+    if host.backend != "cuda":
+        machine = [f"{platform.machine()}, {os.cpu_count()} cores"]
     print(
         f"Seconds of denoising a picture ({timed_rows.STEPS} steps), {where}: {', '.join(machine)}"
         f"\n\n{_table(results)}"
@@ -80,8 +80,9 @@ def run(options: Namespace, settings: Settings) -> int:
         "hardware": machine,
         "full_size": full_size,
         "steps": timed_rows.STEPS,
+        "rows": results,
     }
-    save(summary | {"rows": results}, options.out)
+    save(summary, options.out)
     return 0
 
 
@@ -95,7 +96,7 @@ def save(figures: Result, path: Path) -> None:
 
 
 def _rows(options: Namespace) -> list[Row]:
-    names = {row.name: row for row in ROWS}
+    names = {row.name: row for row in ROWS if catalog.find(timed_rows.SELECTIONS[row.kind].model)}
     wanted = options.only.split(",") if options.only else list(names)
     if unknown := [name for name in wanted if name not in names]:
         raise BadInput(f"--only: '{unknown[0]}' is unknown. Use {', '.join(names)}.")
@@ -114,43 +115,22 @@ def _add_ratios(results: list[Result]) -> None:
 
 
 def _table(results: list[Result]) -> str:
-    rows: list[tuple[str, ...]] = [
-        (
-            "row",
-            "pictures",
-            "median",
-            "spread",
-            "vs one device",
-            "vs stages",
-            "GFLOP a step by GPU",
-            "bytes a step by link",
-        )
-    ]
-    notes = []
-    for result in results:
-        if text := result.get("skipped") or result.get("note"):
-            notes.append(f"{result['name']}: {text}")
-        if "skipped" in result:
-            continue
-        seconds = result["seconds"]
-        rows.append(
-            (
-                result["name"],
-                str(result["pictures"]),
-                f"{result['median_seconds']:.3f}",
-                f"{min(seconds):.3f}-{max(seconds):.3f}",
-                *(
-                    f"{result[key]:.2f}x" if key in result else ""
-                    for key in ("over_one_device", "over_stages")
-                ),
-                " ".join(
-                    f"{flops / 1e9:.1f}"
-                    for flops in result.get("counted_flops_per_step", {}).values()
-                ),
-                ", ".join(
-                    f"{link} {transfer_text(n)}"
-                    for link, n in result.get("counted_bytes_per_link", {}).items()
-                ),
-            )
-        )
+    timings = "row", "pictures", "median", "spread", "vs one device", "vs stages"
+    rows: list[tuple[str, ...]] = [(*timings, "GFLOP a step by GPU", "bytes a step by link")]
+    rows += [tuple(_cells(result)) for result in results if "skipped" not in result]
+    remarks = {result["name"]: result.get("skipped") or result.get("note") for result in results}
+    notes = [f"{name}: {text}" for name, text in remarks.items() if text]
     return "\n".join([report.table(rows), "", *notes, "FLOPs and bytes are counted, not measured."])
+
+
+def _cells(result: Result) -> Iterator[str]:
+    yield result["name"]
+    yield str(result["pictures"])
+    yield f"{result['median_seconds']:.3f}"
+    yield f"{min(result['seconds']):.3f}-{max(result['seconds']):.3f}"
+    for key in ("over_one_device", "over_stages"):
+        yield f"{result[key]:.2f}x" if key in result else ""
+    flops = result.get("counted_flops_per_step", {}).values()
+    yield " ".join(f"{count / 1e9:.1f}" for count in flops)
+    links = result.get("counted_bytes_per_link", {}).items()
+    yield ", ".join(f"{link} {transfer_text(size_bytes)}" for link, size_bytes in links)

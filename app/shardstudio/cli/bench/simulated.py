@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from shardstudio.checkpoints import Stack, synthetic
 from shardstudio.cli.bench.timed_rows import SELECTIONS, STEPS, Result, task_for
-from shardstudio.cli.shared import assumed_gpus, say
+from shardstudio.cli.shared import assumed_gpus, say, stock_worker
 from shardstudio.engine.fleet import profiles
 from shardstudio.engine.fleet.deployment import Deployment
 from shardstudio.engine.fleet.processes import Workers
@@ -114,12 +114,9 @@ class Simulator:
 
     def _draw_stock(self, card: Card, dtype: str) -> Drawn:
         host = Host((replace(card, total_bytes=_ROOMY_BYTES),))
-        setup = Baseline(
-            "one-device", self._stack, _virtual(host), precision.choose(self._stack, host, dtype)
-        )
-        group = Workers([setup], self._settings.hang_seconds, virtual=True)
-        with contextlib.closing(group):
-            group.started()
+        dtypes = precision.choose(self._stack, host, dtype)
+        setup = Baseline("one-device", self._stack, _virtual(host), dtypes)
+        with stock_worker(setup, self._settings) as group:
             return _draw([group], self._task, 1)[0]
 
 
@@ -169,7 +166,7 @@ def _cells(result: Result) -> Iterator[str]:
         return f"{result[name]:.{decimals}f} ({result[f'stock_{name}'] / result[name]:.2f}x)"
 
     yield result["rig"] + (f", batch of {result['pictures']}" if result["pictures"] > 1 else "")
-    yield result["strategy"] + " (auto)" * (result["asked"] == "auto")
+    yield result["strategy"] + (" (auto)" if result["asked"] == "auto" else "")
     yield with_gain("step_seconds", 3)
     yield f"{result['estimated_step_seconds']:.3f}" if result["estimated_step_seconds"] else ""
     yield with_gain("picture_seconds", 1)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from shardstudio import pipelines
 from shardstudio.checkpoints import Selection, Stack, synthetic
-from shardstudio.cli.shared import say
+from shardstudio.cli.shared import say, stock_worker
 from shardstudio.engine.fleet import profiles
 from shardstudio.engine.fleet.deployment import Deployment
 from shardstudio.engine.fleet.processes import WorkerFailed, Workers
@@ -42,9 +42,8 @@ class Row:
 
     @property
     def name(self) -> str:
-        return f"{self.kind}/{self.how}" + (
-            "-batch" if self.how == "stages" and self.pictures > 1 else ""
-        )
+        ending = "-batch" if self.how == "stages" and self.pictures > 1 else ""
+        return f"{self.kind}/{self.how}{ending}"
 
 
 def time_rows(
@@ -117,16 +116,9 @@ def _load(
         result["note"] = ", ".join(notes)
         if reason := precision.obstacle(host, settings.hardware.dtype):
             raise StudioError(reason)
-        setup = Baseline(
-            cast(BaselineName, row.how),
-            stack,
-            host,
-            precision.choose(stack, host, settings.hardware.dtype),
-        )
-        group = Workers([setup], settings.hang_seconds, virtual=host.backend == "vgpu")
-        cleanup.callback(group.close)
-        group.started()
-        return [group], task_for(stack)
+        dtypes = precision.choose(stack, host, settings.hardware.dtype)
+        setup = Baseline(cast(BaselineName, row.how), stack, host, dtypes)
+        return [cleanup.enter_context(stock_worker(setup, settings))], task_for(stack)
     hardware = replace(settings.hardware, strategy=row.how)
     work = Workload(stack.native_size, stack.native_size, STEPS, pictures=row.pictures)
     plan = profiles.planner(stack, work, host, hardware).plan()

@@ -62,12 +62,11 @@ class Footprint:
             stack,
             profiles,
             work,
-            ranks=self._ranks_of(stack.denoiser),
-            batch_parts=ranks if strategy.splits_batch else 1,
-            block_cache=bool(self.cache_threshold),
-            token_ranks=ranks if strategy.splits_tokens else 1,
+            strategy,
+            mode,
+            ranks=ranks,
             token_part=share.part,
-            mode=mode,
+            block_cache=bool(self.cache_threshold),
         )
         self.text = [
             unit_of(name, unit, functools.partial(Amount.at, ranks=self._ranks_of(name)))
@@ -174,7 +173,8 @@ class Footprint:
         beside = convolution_bytes + _GAPS_BESIDE_WORKSPACE * tensor_bytes
         once_bytes = _PAGES_BYTES if first else 0
         size: Any = np.maximum(_GAPS * tensor_bytes, beside) + _CUBLAS_BYTES + once_bytes
-        return tensor_bytes + (size.astype(np.int64) if isinstance(size, np.ndarray) else int(size))
+        size = size.astype(np.int64) if isinstance(size, np.ndarray) else int(size)
+        return tensor_bytes + size
 
     def slots_bytes(self, pieces: Sequence[Piece], streamed: Collection[str]) -> int:
         """What a card needs to stream its share of these pieces, beside their working memory."""

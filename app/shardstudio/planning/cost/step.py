@@ -17,6 +17,7 @@ from shardstudio.planning.cost.profile import (
     TracedUnit,
     largest,
 )
+from shardstudio.planning.strategies import Strategy
 
 _SUMMING = 0.75  # just after a ControlNet has returned, when its residuals join the first's
 # A pipeline holds the latents and prompts that the denoiser takes, and what it made them from.
@@ -78,17 +79,17 @@ def denoising_step(
     stack: Stack,
     profiles: StackProfiles,
     work: Workload,
+    strategy: Strategy,
+    mode: Mode,
     *,
     ranks: int,
-    batch_parts: int,
-    block_cache: bool,
-    token_ranks: int,
     token_part: float,
-    mode: Mode,
+    block_cache: bool,
 ) -> Step:
-    """As one process runs it: of weights divided by ``ranks``, on one of ``batch_parts``, and on
-    ``token_part`` of the tokens, which are split between ``token_ranks``.
-    """
+    """As one of ``ranks`` processes runs it, on ``token_part`` of the tokens if those are split."""
+    weight_ranks = ranks if stack.denoiser in strategy.divided(stack, ranks) else 1
+    batch_parts = ranks if strategy.splits_batch else 1
+    token_ranks = ranks if strategy.splits_tokens else 1
     step = Step()
     calls: list[_Call] = []
     sizes = [(work.width, work.height), *work.references]
@@ -100,7 +101,7 @@ def denoising_step(
         # A network that is traced with a batch takes the halves of guidance in it.
         share = 1 / (batch_parts if work.guided else profile.batch)
         own = _token_share(stack.text_tokens, tokens, token_ranks, token_part)
-        calls.append(_Call(name, profile, span, tokens, ranks, share, times, own))
+        calls.append(_Call(name, profile, span, tokens, weight_ranks, share, times, own))
     *controlnets, denoiser = calls
     running = [net for net in controlnets if net.times]
     step.home = denoiser.span.start if mode.control_beside else 0
@@ -181,10 +182,7 @@ def _add_call(step: Step, call: _Call, inputs: Iterable[Port], loras: LoraSizes)
 
 
 def _add_pipeline_tensors(
-    step: Step,
-    denoiser: _Call,
-    arguments: Sequence[Port],
-    controlnets: Sequence[_Call],
+    step: Step, denoiser: _Call, arguments: Sequence[Port], controlnets: Sequence[_Call]
 ) -> None:
     """What a pipeline keeps on home between the calls. It is not traced, so this is a bound."""
     prediction = denoiser.port_bytes(denoiser.profile.outputs)

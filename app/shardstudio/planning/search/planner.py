@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from shardstudio.checkpoints import Stack
 from shardstudio.errors import DoesNotFit
-from shardstudio.planning import precision
+from shardstudio.planning import notes, precision
 from shardstudio.planning.cost.footprint import Footprint
 from shardstudio.planning.cost.forecast import assemble
 from shardstudio.planning.cost.graph import Mode, TokenShare, Workload
@@ -319,7 +319,7 @@ class Planner:
 
     def _shortfall(self, strategy: Strategy, ranks: int, cards: Sequence[Card]) -> DoesNotFit:
         if self._beyond_host:
-            return _host_shortfall(self._beyond_host, self.hardware)
+            return notes.host_shortfall(self._beyond_host, self.hardware)
         work, mode = self.work, self._mode(strategy, len(cards), MemorySaving.TILED)
         shares = self._shares(strategy, self._ranked()[:ranks])
         rank = self._ranked().index(cards[0]) if ranks > 1 else 0
@@ -343,7 +343,7 @@ class Planner:
         missing = grain * bisect.bisect_left(range(2**24), True, key=lambda n: fits_with(n * grain))
         widths = range(max(16, multiple), work.width, multiple)
         fitting = bisect.bisect_left(widths, True, key=lambda width: not fits_at(width))
-        advice = f"No size fits. {_ways_to_more_room(self.hardware)}"
+        advice = f"No size fits. {notes.ways_to_more_room(self.hardware)}"
         if fitting:
             width = widths[fitting - 1]
             advice = (
@@ -358,27 +358,3 @@ class Planner:
             f"from host memory: {memory_text(missing)} is missing{where}. "
             + " ".join([advice, *self._ceiling_notes()])
         )
-
-
-def _ways_to_more_room(hardware: Hardware) -> str:
-    remedies = ["Add a GPU", "close other programs that use one"]
-    if hardware.cap:
-        remedies.append(f"raise {setting_text('cap')}")
-    if hardware.pin:
-        remedies.append(f"clear {setting_text('pin')}")
-    return f"{', or '.join(remedies)}."
-
-
-def _host_shortfall(forecasts: list[HostForecast], hardware: Hardware) -> DoesNotFit:
-    least = min(forecasts, key=lambda forecast: forecast.private_bytes)
-    remedies = ["Close other programs", "raise the container's memory limit"]
-    if hardware.strategy not in ("auto", STAGES.name):
-        remedies.append("use the stages strategy, which needs one process")
-    if hardware.fp8:
-        fp8 = setting_text("fp8")
-        remedies.append(f"switch {fp8} off, so that streamed weights stay in their files")
-    return DoesNotFit(
-        f"The GPUs have room, but the workers need {memory_text(least.private_bytes)} of host "
-        f"memory and {memory_text(least.available_bytes or 0)} is available, so they would be "
-        f"killed. {', or '.join(remedies)}."
-    )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from shardstudio.runtime.parallel.hooks import Ranges
+from shardstudio.runtime.parallel.tensor import Ranges
 from shardstudio.runtime.weights.packed import PackedLinear
 
 

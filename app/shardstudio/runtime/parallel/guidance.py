@@ -7,7 +7,7 @@ from torch import nn
 
 from shardstudio.checkpoints import Stack
 from shardstudio.routing.containers import map_tensors
-from shardstudio.runtime.parallel.hooks import Hooks
+from shardstudio.runtime.parallel import Hooks
 
 
 class HalfOfGuidance(Hooks):

@@ -6,26 +6,29 @@ row-split layers all-reduce their outputs.
 
 import itertools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardstudio.runtime.families import network_of
-from shardstudio.runtime.parallel.hooks import Hooks, Ranges
 from shardstudio.runtime.parallel.peers import Peers
+
+Ranges = Sequence[range]
 
 
 class Division:
+    """One rank's share of a model. It is made before the weights load."""
+
     def __init__(self, model: nn.Module, peers: Peers) -> None:
         self._model, self._peers = model, peers
         plan = network_of(type(model).__name__).divided_layers(model)
         self._styles: dict[str, str] = {}
         self._side_by_side: dict[str, list[int]] = {}
         for path, layer in model.named_modules():
-            if style := plan.get(
-                re.sub(r"(?<=blocks\.)\d+|(?<=block\.)\d+|(?<=layer\.)\d+", "*", path)
-            ):
+            pattern = re.sub(r"(?<=blocks\.)\d+|(?<=block\.)\d+|(?<=layer\.)\d+", "*", path)
+            if style := plan.get(pattern):
                 self._styles[path] = style if isinstance(style, str) else "rowwise"
                 self._side_by_side[path] = getattr(layer, "_tp_packed_row_blocks", [])
 
@@ -76,8 +79,3 @@ class Division:
     def _part_of(self, whole: range) -> range:
         length = len(whole) // self._peers.count
         return whole[self._peers.rank * length :][:length]
-
-
-class ShareOfLayers(Hooks):
-    def divide(self, model: nn.Module) -> Division:
-        return Division(model, self.peers)

@@ -2,7 +2,8 @@
 
 from shardstudio.planning.cost import profile_store
 from shardstudio.planning.cost.profile import Profile, Subject
-from shardstudio.runtime.tracing import layout, shipping, trace
+from shardstudio.runtime.tracing import shipping
+from shardstudio.runtime.tracing.tracer import layout, trace
 
 
 def trace_aloud(subject: Subject) -> Profile:

@@ -1,7 +1,7 @@
 """Watches one call of a network: what each unit computes, and the life of every tensor.
 
-Time is counted as in ``planning.graph``. Unit i runs at time i, and work that returns to earlier
-units, as a ControlNet's heads do, happens at ``BETWEEN`` after the latest.
+Time is counted as in ``planning.cost.graph``. Unit i runs at time i, and work that returns to
+earlier units, as a ControlNet's heads do, happens at ``BETWEEN`` after the latest.
 """
 
 import contextlib
@@ -18,14 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from shardstudio.planning.cost.graph import BETWEEN
 from shardstudio.routing.containers import tensors_in
-from shardstudio.runtime import shapes
-from shardstudio.runtime.kernels import (
-    ATTENTION,
-    aten,
-    has_kernel,
-    is_bound_by_memory,
-    touched_bytes,
-)
+from shardstudio.runtime import kernels
 from shardstudio.runtime.network import Units
 
 
@@ -99,7 +92,7 @@ class _Recorder(TorchDispatchMode):
                     before = functools.partial(self._enter, unit_of[path])
                     stack.enter_context(module.register_forward_hook(self._leave))
                 stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-            stack.enter_context(shapes.fused(self._run_fused))
+            stack.enter_context(kernels.fused(self._run_fused))
             stack.enter_context(self)
             yield
 
@@ -171,22 +164,22 @@ class _Recorder(TorchDispatchMode):
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if operation.is_view or operation is aten._unsafe_view.default:
+        if operation.is_view or operation is kernels.aten._unsafe_view.default:
             return operation(*args, **kwargs)
         if (unit := self._inside) is None:
             unit = self._unit_between_modules((args, kwargs))
             self._run_on(unit, (args, kwargs))
-        result, flops = shapes.run(operation, args, kwargs)
+        result, flops = kernels.run_on_shapes(operation, args, kwargs)
         for tensor in tensors_in(result):
             address = _address(tensor)
             if tensor.is_meta and address not in self._alive and address not in self._weights:
                 self.add(tensor, unit)
         counted = self.record.units[unit]
         counted.flops += flops
-        counted.attention_flops += flops if operation is ATTENTION else 0
-        if has_kernel(operation) and is_bound_by_memory(flops, result):
-            counted.moved_bytes += touched_bytes(tensors_in((args, kwargs, result)))
-        if operation is aten.convolution.default:
+        counted.attention_flops += flops if operation is kernels.ATTENTION else 0
+        if kernels.has_kernel(operation) and kernels.is_bound_by_memory(flops, result):
+            counted.moved_bytes += kernels.touched_bytes(tensors_in((args, kwargs, result)))
+        if operation is kernels.aten.convolution.default:
             self.record.convolution_bytes.append(args[0].nbytes + result.nbytes)
         return result
 

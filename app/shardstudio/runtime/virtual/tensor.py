@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardstudio.runtime import shapes
-from shardstudio.runtime.kernels import LINEAR, aten, flop_formula, has_kernel
+from shardstudio.runtime.kernels import LINEAR, aten, flop_formula, has_kernel, run_on_shapes
 from shardstudio.runtime.virtual import launches, streams
 from shardstudio.runtime.virtual.machine import machine
 from shardstudio.runtime.virtual.streams import Accesses
@@ -312,7 +311,7 @@ def _run_on_shapes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     kwargs = dict(zip(kwargs, _unwrapped(kwargs.values(), [], _meta), strict=True))
     if func.is_view or func is aten._unsafe_view.default:
         return func(*args, **kwargs)
-    return shapes.run(func, args, kwargs)[0]
+    return run_on_shapes(func, args, kwargs)[0]
 
 
 def _host(tensor: torch.Tensor) -> torch.Tensor:

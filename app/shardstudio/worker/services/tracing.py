@@ -3,7 +3,7 @@
 from shardstudio.events import meter
 from shardstudio.models.shapes import Shapes
 from shardstudio.planning.cost.profile import Profile
-from shardstudio.runtime.tracing import layout, trace
+from shardstudio.runtime.tracing.tracer import layout, trace
 from shardstudio.worker.service import Channel, Service
 
 

@@ -15,8 +15,7 @@ from shardstudio.families.flux.runtime.networks import NETWORKS
 from shardstudio.runtime.controlnets import skip_idle_controls
 from shardstudio.runtime.families import FamilyRuntime, Loaded, PictureState, Tensors
 from shardstudio.runtime.parallel.peers import Peers
-from shardstudio.runtime.parallel.sequence.attention import JointProcessor
-from shardstudio.runtime.parallel.sequence.tokens import TokenRow, TokenSplit
+from shardstudio.runtime.parallel.tokens import JointProcessor, TokenRow, TokenSplit
 
 
 class FluxRuntime(FamilyRuntime):

@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from shardstudio.runtime.parallel.sequence.attention import Processor, attend, projected, rotated
-from shardstudio.runtime.parallel.sequence.tokens import TokenSplit
+from shardstudio.runtime.parallel.tokens import Processor, TokenSplit, attend, projected, rotated
 
 
 class SingleProcessor(Processor):

@@ -15,7 +15,7 @@ from torch import nn
 
 from shardstudio.routing.links import transfer
 from shardstudio.runtime import devices
-from shardstudio.runtime.device_locks import DeviceLocks
+from shardstudio.runtime.devices import DeviceLocks
 
 
 @dataclass

@@ -17,7 +17,7 @@ from torch import nn
 
 from shardstudio.planning.cost.forecast import KEPT_TABLES
 from shardstudio.runtime import devices
-from shardstudio.runtime.device_locks import DeviceLocks
+from shardstudio.runtime.devices import DeviceLocks
 from shardstudio.runtime.parallel.peers import Peers
 from shardstudio.runtime.weights.offload import Swaps, Visits
 from shardstudio.runtime.weights.prefetch import Cycle

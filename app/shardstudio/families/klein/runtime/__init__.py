@@ -11,14 +11,15 @@ from shardstudio.families.klein.runtime.networks import NETWORKS
 from shardstudio.requests.prepared import EditInputs, Prepared
 from shardstudio.runtime.families import FamilyRuntime, Tensors
 from shardstudio.runtime.parallel.peers import Peers
-from shardstudio.runtime.parallel.sequence.attention import (
+from shardstudio.runtime.parallel.tokens import (
     JointProcessor,
     Processor,
+    TokenRow,
+    TokenSplit,
     attend,
     in_heads,
     rotated,
 )
-from shardstudio.runtime.parallel.sequence.tokens import TokenRow, TokenSplit
 from shardstudio.runtime.pipelines import Call
 
 

@@ -1,22 +1,29 @@
-"""Shares a VAE's work: each rank runs a band of the picture's rows.
-
-Unlike tiles, this gives the picture of one card. A band has a margin as wide as the convolutions
-reach, which is cut off afterwards, and each group norm takes its statistics from all of the bands.
-The middle of the VAE, with its attention, is small and runs whole on every rank.
-"""
+"""Each rank holds the whole model, and runs a share of the tokens and of the VAE's rows."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from shardstudio.checkpoints import Stack
 from shardstudio.planning.cost.vae import band_margin
 from shardstudio.planning.plan import dealt, own_part
+from shardstudio.runtime.families import runtime_of
+from shardstudio.runtime.parallel import Hooks
 from shardstudio.runtime.parallel.peers import Peers
 
 
-def share_vae(vae: Any, peers: Peers) -> None:
+class ShareOfTokens(Hooks):
+    def install(self, stack: Stack, models: Mapping[str, Any]) -> None:
+        family = runtime_of(stack.family)
+        for name in (stack.denoiser, *stack.controlnets):
+            family.split_tokens(models[name], self.peers, is_denoiser=name == stack.denoiser)
+        _share_vae(models["vae"], self.peers)
+
+
+def _share_vae(vae: Any, peers: Peers) -> None:
     if (margin := band_margin(type(vae).__name__, vae.config)) is None:
         return
     encoder, decoder = vae.encoder, vae.decoder
@@ -29,7 +36,12 @@ def share_vae(vae: Any, peers: Peers) -> None:
 
 
 class Bands:
-    """Rows are counted in latents."""
+    """Shares a VAE's work: each rank runs a band of the picture's rows, counted in latents.
+
+    Unlike tiles, this gives the picture of one card. A band has a margin as wide as the
+    convolutions reach, which is cut off afterwards, and each group norm takes its statistics from
+    all of the bands. The VAE's middle, with its attention, is small and runs whole on every rank.
+    """
 
     def __init__(self, peers: Peers, margin: int, input_scale: int) -> None:
         self._peers, self._margin, self._input_scale = peers, margin, input_scale

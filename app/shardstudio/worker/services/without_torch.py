@@ -1,4 +1,4 @@
-"""Does picture work for the web process. It needs no torch."""
+"""The work that the web process hands over although it needs no torch."""
 
 import contextlib
 from collections.abc import Callable
@@ -6,9 +6,18 @@ from typing import Any
 
 import psutil
 
+from shardstudio.checkpoints.hub.download import download
+from shardstudio.events import meter
 from shardstudio.worker.service import Channel, Service
 
 _LOW_PRIORITY = getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 5)  # Windows has classes
+
+
+class Fetcher(Service):
+    """A download has a process of its own, which a cancel can end at once."""
+
+    def start(self, channel: Channel) -> None:
+        download(self._setup.parts, meter(channel.send, "Downloading"))
 
 
 class PictureWork(Service):
