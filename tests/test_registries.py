@@ -1,12 +1,14 @@
 """Settings lie below the registries, so they repeat some names. These must agree."""
 
+from typing import get_args
+
 from shardstudio import pipelines, settings
 from shardstudio.families import FAMILIES, family_of
 from shardstudio.planning.strategies import STRATEGIES
 
 
 def test_each_strategy_and_component_can_be_named_in_the_settings():
-    assert ("auto", *STRATEGIES) == settings.STRATEGIES
+    assert tuple(STRATEGIES) == get_args(settings.StrategyName)
     components = {name for family in FAMILIES for name in family.networks}
     assert components | {"controlnet"} == set(settings.COMPONENTS)
 
