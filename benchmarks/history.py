@@ -1,4 +1,4 @@
-"""The CPU time that History takes with 20,000 pictures. docs/studio.md has the figures."""
+"""The CPU time that History takes with 20,000 pictures. docs/speed.md has the figures."""
 
 import contextlib
 import random

@@ -152,6 +152,12 @@ def nvml(monkeypatch):
 def in_workers(monkeypatch, tmp_path, pytestconfig):
     """Runs some code first in each Python that is started, and in each worker."""
 
+    from shardstudio.engine.fleet import launching, processes
+
+    # First, or the server would run the code too, and hand it on to every later test's workers.
+    if processes._context(True).get_start_method() == "forkserver":
+        launching.fork_server().result()
+
     def install(code):
         (tmp_path / "sitecustomize.py").write_text(code)
         monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}")

@@ -208,12 +208,26 @@ def sdxl_parts(channels=9):
     }
 
 
+def observant(net):
+    """As built, a control fades away in its eight convolutions, and a mode hardly shows."""
+    for name, weight in net.named_parameters():
+        if weight.dim() > 1 and name.startswith("controlnet_cond_embedding."):
+            weight.mul_(4)
+        elif weight.dim() > 1 and name.startswith("control_add_embedding."):
+            weight.mul_(10)
+    return net
+
+
 def sdxl_controlnet(seed=8):
     channels = (4, 4, 4, 4)
-    return built(
-        seed,
-        lambda: diffusers.ControlNetModel(**UNET, conditioning_embedding_out_channels=channels),
-    )
+    options = {"conditioning_embedding_out_channels": channels}
+    return observant(built(seed, lambda: diffusers.ControlNetModel(**UNET, **options)))
+
+
+def sdxl_union(seed=22):
+    options = {"num_control_type": 6, "num_trans_channel": 8, "num_proj_channel": 8}
+    options["conditioning_embedding_out_channels"] = (4, 4, 4, 4)
+    return observant(built(seed, lambda: diffusers.ControlNetUnionModel(**UNET, **options)))
 
 
 def quiet(pipe):
@@ -309,6 +323,12 @@ def save_all(root):
         controlnet(kind, seed=10).save_pretrained(root / kind)
     inpaint().save_pretrained(root / "inpaint")
     diffusers.StableDiffusionXLPipeline(**sdxl_parts(4)).save_pretrained(root / "sdxl")
+    for name, net in (("sdxl-plain", sdxl_controlnet()), ("sdxl-modes", sdxl_union())):
+        net.save_pretrained(root / name)
+    sdxl_controlnet(seed=9).save_pretrained(root / "sdxl-other")
+    # The published Union names the plain class.
+    config = root / "sdxl-modes/config.json"
+    config.write_text(config.read_text().replace("ControlNetUnionModel", "ControlNetModel"))
     vae(seed=30, force_upcast=False).save_pretrained(root / "vae")
     # The published CLIP files predate transformers dropping this prefix.
     file = root / "inpaint/text_encoder/model.safetensors"
@@ -317,6 +337,8 @@ def save_all(root):
     for name, pipe in (("flux", flux()), ("inpaint", inpaint())):
         for seed in (1, 2):
             save_file(lora(pipe, seed), root / f"{name}-lora-{seed}.safetensors")
+    plain = diffusers.StableDiffusionXLPipeline(**sdxl_parts(4))
+    save_file(lora(plain, 1), root / "sdxl-lora-1.safetensors")
     for name, pipe in (("fill", fill()), ("kontext", kontext()), ("klein", klein())):
         pipe.save_pretrained(root / name)
     klein(distilled=False).save_pretrained(root / "klein-base")

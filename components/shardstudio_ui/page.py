@@ -73,7 +73,7 @@ def build(studio: Studio) -> tuple[Any, list[Route]]:
             with gr.Column(min_width=0, elem_id="main"), gr.Tabs() as switch:
                 for tab_type in _TASK_TABS:
                     with _tab(tab_type.title, tab_type.task.kind) as frame:
-                        tab = tab_type(studio, queue)
+                        tab = tab_type(studio, queue, frame)
                     forecasts.follow(tab, frame)
                     keep_form(studio, blocks, tab.kind, tab.form)
                     tabs[tab.kind] = tab

@@ -41,7 +41,7 @@ def original(architecture, prefix="", naming=1, **changes):
         origin = names[path][min(naming, len(names[path]) - 1)]
         is_bare = origin.name in ("positional_embedding", "text_projection")
         joint = "_" if origin.name.endswith("in_proj") else "."
-        name = origin.name if is_bare else origin.name + joint + attribute
+        name = origin.name if is_bare else (origin.name + joint + attribute).lstrip(".")
         shapes[prefix + name] = (origin.total_rows, *shape[1:])
     return shapes
 

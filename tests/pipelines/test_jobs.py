@@ -76,6 +76,12 @@ def test_random_placements_over_links_that_corrupt_every_direct_copy(models, nam
         ("klein-edit", {"image": [FIRST, SECOND]}),
         ("klein-guided", {"guidance_scale": 1.0}),
         ("kontext", {"image": tiny.picture(seed=9)}),
+        ("sdxl-text", {"clip_skip": None}),
+        ("sdxl-text", {"negative_prompt": None}),
+        ("sdxl-two-nets", {"image": [tiny.picture(seed=1), tiny.picture(seed=9)]}),
+        ("sdxl-two-nets", {"control_guidance_start": [0.0, 0.0]}),
+        ("sdxl-union-twice", {"control_mode": [1, 2]}),
+        ("sdxl-union-twice", {"control_image": [tiny.picture(seed=1), tiny.picture(seed=9)]}),
         ("fill", {"mask_image": ImageOps.invert(tiny.mask())}),
     ],
 )
@@ -149,6 +155,22 @@ def test_the_jobs_of_one_flux_model_share_its_workers(engines, models, strategy)
 )
 def test_editing_through_the_engine(engines, models, name, strategy):
     check_job(engines(strategy=strategy), models, name)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "names"),
+    [
+        ("guidance", ["sdxl-union-twice", "sdxl-img2img-union", "sdxl-text"]),
+        ("guidance", ["sdxl-two-nets"]),
+        ("stages", ["sdxl-img2img-net", "sdxl-img2img"]),
+    ],
+)
+def test_the_drawing_jobs_of_one_sdxl_model_share_its_workers(engines, models, strategy, names):
+    engine, seen = engines(strategy=strategy), set()
+    for name in names:
+        check_job(engine, models, name)
+        seen.add(tuple(workers(engine)))
+    assert len(seen) == 1
 
 
 def test_fill_through_the_engine(engines, models):

@@ -43,6 +43,10 @@ def sdxl():
     return full_size(Selection("sdxl-inpaint"))
 
 
+def sdxl_union():
+    return full_size(Selection("sdxl-base", ("sdxl-union",)))
+
+
 def blank(size):
     return Image.new("RGB", size)
 
@@ -173,7 +177,8 @@ class Counted:
         self.pipeline = PlannedPipeline(
             stack, self.plan, self.host, self.hardware, rank=rank, weightless=True
         )
-        self.pipeline.load()
+        has_halves = self.plan.strategy == "guidance"
+        self.pipeline.load(LoneRank(self.plan, rank) if has_halves else None)
         self.weights = [card.allocated_bytes for card in virtual.machine.cards]
 
     def planner(self, size):

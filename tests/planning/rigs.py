@@ -29,6 +29,12 @@ JOBS = {
     "klein, text": ("klein-9b", (), partial(counting.controlled, controls=0)),
     "klein": ("klein-4b", (), counting.editing),
     "klein, 3 pictures": ("klein-9b", (), partial(counting.editing, pictures=3)),
+    "SDXL, two controls": ("sdxl-base", ("sdxl-union",), partial(counting.controlled, controls=2)),
+    "SDXL, picture and control": (
+        "sdxl-base",
+        ("sdxl-union",),
+        partial(counting.from_a_picture, controls=1),
+    ),
 }
 _SHORTER = {
     "transformer": {"num_layers": 3, "num_single_layers": 4},
@@ -44,7 +50,9 @@ def shortened(stack):
     networks = {}
     for name, part in stack.networks.items():
         changes = _SHORTER.get(name, {})
-        if name.startswith("controlnet"):
+        if name.startswith("controlnet") and "unet" in stack.networks:
+            changes = _SHORTER["unet"]
+        elif name.startswith("controlnet"):
             changes = {
                 "num_layers": 2,
                 "num_single_layers": min(2, part.config["num_single_layers"]),
@@ -91,7 +99,8 @@ def rig(seed, demo=False, job=None):
     """The seeds take the features in turn, so that a few of them cover all."""
     choose, features = random.Random(f"{job} {seed}" if job else seed), FEATURES
     if job:
-        lacking = ("guidance", "tensor", "block cache") if "klein" in job else ("guidance",)
+        lacking = () if "SDXL" in job else ("guidance",)
+        lacking += ("tensor", "block cache") if job.startswith(("klein", "SDXL")) else ()
         features = [feature for feature in FEATURES if feature not in lacking]
     wanted = features[seed % len(features)]
     while True:

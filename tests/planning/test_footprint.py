@@ -58,6 +58,7 @@ def assert_pieces_are_whole(stack):
 def test_every_catalog_model_can_be_described_offline(hub):
     hub.down = True
     nets = [entry.name for entry in catalog.CATALOG.values() if entry.kind == "controlnet"]
+    nets.remove("sdxl-union")
     depths = [
         describe(Selection("flux-dev", (net,))).networks["controlnet"].config["num_layers"]
         for net in nets[:-1]
@@ -83,6 +84,7 @@ def assert_forecast_holds(counted, size):
         (counting.flux, "2x22731MiB", [(1024, 1024)], {}),
         (counting.sdxl, "8x32GiB", [(2048, 2048), (512, 512)], {}),
         (lambda: counting.flux("union-pro"), "4x24GiB", [(2048, 2048)], {"controls": 2}),
+        (counting.sdxl_union, "4x12GiB", [(1536, 1536), (512, 512)], {"controls": 2}),
         (lambda: counting.flux("xlabs-canny"), "2x40GiB", [(1536, 1536)], {}),
         (counting.flux, "8x24GiB", [(2048, 2048)], {"dtype": "float16", "fp8": True}),
         (
@@ -92,12 +94,24 @@ def assert_forecast_holds(counted, size):
             {"job": partial(counting.editing, pictures=3)},
         ),
     ],
-    ids=["flux", "two-a10s", "sdxl", "two-controls", "xlabs", "fp8", "klein"],
+    ids=["flux", "two-a10s", "sdxl", "two-controls", "sdxl-union", "xlabs", "fp8", "klein"],
 )
 def test_the_forecast_peak_is_near_the_counted_one(stack, cards, sizes, options):
     counted = Counted(stack(), cards, sizes[0], **options)
     for size in sizes:
         assert_forecast_holds(counted, size)
+
+
+def test_guidance_halves_the_controlnets_arithmetic_too():
+    size, flops = (1024, 1024), {}
+    for strategy, cards in (("stages", "40GiB"), ("guidance", "2x40GiB")):
+        counted = Counted(counting.sdxl_union(), cards, size, strategy=strategy)
+        plan, machine = counted.draw(size)
+        assert plan.gpus[0].peak_bytes - machine.cards[0].peak_bytes >= 0
+        two_steps = machine.cards[0].flops
+        flops[strategy] = two_steps - counted.draw(size, steps=1)[1].cards[0].flops
+    assert flops["stages"] == pytest.approx(19.9e12, rel=0.005)
+    assert flops["guidance"] == pytest.approx(flops["stages"] / 2, rel=0.001)
 
 
 def test_a_rank_that_does_not_decode_is_forecast_by_its_encoding():

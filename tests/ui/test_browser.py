@@ -120,7 +120,7 @@ def test_edit_a_picture_then_its_result_and_find_it_in_history(page, studio):
 
 
 def test_inpainting_with_flux_takes_its_advice_and_hides_what_is_for_sdxl(page, studio):
-    press(page, "SDXL inpainting", "tab")
+    press(page, "Inpaint: SDXL", "tab")
     press(page, "Negative prompt and sampler")
     field(page, "Negative prompt").fill("blue")
     choose(page, "Model", "Demo Flux")
@@ -167,7 +167,7 @@ def test_steer_flux_with_my_own_picture_watch_the_panel_and_repaint_a_photo(page
     press(page, "Unload the models")
     expect(page.locator("#panel .gpu[data-used='0']")).to_have_count(2)
 
-    press(page, "SDXL inpainting", "tab")
+    press(page, "Inpaint: SDXL", "tab")
     open_picture(page, photo := picture(tmp_path, "blue"))
     page.keyboard.press("r")
     drag(page, (60, 40), (160, 120))
@@ -201,14 +201,14 @@ def test_the_forecast_is_for_the_tab_that_a_restored_png_opens(page):
         expect(panel).to_contain_text("UNet" if has_unet else "Transformer")
         page.wait_for_timeout(2000)  # for the other tabs' answers, which must not replace it
         assert ("UNet" in panel.inner_text()) == has_unet
-    press(page, "SDXL inpainting", "tab")
+    press(page, "Inpaint: SDXL", "tab")
     expect(panel).to_contain_text("UNet")
 
 
 def test_examples_work_in_one_click(page, studio):
     (made,) = generate(page, studio, "flux", button="Try: yellow shapes on a blue background")
     assert read_record(made)["prompt"] == "yellow shapes on a blue background"
-    press(page, "SDXL inpainting", "tab")
+    press(page, "Inpaint: SDXL", "tab")
     (made,) = generate(page, studio, "inpaint", button="Try: a red circle")
     mask = np.asarray(Image.open(ASSETS / "examples/scene-mask.png").convert("1"))
     assert colour_in(Image.open(made), mask) == "red"
@@ -386,9 +386,9 @@ def test_new_files_are_found_and_each_list_suits_the_model(page, studio):
         expect(listing).to_contain_text("2 models, 1 ControlNet, 1 LoRA.")
         press(page, "Refresh the list")
         expect(listing).to_contain_text("<b>old.safetensors is a Stable Diffusion 1.5")
-        press(page, "Flux ControlNet", "tab")
+        press(page, "Draw: Flux ControlNet", "tab")
         options_of(page, "Add a LoRA", ["style.safetensors"])
-        press(page, "SDXL inpainting", "tab")
+        press(page, "Inpaint: SDXL", "tab")
         options_of(page, "Add a LoRA", ["new/xl.sft"])
         choose(page, "Model", "Demo Flux")
         expect(page.get_by_text("Negative prompt and sampler")).to_be_hidden()
@@ -411,7 +411,7 @@ def test_tags_count_in_the_forecast_and_five_loras_are_restored(page, studio):
         press(page, "Models", "tab")
         press(page, "Refresh the list")
         expect(page.locator("#models-listing")).to_contain_text("6 LoRAs")
-        press(page, "Flux ControlNet", "tab")
+        press(page, "Draw: Flux ControlNet", "tab")
         prompt.fill("red <lora:a:much>")
         prompt.blur()
         expect(page.locator("#panel")).to_contain_text("'much' is not a number")

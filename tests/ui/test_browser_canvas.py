@@ -37,7 +37,7 @@ from training.scoring import colour_in
 
 @pytest.fixture
 def page(page):
-    press(page, "SDXL inpainting", "tab")
+    press(page, "Inpaint: SDXL", "tab")
     return page
 
 
@@ -241,7 +241,7 @@ def test_a_phone_photo_is_painted_at_its_real_pixels_in_fullscreen(page, studio,
     assert Image.fromarray(repainted).getbbox() == (1900, 2900, 2101, 3103)
     assert colour_in(values, repainted) == "yellow"
     expect(page.locator("#panel .map", has_text="demo-inpaint")).to_contain_text("UNet")
-    press(page, "Steer Flux with this")
+    press(page, "Steer with this")
     expect(page.locator("#flux-image img")).to_be_visible()
 
 

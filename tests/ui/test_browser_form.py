@@ -28,7 +28,7 @@ from tests.ui.driving import (
 )
 from tests.ui.serving import Server
 
-TABS = {"flux": "Flux ControlNet", "inpaint": "SDXL inpainting", "edit": "Edit"}
+TABS = {"flux": "Draw: Flux ControlNet", "inpaint": "Inpaint: SDXL", "edit": "Edit"}
 UNCLIPPED = "all => all.every(each => each.scrollWidth <= each.clientWidth)"
 ON_TOP = """button => {
     const { x, y, height } = button.getBoundingClientRect();
@@ -119,7 +119,7 @@ def test_every_upload_goes_through_our_reader(page, studio, tmp_path):
 
 
 def test_an_example_leaves_my_picture_mask_and_prompt_alone(page, studio):
-    press(page, "SDXL inpainting", "tab")
+    press(page, "Inpaint: SDXL", "tab")
     open_picture(page, SHAPES)
     field(page, "Outpaint left (px)").fill("16")
     field(page, "Prompt").fill("my own words")
@@ -206,7 +206,7 @@ def test_a_stored_form_of_version_1_opens_after_a_restart_on_eight_cards(browser
             assert (repainted[3, 3], repainted[3, 60], repainted[60, 3], repainted[60, 60]) == (
                 *(True, True, True, False),
             )
-            press(page, "Flux ControlNet", "tab")
+            press(page, "Draw: Flux ControlNet", "tab")
             expect(page.locator("#flux-maps img")).to_have_attribute(
                 "alt", "Control map: Gray, 64x64"
             )

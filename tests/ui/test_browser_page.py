@@ -53,7 +53,7 @@ def scroll_settings(page, kind):
 
 
 def test_work_done_offline_outlasts_its_reload(page, tmp_path):
-    press(page, "SDXL inpainting", "tab")
+    press(page, "Inpaint: SDXL", "tab")
     open_picture(page, picture(tmp_path, "blue"))
     drag(page, (20, 20), (100, 20))
     shown_mask(page)
@@ -91,7 +91,7 @@ def test_work_done_offline_outlasts_its_reload(page, tmp_path):
 
 
 def test_the_canvas_keeps_a_replaced_mask_and_its_buttons_do_as_they_say(page, tmp_path):
-    press(page, "SDXL inpainting", "tab")
+    press(page, "Inpaint: SDXL", "tab")
     open_picture(page, picture(tmp_path, "blue"))
     drag(page, (20, 20), (100, 20))
     press(page, "Hide")

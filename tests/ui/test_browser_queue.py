@@ -95,7 +95,7 @@ def test_every_generate_is_a_job_in_a_second_tab_and_after_a_reload(page, studio
     page.once("dialog", lambda dialog: dialog.accept())
     press(page, "Delete")
     expect(job(page, "blue 3").locator("img")).to_have_count(0)
-    press(page, "Flux ControlNet", "tab")
+    press(page, "Draw: Flux ControlNet", "tab")
     expect(shown).not_to_have_attribute("src", re.compile(made["blue 3"].name))
 
 
@@ -135,7 +135,7 @@ def test_a_folder_with_a_sweep_then_one_of_its_pictures_restored_and_repeated(
         Image.open(EXAMPLES / "scene.png").resize((1500, 1500)).save(tmp_path / f"{name}.jpg")
     mask = Image.open(EXAMPLES / "scene-mask.png").resize((1500, 1500), Image.Resampling.BICUBIC)
     mask.save(tmp_path / "hill-mask.png")
-    press(page, "SDXL inpainting", "tab")
+    press(page, "Inpaint: SDXL", "tab")
     press(page, "Batch")
     page.locator("#inpaint-files input[type=file]").last.set_input_files(tmp_path)
     choose(page, "Sweep across", "Steps")
@@ -221,7 +221,7 @@ def test_history_keeps_its_place_while_it_changes(page, studio):
     expect(total).to_have_text("26 to 30 of 30 pictures")
     expect(page.get_by_role("button", name="Restore its settings")).to_be_hidden()
     assert [path for path in paths if not path.exists()] == [paths[5]]
-    choose(page, "Task", "Flux ControlNet")
+    choose(page, "Task", "Draw")
     expect(total).to_have_text("3 pictures")
     choose(page, "Made with", "demo-edit")
     expect(total).to_have_text("Nothing matches.")

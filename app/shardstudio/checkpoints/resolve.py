@@ -67,6 +67,13 @@ def assumption_of(selection: Selection) -> Assumption | None:
     return _StackReader(offline=True, prefer_half=True).assumption(selection)
 
 
+def family_of_model(reference: str, kinds: Sequence[str]) -> Family:
+    kind, _ = _StackReader(offline=True, prefer_half=True).open(reference, kinds)
+    family = family_of(kind)
+    assert family is not None
+    return family
+
+
 def _checked(stack: Stack) -> Stack:
     stack.family.check(stack.configs)
     return stack
@@ -124,6 +131,12 @@ class _StackReader:
         template = Part("", family.controlnet_template(stack.networks[family.denoiser].config))
         for name, reference in zip(("controlnet", "controlnet_2"), references, strict=False):
             nets[name] = self._lone_network("controlnet", reference, template)
+            if not family.takes("controlnet", nets[name].class_name):
+                usual = catalog.default("controlnet", family=family.name).name
+                raise ModelError(
+                    f"That ControlNet is not one for {family.title}. Choose another, such as "
+                    f"{usual}."
+                )
         return nets
 
     def assumption(self, selection: Selection) -> Assumption | None:
@@ -131,7 +144,7 @@ class _StackReader:
         # Unlike Path.is_file, it takes a name that is too long for a file.
         if catalog.find(selection.model) or not os.path.isfile(file):  # noqa: PTH113
             return None
-        kind, source = self._open(selection.model, selection.kinds)
+        kind, source = self.open(selection.model, selection.kinds)
         family = family_of(kind)
         assert family is not None and isinstance(source, Source)
         if not (variants := family.variants_of_file(single_files.file_shapes(source))):
@@ -142,7 +155,7 @@ class _StackReader:
 
         return assume(file, variants, selection.kinds, selection.variant, base_options)
 
-    def _open(self, reference: str, wanted: Sequence[str]) -> tuple[str, Source | catalog.Entry]:
+    def open(self, reference: str, wanted: Sequence[str]) -> tuple[str, Source | catalog.Entry]:
         """The kind that it serves as, and its files, unless the catalog's entry is enough."""
         entry = catalog.find(reference)
         if entry:
@@ -155,7 +168,7 @@ class _StackReader:
     def _model(
         self, reference: str, wanted: Sequence[str], base: str | None, replaced: Collection[str]
     ) -> Stack:
-        kind, source = self._open(reference, wanted)
+        kind, source = self.open(reference, wanted)
         family = family_of(kind)
         assert family is not None
         if isinstance(source, catalog.Entry):
@@ -231,7 +244,7 @@ class _StackReader:
             raise type(error)(f"{file.name} {fault} must supply that: {error}") from None
 
     def _lone_network(self, kind: str, reference: str, template: Part) -> Part:
-        _, source = self._open(reference, [kind])
+        _, source = self.open(reference, [kind])
         if isinstance(source, catalog.Entry):
             return _catalog_networks(source)[kind]
         if source.is_single_file:

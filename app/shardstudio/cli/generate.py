@@ -32,8 +32,10 @@ def run(options: Namespace, settings: Settings) -> int:
         values: Values = values_of(options, notes.append)
         if options.repeated:
             given = values
-            values = values_from(options.repeated, task, given, settings, notes.append)
+            values = values_from(options.repeated, options.task, given, settings, notes.append)
             sweeps = sweeps or sweeps_from(options.repeated, given)
+        if options.task != task.kind:
+            values = Resolver(settings).with_default_model(options.task, values, owner=True)
         announce_variant(task.kind, values, options.variant, settings)
     finally:
         for note in notes:

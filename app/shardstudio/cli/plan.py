@@ -4,6 +4,7 @@ import json
 from argparse import Namespace
 from dataclasses import replace
 
+from shardstudio import pipelines
 from shardstudio.checkpoints import Stack, catalog
 from shardstudio.checkpoints.hub.download import free_disk_bytes
 from shardstudio.cli import shared
@@ -19,7 +20,8 @@ from shardstudio.settings import Settings
 
 def run(options: Namespace, settings: Settings) -> int:
     values = shared.values_of(options)
-    shared.announce_variant(options.task, values, options.variant, settings)
+    task = pipelines.request_type(options.task)
+    shared.announce_variant(task.kind, values, options.variant, settings)
     if (host := shared.assumed_gpus(options)) is None:
         settings, host = shared.find_gpus(settings)
     subject = plans.subject(Resolver(settings), options.task, values, typical=True)

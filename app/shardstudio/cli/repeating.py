@@ -11,6 +11,7 @@ from shardstudio.engine.intake.loras import MOST_LORAS
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import BadInput
 from shardstudio.imaging.metadata.png_record import KEY, Record, read_record, read_settings
+from shardstudio.pipelines import request_type
 from shardstudio.pipelines.records import request_records
 from shardstudio.pipelines.records.request_records import (
     found_parts,
@@ -43,16 +44,15 @@ _REMEDIES = {
 }
 
 
-def values_from(
-    png: Path, task: type[Request], given: Values, settings: Settings, note: Note
-) -> Values:
+def values_from(png: Path, command: str, given: Values, settings: Settings, note: Note) -> Values:
+    task = request_type(command)
     if not png.is_file():
         raise BadInput(f"--from {png} is not a file. Check the path.")
     if record := _own_record(png):
         grid = request_records.sweep_of(record)
         request = grid.request if grid else request_of(record)
     else:
-        request = _of_another_tool(png, task, given, settings, note)
+        request = _of_another_tool(png, command, given, settings, note)
     if request.kind != task.kind:
         raise BadInput(
             f"'{png.name}' {'was made by' if record else 'has settings for'} "
@@ -104,15 +104,15 @@ def _own_record(png: Path) -> Record:
 
 
 def _of_another_tool(
-    path: Path, task: type[Request], given: Values, settings: Settings, note: Note
+    path: Path, command: str, given: Values, settings: Settings, note: Note
 ) -> Request:
     find = functools.partial(Library(settings).named, owner=True)
-    restored = restore(path, find, MOST_LORAS, task.kind, needs_model="model" not in given)
+    restored = restore(path, find, MOST_LORAS, command, needs_model="model" not in given)
     # The page shows what is left out before Generate is pressed. Here it would be drawn at once.
     losses = [
         f"{cause} {_REMEDIES[name]}" for name, cause in restored.losses.items() if name not in given
     ]
-    if losses and restored.request.kind == task.kind:
+    if losses and isinstance(restored.request, request_type(command)):
         raise BadInput(f"'{path.name}' cannot be repeated as it is. {' '.join(losses)}")
     note(f"Restored from a picture of {restored.tool}.")
     for text in restored.notes:

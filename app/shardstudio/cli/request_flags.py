@@ -29,8 +29,9 @@ def add_tasks(
     """Adds a subcommand for each task, and returns their parsers."""
     leaves = []
     subcommands = command_parser.add_subparsers(dest="task", required=True)
-    for name, task in pipelines.tasks().items():
-        leaf = subcommands.add_parser(name, help=task.summary, description=task.summary)
+    for name, task in pipelines.commands().items():
+        summary = pipelines.summary_of(name)
+        leaf = subcommands.add_parser(name, help=summary, description=summary)
         _add_request_flags(leaf, task, takes_many=command_name == "generate")
         if command_name == "generate":
             _add_generate_flags(leaf, task)
@@ -135,7 +136,7 @@ def _add_flag(
     parser.add_argument(
         flag,
         action="append" if repeats else "store",
-        type=str.lower if option.choices else value_type,
+        type=option.shown.spelling if option.choices else value_type,
         choices=option.choices or None,
         metavar=option.metavar,
         help=option.help,

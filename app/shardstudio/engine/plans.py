@@ -34,6 +34,7 @@ def subject(
     ``typical`` also adds the optional ones that such a job usually has.
     """
     request_type = pipelines.request_type(task)
+    values = resolver.with_default_model(task, values, owner)
     request = request_type(**request_type.with_examples(values, _stand_in(_SQUARE)))
     chosen = resolver.choose(request, owner)
     side = chosen.stack.native_size

@@ -8,7 +8,10 @@ Config = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]  # of a file's tensors, by name
 
 DENOISER_PREFIX = "model.diffusion_model."  # the usual one in a single file
-_PREFIXES = (DENOISER_PREFIX, "diffusion_model.", "model.", "transformer.", "unet.", "controlnet.")
+_PREFIXES = (
+    *(DENOISER_PREFIX, "diffusion_model.", "model.", "transformer.", "unet."),
+    *("controlnet.", "control_model."),
+)
 FIRST_LAYERS = ("img_in", "x_embedder", "input_blocks.0.0", "conv_in")  # of a denoiser
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardstudio.checkpoints import Stack
+from shardstudio.checkpoints import Stack, catalog
 from shardstudio.errors import BadInput
 from shardstudio.families import FAMILIES
 from shardstudio.pipelines.pipeline import Pipeline
@@ -11,8 +11,6 @@ from shardstudio.requests.tasks import Request
 _OF_THE_FAMILIES = (own for family in FAMILIES for own in family.module("pipelines").PIPELINES)
 # A task's first pipeline has its default model.
 PIPELINES: list[Pipeline[Any, Any]] = sorted(_OF_THE_FAMILIES, key=lambda own: not own.is_default)
-
-__all__ = ["PIPELINES", "Pipeline", "kinds_of", "pipeline_for", "register", "request_type", "tasks"]
 
 
 def register(pipeline: Pipeline[Any, Any]) -> None:
@@ -29,15 +27,26 @@ def tasks() -> dict[str, type[Request]]:
     return {pipeline.request_type.kind: pipeline.request_type for pipeline in PIPELINES}
 
 
-def request_type(task: object) -> type[Request]:
-    if not (isinstance(task, str) and task in tasks()):
-        raise BadInput(f"The pipeline must be one of {', '.join(tasks())}.")
-    return tasks()[task]
+def commands() -> dict[str, type[Request]]:
+    """The words after `generate` and `plan`: the tasks, and the pipelines that have their own."""
+    return tasks() | {own.command: own.request_type for own in PIPELINES if own.command}
 
 
-def kinds_of(task: str) -> tuple[str, ...]:
-    """The kinds of model that can do a task."""
-    return tuple(kind for p in PIPELINES if p.request_type.kind == task for kind in p.kinds)
+def request_type(command: object) -> type[Request]:
+    if not (isinstance(command, str) and command in commands()):
+        raise BadInput(f"The pipeline must be one of {', '.join(commands())}.")
+    return commands()[command]
+
+
+def summary_of(command: str) -> str:
+    default = catalog.default(*kinds_of(command))
+    return f"{request_type(command).summary} The default model is {default.name}."
+
+
+def kinds_of(command: str) -> tuple[str, ...]:
+    """The kinds of model that can do a task, or those of the one pipeline that a word names."""
+    named = (own for own in PIPELINES if command in (own.request_type.kind, own.command))
+    return tuple(kind for pipeline in named for kind in pipeline.kinds)
 
 
 def pipeline_for(task: str, stack: Stack) -> Pipeline[Any, Any]:

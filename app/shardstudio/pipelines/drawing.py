@@ -12,10 +12,11 @@ from shardstudio.imaging.io.reading import read_picture
 from shardstudio.pipelines.pipeline import MakeMap, Pipeline, given_or
 from shardstudio.planning import Workload
 from shardstudio.requests.prepared import ControlMap, DrawInputs
-from shardstudio.requests.tasks import Control, DrawRequest, Example, Values
+from shardstudio.requests.tasks import Control, DrawRequest
 
 _STRENGTH = 0.6  # diffusers' own default
-_NEAREST_MODE = {"soft-edge": "canny", "line-art": "canny"}  # all are white lines on black
+# For a Union net that has no mode of that name. The first two are white lines on black.
+_NEAREST_MODE = {"soft-edge": "canny", "line-art": "canny", "blur": "tile"}
 
 
 class Drawing(Pipeline[DrawRequest, DrawInputs]):
@@ -25,12 +26,8 @@ class Drawing(Pipeline[DrawRequest, DrawInputs]):
     def steps_run(self, steps: int, strength: float) -> int:
         """Of the steps of a picture that starts from an init image."""
 
-    def typical(self, values: Values, example: Example) -> Values:
-        """One control, unless the values say otherwise."""
-        says = any(values.get(name) is not None for name in ("controls", "init_image", "strength"))
-        return values if says else {**values, "controls": [{}]}
-
     def notices(self, request: DrawRequest, stack: Stack) -> Iterator[str]:
+        yield from super().notices(request, stack)
         request = self.complete(request, stack)
         steps = self.steps_run(given_or(request.steps, 1), given_or(request.strength, 1.0))
         for control in request.controls:

@@ -30,6 +30,7 @@ class Inpainting(Pipeline[InpaintRequest, InpaintInputs]):
         """Whether nothing of the picture is in its first latents."""
 
     def notices(self, request: InpaintRequest, stack: Stack) -> Iterator[str]:
+        yield from super().notices(request, stack)
         request = self.complete(request, stack)
         steps, strength = given_or(request.steps, 1), given_or(request.strength, 1.0)
         if request.remove and self.starts_from_noise(steps, strength):
@@ -49,12 +50,9 @@ class Inpainting(Pipeline[InpaintRequest, InpaintInputs]):
         image, mask = canvas.model_inputs()
         return InpaintInputs(
             **self.basics(request, canvas.size),
-            negative_prompt=request.negative_prompt,
-            emphasis=request.emphasis,
             image=image,
             mask=mask,
             strength=given_or(request.strength, 1.0),
-            sampler=request.sampler,
             notices=canvas.notices,
         )
 

@@ -13,12 +13,20 @@ from shardstudio.imaging.io.reading import Picture
 from shardstudio.planning import Workload
 from shardstudio.requests.options import PictureSource
 from shardstudio.requests.prepared import Prepared
+from shardstudio.requests.samplers import USUAL_CLIP_SKIP
 from shardstudio.requests.tasks import Control, Example, Request, Values
 
 R = TypeVar("R", bound=Request)
 P = TypeVar("P", bound=Prepared)
 _Value = TypeVar("_Value")
 MakeMap = Callable[[Picture, Control, Size, str], Image.Image]  # the last is how to fit it
+# Each with its value in a pipeline that does not use it.
+SAMPLING_OPTIONS: dict[str, Any] = {
+    "negative_prompt": "",
+    "sampler": "default",
+    "emphasis": False,
+    "clip_skip": USUAL_CLIP_SKIP,
+}
 Finisher = Callable[[Image.Image], Image.Image]
 
 
@@ -30,6 +38,7 @@ class Pipeline(ABC, Generic[R, P]):
     # Its half that needs torch, as module:function. That gives a runtime.pipelines.Call.
     call: str
     is_default = False  # of its task
+    command: str | None = None  # a word for its task, with one of its own models as the default
     unused_options: tuple[str, ...] = ()  # of its task; the page hides them
 
     @property
@@ -37,13 +46,24 @@ class Pipeline(ABC, Generic[R, P]):
         """Those of its task that it uses."""
         return self.request_type.options().keys() - set(self.unused_options)
 
+    def title(self, stack: Stack) -> str:
+        """Of the model, in its tab's title."""
+        return stack.family.title
+
     def typical(self, values: Values, example: Example) -> Values:
         """With the optional pictures that the demo and a plan assume when none is given."""
         return values
 
     def notices(self, request: R, stack: Stack) -> Iterable[str]:
         """What the user should know about how the request is taken."""
-        return ()
+        title = stack.family.title
+        unused = {name: getattr(request, name) for name in self.unused_options}
+        if unused.get("negative_prompt"):
+            yield f"{title} takes no negative prompt, so it is left out."
+        if unused.get("sampler") not in (None, "default", "euler"):
+            yield f"{title} uses its own Euler sampler, not {unused['sampler']}."
+        if unused.get("clip_skip", 0) > USUAL_CLIP_SKIP:
+            yield f"{title} has no clip skip, so it is left out."
 
     def advice(self, request: R, stack: Stack) -> catalog.Entry:
         """The catalog entry whose recommended values suit the request's model."""
@@ -56,6 +76,7 @@ class Pipeline(ABC, Generic[R, P]):
             request,
             steps=given_or(request.steps, advice.steps),
             guidance=given_or(request.guidance, advice.guidance),
+            **{name: off for name, off in SAMPLING_OPTIONS.items() if name in self.unused_options},
         )
 
     @abstractmethod
@@ -79,7 +100,8 @@ class Pipeline(ABC, Generic[R, P]):
 
     def basics(self, request: R, size: Size) -> dict[str, Any]:
         """The fields of ``Prepared`` itself."""
-        shared = {name: getattr(request, name) for name in ("steps", "guidance", "loras")}
+        names = self.options & {"steps", "guidance", "loras", *SAMPLING_OPTIONS}
+        shared = {name: getattr(request, name) for name in names}
         return {"call": self.call, "size": size, **shared}
 
 

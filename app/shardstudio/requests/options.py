@@ -56,6 +56,7 @@ class Shown:
     expected: str | None = None  # for a complaint
     parts: tuple[str, ...] = ()  # the names of a tuple's items
     as_text: bool = False  # a flag gives text, which the field parses
+    spelling: Callable[[str], str] = str.lower  # from what was typed, to one of its choices
     read: Callable[[Any], Any] | None = None  # of a setting: from text, or a value of TOML's
 
 
@@ -186,9 +187,9 @@ class Options:
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
-    def _in_lower_case(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
-        is_word = isinstance(value, str) and cls.options()[str(info.field_name)].choices
-        return value.lower() if is_word else value
+    def _as_its_choice(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        option = cls.options()[str(info.field_name)]
+        return option.shown.spelling(value) if isinstance(value, str) and option.choices else value
 
     @pydantic.model_validator(mode="wrap")
     @classmethod

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
+from shardstudio.requests.samplers import USUAL_CLIP_SKIP
 from shardstudio.requests.tasks import Lora
 
 
@@ -20,6 +21,8 @@ class Prepared:
     negative_prompt: str = ""
     emphasis: bool = False
     sampler: str = "default"
+    clip_skip: int = USUAL_CLIP_SKIP
+    prompt_parts: int = 1  # the most times over that the text encoders are filled
     notices: tuple[str, ...] = ()  # how its pictures were read
 
 
@@ -44,7 +47,6 @@ class InpaintInputs(Prepared):
     image: Image.Image
     mask: Image.Image
     strength: float
-    prompt_parts: int = 1  # at most
 
 
 @dataclass(frozen=True, kw_only=True)

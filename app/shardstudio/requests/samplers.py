@@ -1,5 +1,6 @@
 """SDXL's samplers: diffusers' class for each, and the names that other tools give it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -17,7 +18,9 @@ SamplerName = Literal[
     "dpm++-sde-karras",
     "ddim",
     "unipc",
+    "lcm",
 ]
+USUAL_CLIP_SKIP = 2  # counted from the last layer, as Forge and ComfyUI do
 Schedule = Literal["normal", "karras", "sgm_uniform"]  # as ComfyUI names them
 
 
@@ -59,4 +62,22 @@ SAMPLERS = {
         "DDIMScheduler", "DDIM", "ddim", options={"clip_sample": False, "set_alpha_to_one": False}
     ),
     "unipc": Sampler("UniPCMultistepScheduler", "UniPC", "uni_pc"),
+    "lcm": Sampler("LCMScheduler", "LCM", "lcm"),
 }
+
+_SCHEDULE_NAMES = {"normal": "", "karras": "Karras", "sgm_uniform": "SGM Uniform"}
+
+
+def by_any_name(text: str) -> str:
+    """Our name for "DPM++ 2M Karras", "Euler a" or "dpmpp_2m". Any other text is only lowered."""
+    for name, sampler in SAMPLERS.items():
+        schedule = _SCHEDULE_NAMES[sampler.schedule]
+        spellings = name, sampler.webui_name + schedule, sampler.comfy_name + schedule
+        if letters(text) in map(letters, spellings):
+            return name
+    return text.lower()
+
+
+def letters(sampler: str) -> str:
+    """ComfyUI's ``_gpu`` samplers differ only in where they draw their noise."""
+    return re.sub(r"[ _-]", "", sampler.lower().removesuffix("_gpu"))

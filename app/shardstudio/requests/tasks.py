@@ -23,7 +23,7 @@ from shardstudio.requests.options import (
     Text,
     Whole,
 )
-from shardstudio.requests.samplers import SamplerName
+from shardstudio.requests.samplers import USUAL_CLIP_SKIP, SamplerName, by_any_name
 from shardstudio.units import parse_size
 
 SIDES = ("left", "top", "right", "bottom")
@@ -36,6 +36,19 @@ Example = Callable[[str], PictureSource]  # from the name of a file in assets/ex
 Lookup = Callable[[str | None, str | None], str]  # from a name and a kind, to a model
 _Side = Annotated[Whole, Field(ge=16, le=16384)]
 _Margin = Annotated[Whole, Field(ge=0, le=8192)]
+_NegativePrompt = Annotated[Text, Field(description="what not to draw; SDXL only")]
+_Sampler = Annotated[
+    SamplerName,
+    Shown(spelling=by_any_name),
+    Field(description='the sampler, also as Forge spells it: "DPM++ 2M Karras"; SDXL only'),
+]
+_Emphasis = Annotated[
+    Switch, Field(description="read (word:1.3), (word), [word] and BREAK; SDXL only")
+]
+_ClipSkip = Annotated[
+    Whole,
+    Field(ge=1, le=12, description="CLIP's layer, from the last; 1 acts as 2; SDXL only"),
+]
 
 
 @dataclass(frozen=True, config=CONFIG)
@@ -183,7 +196,7 @@ class Request(Options):
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Control(Options):
     label: ClassVar[str] = "control "
-    image: Annotated[PictureSource, Field(description="the picture that should steer Flux")]
+    image: Annotated[PictureSource, Field(description="the picture that should steer the model")]
     controlnet: Annotated[
         str | None, Model("controlnet"), Field(description="the ControlNet, or none for no control")
     ] = None
@@ -248,8 +261,8 @@ def _wanted_controls(controls: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class DrawRequest(Request):
-    kind = "flux"
-    summary = "Draw with Flux, from text or from a picture, with up to two controls."
+    kind = "flux"  # in stored jobs and PNGs, whichever family draws
+    summary = "Draw from text or from a picture, with up to two controls."
     endpoint = "flux_controlnet"
 
     controls: Annotated[
@@ -266,6 +279,10 @@ class DrawRequest(Request):
     fit: Annotated[
         Literal["crop", "pad"], Field(description="what to do with a picture of another shape")
     ] = "crop"
+    negative_prompt: _NegativePrompt = ""
+    sampler: _Sampler = "default"
+    emphasis: _Emphasis = True
+    clip_skip: _ClipSkip = USUAL_CLIP_SKIP
 
     def __post_init__(self) -> None:
         if self.strength is not None and self.init_image is None:
@@ -273,6 +290,10 @@ class DrawRequest(Request):
                 "Strength is how much of an init image to redraw, and there is none. Add the "
                 "picture to start from, or leave strength out."
             )
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return *self.prompts, self.negative_prompt
 
     @property
     def controlnets(self) -> tuple[str, ...]:
@@ -305,11 +326,11 @@ class InpaintRequest(Request):
     mask: Annotated[
         PictureSource | None, Field(description="what is white or painted in it is repainted")
     ] = None
-    negative_prompt: Annotated[Text, Field(description="what not to draw; SDXL only")] = ""
+    negative_prompt: _NegativePrompt = ""
     strength: Annotated[
         Number | None, Field(ge=0.01, le=1, description="how much of what is there to redraw")
     ] = None
-    sampler: Annotated[SamplerName, Field(description="the sampler; SDXL only")] = "default"
+    sampler: _Sampler = "default"
     invert: Annotated[Switch, Field(description="repaint all but the mask")] = False
     grow: Annotated[
         Whole,
@@ -333,15 +354,14 @@ class InpaintRequest(Request):
         Shown(None, "PX", "four numbers of pixels: left, top, right and bottom", parts=SIDES),
         Field(description="extend the picture by so many pixels"),
     ] = (0, 0, 0, 0)
-    emphasis: Annotated[
-        Switch, Field(description="read (word:1.3), (word), [word] and BREAK; SDXL only")
-    ] = True
+    emphasis: _Emphasis = True
     remove: Annotated[
         Switch, Field(description="first fill the area from its surroundings, to remove an object")
     ] = False
     match_colours: Annotated[
         Switch, Field(description="match the result's colours to the picture's at the seam")
     ] = False
+    clip_skip: _ClipSkip = USUAL_CLIP_SKIP
 
     def __post_init__(self) -> None:
         if self.mask is None and not any(self.outpaint):

@@ -99,6 +99,7 @@ _SEAMS: dict[str, Callable[..., None]] = {
     "Flux2Transformer2DModel": _flux_ids,
     "UNet2DConditionModel": _unet,
     "ControlNetModel": _unet_controlnet,
+    "ControlNetUnionModel": _unet_controlnet,
     "UpBlock2D": _up_block,
     "CrossAttnUpBlock2D": _up_block,
 }

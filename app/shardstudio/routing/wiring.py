@@ -120,6 +120,15 @@ def _unet_controlnet(wiring: Wiring, net: nn.Module) -> None:
         wiring.gathered[head] = scales_device
 
 
+def _union_controlnet(wiring: Wiring, net: nn.Module) -> None:
+    """Before its blocks, it mixes the outputs of several modules with a parameter of its own."""
+    mixed = ("conv_in", "controlnet_cond_embedding", "transformer_layes", "spatial_ch_projs")
+    devices = {d for name in mixed for d in wiring.layout.devices(net.get_submodule(name))}
+    if devices != {net.get_parameter("task_embedding").device}:
+        raise LookupError("They are apart, so it needs the general rule")
+    _unet_controlnet(wiring, net)
+
+
 def _up_block(wiring: Wiring, block: nn.Module) -> None:
     """Each layer's result is joined to a skip connection before the next resnet takes it."""
     wiring.children(block)
@@ -162,6 +171,7 @@ _FLOWS: dict[str, Callable[..., None]] = {
     "FluxControlNetModel": _flux_controlnet,
     "UNet2DConditionModel": _unet,
     "ControlNetModel": _unet_controlnet,
+    "ControlNetUnionModel": _union_controlnet,
     "UpBlock2D": _up_block,
     "CrossAttnUpBlock2D": _up_block,
     "Transformer2DModel": _spatial_transformer,

@@ -66,7 +66,9 @@ class FamilyRuntime(ABC):
         return None
 
     @abstractmethod
-    def encode(self, pipe: Any, stack: Stack, texts: dict[str, str | None]) -> Tensors:
+    def encode(
+        self, pipe: Any, stack: Stack, texts: dict[str, str | None], clip_skip: int
+    ) -> Tensors:
         """The embedding arguments of its pipelines."""
 
     @abstractmethod

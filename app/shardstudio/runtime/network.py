@@ -1,7 +1,7 @@
 """What the runtime must be told of a class: where it may be cut, and what to call it with."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +56,8 @@ class Network:
     # Of a block: those whose ``linear`` never sees the latents, and so need run only once.
     modulated_norms: Callable[[Any], list[Any]] = lambda block: []
     takes_pixels: Callable[[Any], bool] = lambda model: False  # as a ControlNet's control
+    # The denoiser's argument for each output of a ControlNet, where their names differ.
+    residual_names: Mapping[str, str] = field(default_factory=dict)
     # A ControlNet's outputs that the denoiser's blocks take in turn, and not each for a run.
     taken_in_turn: Callable[[Any], tuple[str, ...]] = lambda model: ()
 

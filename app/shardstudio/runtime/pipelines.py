@@ -19,6 +19,7 @@ class Call(NamedTuple):
 
     pipeline_class: type
     arguments: dict[str, Any]  # beside the prompt, the size, the steps and the seed
+    other_parts: tuple[tuple[str, str], ...] = ()  # each component, with the part to put there
 
 
 def call_of(stack: Stack, inputs: Prepared) -> Call:
@@ -40,7 +41,7 @@ class Pipes:
         self._family = runtime_of(stack.family)
         self._stack, self._place = stack, place
         self.parts = {**self._family.adapt(stack, parts, is_stock), **stack.options}
-        self._made: dict[type, Any] = {}
+        self._made: dict[object, Any] = {}
 
     @property
     def basic(self) -> Any:
@@ -48,16 +49,18 @@ class Pipes:
         return self._of_class(getattr(diffusers, self._family.prompt_pipeline))
 
     def drawing(self, inputs: Prepared) -> Any:
-        return self._of_class(call_of(self._stack, inputs).pipeline_class)
+        call = call_of(self._stack, inputs)
+        return self._of_class(call.pipeline_class, call.other_parts)
 
-    def _of_class(self, cls: type) -> Any:
-        if cls not in self._made:
+    def _of_class(self, cls: type, other_parts: tuple[tuple[str, str], ...] = ()) -> Any:
+        if (cls, other_parts) not in self._made:
+            parts = self.parts | {name: self.parts[other] for name, other in other_parts}
             taken = inspect.signature(cls).parameters
-            pipe = cls(**{name: part for name, part in self.parts.items() if name in taken})
+            pipe = cls(**{name: part for name, part in parts.items() if name in taken})
             pipe.set_progress_bar_config(disable=True)
             self._place(pipe)
-            self._made[cls] = pipe
-        return self._made[cls]
+            self._made[cls, other_parts] = pipe
+        return self._made[cls, other_parts]
 
 
 def call_arguments(pipe: Any, stack: Stack, inputs: Prepared, seed: int) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class Prompts:
     def embeddings(self, inputs: Prepared, prompt: str, loras: object, tell: Tell) -> Tensors:
         """On the CPU. ``loras`` is part of the key, as they can change the text encoders."""
         texts = self._family.texts(self._stack, inputs, prompt)
-        key, limit = (tuple(texts.items()), loras), self._stack.text_tokens
+        key, limit = (tuple(texts.items()), inputs.clip_skip, loras), self._stack.text_tokens
         with self._lock:
             for name, text in texts.items():
                 tokens = self._family.token_count(self._pipe, text or "")
@@ -39,13 +39,14 @@ class Prompts:
                         )
                     )
             if key not in self._kept:
-                self._kept[key] = self._encoded(texts)
+                self._kept[key] = self._encoded(texts, inputs.clip_skip)
             return self._kept[key]
 
-    def _encoded(self, texts: dict[str, str | None]) -> Tensors:
+    def _encoded(self, texts: dict[str, str | None], clip_skip: int) -> Tensors:
         on_host = {}
         if not (self._peers and self._peers.rank):
-            for name, tensor in self._family.encode(self._pipe, self._stack, texts).items():
+            encoded = self._family.encode(self._pipe, self._stack, texts, clip_skip)
+            for name, tensor in encoded.items():
                 self._checks.require_finite(tensor, "Text encoding")
                 on_host[name] = tensor.cpu()
         return self._peers.gather_objects(on_host)[0] if self._peers else on_host

@@ -17,7 +17,7 @@ from shardstudio.engine import plans
 from shardstudio.errors import BadInput
 from shardstudio.planning import LINKS, Host, named_host
 from shardstudio.requests.options import CONFIG, Options, Switch, Text, Whole
-from shardstudio.requests.tasks import DrawRequest, Request, is_no_controlnet
+from shardstudio.requests.tasks import DrawRequest, is_no_controlnet
 from shardstudio.settings import Hardware
 from shardstudio_ui.api import jobs as api_jobs
 from shardstudio_ui.api.arguments import Argument, arguments_of, fields_of
@@ -76,10 +76,11 @@ def add_endpoints(studio: Studio, blocks: Any) -> None:
         # Not preprocessed, since Gradio would turn a value of the wrong type into another.
         trigger(handler, inputs, outputs, api_name=name, api_description=summary, preprocess=False)
 
-    for task in pipelines.tasks().values():
+    for command, task in pipelines.commands().items():
         arguments = arguments_of(task, _POSITIONS.get(task.endpoint, "").split(), _Waiting)
-        handler = _generation(studio, task, arguments)
-        add(task.endpoint, task.summary, handler, arguments, [pictures, info])
+        handler = _generation(studio, command, arguments)
+        name = task.endpoint if command == task.kind else command
+        add(name, pipelines.summary_of(command), handler, arguments, [pictures, info])
 
     def plan(caller: gr.Request, *values: Any) -> dict[str, Any]:
         with explained():
@@ -138,13 +139,14 @@ def _query(holder: type[Any], values: tuple[Any, ...]) -> Any:
     return holder(**fields_of(holder, _by_name(arguments_of(holder), values)))
 
 
-def _generation(
-    studio: Studio, task: type[Request], arguments: list[Argument]
-) -> Callable[..., Any]:
+def _generation(studio: Studio, command: str, arguments: list[Argument]) -> Callable[..., Any]:
+    task, resolver = pipelines.request_type(command), studio.engine.resolver
+
     async def endpoint(caller: gr.Request, *values: Any) -> AsyncIterator[tuple[Any, Any]]:
         sent, visitor, progress = _by_name(arguments, values), visitor_of(caller), gr.Progress()
         with explained():
-            request = task(**fields_of(task, sent))
+            fields = resolver.with_default_model(command, fields_of(task, sent), is_owner(caller))
+            request = task(**fields)
             if not _Waiting(**fields_of(_Waiting, sent)).wait:
                 yield [], await api_jobs.start(studio, request, visitor)
                 return

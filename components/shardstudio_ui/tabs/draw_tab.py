@@ -1,4 +1,4 @@
-"""The Flux tab: a picture from text, which controls may steer and an init image may start."""
+"""The Draw tab: a picture from text, which controls may steer and an init image may start."""
 
 from collections.abc import Iterator
 from html import escape
@@ -12,7 +12,7 @@ from PIL import Image
 
 from shardstudio.checkpoints import catalog
 from shardstudio.errors import StudioError, without_secrets
-from shardstudio.families import FAMILIES
+from shardstudio.families import FAMILIES, titles
 from shardstudio.pipelines.picture_work import control_region
 from shardstudio.requests.tasks import Control, DrawRequest
 from shardstudio_ui.studio import PRIVATE, Form, is_owner, on, visitor_of
@@ -35,13 +35,13 @@ _MAPS = {
 _BOXES = _CONTROL, _SECOND_CONTROL, _INIT = "control_0_image", "control_1_image", "init_image"
 _SLOTS = dict(zip(_BOXES, ("controls.0.image", "controls.1.image", "init_image"), strict=True))
 _PICTURE_NAMES = {_CONTROL: "a control picture", _INIT: "an init image"}
+_SHARED_NET = "The first control's"
 _FITS = {"crop": "Crop", "pad": "Pad"}
-_MODES = [(f"{i} {name}", i) for i, name in enumerate(FAMILIES[0].control_modes)]
 
 
 class DrawTab(TaskTab):
     task = DrawRequest
-    title = "Flux ControlNet"
+    title = "Draw"
     boxes = _BOXES
     batch_uses = MappingProxyType({_CONTROL: "Control picture", _INIT: "Init image"})
     examples = MappingProxyType(
@@ -77,10 +77,7 @@ class DrawTab(TaskTab):
         self._controls = [Fields(Control, self.form, f"control_{index}_") for index in (0, 1)]
         first, second = self._controls
         self.form["restored"] = gr.State(())  # the picture boxes that restored settings had used
-        # The recommended values for a control and an init image.
-        usual: Any = self._studio.engine.recommended(
-            self.kind, {"controls": [{}], "init_image": Image.new("RGB", (1, 1))}, owner=True
-        ).request
+        usual = self._usual()
         self._model_size_and_seed()
         with self._while_used("controls"):
             with gr.Row(elem_classes="boxes"):
@@ -96,6 +93,7 @@ class DrawTab(TaskTab):
             text = "This model draws from text alone here. To give it pictures, use the Edit tab."
             gr.HTML(f'<p class="hint">{text}</p>', elem_id="flux-text-only")
         self._steps_and_loras()
+        self._negative_prompt_and_sampler()
         with self._while_used("controls"):
             with fold("Control"):
                 self._control(first, usual.controls[0])
@@ -105,7 +103,14 @@ class DrawTab(TaskTab):
                 hint = "Without one, it uses the first control's"
                 second.add("image", picture_box("Its picture", hint, "flux-image-2"))
                 self._map_and_scale(second, usual.controls[0])
-                self._control(second, usual.controls[0], blank="The first control's")
+                self._control(second, usual.controls[0], blank=_SHARED_NET)
+
+    def _usual(self) -> Any:
+        """A request with the recommended values for a control and an init image."""
+        values: dict[str, Any] = {"controls": [{}], "init_image": Image.new("RGB", (1, 1))}
+        if "controls" in self._start.pipeline.options:
+            values["model"] = self._start.request.model
+        return self._studio.engine.recommended(self.kind, values, owner=True).request
 
     def _stage(self) -> Results:
         hint = "Type a prompt and press Generate. A control picture steers the outlines."
@@ -118,16 +123,18 @@ class DrawTab(TaskTab):
             fields.slider("scale", "Control scale", usual.scale, info=None, min_width=150)
 
     def _control(self, fields: Fields, usual: Control, **blank: str) -> None:
-        fields.model("controlnet", self._studio, "controlnet", "ControlNet", **blank)
+        fields.model(
+            "controlnet", self._studio, "controlnet", "ControlNet", family=self._family, **blank
+        )
         fields.slider("start", "Control start")
         fields.slider("end", "Control end", usual.end)
         fields.slider("canny_low", "Canny low")
         fields.slider("canny_high", "Canny high")
         mode = gr.Dropdown(
-            [("Automatic", ""), *_MODES],
+            _modes(self._family.value),
             value="",
             label="Mode",
-            info="Only Union-Pro and its like have modes.",
+            info="Only some Union ControlNets have modes.",
             allow_custom_value=True,
         )
         fields.add("mode", mode)
@@ -138,11 +145,15 @@ class DrawTab(TaskTab):
         in_browser([form[_SECOND_CONTROL].clear], "() => false", None, form["second"])
         for control in self._controls:
             net, kind = control["controlnet"], control["preprocess"]
-            inputs = [net, self._controls[0]["controlnet"], kind]
+            inputs = [net, self._controls[0]["controlnet"], kind, self._family]
             outputs = [control["scale"], control["end"]]
             control.picked("controlnet")(_advice_for_net, inputs, [*outputs, kind], **PRIVATE)
             control.picked("preprocess")(_advice_for_map, inputs, outputs, **PRIVATE)
         self._advise_on(self._controls[0].picked("controlnet"))
+        names = "controlnet", "preprocess", "scale", "end", "mode"
+        own = {c.key(name): c[name] for c in self._controls for name in names}
+        inputs_of_nets = own | {"family": self._family, "unused": form["unused"]}
+        on([self._family.change], self._nets_of_the_family, inputs_of_nets, list(own.values()))
 
         watched = {key: form[key] for key in ("unused", "restored", "second", *_BOXES)}
         changes = [widget.change for widget in watched.values()]
@@ -155,6 +166,31 @@ class DrawTab(TaskTab):
         mapped = self.sizing | {key: form[key] for key in keys}
         changes = [form[key].change for key in keys]
         on(changes, self._maps_html, mapped, self._maps, trigger_mode="always_last")
+
+    def _nets_of_the_family(self, values: Form, request: gr.Request) -> Any:
+        """Another family's ControlNet gives way to this one's usual net, with its values."""
+        family, owner = values["family"], is_owner(request)
+        if family is None or "controls" in values["unused"]:
+            return gr.skip()
+        choices = self._studio.choices("controlnet", owner, family)
+        updates: Updates = {}
+        usual = choices[0][1] if choices else ""
+        for control, blank in zip(self._controls, ([], [(_SHARED_NET, "")]), strict=True):
+            net = values[control.key("controlnet")] or values[self._controls[0].key("controlnet")]
+            listed: dict[str, Any] = {"choices": blank + choices}
+            modes: dict[str, Any] = {"choices": _modes(family)}
+            if not (net and self._suits(net, family, owner)):
+                scale, end = _advice_for_map(usual, "", values[control.key("preprocess")], family)
+                updates |= {control["scale"]: scale, control["end"]: end}
+                listed["value"], modes["value"] = "" if blank else usual, ""
+            updates[control["controlnet"]] = gr.update(**listed)
+            updates[control["mode"]] = gr.update(**modes)
+        return updates
+
+    def _suits(self, net: str, family: str, owner: bool) -> bool:
+        """A name that the owner has typed may suit any."""
+        listed = self._studio.engine.resolver.choices("controlnet", owner)
+        return all(choice.suits(family) for choice in listed if choice.name == net)
 
     def _read(self, values: Form) -> dict[str, Any]:
         first, second = (control.read(values) for control in self._controls)
@@ -172,7 +208,8 @@ class DrawTab(TaskTab):
     def _advice(self, values: Form, request: gr.Request) -> Updates:
         """A ControlNet has its own number of steps."""
         chosen, net = self._chosen(values, request), values[self._controls[0].key("controlnet")]
-        if net and "controls" not in chosen.pipeline.unused_options:
+        suits = net and self._suits(net, chosen.stack.family.name, is_owner(request))
+        if suits and "controls" in chosen.pipeline.options:
             chosen = self._chosen(values, request, controls=[{"controlnet": net}])
         return self._as_advised(chosen)
 
@@ -210,7 +247,8 @@ def _picture_notice(values: Form, request: gr.Request) -> tuple[str, Any]:
     text = ""
     if "controls" in values["unused"]:
         if given & {_CONTROL, _INIT}:
-            text = "Your picture is not used. To use it, choose a FLUX.1 model."
+            steered = tuple(family for family in FAMILIES if family.controlnets)
+            text = f"Your picture is not used. To use it, choose a model of {titles(steered)}."
     elif missing:
         names = " and ".join(_PICTURE_NAMES[key] for key in missing)
         text = f"The restored settings were used with {names}. Add what is missing to match them."
@@ -224,12 +262,21 @@ def _picture_notice(values: Form, request: gr.Request) -> tuple[str, Any]:
     return shown, gr.skip() if missing == values["restored"] else missing
 
 
-def _advice_for_map(net: str, first_net: str, preprocess: str) -> tuple[float, float]:
-    return catalog.recommended(net or first_net, "controlnet").control(preprocess)
+def _modes(family: str | None) -> list[tuple[str, Any]]:
+    names = next((own.control_modes for own in FAMILIES if own.name == family), ())
+    return [("Automatic", ""), *((f"{index} {name}", index) for index, name in enumerate(names))]
 
 
-def _advice_for_net(net: str, first_net: str, preprocess: str) -> tuple[float, float, str]:
+def _advice_for_map(
+    net: str, first_net: str, preprocess: str, family: str | None
+) -> tuple[float, float]:
+    return catalog.recommended(net or first_net, "controlnet", family).control(preprocess)
+
+
+def _advice_for_net(
+    net: str, first_net: str, preprocess: str, family: str | None
+) -> tuple[float, float, str]:
     entry = catalog.find(net or first_net)
     if entry and not entry.is_union and preprocess != "none":
-        preprocess = next(iter(entry.controls))  # it knows one kind of map
-    return *_advice_for_map(net, first_net, preprocess), preprocess
+        preprocess = entry.usual_map
+    return *_advice_for_map(net, first_net, preprocess, family), preprocess

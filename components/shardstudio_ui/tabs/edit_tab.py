@@ -18,6 +18,7 @@ _MORE_PICTURES = ("Second picture", "Third picture")
 class EditTab(TaskTab):
     task = EditRequest
     title = "Edit"
+    names_its_model = False
     prompt_label = "Instruction"
     boxes = tuple(f"image_{n}" for n in range(EditRequest.options()["images"].most_items or 1))
     batch_uses = MappingProxyType({boxes[0]: "Picture"})

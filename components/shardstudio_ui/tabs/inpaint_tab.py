@@ -8,7 +8,6 @@ import gradio as gr
 
 from shardstudio.errors import StudioError, without_secrets
 from shardstudio.requests.batches.sources import masks_among
-from shardstudio.requests.prompts import emphasis
 from shardstudio.requests.tasks import InpaintRequest
 from shardstudio_ui.studio import Form, on, visitor_of
 from shardstudio_ui.tabs.form import examples
@@ -32,7 +31,7 @@ _SETTINGS = ("model", "base", *_SHAPING)
 
 class InpaintTab(TaskTab):
     task = InpaintRequest
-    title = "SDXL inpainting"
+    title = "Inpaint"
     advised = (*TaskTab.advised, "strength")
     batch_uses = MappingProxyType({"image": "Picture"})
     examples = MappingProxyType(
@@ -62,10 +61,7 @@ class InpaintTab(TaskTab):
         canvas.invert, canvas.outpaint = request.invert, request.outpaint
         if picture and not inputs.get("mask"):
             canvas.invert = False  # without a mask it would cover everything
-        # Emphasis stays on where it would make no difference to the picture.
-        is_plain = all(emphasis.literal(text) == text for text in request.texts)
-        own = {"canvas": canvas.model_dump_json(), "emphasis": request.emphasis or is_plain}
-        return super().restore(request, inputs, visitor, now) | own
+        return super().restore(request, inputs, visitor, now) | {"canvas": canvas.model_dump_json()}
 
     def _canvas(self, visitor: str, picture: Path, mask: Path | None = None) -> Canvas:
         pictures = self._studio.pictures
@@ -87,11 +83,7 @@ class InpaintTab(TaskTab):
             fields.checkbox("match_colours", "Match colours at the seam")
             fields.checkbox("whole")
             fields.slider("context", "Context")
-        with self._while_used("sampler"), fold("Negative prompt and sampler"):
-            fields.text("negative_prompt", "Negative prompt")
-            info = "Reads (word:1.3), (word), [word] and BREAK, as Forge and ComfyUI do."
-            fields.checkbox("emphasis", "Emphasis", value=True, info=info)
-            fields.choice("sampler", gr.Dropdown, "Sampler", {})
+        self._negative_prompt_and_sampler()
 
     def _stage(self) -> Results:
         self.form["canvas"] = canvas_widget("inpaint-canvas")

@@ -14,6 +14,7 @@ from shardstudio.engine.intake.resolve import Chosen
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.requests.batches import Batch
 from shardstudio.requests.batches.sources import Many, batch_of
+from shardstudio.requests.prompts import emphasis
 from shardstudio.requests.prompts.prompt_lists import split_prompts
 from shardstudio.requests.tasks import Request
 from shardstudio_ui.queue_view import QueueView, Updates
@@ -21,6 +22,7 @@ from shardstudio_ui.studio import Form, Studio, is_owner, on
 from shardstudio_ui.tabs.form import batch_fold, common_settings, examples
 from shardstudio_ui.tabs.form.common_settings import VARIANT, rows_for, variant_field
 from shardstudio_ui.tabs.form.generate_bar import GenerateBar, follow_offer, rendering_in
+from shardstudio_ui.widgets import fold
 from shardstudio_ui.widgets.fields import Fields
 from shardstudio_ui.widgets.pictures import EMPTY, outline, picture_in
 from shardstudio_ui.widgets.results import Results
@@ -35,6 +37,7 @@ class TaskTab(ABC):
 
     task: ClassVar[type[Request]]
     title: ClassVar[str]
+    names_its_model: ClassVar[bool] = True  # in its title
     prompt_label: ClassVar[str] = "Prompt"
     advised: ClassVar[tuple[str, ...]] = ("steps", "guidance")  # choosing a model sets them
     boxes: ClassVar[tuple[str, ...]] = ()  # the keys of its picture boxes
@@ -42,9 +45,11 @@ class TaskTab(ABC):
     # With and without the demo models: each example's prompt, and the name of its picture.
     examples: ClassVar[Mapping[bool, Mapping[str, str | None]]]
 
-    def __init__(self, studio: Studio, queue: QueueView) -> None:
-        self._studio, self.kind = studio, self.task.kind
+    def __init__(self, studio: Studio, queue: QueueView, frame: Any) -> None:
+        """``frame`` is its gr.Tab."""
+        self._studio, self.kind, self._frame = studio, self.task.kind, frame
         self._start = self._first_model()
+        frame.label = self._title_for(self._start)
         self.form: Form = {"unused": gr.State(self._start.pipeline.unused_options)}
         self._family = gr.State(self._start.stack.family.name)
         self.fields = Fields(self.task, self.form)
@@ -86,11 +91,11 @@ class TaskTab(ABC):
     def restore(self, request: Any, inputs: Inputs, visitor: str, now: Form) -> Form:
         """The values that show a request, in place of ``now``."""
         prompt, loras = request.prompts[0], rows_for(request.loras)
-        values = (
-            batch_fold.NO_BATCH
-            | self.fields.shown(request)
-            | common_settings.variant_value(request)
-        )
+        values = batch_fold.NO_BATCH | self.fields.shown(request)
+        values |= common_settings.variant_value(request)
+        # Emphasis stays on where it would make no difference to the picture.
+        if "emphasis" in values and all(emphasis.literal(text) == text for text in request.texts):
+            values["emphasis"] = True
         return values | {"prompt": prompt, "loras": loras}
 
     def updates(self, values: Form) -> Updates:
@@ -178,6 +183,15 @@ class TaskTab(ABC):
         common_settings.steps_and_guidance(self._studio, self.fields, self._start.request)
         self.form["loras"] = common_settings.lora_rows(self._studio, self.kind, self._family)
 
+    def _negative_prompt_and_sampler(self) -> None:
+        with self._while_used("sampler"), fold("Negative prompt and sampler"):
+            self.fields.text("negative_prompt", "Negative prompt")
+            info = "Reads (word:1.3), (word), [word] and BREAK, as Forge and ComfyUI do."
+            self.fields.checkbox("emphasis", "Emphasis", info=info)
+            self.fields.choice("sampler", gr.Dropdown, "Sampler", {})
+            info = "As in Forge: 2 is SDXL's own, and 1 acts as 2."
+            self.fields.slider("clip_skip", "Clip skip", info=info)
+
     def _more_settings(self) -> None:
         common_settings.model_parts(self._studio, self.kind, self.fields, self._family)
         batch_fold.lay_out(self._studio, self.task, self.form, self.fields, self.batch_uses)
@@ -190,6 +204,10 @@ class TaskTab(ABC):
         column = gr.Column(elem_classes=_shown_if((name not in unused) == is_used), min_width=0)
         self._dependent.append((column, name, is_used))
         return column
+
+    def _title_for(self, chosen: Chosen) -> str:
+        model = chosen.pipeline.title(chosen.stack)
+        return f"{self.title}: {model}" if self.names_its_model else self.title
 
     def _first_model(self) -> Chosen:
         """The one that the page opens with, which --offer may have made another than the usual."""
@@ -220,12 +238,14 @@ class TaskTab(ABC):
             try:
                 chosen = self._chosen(values, request)
                 unused, family = chosen.pipeline.unused_options, chosen.stack.family.name
+                title = self._title_for(chosen)
             except StudioError:  # the forecast says what is wrong with the model
-                unused, family = (), None
-            return {self.form["unused"]: unused, self._family: family} | {
-                column: gr.update(elem_classes=_shown_if((name not in unused) == is_used))
-                for column, name, is_used in self._dependent
-            }
+                unused, family, title = (), None, self.title
+            updates = {self.form["unused"]: unused, self._family: family}
+            updates[self._frame] = gr.update(label=title)
+            for column, name, is_used in self._dependent:
+                updates[column] = gr.update(elem_classes=_shown_if((name not in unused) == is_used))
+            return updates
 
         inputs = {name: self.form[name] for name in ("model", "base", VARIANT)}
         self._advise_on(self.fields.picked("model"))
@@ -233,7 +253,8 @@ class TaskTab(ABC):
         self._advise_on(follow_offer(self.download, self.form["model"]))
         self._bar.tags.follow(self.form["prompt"], self._family, self._bar.generate)
         triggers = [widget.change for widget in inputs.values()]
-        outputs = [self.form["unused"], self._family, *(column for column, _, _ in self._dependent)]
+        columns = (column for column, _, _ in self._dependent)
+        outputs = [self.form["unused"], self._family, self._frame, *columns]
         on(triggers, adapt, inputs, outputs, trigger_mode="always_last")
 
 

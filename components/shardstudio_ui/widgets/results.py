@@ -22,7 +22,7 @@ _CAPTION_LENGTH = 300
 SENDS = {
     EditRequest.kind: "Edit this",
     InpaintRequest.kind: "Inpaint this",
-    DrawRequest.kind: "Steer Flux with this",
+    DrawRequest.kind: "Steer with this",
 }
 
 

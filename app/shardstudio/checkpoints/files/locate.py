@@ -34,6 +34,8 @@ def locate(part: Part, layout: Shapes, shapes: Shapes) -> dict[str, Location]:
 
 
 def _options(origin: Origin, attribute: str) -> Iterator[tuple[Location, int]]:
+    if not origin.name:  # a parameter of the model itself
+        yield Location(attribute, origin.rows), origin.total_rows
     ends = [f".{attribute}", f"_{attribute}"]
     if attribute == "weight":
         ends += [".scale", ""]

@@ -27,10 +27,8 @@ _MARKS = (
     ("head.modulation", "a Wan model", _MODEL),
     ("edm_mean", "a Playground 2.5 model", _MODEL),
     ("edm_vpred.", "a CosXL model", _MODEL),
-    *(
-        (mark, "a ControlNet for SDXL or SD 1.5", _CONTROLNET)
-        for mark in ("control_model.", "zero_convs.", "controlnet_down_blocks.", "lora_controlnet")
-    ),
+    ("lora_controlnet", "a Control-LoRA", _CONTROLNET),
+    ("lllite_unet_", "a ControlNet-LLLite", _CONTROLNET),
     *(
         (mark, "a UMT5 text encoder", "Flux needs t5xxl.")
         for mark in (
@@ -87,6 +85,9 @@ def _what(names: Shapes) -> tuple[str, str] | None:
     for mark, title, remedy in _MARKS:
         if f"\n{mark}" in text:
             return title, remedy
+    has_label = "\nlabel_emb." in text or "\nadd_embedding." in text
+    if re.search(r"\n(control_model|zero_convs|controlnet_down_blocks)\.", text) and not has_label:
+        return "a ControlNet for Stable Diffusion 1.5 or 2", _CONTROLNET
     is_unet = "\ninput_blocks." in text or "\ndown_blocks.1.attentions." in text
     if is_unet and (first := names.get("input_blocks.0.0.weight") or names.get("conv_in.weight")):
         label = names.get("label_emb.0.0.weight") or names.get("add_embedding.linear_1.weight")

@@ -16,7 +16,7 @@ from shardstudio.checkpoints.hub import hub_loras, small_models
 from shardstudio.checkpoints.hub.sources import local_path
 from shardstudio.checkpoints.library import Choice, Library, found_parts
 from shardstudio.checkpoints.loras.sizes import LoraSizes
-from shardstudio.checkpoints.resolve import PARTS, assumption_of
+from shardstudio.checkpoints.resolve import PARTS, assumption_of, family_of_model
 from shardstudio.engine.fleet.profiles import Layouts
 from shardstudio.engine.intake.loras import (
     RequestLoras,
@@ -88,10 +88,7 @@ class Resolver:
         """
         listed = self.choices(task_or_kind, owner)
         kinds = pipelines.kinds_of(task_or_kind) or (task_or_kind,)
-        if not name:
-            default = catalog.default(*kinds, demo=self.settings.demo).name
-            names = [choice.name for choice in listed]
-            name = default if owner or default in names or not names else names[0]
+        name = name or self._default(task_or_kind, owner, family)
         if choice := next((choice for choice in listed if choice.name == name), None):
             return choice.reference
         if owner and (reference := self.library.reference(name)) != name:
@@ -103,6 +100,18 @@ class Resolver:
         if owner:
             return name
         raise BadInput(_not_offered_text(task_or_kind, listed))
+
+    def _default(self, task_or_kind: str, owner: bool, family: str | None = None) -> str:
+        kinds = pipelines.kinds_of(task_or_kind) or (task_or_kind,)
+        default = catalog.default(*kinds, family=family, demo=self.settings.demo).name
+        offered = [c.name for c in self.choices(task_or_kind, owner) if c.suits(family)]
+        return default if owner or default in offered or not offered else offered[0]
+
+    def with_default_model(self, command: str, values: Values, owner: bool) -> Values:
+        """A request knows only its task, so a word such as sdxl must name its model."""
+        if values.get("model") or command in pipelines.tasks():
+            return values
+        return {**values, "model": self._default(command, owner)}
 
     def _file(
         self, name: str, kinds: Sequence[str], family: str | None, owner: bool
@@ -126,7 +135,7 @@ class Resolver:
         """
         task, loras = request.kind, request.loras
         request = replace(request, loras=())  # which are looked up once the family is known
-        request = request.with_models(lambda name, kind: self.reference(name, kind or task, owner))
+        request = request.with_models(functools.partial(self._look_up, request, owner))
         assert request.model is not None
         selection = Selection(
             request.model,
@@ -148,6 +157,13 @@ class Resolver:
         request = replace(request, loras=loras, model_variant=stack.variant)
         selection = replace(selection, variant=stack.variant)
         return Chosen(request, selection, stack, pipelines.pipeline_for(task, stack), found)
+
+    def _look_up(self, request: Request, owner: bool, name: str | None, kind: str | None) -> str:
+        family = None
+        if kind == "controlnet":  # each family has its own default
+            model = self.reference(request.model, request.kind, owner)
+            family = family_of_model(model, pipelines.kinds_of(request.kind)).name
+        return self.reference(name, kind or request.kind, owner, family)
 
     def assumption(self, task: str, values: Values, owner: bool) -> Assumption | None:
         """For some fields of a request. It answers for a variant that cannot be used, too."""

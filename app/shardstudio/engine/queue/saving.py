@@ -46,7 +46,7 @@ class Saver:
         with self._draft(job, index) as draft:
             arguments = pipeline, request, resolved.stack, drawn, draft, record
             thumbnail = self._pool.run(pixels, picture_work.finish, *arguments)
-            name = f"{request.kind}-{index:03d}-{seed}"
+            name = f"{pipeline.command or request.kind}-{index:03d}-{seed}"
             return Saved(index, self._publish(job, index, seed, name, thumbnail), seed)
 
     def grid(self, job: Job, source: int) -> Saved | None:

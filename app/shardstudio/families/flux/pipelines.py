@@ -12,9 +12,10 @@ from shardstudio.imaging.control.maps import fitted_region, side_by_side, size_l
 from shardstudio.pipelines.drawing import Drawing
 from shardstudio.pipelines.editing import Editing
 from shardstudio.pipelines.inpainting import Inpainting
+from shardstudio.pipelines.pipeline import SAMPLING_OPTIONS
 from shardstudio.planning import Workload
 from shardstudio.requests.prepared import InpaintInputs
-from shardstudio.requests.tasks import DrawRequest, EditRequest, InpaintRequest
+from shardstudio.requests.tasks import DrawRequest, EditRequest, Example, InpaintRequest, Values
 
 _CALLS = "shardstudio.families.flux.runtime.calls"
 
@@ -23,6 +24,15 @@ class FluxDrawing(Drawing):
     kinds = ("flux",)
     call = f"{_CALLS}:draw"
     is_default = True
+    unused_options = tuple(SAMPLING_OPTIONS)
+
+    def title(self, stack: Stack) -> str:
+        return "Flux ControlNet"
+
+    def typical(self, values: Values, example: Example) -> Values:
+        """One control, unless the values say otherwise."""
+        says = any(values.get(name) is not None for name in ("controls", "init_image", "strength"))
+        return values if says else {**values, "controls": [{}]}
 
     def steps_run(self, steps: int, strength: float) -> int:
         return _steps_run(steps, strength)
@@ -38,7 +48,7 @@ class FluxDrawing(Drawing):
 class FluxInpaint(Inpainting):
     kinds = ("flux-fill", "flux")
     call = f"{_CALLS}:inpaint"
-    unused_options = ("negative_prompt", "sampler", "emphasis")
+    unused_options = tuple(SAMPLING_OPTIONS)
 
     def takes_mask(self, stack: Stack) -> bool:
         return takes_mask(stack.networks["transformer"].config)
@@ -46,19 +56,8 @@ class FluxInpaint(Inpainting):
     def starts_from_noise(self, steps: int, strength: float) -> bool:
         return _steps_run(steps, strength) == steps
 
-    def notices(self, request: InpaintRequest, stack: Stack) -> Iterator[str]:
-        yield from super().notices(request, stack)
-        if request.negative_prompt:
-            yield "Flux takes no negative prompt, so it is left out."
-        if request.sampler not in ("default", "euler"):
-            yield f"Flux uses its own Euler sampler, not {request.sampler}."
-
     def advice(self, request: InpaintRequest, stack: Stack) -> catalog.Entry:
         return _advice(request.model, stack)
-
-    def complete(self, request: InpaintRequest, stack: Stack) -> InpaintRequest:
-        unused = {"negative_prompt": "", "sampler": "default", "emphasis": False}
-        return replace(super().complete(request, stack), **unused)  # type: ignore[arg-type]
 
     def workload(self, inputs: InpaintInputs, stack: Stack) -> Workload:
         steps = _steps_run(inputs.steps, inputs.strength)

@@ -9,7 +9,7 @@ from shardstudio.checkpoints import Stack, catalog
 from shardstudio.errors import BadInput
 from shardstudio.imaging.control.maps import Size, fitted_region, size_like
 from shardstudio.pipelines.editing import Editing
-from shardstudio.pipelines.pipeline import MakeMap, Pipeline
+from shardstudio.pipelines.pipeline import SAMPLING_OPTIONS, MakeMap, Pipeline
 from shardstudio.planning import Workload
 from shardstudio.requests.prepared import EditInputs
 from shardstudio.requests.tasks import DrawRequest, EditRequest, Request
@@ -46,10 +46,11 @@ class KleinText(Pipeline[DrawRequest, EditInputs]):
     request_type = DrawRequest
     kinds = ("flux2",)
     call = KleinEdit.call
-    unused_options = ("controls", "init_image", "strength", "fit")
+    unused_options = ("controls", "init_image", "strength", "fit", *SAMPLING_OPTIONS)
 
     def notices(self, request: DrawRequest, stack: Stack) -> Iterator[str]:
-        return _guidance_notices(request, stack)
+        yield from super().notices(request, stack)
+        yield from _guidance_notices(request, stack)
 
     def advice(self, request: DrawRequest, stack: Stack) -> catalog.Entry:
         return _for_distillation(super().advice(request, stack), stack)

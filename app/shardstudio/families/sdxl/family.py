@@ -7,7 +7,7 @@ from types import MappingProxyType
 from shardstudio.errors import ModelError
 from shardstudio.families.sdxl import files
 from shardstudio.models import clip, vae
-from shardstudio.models.family import Configs, Family, LoraRules
+from shardstudio.models.family import Configs, Family, LoraRules, controlnets
 from shardstudio.models.shapes import Config, Shapes, denoiser_shapes
 
 _SCHEDULER = {
@@ -24,7 +24,7 @@ COMMA_REACH = 20 / 75  # the end of a window of tokens in which it is cut at a c
 class Sdxl(Family):
     name = "sdxl"
     title = full_title = "SDXL"
-    kinds = MappingProxyType({"sdxl": "an SDXL model"})
+    kinds = MappingProxyType({"sdxl": "an SDXL model", "sdxl-inpaint": "an SDXL inpainting model"})
     networks = MappingProxyType(
         {
             "unet": (files.UNET,),
@@ -33,6 +33,7 @@ class Sdxl(Family):
             "vae": vae.VAES,
         }
     )
+    controlnets = (files.CONTROLNET, files.UNION)
     denoiser = "unet"
     text_encoders = ("text_encoder", "text_encoder_2")
     tokenizers = ("tokenizer", "tokenizer_2")
@@ -42,6 +43,8 @@ class Sdxl(Family):
     latent_channels = 4
     usual_size_multiple = 8
     batches_guidance = True
+    # The last two are ProMax's.
+    control_modes = ("pose", "depth", "soft-edge", "canny", "normal", "segment", "tile", "repaint")
     open_tokenizers = MappingProxyType(
         {"tokenizer": clip.open_tokenizer(), "tokenizer_2": clip.open_tokenizer(pad_token="!")}
     )
@@ -51,12 +54,14 @@ class Sdxl(Family):
     )
 
     def kind_of_folder(self, name: str, pipeline_class: str | None, denoiser: Config) -> str:
-        return "sdxl"
+        return _kind(denoiser)
 
     def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:
-        return ("sdxl",) if files.is_unet(denoiser_shapes(shapes)) else ()
+        names = denoiser_shapes(shapes)
+        return (_kind(files.unet_config(names)),) if files.is_unet(names) else ()
 
     def default_base(self, shapes: Shapes) -> str:
+        """For plain models too: it has the same encoders, and a VAE that works in float16."""
         return "sdxl-inpaint"
 
     def lora_fits(self, updates: Shapes) -> bool:
@@ -82,6 +87,17 @@ class Sdxl(Family):
         if not is_sdxl or unet.get("in_channels", 4) not in (4, 9):
             raise ModelError("The UNet is not an SDXL one with 4 or 9 channels. Try sdxl-inpaint.")
         super().check(configs)
+        _check_controlnets([configs[name] for name in controlnets(configs)], unet)
+
+    def controlnet_template(self, denoiser: Config) -> Config:
+        return files.controlnet_template(denoiser)
+
+    def mode_count(self, controlnet: Config) -> int | None:
+        return controlnet.get("num_control_type")
+
+    def as_loaded(self, component: str, class_name: str, config: Config) -> tuple[str, Config]:
+        """The Union's published configuration names the plain class."""
+        return files.UNION.name if self.mode_count(config) else class_name, config
 
     def scheduler(self, configs: Configs) -> tuple[str, Config]:
         return "EulerDiscreteScheduler", _SCHEDULER
@@ -105,6 +121,39 @@ class Sdxl(Family):
 
     def native_size(self, configs: Configs) -> int:
         return (configs["unet"].get("sample_size") or 128) * self.vae_scale(configs)
+
+
+def _kind(unet: Config) -> str:
+    return "sdxl-inpaint" if unet.get("in_channels") == 9 else "sdxl"
+
+
+def _check_controlnets(nets: list[Config], unet: Config) -> None:
+    for net in nets:
+        if net.get("addition_embed_type") != "text_time":
+            raise ModelError(
+                "The ControlNet was made for Stable Diffusion 1.5 or 2. Choose one for SDXL, such "
+                "as sdxl-union."
+            )
+        if _widths(net) != _widths(unet):
+            raise ModelError(
+                "The ControlNet was made for an SDXL model of another size. Choose one that was "
+                "made for this model."
+            )
+        if net.get("global_pool_conditions") or net.get("conditioning_channels", 3) != 3:
+            raise ModelError(
+                "The ControlNet takes its picture in a way that is not supported. Choose another, "
+                "such as sdxl-union."
+            )
+    if len({"num_control_type" in net for net in nets}) > 1:
+        raise ModelError(
+            "A Union ControlNet and a plain one cannot be mixed. Use the Union for both controls, "
+            "or two plain ones."
+        )
+
+
+def _widths(config: Config) -> tuple[object, ...]:
+    keys = "layers_per_block", "cross_attention_dim", "projection_class_embeddings_input_dim"
+    return *config.get("block_out_channels", ()), *(config.get(key) for key in keys)
 
 
 FAMILY = Sdxl()

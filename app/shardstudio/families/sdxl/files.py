@@ -1,11 +1,19 @@
-"""SDXL's UNet and CLIP-G, as single files hold them."""
+"""SDXL's UNet, its ControlNets and CLIP-G, as single files hold them."""
 
 import itertools
 import re
+from typing import Any
 
 from shardstudio.models import clip
 from shardstudio.models.network import Found, NetworkClass
-from shardstudio.models.shapes import Shapes, denoiser_prefix, denoiser_shapes, shape_of
+from shardstudio.models.shapes import (
+    Config,
+    Shapes,
+    block_count,
+    denoiser_prefix,
+    denoiser_shapes,
+    shape_of,
+)
 
 _MARKS = (  # with the original names, and with diffusers'
     {"input_blocks.0.0.weight", "label_emb.0.0.weight"},
@@ -19,6 +27,12 @@ _ROOT = {
     "time_embedding.linear_2": "time_embed.2",
     "add_embedding.linear_1": "label_emb.0.0",
     "add_embedding.linear_2": "label_emb.0.2",
+    # A ControlNet's.
+    "controlnet_cond_embedding.conv_in": "input_hint_block.0",
+    **{f"controlnet_cond_embedding.blocks.{n}": f"input_hint_block.{2 * n + 2}" for n in range(6)},
+    "controlnet_cond_embedding.conv_out": "input_hint_block.14",
+    **{f"controlnet_down_blocks.{n}": f"zero_convs.{n}.0" for n in range(9)},
+    "controlnet_mid_block": "middle_block_out.0",
 }
 _RESNET = {
     "norm1": "in_layers.0",
@@ -28,6 +42,17 @@ _RESNET = {
     "conv2": "out_layers.3",
     "conv_shortcut": "skip_connection",
 }
+_COPIED_SETTINGS = (
+    "addition_embed_type",
+    "addition_time_embed_dim",
+    "attention_head_dim",
+    "block_out_channels",
+    "cross_attention_dim",
+    "layers_per_block",
+    "norm_num_groups",
+    "projection_class_embeddings_input_dim",
+    "use_linear_projection",
+)
 _IN_BLOCK = re.compile(r"(down|up|mid)_blocks?(?:\.(\d+))?\.(\w+)\.(\d+)\.(.+)")
 
 
@@ -60,10 +85,63 @@ def is_unet(names: Shapes) -> bool:
     return any(marks <= names.keys() for marks in _MARKS)
 
 
+def unet_config(names: Shapes) -> Config:
+    return {"in_channels": shape_of(names, "input_blocks.0.0", "conv_in")[1]}
+
+
 def _find_unet(shapes: Shapes) -> Found:
     if is_unet(names := denoiser_shapes(shapes)):
-        channels = shape_of(names, "input_blocks.0.0", "conv_in")[1]
-        yield denoiser_prefix(shapes), {"in_channels": channels}
+        yield denoiser_prefix(shapes), unet_config(names)
+
+
+def _find_plain(shapes: Shapes) -> Found:
+    names = denoiser_shapes(shapes)
+    if _is_controlnet(names) and "task_embedding" not in names:
+        config = _controlnet_config(names)
+        if not any(key.startswith(("mid_block.attentions.", "middle_block.1.")) for key in names):
+            config["mid_block_type"] = "UNetMidBlock2D"  # diffusers' small nets
+        yield denoiser_prefix(shapes), config
+
+
+def _find_union(shapes: Shapes) -> Found:
+    names = denoiser_shapes(shapes)
+    if _is_controlnet(names) and "task_embedding" in names:
+        modes, width = names["task_embedding"]
+        config = _controlnet_config(names)
+        config |= {"num_control_type": modes, "num_trans_channel": width, "num_proj_channel": width}
+        config["num_trans_layer"] = block_count(names, "transformer_layes")  # as its maker spelt it
+        yield denoiser_prefix(shapes), config
+
+
+def _is_controlnet(names: Shapes) -> bool:
+    heads = {"zero_convs.0.0.weight", "controlnet_down_blocks.0.weight"}
+    return is_unet(names) and bool(heads & names.keys())
+
+
+def _controlnet_config(names: Shapes) -> dict[str, Any]:
+    """Where it may differ from its UNet: smaller nets have less attention."""
+    if block_total := block_count(names, "input_blocks"):
+        levels = 1 + sum(key.endswith(".0.op.weight") for key in names)
+        attentions = [f"input_blocks.{1 + n * block_total // levels}.1" for n in range(levels)]
+    else:
+        levels = block_count(names, "down_blocks")
+        attentions = [f"down_blocks.{n}.attentions.0" for n in range(levels)]
+    depths = [block_count(names, f"{path}.transformer_blocks") for path in attentions]
+    hints = [
+        f"controlnet_cond_embedding.{n}" for n in ("conv_in", "blocks.1", "blocks.3", "blocks.5")
+    ]
+    widths = [shape_of(names, path, _ROOT[path]) for path in hints]
+    return {
+        "down_block_types": ["CrossAttnDownBlock2D" if n else "DownBlock2D" for n in depths],
+        "transformer_layers_per_block": [max(1, depth) for depth in depths],
+        "conditioning_channels": widths[0][1],
+        "conditioning_embedding_out_channels": [shape[0] for shape in widths],
+    }
+
+
+def controlnet_template(unet: Config) -> Config:
+    """A ControlNet starts as a copy of the UNet's first half."""
+    return {key: unet[key] for key in _COPIED_SETTINGS if key in unet}
 
 
 def _find_clip_g(shapes: Shapes) -> Found:
@@ -75,6 +153,8 @@ def _find_clip_g(shapes: Shapes) -> Found:
 
 
 UNET = NetworkClass("UNet2DConditionModel", _find_unet, (_original,))
+CONTROLNET = NetworkClass("ControlNetModel", _find_plain, (_original,))
+UNION = NetworkClass("ControlNetUnionModel", _find_union, (_original,))
 CLIP_G = NetworkClass(
     "CLIPTextModelWithProjection",
     _find_clip_g,

@@ -21,6 +21,7 @@ class Foreign:
     size: tuple[object, object] | None = None
     sampler: str = ""
     schedule: str = ""  # as ComfyUI names it
+    clip_skip: object = None
     strength: object = None  # None if it started from noise alone
     has_mask: bool = False
     has_controls: bool = False
@@ -38,8 +39,8 @@ class Foreign:
     def had_controls(self) -> None:
         self.has_controls = True
         self.notes.append(
-            "ControlNets are not restored, as the file does not hold their pictures. Flux can be "
-            "given them again."
+            "ControlNets are not restored, as the file does not hold their pictures. Add them "
+            "again to steer the model."
         )
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from shardstudio.requests.samplers import SAMPLERS
+from shardstudio.requests.samplers import SAMPLERS, USUAL_CLIP_SKIP
 
 _SCHEDULE_TYPES = {"normal": "Uniform", "karras": "Karras", "sgm_uniform": "SGM Uniform"}
 
@@ -16,6 +16,7 @@ def parameters_text(record: Mapping[str, Any]) -> str:
     is_klein = bool(components) and "text_encoder_2" not in components
     is_distilled = not (is_sdxl or is_klein)
     sampler, schedule = _sdxl_sampler(record.get("sampler")) if is_sdxl else ("Euler", "Simple")
+    clip_skip = record.get("clip_skip", USUAL_CLIP_SKIP)
     fields = {
         "Steps": record["steps"],
         "Sampler": sampler,
@@ -26,6 +27,7 @@ def parameters_text(record: Mapping[str, Any]) -> str:
         "Size": "{}x{}".format(*record["size"]),
         "Model": record["model"],
         "Denoising strength": record.get("strength"),
+        "Clip skip": clip_skip if clip_skip > USUAL_CLIP_SKIP else None,
     }
     for index, control in enumerate(record.get("controls", ())):
         fields[f"ControlNet {index}"] = (

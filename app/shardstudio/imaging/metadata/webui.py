@@ -3,7 +3,7 @@
 import json
 import re
 
-from shardstudio.imaging.metadata.foreign import ENCODERS, Foreign, listed, number, shown
+from shardstudio.imaging.metadata.foreign import ENCODERS, Foreign, listed, number
 
 _MOST_LETTERS = 2**20
 _NEGATIVE = "Negative prompt:"
@@ -87,6 +87,7 @@ def _read_sampling(found: Foreign, fields: dict[str, str]) -> None:
     )
     if not any(name.startswith(_HIRES) for name in fields):  # else it is the second pass's
         found.strength = strength
+    found.clip_skip = number(fields.pop("Clip skip", None))
     found.has_mask = any(name.startswith(_MASK) for name in fields)
     if size := fields.pop("Size", ""):
         width, _, height = size.partition("x")
@@ -101,8 +102,6 @@ def _read_sampling(found: Foreign, fields: dict[str, str]) -> None:
 
 
 def _note_the_rest(found: Foreign, fields: dict[str, str]) -> None:
-    if (skip := fields.pop("Clip skip", "1")) != "1":
-        found.lacks(f"Clip skip {shown(skip)}")
     if any(name.startswith("ControlNet") for name in fields):
         found.had_controls()
     rest = [name for name in fields if not name.startswith("ControlNet")]

@@ -12,10 +12,10 @@ from shardstudio.errors import BadInput
 from shardstudio.families import FAMILIES, Family, family_of
 from shardstudio.imaging.metadata import comfy, invoke, png_record, webui
 from shardstudio.imaging.metadata.foreign import Foreign, listed, number, shown
-from shardstudio.pipelines import PIPELINES, Pipeline, kinds_of, tasks
+from shardstudio.pipelines import PIPELINES, Pipeline, kinds_of, request_type, tasks
 from shardstudio.pipelines.records.request_records import request_of
 from shardstudio.requests.prompts.prompt_tags import split_tags
-from shardstudio.requests.samplers import SAMPLERS
+from shardstudio.requests.samplers import SAMPLERS, letters
 from shardstudio.requests.tasks import Request
 
 # Takes another tool's name for a file, the kinds wanted, and the family that it should suit.
@@ -86,8 +86,8 @@ class _Translation:
         kinds = kinds_of(task) if task else ()
         self._kind = model.kind or _likely_kind(found) or (kinds[0] if kinds else _usual_kind())
         suited = [own for own in PIPELINES if self._kind in own.kinds]
-        asked = (own for own in suited if own.request_type.kind == task)
-        pipeline = next(asked, None) or _likeliest(suited, found)
+        asked = (own for own in suited if task and own.request_type is request_type(task))
+        pipeline = next(asked, None) or self._likeliest(suited, model)
         self._task = pipeline.request_type.kind
         self._options = pipeline.options
         family = family_of(self._kind)
@@ -96,6 +96,14 @@ class _Translation:
         self._record: dict[str, Any] = {"pipeline": self._task}
         if needs_model:
             self._record["model"] = model.name or self._stand_in(model.fault)
+
+    def _likeliest(self, suited: list[Pipeline[Any, Any]], model: _File) -> Pipeline[Any, Any]:
+        """The first task, unless the picture had a mask or no model here can do that task."""
+        usual = catalog.default(self._kind).name
+        is_here = model.name or self._look_up(usual, (self._kind,), None).name
+        if self._found.has_mask or not is_here:
+            suited = [own for own in suited if own.is_default] or suited
+        return min(suited, key=lambda own: list(tasks()).index(own.request_type.kind))
 
     def restored(self, most_loras: int | None) -> Restored:
         found = self._found
@@ -108,6 +116,7 @@ class _Translation:
         self._take_size()
         self._take("guidance", self._guidance())
         self._take_sampler()
+        self._take_clip_skip()
         self._take_strength()
         if found.has_controls and "controls" in self._options:
             self._losses["controls"] = "It was made with a ControlNet, whose picture it lacks."
@@ -150,11 +159,11 @@ class _Translation:
         return _File(choice.name, next(k for k in likely if k in kinds and k in choice.kinds))
 
     def _stand_in(self, fault: str) -> str | None:
-        """A task's default model would not do for schnell, Fill, Kontext or klein."""
+        """A task's default model would not do for schnell, or for another family."""
         name, model = self._found.model, None
         if self._kind == "flux" and "schnell" in name.lower():
             model = self._look_up("flux-schnell", ("flux",), None).name or None
-        elif self._kind != kinds_of(self._task)[0]:
+        elif self._family != family_of(kinds_of(self._task)[0]):
             model = (
                 self._look_up(catalog.default(self._kind).name, (self._kind,), None).name or None
             )
@@ -270,10 +279,10 @@ class _Translation:
         by_schedule: dict[str, str] = {
             sampler.schedule: ours
             for ours, sampler in SAMPLERS.items()
-            if _letters(name) in (_letters(sampler.webui_name), _letters(sampler.comfy_name))
+            if letters(name) in (letters(sampler.webui_name), letters(sampler.comfy_name))
         }
         if "sampler" not in self._options:
-            if _letters(name) != "euler" or schedule not in _FLOW_SCHEDULES:
+            if letters(name) != "euler" or schedule not in _FLOW_SCHEDULES:
                 theirs = shown(f"{name} {schedule}".strip())
                 self._notes.append(
                     f"{self._family.title} uses its own Euler sampler here, not {theirs}."
@@ -290,6 +299,12 @@ class _Translation:
             self._notes.append(
                 f"{shown(name)} has no {shown(schedule)} schedule here, so {nearest} is chosen."
             )
+
+    def _take_clip_skip(self) -> None:
+        if "clip_skip" in self._options:
+            self._take("clip_skip", self._found.clip_skip)
+        elif self._found.clip_skip not in (None, 1):
+            self._notes.append(f"{self._family.title} has no clip skip, so it is left out.")
 
     def _take_strength(self) -> None:
         strength = self._found.strength
@@ -309,16 +324,10 @@ class _Translation:
             self._notes.append("The strength is left out, as this model takes none.")
 
 
-def _likeliest(suited: list[Pipeline[Any, Any]], found: Foreign) -> Pipeline[Any, Any]:
-    """In the order of the tasks, so one that draws comes first."""
-    order = list(tasks())
-    return min(suited, key=lambda pipeline: order.index(pipeline.request_type.kind))
-
-
 def _usual_kind() -> str:
     """Of a picture that gives no sign of its family. Other tools' samplers then mean most."""
     with_samplers = (own for own in PIPELINES if "sampler" in own.options)
-    return next(with_samplers, PIPELINES[0]).kinds[0]
+    return next(with_samplers, PIPELINES[0]).kinds[-1]
 
 
 def _likely_kind(found: Foreign) -> str | None:
@@ -332,8 +341,3 @@ def _likely_kind(found: Foreign) -> str | None:
         in_folder = "flux" if re.search("flux|schnell", found.model.lower()) else None
         stated = next(filter(None, named), stated or in_folder)
     return stated if stated in _KINDS else None
-
-
-def _letters(sampler: str) -> str:
-    """ComfyUI's ``_gpu`` samplers differ only in where they draw their noise."""
-    return re.sub(r"[ _]", "", sampler.lower().removesuffix("_gpu"))

@@ -91,7 +91,7 @@ def _value(name: str, option: Option, text: str) -> Any:
     if option.shown.as_text:
         return text
     if option.choices:
-        return text.lower()
+        return option.shown.spelling(text)
     try:
         return _SWITCHES[text.lower()] if option.value_type is bool else option.value_type(text)
     except (KeyError, ValueError):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardstudio.checkpoints import Stack
@@ -14,16 +15,19 @@ class HalfOfGuidance(Hooks):
     _halved = False
 
     def install(self, stack: Stack, models: Mapping[str, Any]) -> None:
-        denoiser = models[stack.denoiser]
-        denoiser.register_forward_pre_hook(self._halve, with_kwargs=True)
-        denoiser.register_forward_hook(self._join)
+        for name in (*stack.controlnets, stack.denoiser):
+            models[name].register_forward_pre_hook(self._halve, with_kwargs=True)
+        models[stack.denoiser].register_forward_hook(self._join)
 
     def _halve(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
-        self._halved = len(args[0]) == 2  # at guidance 1 or less there is no second half
-        if not self._halved:
-            return None
-        rank = self.peers.rank
-        return map_tensors(lambda t: t.chunk(2)[rank] if t.dim() > 1 else t, (args, kwargs))
+        latents = args[0] if args else kwargs["sample"]
+        self._halved = len(latents) == 2  # at guidance 1 or less there is no second half
+        return map_tensors(self._own_half, (args, kwargs)) if self._halved else None
+
+    def _own_half(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A ControlNet's residuals are halves already."""
+        has_both = tensor.dim() > 1 and len(tensor) == 2
+        return tensor.chunk(2)[self.peers.rank] if has_both else tensor
 
     def _join(self, _: nn.Module, args: Any, output: Any) -> Any:
         return (self.peers.gather(output[0]),) if self._halved else output

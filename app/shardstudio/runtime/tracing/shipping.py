@@ -39,15 +39,6 @@ def _catalog_stacks() -> Iterator[Stack]:
         for selection in selections:
             with contextlib.suppress(StudioError):
                 yield describe(selection)
-    yield _plain_sdxl()
-
-
-def _plain_sdxl() -> Stack:
-    """Most SDXL files have four channels, unlike the catalog's models."""
-    stack = describe(Selection(catalog.default("sdxl").name))
-    unet = stack.networks["unet"]
-    plain = dataclasses.replace(unet, config={**unet.config, "in_channels": 4})
-    return dataclasses.replace(stack, networks={**stack.networks, "unet": plain})
 
 
 def catalog_designs() -> list[Design]:

@@ -92,6 +92,7 @@ def _trace(subject: Subject) -> Profile:
     output_bytes = fit.amounts(lambda run: [life.size_bytes for _, life in run.record.outputs])
     outputs = zip(output_bytes, first.record.outputs, strict=True)
     exchanged = Fit(divided_runs, divided_runs, 1).amounts(lambda run: [sum(run.summed_bytes)])
+    renamed, in_turn = whole.network.residual_names, whole.network.taken_in_turn(whole.model)
     return Profile(
         whole.network.patch(whole.model),
         whole.network.batch,
@@ -99,7 +100,7 @@ def _trace(subject: Subject) -> Profile:
         buffers=tuple(TracedBuffer(size, *place) for size, place in buffers),
         inputs=tuple(Port(name, size, tuple(life.arrivals)) for size, (name, life) in inputs),
         outputs=tuple(
-            Port(name, size, (life.maker or 0,), name in whole.network.taken_in_turn(whole.model))
+            Port(renamed.get(name, name), size, (life.maker or 0,), name in in_turn)
             for size, (name, life) in outputs
         ),
         peak_bytes=fit.moments(lambda run: _levels(run.record.changes)),

@@ -78,7 +78,8 @@ class StockPipeline(Service):
             times.append(devices.now())
             return {}
 
-        embeddings = family.encode(pipe, stack, family.texts(stack, task.inputs, task.prompt))
+        texts = family.texts(stack, task.inputs, task.prompt)
+        embeddings = family.encode(pipe, stack, texts, task.inputs.clip_skip)
         pipelines.on_loop_start(pipe, mark)
         image = pipe(
             **pipelines.call_arguments(pipe, stack, task.inputs, task.seed),

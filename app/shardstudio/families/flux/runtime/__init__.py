@@ -39,7 +39,9 @@ class FluxRuntime(FamilyRuntime):
     def token_count(self, pipe: Any, text: str) -> int:
         return len(pipe.tokenizer_2(text).input_ids)
 
-    def encode(self, pipe: Any, stack: Stack, texts: dict[str, str | None]) -> Tensors:
+    def encode(
+        self, pipe: Any, stack: Stack, texts: dict[str, str | None], clip_skip: int
+    ) -> Tensors:
         embeds, pooled, _ = pipe.encode_prompt(**texts, max_sequence_length=stack.text_tokens)
         return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
 

@@ -46,7 +46,9 @@ class KleinRuntime(FamilyRuntime):
         )
         return len(pipe.tokenizer(chat).input_ids)
 
-    def encode(self, pipe: Any, stack: Stack, texts: dict[str, str | None]) -> Tensors:
+    def encode(
+        self, pipe: Any, stack: Stack, texts: dict[str, str | None], clip_skip: int
+    ) -> Tensors:
         options = {"max_sequence_length": stack.text_tokens, "text_encoder_out_layers": TEXT_LAYERS}
         return {
             f"{name}_embeds": pipe.encode_prompt(text, **options)[0] for name, text in texts.items()

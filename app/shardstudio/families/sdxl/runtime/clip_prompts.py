@@ -27,7 +27,12 @@ def windows(tokenizer: Any, parts: Sequence[Sequence[Run]]) -> list[Window]:
 
 
 def encode(
-    encoder: Any, tokenizer: Any, own: Sequence[Window], count: int, device: torch.device
+    encoder: Any,
+    tokenizer: Any,
+    own: Sequence[Window],
+    count: int,
+    device: torch.device,
+    clip_skip: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """``count`` windows side by side, and the first one's own output. They are on the CPU.
 
@@ -38,7 +43,7 @@ def encode(
         ids = [tokenizer.bos_token_id, *(token for token, _ in window), tokenizer.eos_token_id]
         ids += [tokenizer.pad_token_id] * (tokenizer.model_max_length - len(ids))
         outputs = encoder(torch.tensor([ids]).to(device), output_hidden_states=True)
-        return outputs.hidden_states[-2].cpu(), outputs[0].cpu()
+        return outputs.hidden_states[-clip_skip].cpu(), outputs[0].cpu()
 
     empty, _ = run([])
     encoded, states = [run(window) for window in own], []

@@ -205,8 +205,8 @@ class _Reader:
         for name in ("clip_name", "clip_name1", "clip_name2", "clip_name3"):
             if file := self._text(clips, name):
                 found.parts.append((file, ENCODERS))
-        if isinstance(layer := self._value(clips, "stop_at_clip_layer"), int) and layer != -1:
-            found.lacks(f"Clip skip {shown(-layer)}")
+        if isinstance(layer := self._value(clips, "stop_at_clip_layer"), int):
+            found.clip_skip = -layer
         family = self._text((node for node in clips if node.has("clip_name", "clip_name1")), "type")
         has_references = any(node.class_type == "ReferenceLatent" for node in positive)
         if family == "flux2" or any("Flux2" in node.class_type for node in self._used):
