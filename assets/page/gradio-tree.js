@@ -7,7 +7,7 @@ let tree = null;
 const { requestAnimationFrame } = window;
 window.requestAnimationFrame = () => {};
 
-// components/shardstudio_ui/server/gradio_patches.py calls it before Gradio builds the page.
+// shardstudio_ui/server/gradio_patches.py calls it before Gradio builds the page.
 export function adopt(AppTree) {
   window.requestAnimationFrame = requestAnimationFrame;
   const { prototype } = AppTree;

@@ -1,4 +1,4 @@
-// Asks the server what has changed in the panel, the queue and the results. components/shardstudio_ui/widgets/live.py answers.
+// Asks the server what has changed in the panel, the queue and the results. shardstudio_ui/widgets/live.py answers.
 
 import { make } from "./dom.js";
 import { sessionHash, setProps } from "./gradio-tree.js";
