@@ -89,6 +89,8 @@ def test_the_draw_tab_follows_its_model(page, studio, tmp_path):
     expect(field(page, "Prompt")).to_have_value("a cat")
     record = read_record(*generate(page, studio, "flux"))
     assert (record["model"], record["sampler"], record["controls"]) == ("sdxl", "euler-a", [])
+    start_flux(page, "dog")
+    assert read_record(*generate(page, studio, "flux"))["controls"][0]["controlnet"] == "sdxl-modes"
 
     press(page, "Inpaint: SDXL", "tab")
     choose(page, "Model", "fill")

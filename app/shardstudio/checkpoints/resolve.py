@@ -67,11 +67,8 @@ def assumption_of(selection: Selection) -> Assumption | None:
     return _StackReader(offline=True, prefer_half=True).assumption(selection)
 
 
-def family_of_model(reference: str, kinds: Sequence[str]) -> Family:
-    kind, _ = _StackReader(offline=True, prefer_half=True).open(reference, kinds)
-    family = family_of(kind)
-    assert family is not None
-    return family
+def kind_of_model(reference: str, wanted: Sequence[str]) -> str:
+    return _StackReader(offline=True, prefer_half=True).open(reference, wanted)[0]
 
 
 def _checked(stack: Stack) -> Stack:

@@ -106,13 +106,15 @@ def _own_record(png: Path) -> Record:
 def _of_another_tool(
     path: Path, command: str, given: Values, settings: Settings, note: Note
 ) -> Request:
-    find = functools.partial(Library(settings).named, owner=True)
-    restored = restore(path, find, MOST_LORAS, command, needs_model="model" not in given)
+    resolver, task = Resolver(settings), request_type(command)
+    find = functools.partial(resolver.library.named, owner=True)
+    kind = resolver.kind_of(given["model"], task.kind, owner=True) if "model" in given else None
+    restored = restore(path, find, MOST_LORAS, command, kind)
     # The page shows what is left out before Generate is pressed. Here it would be drawn at once.
     losses = [
         f"{cause} {_REMEDIES[name]}" for name, cause in restored.losses.items() if name not in given
     ]
-    if losses and isinstance(restored.request, request_type(command)):
+    if losses and isinstance(restored.request, task):
         raise BadInput(f"'{path.name}' cannot be repeated as it is. {' '.join(losses)}")
     note(f"Restored from a picture of {restored.tool}.")
     for text in restored.notes:

@@ -14,7 +14,7 @@ from shardstudio.planning import Workload
 from shardstudio.requests.prepared import ControlMap, DrawInputs
 from shardstudio.requests.tasks import Control, DrawRequest
 
-_STRENGTH = 0.6  # diffusers' own default
+USUAL_STRENGTH = 0.6  # diffusers' own default
 # For a Union net that has no mode of that name. The first two are white lines on black.
 _NEAREST_MODE = {"soft-edge": "canny", "line-art": "canny", "blur": "tile"}
 
@@ -47,7 +47,9 @@ class Drawing(Pipeline[DrawRequest, DrawInputs]):
             net = loaded.get(control.controlnet or "") if control.is_on else None
             modes = stack.family.mode_count(stack.networks[net].config) if net else None
             controls.append(_completed(control, stack.family, modes))
-        strength = None if request.init_image is None else given_or(request.strength, _STRENGTH)
+        strength = (
+            None if request.init_image is None else given_or(request.strength, USUAL_STRENGTH)
+        )
         return replace(
             super().complete(request, stack), controls=tuple(controls), strength=strength
         )

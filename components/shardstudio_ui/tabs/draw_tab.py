@@ -13,10 +13,12 @@ from PIL import Image
 from shardstudio.checkpoints import catalog
 from shardstudio.errors import StudioError, without_secrets
 from shardstudio.families import FAMILIES, titles
+from shardstudio.pipelines.drawing import USUAL_STRENGTH
 from shardstudio.pipelines.picture_work import control_region
 from shardstudio.requests.tasks import Control, DrawRequest
 from shardstudio_ui.studio import PRIVATE, Form, is_owner, on, visitor_of
 from shardstudio_ui.tabs.forecasts import Question, subject_of
+from shardstudio_ui.tabs.form.common_settings import VARIANT
 from shardstudio_ui.tabs.task_tab import Inputs, TaskTab, Updates
 from shardstudio_ui.widgets import fold, in_browser
 from shardstudio_ui.widgets.fields import Fields
@@ -77,7 +79,7 @@ class DrawTab(TaskTab):
         self._controls = [Fields(Control, self.form, f"control_{index}_") for index in (0, 1)]
         first, second = self._controls
         self.form["restored"] = gr.State(())  # the picture boxes that restored settings had used
-        usual = self._usual()
+        usual = self._usual_control()
         self._model_size_and_seed()
         with self._while_used("controls"):
             with gr.Row(elem_classes="boxes"):
@@ -85,9 +87,9 @@ class DrawTab(TaskTab):
                 self._maps = gr.HTML(elem_id="flux-maps", apply_default_css=False)
                 box = picture_box("Init image", "Optional", "flux-init", "init image")
                 fields.add("init_image", box)
-            self._map_and_scale(first, usual.controls[0])
+            self._map_and_scale(first, usual)
             fields.slider(
-                "strength", "Strength", usual.strength, step=0.01, elem_id="flux-strength"
+                "strength", "Strength", USUAL_STRENGTH, step=0.01, elem_id="flux-strength"
             )
         with self._while_used("controls", is_used=False):
             text = "This model draws from text alone here. To give it pictures, use the Edit tab."
@@ -96,21 +98,21 @@ class DrawTab(TaskTab):
         self._negative_prompt_and_sampler()
         with self._while_used("controls"):
             with fold("Control"):
-                self._control(first, usual.controls[0])
+                self._control(first, usual)
                 fields.choice("fit", gr.Radio, "If a picture has another shape", _FITS)
             with fold("Second control"):
                 self.form["second"] = gr.Checkbox(label="Use a second control")
                 hint = "Without one, it uses the first control's"
                 second.add("image", picture_box("Its picture", hint, "flux-image-2"))
-                self._map_and_scale(second, usual.controls[0])
-                self._control(second, usual.controls[0], blank=_SHARED_NET)
+                self._map_and_scale(second, usual)
+                self._control(second, usual, blank=_SHARED_NET)
 
-    def _usual(self) -> Any:
-        """A request with the recommended values for a control and an init image."""
-        values: dict[str, Any] = {"controls": [{}], "init_image": Image.new("RGB", (1, 1))}
-        if "controls" in self._start.pipeline.options:
-            values["model"] = self._start.request.model
-        return self._studio.engine.recommended(self.kind, values, owner=True).request
+    def _usual_control(self) -> Control:
+        family, demo = self._start.stack.family.name, self._studio.settings.demo
+        net = catalog.default("controlnet", family=family, demo=demo)
+        scale, end = net.control(net.usual_map)
+        preprocess: Any = net.usual_map
+        return Control(image=Image.new("RGB", (1, 1)), preprocess=preprocess, scale=scale, end=end)
 
     def _stage(self) -> Results:
         hint = "Type a prompt and press Generate. A control picture steers the outlines."
@@ -152,8 +154,11 @@ class DrawTab(TaskTab):
         self._advise_on(self._controls[0].picked("controlnet"))
         names = "controlnet", "preprocess", "scale", "end", "mode"
         own = {c.key(name): c[name] for c in self._controls for name in names}
-        inputs_of_nets = own | {"family": self._family, "unused": form["unused"]}
-        on([self._family.change], self._nets_of_the_family, inputs_of_nets, list(own.values()))
+        # Restoring a picture that had no control puts the page's first net back.
+        triggers = [self._family.change, self._controls[0]["controlnet"].change]
+        with_model = own | {name: form[name] for name in ("model", "base", VARIANT)}
+        outputs = list(own.values())
+        on(triggers, self._nets_of_the_family, with_model, outputs, trigger_mode="always_last")
 
         watched = {key: form[key] for key in ("unused", "restored", "second", *_BOXES)}
         changes = [widget.change for widget in watched.values()]
@@ -169,9 +174,13 @@ class DrawTab(TaskTab):
 
     def _nets_of_the_family(self, values: Form, request: gr.Request) -> Any:
         """Another family's ControlNet gives way to this one's usual net, with its values."""
-        family, owner = values["family"], is_owner(request)
-        if family is None or "controls" in values["unused"]:
+        try:  # by the model itself, as the family's state may not have followed it yet
+            chosen = self._chosen(values, request)
+        except StudioError:
             return gr.skip()
+        if "controls" not in chosen.pipeline.options:
+            return gr.skip()
+        family, owner = chosen.stack.family.name, is_owner(request)
         choices = self._studio.choices("controlnet", owner, family)
         updates: Updates = {}
         usual = choices[0][1] if choices else ""

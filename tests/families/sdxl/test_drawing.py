@@ -1,20 +1,25 @@
 """SDXL's drawing: its defaults, its ControlNets' files, and its word on the command line."""
 
+import functools
 import json
+import shutil
 from pathlib import Path
 
 import diffusers
 import pytest
 from diffusers.loaders import single_file_utils as converters
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from shardstudio.checkpoints import Selection, catalog, describe
 from shardstudio.checkpoints.files.kinds import identify_file
 from shardstudio.checkpoints.files.locate import locate
+from shardstudio.checkpoints.library import Library
+from shardstudio.cli.repeating import values_from
 from shardstudio.engine import plans
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import BadInput, ModelError
 from shardstudio.imaging.metadata.png_record import read_record
+from shardstudio.pipelines.records.restoring import restore
 from shardstudio.planning.cost import profile_store
 from shardstudio.planning.cost.profile import Design, config_json
 from shardstudio.requests.batches import Sweep
@@ -152,17 +157,15 @@ def test_single_files_give_the_picture_of_their_folders(engines, models, tmp_pat
 
 _PLAIN = {"_class_name": "ControlNetModel"}
 _NO_ATTENTION = {"down_block_types": ("DownBlock2D",) * 3, "mid_block_type": "UNetMidBlock2D"}
-_SOME_ATTENTION = {
-    "down_block_types": ("DownBlock2D", "DownBlock2D", "CrossAttnDownBlock2D"),
-    "transformer_layers_per_block": (0, 0, 1),
-}
+_SMALL = {"down_block_types": ("DownBlock2D",) * 3, "transformer_layers_per_block": (0, 0, 0)}
+_MID = {"transformer_layers_per_block": (0, 0, 1)}
 
 
 @pytest.mark.parametrize("naming", [0, 1], ids=["diffusers", "original"])
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"num_control_type": 8}, _PLAIN, _PLAIN | _NO_ATTENTION, _PLAIN | _SOME_ATTENTION],
-    ids=["union", "promax", "plain", "small", "mid"],
+    [{}, {"num_control_type": 8}, _PLAIN, _PLAIN | _NO_ATTENTION, _PLAIN | _SMALL, _PLAIN | _MID],
+    ids=["union", "promax", "plain", "no-attention", "small", "mid"],
 )
 def test_a_full_size_controlnet_is_told_from_its_shapes(tmp_path, changes, naming):
     shapes = hollow.original("sdxl-union", "control_model." * naming, naming, **changes)
@@ -175,6 +178,50 @@ def test_a_full_size_controlnet_is_told_from_its_shapes(tmp_path, changes, namin
     assert {found.key for found in locate(part, layout, stored).values()} == stored.keys()
     if not changes:
         assert profile_store.shipped(Design(part.class_name, config_json(part.config)))
+
+
+def test_promax_is_listed_beside_the_folder_that_it_is_published_in(models, tmp_path):
+    folder = shutil.copytree(models / "sdxl-modes", tmp_path / "union")
+    for name in ("diffusion_pytorch_model_promax", "diffusion_pytorch_model.fp16"):
+        shutil.copy(folder / "diffusion_pytorch_model.safetensors", folder / f"{name}.safetensors")
+    listed = [choice.name for choice in Library(Settings(models_dir=tmp_path)).own]
+    assert listed == ["union", "union/diffusion_pytorch_model_promax.safetensors"]
+
+
+def test_a_visitor_is_told_only_of_controlnets_that_suit_the_model():
+    resolver = Resolver(Settings(offer=("flux-dev", "sdxl-base", "union-pro-2")))
+    with pytest.raises(BadInput, match="not offered here, nor is any other"):
+        plans.subject(resolver, "sdxl", {"controls": [{}]}, owner=False)
+
+
+def forge_picture(path, model):
+    info = PngImagePlugin.PngInfo()
+    settings = f"Steps: 3, Sampler: Euler a, CFG scale: 2, Size: 40x40, Model: {model}"
+    info.add_text("parameters", f"a cat\nNegative prompt: dog\n{settings}, Clip skip: 3")
+    Image.new("RGB", (8, 8)).save(path, pnginfo=info)
+    return path
+
+
+@pytest.mark.parametrize("command", ["flux", "sdxl"])
+def test_another_tools_picture_is_read_for_the_model_that_is_named(tmp_path, command):
+    picture = forge_picture(tmp_path / "forge.png", "not-here")
+    values = values_from(picture, command, {"model": "sdxl-base"}, Settings(), print)
+    taken = [values[name] for name in ("negative_prompt", "sampler", "clip_skip", "size")]
+    assert taken == ["dog", "euler-a", 3, (40, 40)]
+
+
+@pytest.mark.parametrize(
+    ("model", "demo", "task", "stand_in"),
+    [
+        ("juggernaut", False, "flux", "sdxl-base"),
+        ("juggernaut", True, "inpaint", None),  # no demo model draws with SDXL
+        ("my-klein", True, "flux", None),
+    ],
+)
+def test_a_picture_whose_model_is_not_here_goes_to_its_task(tmp_path, model, demo, task, stand_in):
+    find = functools.partial(Library(Settings(demo=demo)).named, owner=True)
+    request = restore(forge_picture(tmp_path / "forge.png", model), find).request
+    assert (request.kind, request.model) == (task, stand_in)
 
 
 def test_the_catalogs_union_has_the_published_size():

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from shardstudio.settings import cache_dir
 
 MAX_DEPTH = 8
 SUFFIXES = (*WEIGHT_SUFFIXES, ".ckpt", ".pt", ".pth", ".bin")  # the last are listed as unusable
+_OTHER_EDITION = re.compile(r"diffusion_pytorch_model_\w+\.safetensors")
 _WEIGHTS_OF_A_FOLDER = ("diffusion_pytorch_model.", "model.")
 
 
@@ -56,7 +58,7 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[Found]:
         return
     if above and _is_one_model(folder, [entry.name for entry in entries]):
         yield Found(prefix.rstrip("/"), folder, None)
-        return
+        entries = _other_editions(folder, entries)
     for entry in (entry for entry in entries if not entry.name.startswith(".")):
         name = prefix + entry.name
         try:
@@ -74,6 +76,12 @@ def _is_one_model(folder: str, names: list[str]) -> bool:
     if "config.json" not in names or not any(n.startswith(_WEIGHTS_OF_A_FOLDER) for n in names):
         return False
     return bool(_verdict(Path(folder)).kinds)
+
+
+def _other_editions(folder: str, entries: list[os.DirEntry[str]]) -> list[os.DirEntry[str]]:
+    """A ControlNet's repository may hold further nets, as the SDXL Union's holds ProMax."""
+    others = [entry for entry in entries if _OTHER_EDITION.fullmatch(entry.name)]
+    return others if others and _verdict(Path(folder)).kinds == ("controlnet",) else []
 
 
 def _verdict(path: Path) -> Verdict:

@@ -16,7 +16,7 @@ from shardstudio.checkpoints.hub import hub_loras, small_models
 from shardstudio.checkpoints.hub.sources import local_path
 from shardstudio.checkpoints.library import Choice, Library, found_parts
 from shardstudio.checkpoints.loras.sizes import LoraSizes
-from shardstudio.checkpoints.resolve import PARTS, assumption_of, family_of_model
+from shardstudio.checkpoints.resolve import PARTS, assumption_of, kind_of_model
 from shardstudio.engine.fleet.profiles import Layouts
 from shardstudio.engine.intake.loras import (
     RequestLoras,
@@ -25,6 +25,7 @@ from shardstudio.engine.intake.loras import (
     sizes_of_copies,
 )
 from shardstudio.errors import BadInput
+from shardstudio.families import family_of
 from shardstudio.imaging.control.maps import Size
 from shardstudio.pipelines.pipeline import MakeMap, Pipeline
 from shardstudio.planning import Workload
@@ -99,7 +100,8 @@ class Resolver:
             return file.reference
         if owner:
             return name
-        raise BadInput(_not_offered_text(task_or_kind, listed))
+        suited = [choice for choice in listed if choice.suits(family)]
+        raise BadInput(_not_offered_text(task_or_kind, suited))
 
     def _default(self, task_or_kind: str, owner: bool, family: str | None = None) -> str:
         kinds = pipelines.kinds_of(task_or_kind) or (task_or_kind,)
@@ -158,12 +160,15 @@ class Resolver:
         selection = replace(selection, variant=stack.variant)
         return Chosen(request, selection, stack, pipelines.pipeline_for(task, stack), found)
 
+    def kind_of(self, model: str | None, task: str, owner: bool) -> str:
+        return kind_of_model(self.reference(model, task, owner), pipelines.kinds_of(task))
+
     def _look_up(self, request: Request, owner: bool, name: str | None, kind: str | None) -> str:
-        family = None
-        if kind == "controlnet":  # each family has its own default
-            model = self.reference(request.model, request.kind, owner)
-            family = family_of_model(model, pipelines.kinds_of(request.kind)).name
-        return self.reference(name, kind or request.kind, owner, family)
+        if kind != "controlnet":
+            return self.reference(name, kind or request.kind, owner)
+        family = family_of(self.kind_of(request.model, request.kind, owner))
+        assert family is not None
+        return self.reference(name, kind, owner, family.name)  # each has its own default
 
     def assumption(self, task: str, values: Values, owner: bool) -> Assumption | None:
         """For some fields of a request. It answers for a variant that cannot be used, too."""

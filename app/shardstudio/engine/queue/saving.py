@@ -66,7 +66,8 @@ class Saver:
             thumbnail = self._pool.run(
                 pixels, picture_work.finish_grid, layout, files, draft, sweep
             )
-            name = f"{job.batch.request.kind}-grid"
+            command = job.known_needs and job.known_needs.pipeline.command
+            name = f"{command or job.batch.request.kind}-grid"
             return Saved(index, self._publish(job, index, None, name, thumbnail), None)
 
     @contextlib.contextmanager

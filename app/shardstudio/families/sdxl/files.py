@@ -97,10 +97,7 @@ def _find_unet(shapes: Shapes) -> Found:
 def _find_plain(shapes: Shapes) -> Found:
     names = denoiser_shapes(shapes)
     if _is_controlnet(names) and "task_embedding" not in names:
-        config = _controlnet_config(names)
-        if not any(key.startswith(("mid_block.attentions.", "middle_block.1.")) for key in names):
-            config["mid_block_type"] = "UNetMidBlock2D"  # diffusers' small nets
-        yield denoiser_prefix(shapes), config
+        yield denoiser_prefix(shapes), _controlnet_config(names)
 
 
 def _find_union(shapes: Shapes) -> Found:
@@ -121,22 +118,36 @@ def _is_controlnet(names: Shapes) -> bool:
 def _controlnet_config(names: Shapes) -> dict[str, Any]:
     """Where it may differ from its UNet: smaller nets have less attention."""
     if block_total := block_count(names, "input_blocks"):
-        levels = 1 + sum(key.endswith(".0.op.weight") for key in names)
-        attentions = [f"input_blocks.{1 + n * block_total // levels}.1" for n in range(levels)]
+        count = 1 + sum(key.endswith(".0.op.weight") for key in names)
+        paths = [f"input_blocks.{1 + n * block_total // count}.1" for n in range(count)]
+        paths.append("middle_block.1")
     else:
-        levels = block_count(names, "down_blocks")
-        attentions = [f"down_blocks.{n}.attentions.0" for n in range(levels)]
-    depths = [block_count(names, f"{path}.transformer_blocks") for path in attentions]
-    hints = [
-        f"controlnet_cond_embedding.{n}" for n in ("conv_in", "blocks.1", "blocks.3", "blocks.5")
-    ]
+        paths = [f"down_blocks.{n}.attentions.0" for n in range(block_count(names, "down_blocks"))]
+        paths.append("mid_block.attentions.0")
+    *levels, middle = (_depth(names, path) for path in paths)
+    depths = [1 if depth is None else depth for depth in levels]
+    layers = "conv_in", "blocks.1", "blocks.3", "blocks.5"
+    hints = (f"controlnet_cond_embedding.{layer}" for layer in layers)
     widths = [shape_of(names, path, _ROOT[path]) for path in hints]
-    return {
-        "down_block_types": ["CrossAttnDownBlock2D" if n else "DownBlock2D" for n in depths],
-        "transformer_layers_per_block": [max(1, depth) for depth in depths],
+    config = {
+        "down_block_types": [
+            "DownBlock2D" if depth is None else "CrossAttnDownBlock2D" for depth in levels
+        ],
+        "transformer_layers_per_block": depths,
         "conditioning_channels": widths[0][1],
         "conditioning_embedding_out_channels": [shape[0] for shape in widths],
     }
+    if middle is None:
+        return config | {"mid_block_type": "UNetMidBlock2D"}
+    # The middle block has the last level's depth, even if that level has no attention.
+    return config | {"transformer_layers_per_block": [*depths[:-1], middle]}
+
+
+def _depth(names: Shapes, attention: str) -> int | None:
+    """None if it is not there. The small and mid nets have some with projections and no block."""
+    if f"{attention}.proj_in.weight" not in names:
+        return None
+    return block_count(names, f"{attention}.transformer_blocks")
 
 
 def controlnet_template(unet: Config) -> Config:

@@ -21,7 +21,6 @@ _FEATURES = {
     "cfg_rescale_multiplier": "CFG rescaling",
     "seamless_x": "Seamless tiling",
     "seamless_y": "Seamless tiling",
-    "clip_skip": "Clip skip",
 }
 # Its weights are word+, word--, (some words)++ and (some words)1.3.
 _SIGNS = r"(?:\++|-+)(?![\w+-])"
@@ -119,5 +118,7 @@ def _read_sampling(found: Foreign, fields: Mapping[str, Any]) -> None:
     scheduler, mode = _text(fields, "scheduler"), _text(fields, "generation_mode")
     found.sampler = scheduler.removesuffix("_k")
     found.schedule = "karras" if scheduler.endswith("_k") else "normal"
+    if isinstance(skipped := fields.get("clip_skip"), int) and skipped:
+        found.clip_skip = skipped + 1  # it counts the layers that are left out
     found.has_mask = mode.endswith(("inpaint", "outpaint"))
     found.strength = None if mode.endswith("txt2img") else fields.get("strength")

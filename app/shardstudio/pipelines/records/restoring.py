@@ -46,11 +46,11 @@ def restore(
     find: Find,
     most_loras: int | None = None,
     task: str | None = None,
-    needs_model: bool = True,
+    named_kind: str | None = None,
 ) -> Restored:
     """The last three are for another tool's picture. It gets that task if its model can do it.
 
-    ``needs_model`` is false where the user has named a model, so that none stands in.
+    ``named_kind`` is that of a model which the user has named, in place of the picture's.
     """
     texts = png_record.read_settings(path)
     if png_record.KEY in texts:
@@ -71,20 +71,23 @@ def restore(
             f"'{path.name}' holds another tool's settings, but {cause}. Open it in the tool that "
             "made it, and copy them by hand."
         )
-    restored = _Translation(found, find, task, needs_model).restored(most_loras)
+    restored = _Translation(found, find, task, named_kind).restored(most_loras)
     return replace(restored, tool=(graph or found).tool)
 
 
 class _Translation:
     """Builds a record value by value, so that a wrong one costs only itself."""
 
-    def __init__(self, found: Foreign, find: Find, task: str | None, needs_model: bool) -> None:
+    def __init__(
+        self, found: Foreign, find: Find, task: str | None, named_kind: str | None
+    ) -> None:
         self._found, self._find = found, find
         self._notes: list[str] = []
         self._losses: dict[str, str] = {}
         model = self._look_up(found.model, _KINDS, None)
         kinds = kinds_of(task) if task else ()
-        self._kind = model.kind or _likely_kind(found) or (kinds[0] if kinds else _usual_kind())
+        told = named_kind or model.kind or _likely_kind(found)
+        self._kind = told or (kinds[0] if kinds else _usual_kind())
         suited = [own for own in PIPELINES if self._kind in own.kinds]
         asked = (own for own in suited if task and own.request_type is request_type(task))
         pipeline = next(asked, None) or self._likeliest(suited, model)
@@ -94,7 +97,7 @@ class _Translation:
         assert family is not None
         self._family = family
         self._record: dict[str, Any] = {"pipeline": self._task}
-        if needs_model:
+        if not named_kind:
             self._record["model"] = model.name or self._stand_in(model.fault)
 
     def _likeliest(self, suited: list[Pipeline[Any, Any]], model: _File) -> Pipeline[Any, Any]:
@@ -102,7 +105,7 @@ class _Translation:
         usual = catalog.default(self._kind).name
         is_here = model.name or self._look_up(usual, (self._kind,), None).name
         if self._found.has_mask or not is_here:
-            suited = [own for own in suited if own.is_default] or suited
+            suited = [own for own in suited if own.is_default and "mask" in own.options] or suited
         return min(suited, key=lambda own: list(tasks()).index(own.request_type.kind))
 
     def restored(self, most_loras: int | None) -> Restored:
