@@ -338,7 +338,8 @@ def save_all(root):
         for seed in (1, 2):
             save_file(lora(pipe, seed), root / f"{name}-lora-{seed}.safetensors")
     plain = diffusers.StableDiffusionXLPipeline(**sdxl_parts(4))
-    save_file(lora(plain, 1), root / "sdxl-lora-1.safetensors")
+    stronger = {key: 4 * values for key, values in lora(plain, 1).items()}  # to show beside a net
+    save_file(stronger, root / "sdxl-lora-1.safetensors")
     for name, pipe in (("fill", fill()), ("kontext", kontext()), ("klein", klein())):
         pipe.save_pretrained(root / name)
     klein(distilled=False).save_pretrained(root / "klein-base")

@@ -62,7 +62,7 @@ def test_a_folder_of_klein_kv_is_refused_whatever_its_index_says(models, tmp_pat
 @pytest.mark.parametrize(
     ("kind", "model", "net", "words"),
     [
-        ("flux", "inpaint", "plain", "inpaint is an SDXL model, not a Flux model"),
+        ("flux", "inpaint", "plain", "inpaint is an SDXL inpainting model, not a Flux model"),
         ("sdxl", "plain", None, "plain is a ControlNet, not an SDXL model"),
         ("flux", "flux", "vae", "vae is a VAE, not a ControlNet"),
         ("flux", "flux-lora-1.safetensors", "plain", "is a LoRA, not a Flux model"),
@@ -77,8 +77,9 @@ def test_the_wrong_kind_of_model_is_named(models, kind, model, net, words):
 
 def test_the_library_lists_local_models_without_their_paths(models):
     library = Library(Settings(models_dir=models))
-    assert [choice.name for choice in library.of_kind("sdxl")][-2:] == ["inpaint", "sdxl"]
-    assert len(library.of_kind("lora")) == 5
+    assert [choice.name for choice in library.of_kind("sdxl")] == ["sdxl-base", "sdxl"]
+    assert library.of_kind("sdxl-inpaint")[-1].name == "inpaint"
+    assert len(library.of_kind("lora")) == 6
     assert library.public_name(library.reference("flux")) == "flux"
     assert (
         library.public_name(str(models.parent / "elsewhere.safetensors")) == "elsewhere.safetensors"

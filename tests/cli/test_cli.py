@@ -135,7 +135,7 @@ def test_outpainting_needs_no_mask(cli, tmp_path):
         ("generate flux --image requirements.txt", "'requirements.txt' is not a picture, but"),
         ("generate flux --lora nothing.safetensors:0.5", "LoRA nothing.safetensors was not found"),
         ("generate flux --lora a.safetensors:lots", "LoRA weight 'lots'"),
-        ("generate flux --model sdxl-inpaint", "is an SDXL model"),
+        ("generate flux --model sdxl-inpaint", "is an SDXL inpainting model"),
         ("generate flux --gpus 0,7", "There is no GPU 7"),
         ("generate flux --strategy fastest", "strategy 'fastest'"),
         ("generate flux --out requirements.txt/x", "is a file"),

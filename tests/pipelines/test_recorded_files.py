@@ -39,7 +39,7 @@ def test_the_stored_grid_opens_whole():
 
 def repeated(folder, **flags):
     flags["controls"] = [{"controlnet": "none"}]
-    fields = values_from(GRID, DrawRequest, flags, Settings(models_dir=folder), print)
+    fields = values_from(GRID, "flux", flags, Settings(models_dir=folder), print)
     return fields["model_variant"], fields["vae"]
 
 
@@ -69,7 +69,7 @@ def test_another_file_of_the_same_name_does_not_stand_in(engines, models, tmp_pa
 
     def loras(**flags):
         settings = Settings(models_dir=tmp_path / "loras")
-        return DrawRequest(**values_from(png, DrawRequest, flags, settings, print)).loras
+        return DrawRequest(**values_from(png, "flux", flags, settings, print)).loras
 
     with pytest.raises(BadInput, match=r"last.safetensors is not the file .* with --lora"):
         loras()

@@ -161,7 +161,10 @@ def test_flux_says_which_inpainting_options_it_leaves_out(resolver):
         (jobs.flux(model="fill"), "fill is a Flux Fill model, not a Flux model"),
         (jobs.flux(model="klein"), "klein takes no ControlNet"),
         (jobs.flux(model="klein", controls=(), init_image=tiny.picture()), "takes no init image"),
-        (jobs.inpaint(model="klein"), "klein is a FLUX.2 klein model, not an SDXL model"),
+        (
+            jobs.inpaint(model="klein"),
+            "klein is a FLUX.2 klein model, not an SDXL inpainting model",
+        ),
         (edit("klein", vae="vae"), "not one for FLUX.2 klein"),
         (jobs.flux(loras=(Lora("~nobodyx/m"),)), "LoRA m was not found"),
         (jobs.flux(model="~nobodyx/m"), "'m' was not found"),

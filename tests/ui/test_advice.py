@@ -13,4 +13,4 @@ from shardstudio_ui.tabs.draw_tab import _advice_for_net
     ],
 )
 def test_choosing_a_controlnet_sets_its_scale_end_and_map(net, chosen, expected):
-    assert _advice_for_net(net, "", chosen) == expected
+    assert _advice_for_net(net, "", chosen, "flux") == expected

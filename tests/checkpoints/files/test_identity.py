@@ -98,12 +98,18 @@ def unet(**changes):
         ),
         (lambda: flux(**{"txt_in.weight_scale_inv": ONE}), "quantised as fp8 with a scale for"),
         (lambda: unet() | {"edm_mean": (4,)}, "a Playground 2.5 model"),
-        (lambda: {"control_model.zero_convs.0.0.weight": ONE}, "a ControlNet for SDXL or SD 1.5"),
+        (
+            lambda: {"control_model.zero_convs.0.0.weight": ONE},
+            "a ControlNet for Stable Diffusion 1.5 or 2",
+        ),
         (lambda: hollow.original("klein-9b") | {"txt_in.weight": (6144, 15360)}, "FLUX.2 dev"),
         (lambda: flux(**{"single_blocks.0.linear1.weight_scale_2": ()}), "quantised as NVFP4"),
         (lambda: flux(**{"single_blocks.0.linear1.weight_scale": (21504, 96)}), ".*MXFP8"),
         (lambda: flux(**{"txt_in.weight.quant_state.bitsandbytes__nf4": (9,)}), ".*an NF4 file"),
-        (lambda: unet(**{"out.2.scale_weight": (1,)}), "an SDXL model quantised as scaled fp8"),
+        (
+            lambda: unet(**{"out.2.scale_weight": (1,)}),
+            "an SDXL inpainting model quantised as scaled fp8",
+        ),
         (
             lambda: {k: v for k, v in flux().items() if "txt_in" not in k},
             ".* lacks 'txt_in.weight'",
@@ -129,7 +135,9 @@ def test_a_denoiser_may_have_any_usual_prefix(tmp_path, prefix):
 
 def test_a_checkpoint_with_stray_keys_of_a_lora_is_a_checkpoint(tmp_path):
     stray = {f"lora_te_final_layer_norm.lora_{half}.weight": ONE for half in ("down", "up")}
-    assert identify_file(hollow.write(tmp_path / "x.sft", hollow.sdxl() | stray)).kinds == ("sdxl",)
+    assert identify_file(hollow.write(tmp_path / "x.sft", hollow.sdxl() | stray)).kinds == (
+        "sdxl-inpaint",
+    )
 
 
 @pytest.mark.parametrize(

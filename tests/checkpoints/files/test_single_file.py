@@ -19,7 +19,6 @@ from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import ModelError
 from shardstudio.imaging.metadata.png_record import read_record, write_png
 from shardstudio.pipelines.records import request_records
-from shardstudio.requests.tasks import DrawRequest
 from shardstudio.runtime.weights import loading
 from shardstudio.settings import ASSETS, Settings
 from shardstudio.store import Store
@@ -259,7 +258,7 @@ def test_a_job_and_its_picture_keep_the_parts_that_were_found(comfy, engines, tm
     record = {"pipeline": "flux", "prompt": "", "model": "dev.sft", "run": {"parts": found}}
     record = request_records.record_of(resumed.batch.request, "", 0, (32, 32), str) | record
     png = write_png(tiny.picture(), tmp_path / "made.png", record)
-    repeated = values_from(png, DrawRequest, {}, engine.settings, print)
+    repeated = values_from(png, "flux", {}, engine.settings, print)
     assert repeated["vae"] == "vae/three.safetensors"
 
 

@@ -228,8 +228,8 @@ def test_a_lora_of_a_compiled_model_finds_the_same_layers(prefix, inner):
         ("flux-schnell", "_orig_mod.", "flux"),
         ("flux-schnell", "module._orig_mod.", "flux"),
         ("flux-schnell", "transformer.", "flux"),
-        ("sdxl-inpaint", "module.model.diffusion_model.", "sdxl"),
-        ("sdxl-inpaint", "unet.", "sdxl"),
+        ("sdxl-inpaint", "module.model.diffusion_model.", "sdxl-inpaint"),
+        ("sdxl-inpaint", "unet.", "sdxl-inpaint"),
         ("controlnet-5", "module.", "controlnet"),
     ],
 )

@@ -335,7 +335,7 @@ def test_what_a_lora_leaves_in_doubt_is_said(cli, tmp_path, name, pattern, words
     file = hollow.write(tmp_path / f"{name}.safetensors", shapes)
     _, out, errors = cli("plan", "flux", "--assume-gpus", "a100", "--lora", file)
     assert words in " ".join((out + errors).split())
-    assert not matched("flux-dev", full_size("flux-dev", "", "attn")).is_ambiguous
+    assert not matched("flux-dev", full_size("flux-dev", "", "attn")).doubt
 
 
 def test_a_dev_lora_on_schnell_leaves_out_only_the_guidance():

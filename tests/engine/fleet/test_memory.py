@@ -147,7 +147,7 @@ def test_a_second_pipeline_replaces_the_first_when_the_host_has_room_for_one(eng
     monkeypatch.setattr(ram, "available_bytes", lambda: (100 if pids(engine) else 900) * MIB)
     for request in (jobs.flux(), jobs.inpaint()):
         pictures(engine.submit(request))
-    assert [loaded.stack.kind for loaded in engine.fleet.deployments] == ["sdxl"]
+    assert [loaded.stack.kind for loaded in engine.fleet.deployments] == ["sdxl-inpaint"]
     engine.unload()
     monkeypatch.setattr(ram, "available_bytes", lambda: 100 * MIB)
     assert "they would be killed" in ending(engine.submit(jobs.flux())).message

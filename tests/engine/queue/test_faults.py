@@ -173,7 +173,7 @@ def test_a_crash_leaves_its_traceback_in_the_log(engines):
     job.losses[0] = 1  # its second try
     os.kill(pids(engine)[0], signal.SIGSEGV)
     assert "(Segmentation fault). The log that `doctor` names" in ending(job).message
-    assert "in _draw" in log_file().read_text().rpartition("Fatal Python error")[2]
+    assert "planned.py" in log_file().read_text().rpartition("Fatal Python error")[2]
 
 
 def test_a_job_keeps_the_lora_that_it_was_given_and_the_next_gets_the_new_one(

@@ -23,6 +23,7 @@ HERE = {
     "film v1.5": "lora",
     "flux-fill": "flux-fill",
     "flux-schnell": "flux",
+    "sdxl-base": "sdxl",
 }
 
 

@@ -76,12 +76,12 @@ PICTURE = {"load": node("LoadImage", image="a.png"), "start": node("VAEEncode", 
 
 def test_ksampler_with_a_checkpoint(tmp_path):
     result = restored(tmp_path, prompt=SDXL)
-    assert (result.tool, result.request.kind) == ("ComfyUI", "inpaint")
+    assert (result.tool, result.request.kind) == ("ComfyUI", "flux")
     assert values(result, "prompts", "negative_prompt") == ((r"a (dog:1.2) \[sic\]",), "blur")
     assert values(result, "steps", "guidance", "seed", "size") == (30, 6.5, 5, (832, 1216))
     assert values(result, "model", "sampler") == ("here/juggernautXL", "dpm++-2m-sde-karras")
     assert result.request.loras == (Lora("here/ink", 0.6), Lora("here/film v1.5"))
-    assert_notes(result, "text alone", "other noise")
+    assert_notes(result, "other noise")
 
 
 def test_a_custom_sampler_with_flux_in_parts(tmp_path):
@@ -146,19 +146,18 @@ def test_what_cannot_be_restored_costs_only_itself(tmp_path):
     result = restored(tmp_path, prompt=changed(graph, "good", clip=to("skip"), text="a dog"))
     assert values(result, "prompts", "negative_prompt") == (("a dog",), "blur")
     assert values(result, "seed", "steps", "guidance", "size") == (None, None, 6.5, (832, 1216))
-    assert len(result.request.loras) == 2
+    assert (len(result.request.loras), result.request.clip_skip) == (2, 3)
     assert_notes(
         result,
-        *("seed is 1844", "steps input", "Clip skip 3", "2 samplers", "ControlNets", "FreeU_V2"),
-        "text alone",
+        *("seed is 1844", "steps input", "2 samplers", "ControlNets", "FreeU_V2"),
     )
 
 
 def test_the_name_of_the_file_tells_which_picture_it_is(tmp_path):
     graph = SDXL | {"other": node("SaveImage", images=to("unused"), filename_prefix="tries/b")}
     assert restored(tmp_path, "b_00001_.png", prompt=graph).request.seed == 1
-    assert_notes(restored(tmp_path, "ComfyUI_00001_.png", prompt=graph), "text alone", "noise")
-    assert_notes(restored(tmp_path, prompt=graph), "several pictures", "text alone", "noise")
+    assert_notes(restored(tmp_path, "ComfyUI_00001_.png", prompt=graph), "noise")
+    assert_notes(restored(tmp_path, prompt=graph), "several pictures", "noise")
 
 
 def test_parameters_stand_in_for_a_prompt_that_a_node_made(tmp_path):

@@ -52,7 +52,7 @@ BUNDLES = {
 def test_a_bundle_keeps_each_things_role(tmp_path, name):
     result = restored(tmp_path, prompt=BUNDLES[name])
     assert essentials(result) == WHOLE
-    assert_notes(result, "text alone", "other noise")
+    assert_notes(result, "other noise")
 
 
 @pytest.mark.parametrize("is_on", [False, True])
@@ -74,7 +74,7 @@ def test_a_switch_gives_the_branch_that_ran(tmp_path, is_on):
     assert values(result, "loras", "steps") == (
         ((Lora("here/ink", 0.6),), 4) if is_on else ((), 30)
     )
-    assert_notes(result, "text alone", "other noise")
+    assert_notes(result, "other noise")
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_switch_gives_the_branch_that_ran(tmp_path, is_on):
 )
 def test_nothing_is_read_through_a_node_that_is_not_known(tmp_path, graph):
     result = restored(tmp_path, prompt=graph)
-    assert (*essentials(result), result.request.loras) == (("",), "", None, ())
+    assert (*essentials(result), result.request.loras) == (("",), "", "here/sdxl-base", ())
     assert values(result, "seed", "steps") == (5, 30)
     for subject in ("The prompt", "The negative prompt", "The model"):
         cause = f"{subject} is left out: it comes from the node {graph['last']['class_type']},"
@@ -153,7 +153,7 @@ def test_a_model_is_read_only_from_a_loader_whose_meaning_is_sure(tmp_path, load
     rows = node("LoRA Stacker", lora_name_1="ink.safetensors")
     result = restored(tmp_path, prompt=DICE | {"ckpt": loader, "rows": rows})
     assert result.losses.keys() == losses
-    assert result.request.model == (None if "model" in losses else "here/juggernautXL")
+    assert result.request.model == ("here/sdxl-base" if "model" in losses else "here/juggernautXL")
     assert not any("names no model" in note for note in result.notes)
 
 
@@ -170,7 +170,7 @@ def test_a_lora_that_a_node_works_out_is_lost(tmp_path, graph, cause):
     result = restored(tmp_path, prompt=graph)
     assert result.request.loras == FILM
     assert result.losses["loras"].endswith(f"{cause} from the node Dice.")
-    assert_notes(result, cause, "text alone", "other noise")
+    assert_notes(result, cause, "other noise")
 
 
 @pytest.mark.parametrize(("name", "weight"), [(to("dice"), 0), ("None", to("dice"))])
@@ -193,7 +193,7 @@ def test_a_size_that_a_node_may_override_is_left_out(tmp_path, kind, ratio, swap
     result = restored(tmp_path, prompt=SDXL | {"empty": empty})
     assert result.request.size == size
     note = [] if size else [f"The size is left out: it comes from the node {kind},"]
-    assert_notes(result, *note, "text alone", "other noise")
+    assert_notes(result, *note, "other noise")
 
 
 def average(share, other="cat"):
@@ -252,7 +252,7 @@ def test_flux_gets_joined_prompts_as_one_text(tmp_path):
 def test_a_sampler_that_is_not_known_is_named(tmp_path):
     result = restored(tmp_path, prompt=SDXL | {"sampler": SDXL["sampler"] | {"class_type": "Mine"}})
     assert essentials(result) == WHOLE
-    assert_notes(result, "are read: Mine", "text alone", "other noise")
+    assert_notes(result, "are read: Mine", "other noise")
 
 
 def test_a_negative_prompt_is_lost_only_if_there_was_one(tmp_path):

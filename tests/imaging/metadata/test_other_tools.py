@@ -127,8 +127,8 @@ def test_generate_repeats_a_jpeg(cli, tmp_path):
 def test_generate_does_not_draw_without_a_pictures_lora_unasked(tmp_path):
     picture = png(tmp_path / "a.png", parameters="a cat <lora:gone:1>\nSteps: 2, Seed: 7")
     with pytest.raises(BadInput, match=r"LoRA 'gone' is not here.*--lora none"):
-        values_from(picture, DrawRequest, {}, Settings(), print)
-    fields = values_from(picture, DrawRequest, {"loras": ["none"]}, Settings(), print)
+        values_from(picture, "flux", {}, Settings(), print)
+    fields = values_from(picture, "flux", {"loras": ["none"]}, Settings(), print)
     assert (DrawRequest(**fields).prompts, fields["loras"]) == (("a cat",), ())
 
 
@@ -152,7 +152,7 @@ def test_generate_does_not_draw_without_a_pictures_lora_unasked(tmp_path):
 def test_generate_draws_with_no_stand_in_unasked(tmp_path, texts, words, given):
     picture, notes = png(tmp_path / "a.png", **texts), []
     with pytest.raises(BadInput, match=words):
-        values_from(picture, DrawRequest, {}, Settings(), print)
-    fields = values_from(picture, DrawRequest, given, Settings(), notes.append)
+        values_from(picture, "flux", {}, Settings(), print)
+    fields = values_from(picture, "flux", given, Settings(), notes.append)
     assert DrawRequest(**fields).model == given.get("model")
     assert "model" not in given or not any("is chosen" in note for note in notes)

@@ -35,17 +35,17 @@ def test_our_own_png_is_restored_whole_and_nothing_is_looked_up():
 
 def test_automatic1111(tmp_path):
     result = restored(tmp_path, parameters=SDXL)
-    assert (result.tool, result.request.kind) == ("Automatic1111", "inpaint")
+    assert (result.tool, result.request.kind) == ("Automatic1111", "flux")
     assert values(result, "prompts", "negative_prompt", "emphasis") == (
         ("a (red:1.3) dog \\(toy\\), \non grass",),
         "blur,\ntext",
         True,
     )
     assert values(result, "steps", "guidance", "seed", "size") == (30, 6.5, 5, (832, 1216))
-    assert values(result, "sampler", "strength") == ("dpm++-2m-karras", 1)
+    assert values(result, "sampler", "strength") == ("dpm++-2m-karras", None)
     assert values(result, "model", "vae") == ("here/juggernautXL", "here/sdxl_vae")
     assert result.request.loras == (Lora("here/ink", 0.6), Lora("here/film v1.5"))
-    assert_notes(result, "text alone", "other noise")
+    assert_notes(result, "other noise")
 
 
 def test_forge_flux(tmp_path):
@@ -72,7 +72,8 @@ def test_forge_flux(tmp_path):
         ("Model: myFluxMix", ("flux", None, 4, 0.5)),
         ("Model: flux1-fill-dev", ("inpaint", "here/flux-fill", 4, 0.5)),
         ("Model: flux1-kontext-dev", ("edit", None, 4, None)),
-        ("Model: dreamshaper_8", ("inpaint", None, 4, 0.5)),
+        ("Model: dreamshaper_8", ("flux", "here/sdxl-base", 4, 0.5)),
+        ("Model: dreamshaper_8, Mask blur: 4", ("inpaint", None, 4, 0.5)),
     ],
 )
 def test_the_task_follows_the_model_or_else_the_hints(tmp_path, fields, expected):
@@ -95,7 +96,7 @@ def test_the_task_follows_the_model_or_else_the_hints(tmp_path, fields, expected
 def test_samplers_of_old_and_new_versions(tmp_path, fields, sampler, notes):
     result = restored(tmp_path, parameters=f"Steps: 4, Model: juggernautXL, Sampler: {fields}")
     assert result.request.sampler == sampler
-    assert_notes(result, "text alone", *notes)
+    assert_notes(result, *notes)
 
 
 def test_what_cannot_be_restored_costs_only_itself(tmp_path):
@@ -103,17 +104,22 @@ def test_what_cannot_be_restored_costs_only_itself(tmp_path):
         tmp_path,
         parameters="[a:b:0.5] <lora:ink:9> <lora:someone/repo:1> <lora:film v1.5:0.2:0.5>\n"
         "Steps: 20, CFG scale: nan, Seed: -1, Size: 8x8, Model: /etc/model, VAE: ../vae, "
-        "Denoising strength: 0.3, Hires upscale: 2, Hires upscaler: Latent, Clip skip: 2, "
+        "Denoising strength: 0.3, Hires upscale: 2, Hires upscaler: Latent, Clip skip: 3, "
         'ADetailer model: face.pt, Refiner: x, ControlNet 0: "Module: canny, Model: y", Eta: 0.5\n'
         "Template: a",
     )
-    assert values(result, "steps", "strength", "loras") == (20, 1, (Lora("here/film v1.5", 0.5),))
-    assert values(result, "guidance", "seed", "size", "model", "vae") == (None,) * 5
+    assert values(result, "steps", "strength", "loras") == (
+        20,
+        None,
+        (Lora("here/film v1.5", 0.5),),
+    )
+    assert values(result, "guidance", "seed", "size", "vae") == (None,) * 4
+    assert values(result, "model", "clip_skip") == ("here/sdxl-base", 3)
     assert_notes(
         result,
         *("guidance is nan", "seed is -1", "size width", "/etc/model", "../vae", "someone/repo"),
-        *("weight is 9", "one weight", "Hires fix", "Clip skip 2", "ADetailer", "refiner"),
-        *("ControlNets", "Eta", "[from:to:when]", "text alone"),
+        *("weight is 9", "one weight", "Hires fix", "ADetailer", "refiner"),
+        *("ControlNets", "Eta", "[from:to:when]"),
     )
 
 
@@ -127,7 +133,7 @@ def test_a_part_or_a_size_that_the_model_would_refuse_is_not_restored(tmp_path):
 def test_loras_beyond_the_limit_are_named(tmp_path):
     result = restore(png(tmp_path / "a.png", parameters=SDXL), find, most_loras=1)
     assert result.request.loras == (Lora("here/ink", 0.6),)
-    assert_notes(result, "Left out: film v1.5", "text alone", "other noise")
+    assert_notes(result, "Left out: film v1.5", "other noise")
 
 
 def with_last_chunk(path, kind, body):
@@ -196,4 +202,6 @@ def test_any_fields_give_a_request_with_no_name_from_the_file(tmp_path, prompt, 
     line = "".join(f", {name}: {value}" for name, value in fields.items())
     result = restored(tmp_path, parameters=f"{prompt}<lora:ink:{weight}>\nSteps: 1{line}")
     assert all(note.isprintable() and len(note) < 1000 for note in result.notes)
-    assert values(result, "model", "vae") in ((None, None), ("here/small", None))
+    assert values(result, "model", "vae") in {
+        (name, None) for name in (None, "here/small", "here/sdxl-base")
+    }
