@@ -142,7 +142,7 @@ def test_generate_and_its_message_are_in_view_with_every_fold_open(page, size):
             assert stage["height"] > 0.8 * size[1]
             for label in ("Model", "Size", "Seed", "number input for Guidance"):
                 expect(field(page, label)).to_be_in_viewport(ratio=1)
-        for fold in page.locator(f"#{kind}-workspace .fold-title").all():
+        for fold in page.locator(f"#{kind}-workspace .fold-title:visible").all():
             fold.click()
         field(page, "Values down").fill("1")
         page.keyboard.press("Control+Enter")
