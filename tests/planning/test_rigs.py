@@ -23,6 +23,13 @@ def test_so_is_that_of_each_other_job(job, turn, tmp_path):
     assert_forecast_holds(rigs.rig(list(rigs.JOBS).index(job) + turn, job=job), tmp_path)
 
 
+def test_so_is_that_of_a_large_picture_that_is_decoded_in_tiles(tmp_path):
+    rig = rigs.rig(13, job="SDXL, picture and control")
+    assert rig.plan.tile_vae
+    assert (rig.work.width, rig.work.height) == (1920, 1920)
+    assert_forecast_holds(rig, tmp_path)
+
+
 @pytest.mark.parametrize("turn", range(1 + int(os.environ.get("RIGS", 0)) // 10))
 @pytest.mark.parametrize("job", [None, "demo", "picture and control", "Kontext", "klein"])
 def test_so_is_that_of_each_rank_of_a_sequence(job, turn, tmp_path):

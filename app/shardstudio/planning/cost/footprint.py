@@ -34,6 +34,7 @@ Bytes = TypeVar("Bytes", int, np.ndarray)
 _GAPS, _GAPS_BESIDE_WORKSPACE = 1 / 8, 1 / 24
 _CUBLAS_BYTES = 64 * MIB  # its workspace for a stream, up to 33 MiB, and the pool's last pages
 _PAGES_BYTES = 128 * MIB  # 20 MiB pages that a few live tensors keep from being freed
+_BLENDING_BYTES = 8 * MIB  # a tiny VAE's masks, and the tile that it decoded last
 
 
 class Footprint:
@@ -200,9 +201,14 @@ class Footprint:
         return int(MARGIN * (self._encoding.peak_bytes[tiled] + held))
 
     def decoding_bytes(self, tiled: bool) -> int:
-        # Overlapping tiles, their rows and the joined picture are alive together.
-        joining = 4 * self._picture_bytes("vae", self._decoding.pixels) if tiled else 0
-        return int(MARGIN * (self._decoding.peak_bytes[tiled] + joining))
+        peak_bytes = self._decoding.peak_bytes[tiled]
+        if not tiled:
+            return int(MARGIN * peak_bytes)
+        picture_bytes = self._picture_bytes("vae", self._decoding.pixels)
+        # Finished tiles overlap to nearly two pictures, and a tiny VAE's result is float32.
+        last_tile_bytes = peak_bytes + 2 * picture_bytes + _BLENDING_BYTES
+        joining_bytes = 4 * picture_bytes  # the tiles, their rows and the picture
+        return int(MARGIN * max(last_tile_bytes, joining_bytes))
 
     def vae_convolution_bytes(self, tiled: bool, decodes: bool = True) -> int:
         decoding = self._decoding.convolution_bytes[tiled] if decodes else 0
