@@ -30,6 +30,23 @@ def test_so_is_that_of_a_large_picture_that_is_decoded_in_tiles(tmp_path):
     assert_forecast_holds(rig, tmp_path)
 
 
+def test_so_is_that_of_a_block_cache_whose_first_block_has_a_card_to_itself(tmp_path):
+    rig = rigs.rig(11, job="Fill")
+    first, second = (
+        rig.plan.groups[0][0].cards[f"transformer.transformer_blocks.{n}"] for n in (0, 1)
+    )
+    assert rig.hardware.block_cache
+    assert first != second
+    assert_forecast_holds(rig, tmp_path)
+
+
+def test_so_is_that_of_a_sequence_that_reads_pixels_and_widens_blocks(tmp_path):
+    rig = rigs.sequence_rig(3)
+    assert rig.hardware.fp8
+    assert rig.stack.configs["controlnet"]["conditioning_embedding_channels"]
+    assert_forecast_holds(rig, tmp_path)
+
+
 @pytest.mark.parametrize("turn", range(1 + int(os.environ.get("RIGS", 0)) // 10))
 @pytest.mark.parametrize("job", [None, "demo", "picture and control", "Kontext", "klein"])
 def test_so_is_that_of_each_rank_of_a_sequence(job, turn, tmp_path):

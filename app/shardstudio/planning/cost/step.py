@@ -19,6 +19,7 @@ from shardstudio.planning.cost.profile import (
 )
 from shardstudio.planning.strategies import Strategy
 
+_READING = 0.25  # a ControlNet's pixels, at a time when no block's weights are widened
 _SUMMING = 0.75  # just after a ControlNet has returned, when its residuals join the first's
 # A pipeline holds the latents and prompts that the denoiser takes, and what it made them from.
 _INPUT_COPIES = 2
@@ -150,11 +151,12 @@ def _add_call(step: Step, call: _Call, inputs: Iterable[Port], loras: LoraSizes)
     for traced in call.profile.units:
         unit = unit_of(call.component, traced, lambda amount: call.times * call.amount(amount))
         working_bytes = call.largest(traced.working_bytes) if call.times else 0
-        if call.profile.takes_pixels and len(step.units) == call.span.start:
-            working_bytes /= call.token_share  # every rank reads the whole control
         # A LoRA adds its narrow tensor. Its arithmetic is too little to move a cut.
         working_bytes *= 1 + max(lora_on(piece, loras).rank_share for piece in unit.pieces)
-        step.add(replace(unit, calls=call.times), working_bytes)
+        index = step.add(replace(unit, calls=call.times), working_bytes)
+        if call.profile.takes_pixels and index == call.span.start:
+            reading = index + _READING  # every rank reads the whole control
+            step.hold(working_bytes / call.token_share, [index], reading, reading)
     if not call.times:
         return
     start = call.span.start
@@ -269,5 +271,8 @@ def _ports(ports: Iterable[Port], name: str) -> list[Port]:
 def _add_block_cache(step: Step, denoiser: _Call) -> None:
     """First-block caching keeps the first block's change and output, and the rest's change."""
     state_bytes = _state_bytes(denoiser)
-    step.hold(2 * state_bytes, [denoiser.span.start], 0, len(step.units))
-    step.hold(state_bytes, [denoiser.span[-1]], 0, len(step.units))
+    first, last = denoiser.span[0], denoiser.span[-1]
+    step.hold(2 * state_bytes, [first], 0, len(step.units))
+    step.hold(state_bytes, [last], 0, len(step.units))
+    # Routing keeps a copy for as long as its original, and so that of the first block's output.
+    step.hold(state_bytes, denoiser.span[1:2], first + 2, last, maker=first, crossings=0)
