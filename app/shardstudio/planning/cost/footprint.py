@@ -20,7 +20,7 @@ from shardstudio.planning.cost.graph import (
 )
 from shardstudio.planning.cost.profile import Amount, StackProfiles, largest
 from shardstudio.planning.cost.step import denoising_step, unit_of
-from shardstudio.planning.cost.vae import Passes, encoded
+from shardstudio.planning.cost.vae import Passes, encoded, tile_size
 from shardstudio.planning.cost.weights import Weights
 from shardstudio.planning.hardware.cards import Card, Host
 from shardstudio.planning.precision import SIZES
@@ -34,7 +34,7 @@ Bytes = TypeVar("Bytes", int, np.ndarray)
 _GAPS, _GAPS_BESIDE_WORKSPACE = 1 / 8, 1 / 24
 _CUBLAS_BYTES = 64 * MIB  # its workspace for a stream, up to 33 MiB, and the pool's last pages
 _PAGES_BYTES = 128 * MIB  # 20 MiB pages that a few live tensors keep from being freed
-_BLENDING_BYTES = 8 * MIB  # a tiny VAE's masks, and the tile that it decoded last
+_BLENDING_BYTES = 32  # for each pixel of a tile: a tiny VAE's masks, and its previous tile
 
 
 class Footprint:
@@ -205,8 +205,9 @@ class Footprint:
         if not tiled:
             return int(MARGIN * peak_bytes)
         picture_bytes = self._picture_bytes("vae", self._decoding.pixels)
+        blending_bytes = _BLENDING_BYTES * tile_size(self.stack.configs["vae"]) ** 2
         # Finished tiles overlap to nearly two pictures, and a tiny VAE's result is float32.
-        last_tile_bytes = peak_bytes + 2 * picture_bytes + _BLENDING_BYTES
+        last_tile_bytes = peak_bytes + 2 * picture_bytes + blending_bytes
         joining_bytes = 4 * picture_bytes  # the tiles, their rows and the picture
         return int(MARGIN * max(last_tile_bytes, joining_bytes))
 
