@@ -1,6 +1,7 @@
 """Errors whose text is written for the user: it names the cause and the remedy."""
 
 import re
+from collections.abc import Mapping
 
 
 class StudioError(Exception):
@@ -29,6 +30,20 @@ class StopRequested(Exception):
 
 class CollectivesFailed(Exception):
     """The ranks of a group cannot exchange data correctly."""
+
+
+class KernelsFailed(Exception):
+    """Fused kernels failed their test, and the plan that counted on them must be made again."""
+
+    def __init__(self, faults: Mapping[int, Mapping[str, str]]) -> None:
+        """``faults`` has the reasons, by card and by kernel."""
+        sentences = (
+            f"The kernel {name} failed its test on GPU {card}, and is not used there ({fault})."
+            for card, own in faults.items()
+            for name, fault in own.items()
+        )
+        super().__init__(" ".join(sentences))
+        self.faults = faults
 
 
 def without_tokens(text: str) -> str:

@@ -103,7 +103,7 @@ class Baseline:
 
 @dataclass(frozen=True)
 class Load:
-    """Load one rank of a plan. A task is a Draw."""
+    """Load one rank of a plan, or a group of threads. A task is a Draw."""
 
     stack: Stack
     host: Host
@@ -114,8 +114,14 @@ class Load:
     store: Path | None = None  # where the ranks of a group find each other
 
     @property
+    def ranks(self) -> list[int]:
+        """Those that this process runs."""
+        return [*range(len(self.plan.groups[self.group]))] if self.plan.in_threads else [self.rank]
+
+    @property
     def cards(self) -> list[int]:
-        return sorted(set(self.plan.groups[self.group][self.rank].cards.values()))
+        group = self.plan.groups[self.group]
+        return sorted({card for rank in self.ranks for card in group[rank].cards.values()})
 
 
 _Helper = Depth | Select | Pictures
@@ -167,9 +173,10 @@ class Stopped:
 class Failure:
     message: str
     # "input" and "error" leave a lone process fit for more work; "fault" does not.
-    kind: Literal["input", "error", "fault", "memory", "collectives"] = "fault"
+    kind: Literal["input", "error", "fault", "memory", "collectives", "kernels"] = "fault"
     cards: tuple[int, ...] = ()  # that may be the one out of memory
     is_loss: bool = False  # its process was killed, crashed or hung
+    kernels: Mapping[int, Mapping[str, str]] | None = None  # why each failed, by card and name
 
 
 @dataclass(frozen=True)
@@ -177,7 +184,7 @@ class Report:
     """Sent unasked, so that the panel never waits for a worker."""
 
     memory: Mapping[int, Memory]  # by card
-    cells: tuple[Cell, ...] = ()
+    cells: tuple[tuple[Cell, ...], ...] = ()  # for each of the process's ranks
 
 
 Update = Progress | Notice

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shardstudio.runtime import kernels, virtual
+from shardstudio.runtime import operations, virtual
 
 
 def test_torch_reports_the_cards_as_its_accelerator(machine):
@@ -58,7 +58,7 @@ def test_a_shape_that_is_remembered_follows_a_numbers_type_and_a_factor_that_dec
     dtypes = [(whole * number).dtype for number in (2, 0.5, 0.25)]
     assert dtypes == [torch.int32, torch.float32, torch.float32]
     for step, length in ((1.0, 8), (2.0, 4)):
-        made, _ = kernels.run_on_shapes(
+        made, _ = operations.run_on_shapes(
             torch.ops.aten.arange.start_step, (0, 8, step), {"device": "meta"}
         )
         assert len(made) == length

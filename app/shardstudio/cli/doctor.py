@@ -5,7 +5,7 @@ import functools
 import itertools
 import platform
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib import metadata
@@ -25,17 +25,17 @@ from shardstudio.engine.fleet.processes import Workers
 from shardstudio.engine.helpers.small_models import ControlMaps
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.engine.wording import counted
-from shardstudio.errors import StudioError, without_secrets
+from shardstudio.errors import KernelsFailed, StudioError, without_secrets
 from shardstudio.events import Notice
 from shardstudio.machine import monitor, ram
 from shardstudio.machine.builds import Build
-from shardstudio.planning import Card, Host, precision
+from shardstudio.planning import Card, Host, notes, precision
 from shardstudio.protocol import Baseline, Draw, Update
 from shardstudio.requests.tasks import Control, DrawRequest, InpaintRequest, Request
 from shardstudio.settings import ASSETS, Hardware, Settings, log_file
 from shardstudio.units import memory_text
 
-_PACKAGES = ("diffusers", "transformers", "accelerate", "gguf", "gradio")
+_PACKAGES = ("diffusers", "transformers", "accelerate", "comfy-kitchen", "gguf", "gradio")
 Line = tuple[str, bool]  # text, and whether it is sound
 # In levels of 255, since cards of different kinds round differently. In half precision that can
 # move an edge by a pixel, so the mean counts there, and otherwise the worst pixel.
@@ -96,7 +96,9 @@ def _report(settings: Settings, host: Host, build: Build) -> Iterator[Line]:
     updates: list[Update] = []
     measurements.measure(hardware, updates.append)
     yield from _faults(updates)
-    yield from _cards_and_links(measurements.applied_to(host).selected(hardware), hardware.via_host)
+    measured = measurements.applied_to(host).selected(hardware)
+    yield from _cards(measured, measurements.doubted)
+    yield from _links(measured, hardware.via_host)
     if not host.no_collectives:
         yield from _collectives(measurements, host, hardware)
     yield "", True
@@ -121,14 +123,32 @@ def _from_home(path: Path) -> Path:
     return "~" / path.relative_to(Path.home()) if path.is_relative_to(Path.home()) else path
 
 
-def _cards_and_links(host: Host, via_host: bool) -> Iterator[Line]:
+def _cards(host: Host, doubted: Container[int]) -> Iterator[Line]:
     for card in host.cards:
         name = card.name
         if host.backend == "cuda":
             name += ", capability {}.{}".format(*card.capability)
         free, total = memory_text(card.total_bytes - card.used_bytes), memory_text(card.total_bytes)
-        is_sound = card.measured or not card.uuid
-        yield f"GPU {card.index}: {name}, {free} free of {total}{_speeds(card)}", is_sound
+        start = f"GPU {card.index}: {name}, {free} free of {total}"
+        if card.index in doubted:
+            advice = "Close other programs that use it, and run doctor again"
+            yield f"{start}. No such card has the speed measured, so it is not kept. {advice}", True
+        else:
+            yield f"{start}{_speeds(card)}", card.measured or not card.uuid
+        if card.measured or card.failed_kernels or card.index in doubted:
+            yield from _kernels(card)
+
+
+def _kernels(card: Card) -> Iterator[Line]:
+    if not card.has_int8_cores:
+        yield notes.no_int8_cores(card), True
+    for name, fault in card.failed_kernels:
+        yield str(KernelsFailed({card.index: {name: fault}})), False
+    if not card.failed_kernels:
+        yield f"GPU {card.index}: its fused kernels agree with plain torch", True
+
+
+def _links(host: Host, via_host: bool) -> Iterator[Line]:
     for source, target in itertools.permutations((card.index for card in host.cards), 2):
         start = f"Link {source} -> {target}"
         if (link := host.links.get((source, target))) is None:
@@ -144,7 +164,8 @@ def _speeds(card: Card) -> str:
     if not card.measured:
         return ", speed could not be measured; see the log" if card.uuid else ""
     link = card.host_bytes_per_second / 1e9
-    return f", {card.flops / 1e12:.3g} TFLOPS and {link:.1f} GB/s from the host (measured)"
+    int8 = f", {card.int8_flops / 1e12:.3g} TOPS in int8" if card.multiplies_in_int8 else ""
+    return f", {card.flops / 1e12:.3g} TFLOPS{int8} and {link:.1f} GB/s from the host (measured)"
 
 
 def _collectives(measurements: Measurements, host: Host, hardware: Hardware) -> Iterator[Line]:

@@ -13,9 +13,10 @@ from shardstudio.engine.fleet import profiles
 from shardstudio.engine.intake import downloads
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.engine.wording import download_text
+from shardstudio.errors import BadInput
 from shardstudio.planning import Host, Plan, Planner, Workload, report
-from shardstudio.planning.report import Comparison
 from shardstudio.settings import Settings
+from shardstudio.units import parse_bytes
 
 
 def run(options: Namespace, settings: Settings) -> int:
@@ -24,6 +25,8 @@ def run(options: Namespace, settings: Settings) -> int:
     shared.announce_variant(task.kind, values, options.variant, settings)
     if (host := shared.assumed_gpus(options)) is None:
         settings, host = shared.find_gpus(settings)
+    if options.assume_ram is not None:
+        host = replace(host, memory_bytes=_ram_bytes(options.assume_ram))
     subject = plans.subject(Resolver(settings), options.task, values, typical=True)
     for notice in subject.notices:
         shared.say_note(notice)
@@ -37,16 +40,19 @@ def run(options: Namespace, settings: Settings) -> int:
     if options.json:
         print(json.dumps(plans.as_json(planner, outcome), indent=2))
         return 0
-    if isinstance(outcome, str):
-        print(f"Does not fit. {outcome}")
-    else:
-        print(report.as_text(outcome, host, Comparison(planner).as_text(outcome)))
+    print(report.as_text(planner, outcome, blocks=options.blocks), end="\n\n")
     download = downloads.download_for(subject, planner, catalog.CATALOG)
     if download and download.is_blocked:
         other = download.instead and f" --model {download.instead.name} needs no token."
         shared.say_note(download.text + (other or ""))
     print(download_text(plans.download_size(planner), free_disk_bytes()))
     return 0
+
+
+def _ram_bytes(text: str) -> int:
+    if not (size_bytes := parse_bytes(text)):
+        raise BadInput("--assume-ram is 0. Give the host memory that is free, such as 24GiB.")
+    return size_bytes
 
 
 def _planned(

@@ -97,6 +97,12 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
         help="plan for other cards: 2x3090, 4090,12GiB, or a Spaces tier",
     )
     add_link_flag(parser)
+    parser.add_argument(
+        "--assume-ram",
+        metavar="SIZE",
+        help="free host memory to plan for (default: this machine's, or enough for other cards)",
+    )
+    parser.add_argument("--blocks", action="store_true", help="also list where each block goes")
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
 
 

@@ -13,6 +13,7 @@ from shardstudio.imaging.control.maps import Size
 from shardstudio.imaging.io.reading import read_picture
 from shardstudio.pipelines.pipeline import no_map
 from shardstudio.planning import Plan, Planner, report
+from shardstudio.planning.advice import Advice
 from shardstudio.planning.report import Comparison
 from shardstudio.requests.options import PictureSource
 from shardstudio.requests.tasks import Example, Request, Values
@@ -86,6 +87,10 @@ def download_size(planner: Planner) -> int:
 def as_json(planner: Planner, plan: Plan | str) -> dict[str, Any]:
     """What `plan --json` prints and the API answers."""
     answer = report.as_json(plan, planner.host, planner.budgets, planner.hardware.strategy)
+    advice = Advice(planner, plan if isinstance(plan, Plan) else None)
     if isinstance(plan, Plan):
-        answer |= Comparison(planner).as_json(plan)
+        answer |= Comparison(planner, plan).as_json(plan)
+        answer["notes"] += advice.notes
+    fast = advice.with_int8
+    answer["with_int8"] = fast and {"strategy": fast.strategy, **report.estimates(fast)}
     return answer | {"download_bytes": download_size(planner)}

@@ -1,5 +1,6 @@
 """What the GPU panel shows. It comes from NVML and the workers' last reports, so it never waits."""
 
+import itertools
 import threading
 from collections import Counter, deque
 from collections.abc import Mapping
@@ -76,10 +77,10 @@ class Watcher:
                 for index, memory in report.memory.items():
                     allocated[index] += memory.allocated_bytes
                     reserved[index] += memory.reserved_bytes
-                for cell in report.cells:
+                for cell in itertools.chain(*report.cells):
                     if cell.card is not None and not cell.streamed:
                         weights[cell.card][cell.component] += cell.size_bytes
-            cells = tuple(tuple(report.cells for report in group) for group in reports)
+            cells = tuple(tuple(own for each in group for own in each.cells) for group in reports)
             if not deployment.ready or any(reports):
                 title = engine.resolver.library.public_name(deployment.selection.model)
                 loaded.append(Loaded(title, deployment.plan, deployment.ready, cells))

@@ -64,6 +64,11 @@ def cards() -> list[tuple[str, tuple[int, int] | None]]:
     ]
 
 
+def drives_monitor(uuid: str | None) -> bool:
+    handle = None if uuid is None else _handle(uuid)
+    return handle is not None and bool(_ask(pynvml.nvmlDeviceGetDisplayActive, handle))
+
+
 def slot(uuid: str) -> str:
     """Where a card is plugged in, and what that link can do at best."""
     if (handle := _handle(uuid)) is None:

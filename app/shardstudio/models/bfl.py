@@ -6,7 +6,7 @@ from shardstudio.models.family import Configs, Family
 from shardstudio.models.network import Blocks
 from shardstudio.models.shapes import Config, Shapes, block_count, shape_of
 
-RELEASES = "bf16, fp8, GGUF or NF4"
+RELEASES = "bf16, int8, fp8, GGUF or NF4"
 SWAPPED = ("final_layer.adaLN_modulation.1",)  # has (shift, scale), and diffusers (scale, shift)
 _SHARED_WIDTH = 3072  # of FLUX.1 and klein 4B
 _ROOT = {

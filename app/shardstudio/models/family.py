@@ -75,8 +75,8 @@ class Family(ABC):
     embeds_guidance = False  # the model takes it as an input, in place of a second pass
     has_block_cache = False
     has_early_residuals = False  # its ControlNet can run beside its denoiser's first blocks
-    # For the sequence strategy, by list of blocks: the part of a block's time that an exchange of
-    # keys and values runs under. Empty if its tokens cannot be split.
+    # For the sequence strategy, by list of blocks: of a block's time outside attention, the part
+    # between its first values and its attention. Empty if its tokens cannot be split.
     exchange_overlap: Mapping[str, float] = MappingProxyType({})
     control_modes: tuple[str, ...] = ()  # the kinds of map of its Union ControlNets, by number
     # For a single file that has all of its networks. Without these, its base is asked.

@@ -1,25 +1,25 @@
 """What the user is told of what a plan gives up, and of what to do if there is none."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from shardstudio.checkpoints import catalog
-from shardstudio.errors import DoesNotFit
+from shardstudio.checkpoints import formats
+from shardstudio.errors import DoesNotFit, KernelsFailed
 from shardstudio.planning.cost import timing
 from shardstudio.planning.cost.footprint import Footprint
-from shardstudio.planning.plan import Arrangement, Group, HostForecast
+from shardstudio.planning.hardware.cards import INT8_KERNEL, Card
+from shardstudio.planning.plan import Arrangement, Group, HostForecast, cards_of
 from shardstudio.planning.strategies import STAGES
 from shardstudio.settings import COMPONENT_LABELS, Hardware, setting_text
-from shardstudio.units import GIB, memory_text, seconds_text, transfer_text
+from shardstudio.units import memory_text, seconds_text
 
 _NOTICEABLE_SECONDS = 0.05
-_HEAVY_BYTES = 4 * GIB  # in each step, which the host must also find room for
-_MUCH_SMALLER = 0.75
 
 
 def plan_notes(
-    footprints: Sequence[Footprint], group: Group, tiled: bool, memory: HostForecast
+    footprints: Sequence[Footprint], groups: Sequence[Group], tiled: bool, memory: HostForecast
 ) -> Iterator[str]:
-    footprint = footprints[0]
+    """``footprints`` are those of the first group."""
+    footprint, group = footprints[0], groups[0]
     if tiled:
         yield "The VAE works in tiles, which is a little slower and changes the picture slightly."
     yield from _once_notes(footprint, group[0])
@@ -33,20 +33,56 @@ def plan_notes(
             f"read from the disk {cost}. Close other programs to avoid that."
         )
     yield from _format_notes(footprint)
+    yield from _card_notes(footprint, (card for group in groups for card in cards_of(group)))
     if footprint.cache_threshold:
         yield "First-block caching skips most of some steps, which changes the picture."
 
 
 def _format_notes(footprint: Footprint) -> Iterator[str]:
     stack, chosen = footprint.stack, footprint.weights.chosen
-    packed = {n: p.quantised.format.title for n, p in stack.networks.items() if p.quantised}
-    if packed:
-        listed = ", ".join(f"{COMPONENT_LABELS[name]} ({title})" for name, title in packed.items())
-        yield f"These stay quantised, and are unpacked layer by layer: {listed}."
+    packed = {name: part.quantised for name, part in stack.networks.items() if part.quantised}
+    for is_int8, what in ((True, "multiply in int8"), (False, "are unpacked layer by layer")):
+        if listed := [
+            f"{COMPONENT_LABELS[name]} ({own.format.title})"
+            for name, own in packed.items()
+            if own.format.is_int8 == is_int8
+        ]:
+            yield f"These stay quantised, and {what}: {', '.join(listed)}."
     if chosen.setting and stack.denoiser in packed:
-        yield f"{setting_text(chosen.setting)} has no effect, as this model is quantised already."
-    elif chosen.note:
+        setting = setting_text(chosen.setting)
+        yield f"{setting} has no effect on this model's denoiser, which is quantised already."
+    weights = footprint.weights
+    if chosen.note and any(
+        weights.is_rounded(p) or weights.is_converted(p) for p in weights.pieces
+    ):
         yield chosen.note
+    if chosen.is_int8 and footprint.hardware.fp8:
+        yield f"{setting_text('fp8')} has no effect beside int8."
+
+
+def _card_notes(footprint: Footprint, cards: Iterable[int]) -> Iterator[str]:
+    has_int8 = any(map(footprint.weights.int8_share, footprint.pieces))
+    for card in map(footprint.host.card, sorted(cards)):
+        if has_int8 and not card.has_int8_cores:
+            yield no_int8_cores(card)
+        for name, fault in card.failed_kernels:
+            if has_int8 or name != INT8_KERNEL:
+                yield str(KernelsFailed({card.index: {name: fault}}))
+
+
+def no_int8_cores(card: Card) -> str:
+    return (
+        f"GPU {card.index} ({card.name}) has no int8 tensor cores. There int8 saves memory, but "
+        "each layer is unpacked for its call, which is a little slower than 16 bits."
+    )
+
+
+def ceiling_notes(ceiling_bytes: Mapping[int, int]) -> list[str]:
+    return [
+        f"GPU {index} has run out of memory, so only {memory_text(ceiling)} of it is planned "
+        "for, until you unload the models or apply other settings in the Hardware tab."
+        for index, ceiling in sorted(ceiling_bytes.items())
+    ]
 
 
 def _once_notes(footprint: Footprint, rank: Arrangement) -> Iterator[str]:
@@ -74,28 +110,10 @@ def _block_notes(footprints: Sequence[Footprint], group: Group) -> Iterator[str]
     size = memory_text(most_bytes)
     start = f"Some denoiser blocks ({size}) stay in host memory and stream through a GPU"
     delay = max(timing.streaming_delay(*rank) for rank in ranks)
-    stack = footprints[0].stack
     if delay < _NOTICEABLE_SECONDS:
         yield f"{start} while the others compute, which costs little time."
     else:
         yield f"{start}, which adds an estimated {seconds_text(delay)} to each step."
-        if not (footprints[0].weights.chosen.setting or stack.networks[stack.denoiser].quantised):
-            yield f"With {setting_text('fp8')}, less would stream, but the picture would change."
-    is_heavy = delay >= _NOTICEABLE_SECONDS or most_bytes > _HEAVY_BYTES
-    if is_heavy and (smaller := _smaller_models(footprints[0])):
-        yield f"A quantised Flux would stream less. As the model, try {' or '.join(smaller)}."
-
-
-def _smaller_models(footprint: Footprint) -> list[str]:
-    stack, weights = footprint.stack, footprint.weights
-    pieces = (piece for piece in footprint.pieces if piece.component == stack.denoiser)
-    own_bytes = sum(weights.file_bytes(p) + weights.modulation_file_bytes(p) for p in pieces)
-    return [
-        f'"{entry.title}" ({entry.name}, {transfer_text(file.size_bytes)})'
-        for entry in catalog.CATALOG.values()
-        if entry.kind == stack.kind and (file := entry.files.get(stack.denoiser))
-        if file.size_bytes < _MUCH_SMALLER * own_bytes
-    ]
 
 
 def ways_to_more_room(hardware: Hardware) -> str:
@@ -112,9 +130,10 @@ def host_shortfall(forecasts: list[HostForecast], hardware: Hardware) -> DoesNot
     remedies = ["Close other programs", "raise the container's memory limit"]
     if hardware.strategy not in ("auto", STAGES.name):
         remedies.append("use the stages strategy, which needs one process")
-    if hardware.fp8:
-        fp8 = setting_text("fp8")
-        remedies.append(f"switch {fp8} off, so that streamed weights stay in their files")
+    if setting := formats.chosen(hardware).setting:
+        remedies.append(
+            f"switch {setting_text(setting)} off, so that streamed weights stay in their files"
+        )
     return DoesNotFit(
         f"The GPUs have room, but the workers need {memory_text(least.private_bytes)} of host "
         f"memory and {memory_text(least.available_bytes or 0)} is available, so they would be "

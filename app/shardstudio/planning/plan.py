@@ -105,6 +105,8 @@ class Plan:
     batch_seconds: float  # estimated, for each picture of the batch, or of a long one
     # What a real step is held against. None if Python sets the pace, as with the demo models.
     uncorrected_step_seconds: float | None = None
+    in_threads: bool = False  # a group's ranks share a process, and exchange through host memory
+    encodes_ahead: bool = False  # one picture in flight draws, while the next one's prompt is read
     notes: tuple[str, ...] = ()
     reason: str = ""
 
@@ -118,8 +120,8 @@ class Plan:
 
     @property
     def collective_groups(self) -> list[frozenset[int]]:
-        """The cards of each group that has several ranks."""
-        return [cards_of(group) for group in self.groups if len(group) > 1]
+        """The cards of each group that has several processes."""
+        return [cards_of(group) for group in self.groups if len(group) > 1 and not self.in_threads]
 
     @property
     def cards_per_picture(self) -> int:

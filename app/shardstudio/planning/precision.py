@@ -1,5 +1,7 @@
 """Which precision each component runs in."""
 
+from dataclasses import replace
+
 from shardstudio.checkpoints import Stack
 from shardstudio.planning.hardware.cards import Host
 from shardstudio.settings import setting_text
@@ -8,8 +10,12 @@ SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 def has_bfloat16(host: Host) -> bool:
-    """Older cards claim it, but emulate it, and have no fused attention for it."""
-    return all(card.capability >= (8, 0) for card in host.cards)
+    return all(card.has_bfloat16 for card in host.cards)
+
+
+def is_lacking(host: Host, asked: str | None) -> bool:
+    """On every card, so that no plan can have it."""
+    return asked == "bfloat16" and not any(card.has_bfloat16 for card in host.cards)
 
 
 def obstacle(host: Host, asked: str) -> str | None:
@@ -33,3 +39,10 @@ def choose(stack: Stack, host: Host, asked: str) -> dict[str, str]:
     if dtype == "float16" and vae.config.get("force_upcast", vae.class_name != "AutoencoderTiny"):
         dtypes["vae"] = "float32"  # it overflows float16
     return dtypes
+
+
+def of_every_plan(stack: Stack, host: Host, asked: str) -> str | None:
+    """The denoiser's. None if it depends on which of the cards a plan uses."""
+    alone = (replace(host, cards=(card,)) for card in host.cards)
+    first, *others = {choose(stack, each, asked)[stack.denoiser] for each in alone}
+    return None if others else first

@@ -1,14 +1,16 @@
 """A Plan, and its comparison with the other strategies, as JSON and as tables."""
 
 import itertools
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from shardstudio.planning.advice import DESKTOP_BYTES, Advice
 from shardstudio.planning.hardware.cards import Host
 from shardstudio.planning.plan import HostForecast, Plan, cards_of
 from shardstudio.planning.search.planner import Planner
-from shardstudio.units import memory_text, seconds_text, step_text, transfer_text
+from shardstudio.units import GIB, memory_text, seconds_text, step_text, transfer_text
 
 HEADINGS = "gain over one GPU", "a step", "one picture", "each of a batch"
 
@@ -61,6 +63,7 @@ def as_json(
         "pictures_in_flight": outcome.most_in_flight,
         "tile_vae": outcome.tile_vae,
         "traffic_bytes_per_step": outcome.traffic_bytes,
+        "in_threads": outcome.in_threads,
         "modulation_once": outcome.mode.modulation_once,
         **estimates(outcome),
         "host_bytes": outcome.host.total_bytes,
@@ -108,41 +111,88 @@ def host_text(memory: HostForecast) -> str:
     return f"{text}."
 
 
-def as_text(plan: Plan, host: Host, comparison: str) -> str:
-    total_flops = sum(gpu.flops for gpu in plan.gpus) / len(plan.groups)
-    names = {card.index: card.name for card in host.cards}
-    gpus: list[tuple[str, ...]] = [
-        ("GPU", "name", "weights", "peak", "workspace", "budget", "share of a step")
-    ]
-    for gpu in plan.gpus:
-        sizes = map(
-            memory_text, (gpu.weights_bytes, gpu.peak_bytes, gpu.workspace_bytes, gpu.budget_bytes)
+def assumptions_text(host: Host) -> str:
+    """The link and the host memory that a plan rests on."""
+    is_real = host.backend != "cuda" or all(card.uuid for card in host.cards)
+    slowest = min(card.host_bytes_per_second for card in host.cards)
+    parts = [f"{slowest / 1e9:.3g} GB/s from the host"]
+    if len(host.cards) > 1:
+        between = host.collective_speed(card.index for card in host.cards)
+        parts.append(f"{between / 1e9:.3g} GB/s between GPUs")
+    speeds = ", ".join(parts)
+    if is_real:
+        link = f"{speeds} ({'measured' if host.measured else 'assumed'})"
+    else:
+        link = f"{host.link_name} assumed, with {speeds}"
+    memory = "assumed to be enough (see --assume-ram)"
+    if host.memory_bytes is not None:
+        memory = f"{memory_text(host.memory_bytes)} free"
+    text = f"Link: {link}. Host memory: {memory}."
+    if is_real or not any(card.name.startswith(("RTX", "Assumed")) for card in host.cards):
+        return text
+    cap_gib = max(1, (host.cards[0].total_bytes - DESKTOP_BYTES) // GIB)
+    return (
+        f"{text} If a card also drives your monitor, the desktop takes up to "
+        f"{memory_text(DESKTOP_BYTES)} of it: plan with --cap {host.cards[0].index}={cap_gib}GiB."
+    )
+
+
+def as_text(planner: Planner, outcome: Plan | str, *, blocks: bool = False) -> str:
+    """The verdict comes first. ``blocks`` adds where each module goes."""
+    host, assumptions = planner.host, assumptions_text(planner.host)
+    if isinstance(outcome, str):
+        return _paragraphs(
+            [f"Does not fit. {outcome}", Advice(planner, None).int8_text], [assumptions]
         )
-        gpus.append((str(gpu.index), names[gpu.index], *sizes, f"{gpu.flops / total_flops:.0%}"))
-    modules = [("modules", "device"), *runs(plan, host)]
-    cuts = [
-        f"Cut before {c.piece}: GPU {c.source} to {c.target}, {transfer_text(c.size_bytes)} a step."
-        for c in plan.crossings
-    ]
-    summary = [
-        *plan.notes,
-        f"Precision: {', '.join(f'{name} {dtype}' for name, dtype in plan.dtypes.items())}.",
-    ]
+    plan, advice, comparison = outcome, Advice(planner, outcome), Comparison(planner, outcome)
     estimate = (
         f"Estimated: {step_text(plan.step_seconds)} a step, "
         f"{seconds_text(plan.picture_seconds)} for one picture, "
-        f"{seconds_text(plan.batch_seconds)} each in a batch; "
-        f"{transfer_text(plan.traffic_bytes)} between GPUs a step."
+        f"{seconds_text(plan.batch_seconds)} each in a batch."
     )
-    return "\n\n".join(
-        [
-            f"Fits. Strategy: {plan.strategy}. {plan.reason}\n{estimate}\n{comparison}".strip(),
-            "\n".join(summary),
-            table(gpus),
-            table(modules),
-            "\n".join([*cuts, host_text(plan.host)]),
-        ]
+    verdict = f"Fits. Strategy: {plan.strategy}. {plan.reason}"
+    return _paragraphs(
+        [verdict, estimate, comparison.gain_text(plan), advice.int8_text],
+        [assumptions, *plan.notes, *advice.notes],
+        [_gpus_table(plan, host), host_text(plan.host), _precision_text(plan), _traffic_text(plan)],
+        [comparison.as_text()],
+        _blocks_lines(plan, host) if blocks else [],
     )
+
+
+def _paragraphs(*paragraphs: Sequence[str]) -> str:
+    return "\n\n".join(filter(None, ("\n".join(filter(None, lines)) for lines in paragraphs)))
+
+
+def _gpus_table(plan: Plan, host: Host) -> str:
+    total_flops = sum(gpu.flops for gpu in plan.gpus) / len(plan.groups)
+    rows = [["GPU", "name", "weights", "peak", "workspace", "budget", "share of a step", "holds"]]
+    for gpu in plan.gpus:
+        sizes = gpu.weights_bytes, gpu.peak_bytes, gpu.workspace_bytes, gpu.budget_bytes
+        name, share = host.card(gpu.index).name, f"{gpu.flops / total_flops:.0%}"
+        held = ", ".join(name for name, size in gpu.component_bytes.items() if size)
+        rows.append([str(gpu.index), name, *map(memory_text, sizes), share, held])
+    return table(rows)
+
+
+def _precision_text(plan: Plan) -> str:
+    usual = statistics.mode(plan.dtypes.values())
+    others = (f", {name} {dtype}" for name, dtype in plan.dtypes.items() if dtype != usual)
+    return f"Precision: {usual}{''.join(others)}."
+
+
+def _traffic_text(plan: Plan) -> str:
+    way = ", through host memory" if plan.in_threads else ""
+    size = transfer_text(plan.traffic_bytes)
+    return f"Between GPUs: {size} a step{way}." if plan.traffic_bytes else ""
+
+
+def _blocks_lines(plan: Plan, host: Host) -> list[str]:
+    cuts = (
+        f"Cut before {c.piece}: GPU {c.source} to {c.target}, {transfer_text(c.size_bytes)} a step."
+        for c in plan.crossings
+    )
+    return [table([("modules", "device"), *runs(plan, host)]), *cuts]
 
 
 def link_bytes(plan: Plan) -> dict[str, int]:
@@ -160,11 +210,13 @@ def link_bytes(plan: Plan) -> dict[str, int]:
 class Comparison:
     """Each strategy's estimate for one request, beside that for the fastest card alone."""
 
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: Planner, chosen: Plan | None) -> None:
         self._host = planner.host
         self._prefer = planner.hardware.prefer
         self._one_card = planner.on_one_card()
         self.outcomes = planner.compare()
+        if chosen:  # by name it would get every card, and auto may have found a better way
+            self.outcomes[chosen.strategy] = chosen
 
     def gain(self, plan: Plan) -> float | None:
         """In the time that `auto` aims to cut. None if one card cannot run the job."""
@@ -195,20 +247,20 @@ class Comparison:
         source = "measured on these GPUs" if self._host.measured else "assumed"
         corrected = ", and corrected by earlier jobs" if self._host.corrections else ""
         text = f"Times are estimates, from speeds that are {source}{corrected}."
-        if len(self._host.cards) > 2:
-            text += " In the table, each strategy has every GPU that it can use."
+        if len(self._host.cards) > 1:
+            text += " In the table, each strategy but the chosen one has every GPU that it can use."
         if any(isinstance(plan, Plan) and plan.tile_vae for plan in self.outcomes.values()):
             text += " Tiles change the picture, so auto takes them only if nothing else fits."
         return text
 
-    def as_text(self, chosen: Plan) -> str:
+    def as_text(self) -> str:
         if len(self._host.cards) == 1:
             return ""
         outcomes = self.outcomes.items()
         rows = [(name, *self.cells(plan)) for name, plan in outcomes if isinstance(plan, Plan)]
         refusals = [f"{name}: {reason}" for name, reason in outcomes if isinstance(reason, str)]
         figures = table([("strategy", *HEADINGS), *rows])
-        return "\n".join([self.gain_text(chosen), "", figures, *refusals, self.basis])
+        return "\n".join([figures, *refusals, self.basis])
 
     def as_json(self, chosen: Plan) -> dict[str, Any]:
         return {

@@ -11,16 +11,18 @@ from shardstudio.planning.cost.graph import Workload
 from shardstudio.planning.hardware.cards import Card, Host
 from shardstudio.settings import COMPONENT_LABELS, Hardware, StrategyName, setting_text
 
-Feature = Literal["LoRA", "fp8", "streaming", "compile", "block cache", "pin"]
+Feature = Literal["LoRA", "fp8", "int8", "streaming", "compile", "block cache", "pin"]
 # What a refusal calls each, and how to do without it.
 _WORDING: dict[Feature, tuple[str, str]] = {
     "LoRA": ("a LoRA", "Remove it"),
     "fp8": (setting_text("fp8"), "Switch that off"),
+    "int8": (setting_text("int8"), "Switch that off"),
     "streaming": ("streamed weights", "Choose a smaller model"),
     "compile": (setting_text("compile"), "Switch that off"),
     "block cache": (setting_text("block_cache"), "Set that to 0"),
     "pin": (setting_text("pin"), "Clear them"),
 }
+_ROUNDS_APART = "each GPU would round its own part of a token, and the picture would differ"
 _LINK_BYTES_PER_SECOND = 4e9  # where the tensor strategy breaks even
 
 
@@ -33,7 +35,8 @@ class Strategy(ABC):
     least_cards = 2
     least_groups = 1
     most_groups: int | None = None
-    has_ranks = False  # each card of a group has a process, and they exchange tensors
+    has_ranks = False  # each card of a group has a process or a thread, and they exchange tensors
+    most_threads = 0  # so many ranks may be threads of one process
     splits_batch = False  # each rank runs its share of the denoiser's batch
     splits_tokens = False  # or of its tokens and of the VAE's rows, by its card's speed
 
@@ -77,6 +80,7 @@ class Strategy(ABC):
             return reason
         used: dict[Feature, object] = {
             "fp8": hardware.fp8,
+            "int8": hardware.int8,
             "compile": hardware.compile,
             "block cache": hardware.block_cache and stack.family.has_block_cache,
             "pin": hardware.pin.keys() & stack.networks.keys(),
@@ -140,6 +144,7 @@ class Tensor(Strategy):
     refused = MappingProxyType(
         {
             "block cache": "GPUs that disagree on skipping a step would wait for ever",
+            "int8": _ROUNDS_APART,
             "compile": "the GPUs exchange results inside each block",
             "pin": "each GPU needs every component",
         }
@@ -158,6 +163,8 @@ class Tensor(Strategy):
     def unsuited(self, stack: Stack, cards: int) -> str | None:
         if not stack.family.head_counts(stack.configs):
             return "The tensor strategy is for FLUX.1 only. Use auto or stages."
+        if any(part.quantised and part.quantised.has_int8 for part in stack.networks.values()):
+            return f"The tensor strategy takes no int8 file: {_ROUNDS_APART}. Use auto or sequence."
         if not (sizes := _by_heads(stack, cards)):
             return (
                 "The tensor strategy needs a number of GPUs that divides the model's attention "
@@ -191,6 +198,7 @@ class SequenceParallel(Strategy):
     hooks = "sequence:ShareOfTokens"
     refused = MappingProxyType({"pin": "each GPU needs every component"})
     has_ranks = True
+    most_threads = 3
     splits_tokens = True
 
     def group_sizes(self, stack: Stack, cards: int) -> range:

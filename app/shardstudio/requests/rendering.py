@@ -16,6 +16,7 @@ class Rendering:
     fp8: StrictBool | None = None
     block_cache: Annotated[float, Field(ge=0, le=1)] | None = None
     depth_model: Annotated[str, Field(pattern=r"^\P{C}+$", max_length=4096)] | None = None
+    int8: StrictBool | None = None
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import queue
 import threading
 import time
 from collections import defaultdict
@@ -120,6 +121,12 @@ def pinned(buffer: torch.Tensor, device: torch.device) -> torch.Tensor:
     return buffer.pin_memory() if device.type == "cuda" else virtual.pinned(buffer)
 
 
+def empty_pinned(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if device.type == "cuda":
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
+    return virtual.pinned(torch.empty(shape, dtype=dtype))
+
+
 def is_weightless() -> bool:
     """Whether large tensors on a card keep only their shapes."""
     return virtual.machine.weightless
@@ -144,7 +151,7 @@ def start_of_task() -> float:
 
 
 def end_of_task() -> float:
-    clock.last_task.ended = clock.clock.now
+    clock.last_task.ended = max(clock.last_task.ended, clock.clock.now)
     return now()
 
 
@@ -154,6 +161,10 @@ def helper_thread() -> Executor:
 
 def new_lock() -> Any:
     return clock.TimedLock() if virtual.machine.speeds else threading.Lock()
+
+
+def new_queue() -> queue.SimpleQueue[Any]:
+    return clock.TimedQueue() if virtual.machine.speeds else queue.SimpleQueue()
 
 
 @dataclass

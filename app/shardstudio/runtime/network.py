@@ -48,6 +48,7 @@ class Network:
     units: Callable[[Any], Units]
     arguments: Callable[[Any, Example], dict[str, Any]]
     patch: Callable[[Any], int] = lambda model: 1  # the latents along one side of a token
+    fuse: Callable[[Any], None] = lambda model: None  # swaps in layers that use fused kernels
     batch: int = 1
     sees_picture: bool = True
     most_ranks: Callable[[Any], int] = lambda model: 1  # that its weights can be divided between

@@ -14,7 +14,7 @@ from shardstudio.events import Cell
 from shardstudio.models.shapes import Shapes
 from shardstudio.planning import Host, Plan
 from shardstudio.planning.cost.graph import Piece
-from shardstudio.planning.cost.weights import format_of
+from shardstudio.planning.cost.weights import format_of, is_narrowed_on_host
 from shardstudio.planning.plan import Arrangement
 from shardstudio.planning.strategies import STRATEGIES
 from shardstudio.runtime.devices import DeviceLocks
@@ -51,16 +51,20 @@ class PlacedNetworks:
     def dtype(self, component: str) -> torch.dtype:
         return getattr(torch, self._plan.dtypes[component])
 
-    def load(
-        self, peers: Peers | None, locks: DeviceLocks, report: Callable[[int, int], None]
-    ) -> None:
+    def build(self, peers: Peers | None) -> None:
+        """Without weights. Meanwhile no other thread may make a module."""
         networks = self._stack.trimmed().networks
         self.models = {name: loading.build(part) for name, part in networks.items()}
+        for name, part in networks.items():
+            network_of(part.class_name).fuse(self.models[name])
         self.layouts = {name: files.layout_of(model) for name, model in self.models.items()}
         if peers:
             self.divisions = {
                 name: Division(self.models[name], peers) for name in self._plan.divided
             }
+
+    def fill(self, report: Callable[[int, int], None]) -> None:
+        networks = self._stack.trimmed().networks
         done, total = 0, sum(1 for model in self.models.values() for _ in model.parameters())
         self.read_cells()
         read_at = time.monotonic()
@@ -76,9 +80,11 @@ class PlacedNetworks:
         for name, model in self.models.items():
             division = self.divisions.get(name)
             shard = division.shard if division else None
-            loading.fill(networks[name], model, self._spots(name), shard, count_weight)
+            loading.fill(networks[name], model, self.spots(name), shard, count_weight)
             if division:
                 division.connect()
+
+    def connect(self, peers: Peers | None, locks: DeviceLocks) -> None:
         self._add_hooks(locks, peers if self._strategy.splits_tokens else None)
         if peers and self._strategy.hooks:
             hooks = pkgutil.resolve_name(f"shardstudio.runtime.parallel.{self._strategy.hooks}")
@@ -136,13 +142,14 @@ class PlacedNetworks:
 
     def _spot(self, piece: Piece) -> loading.Spot:
         streamed = piece.name in self.arrangement.streamed
-        device = _HOST if streamed else self.device(self.arrangement.cards[piece.name])
+        card = self.device(self.arrangement.cards[piece.name])
         kept_as = format_of(piece, self._stack, formats.chosen(self._hardware))
-        narrowed = kept_as.is_converted and not self._strategy.splits_tokens
+        narrowed = is_narrowed_on_host(piece, kept_as, shares_files=self._strategy.splits_tokens)
         dtype, published = self.dtype(piece.component), self._stack.family.half_precision
-        return loading.Spot(device, dtype, kept_as, streamed, narrowed, getattr(torch, published))
+        device, published = _HOST if streamed else card, getattr(torch, published)
+        return loading.Spot(device, dtype, kept_as, streamed, narrowed, published, card)
 
-    def _spots(self, component: str) -> Callable[[str], loading.Spot]:
+    def spots(self, component: str) -> Callable[[str], loading.Spot]:
         pieces = [piece for piece in self._plan.pieces if piece.component == component]
         spots = {path: self._spot(piece) for piece in pieces for path in piece.paths}
         for piece in pieces:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardstudio.checkpoints import Stack
-from shardstudio.errors import StopRequested
+from shardstudio.errors import KernelsFailed, StopRequested
 from shardstudio.events import Drawn, Notice, Progress, Tell, meter
 from shardstudio.planning import Host, Plan, precision
 from shardstudio.planning.cost.vae import tile_size
@@ -24,6 +24,7 @@ from shardstudio.runtime.compile import compile_blocks
 from shardstudio.runtime.devices import DeviceLocks
 from shardstudio.runtime.drawing import Drawing, Palette
 from shardstudio.runtime.families import Loaded, PictureState, runtime_of
+from shardstudio.runtime.kernels.selftest import choose_kernels
 from shardstudio.runtime.loras.active import Loras
 from shardstudio.runtime.parallel.peers import Peers
 from shardstudio.runtime.pipelines import Pipes
@@ -32,6 +33,8 @@ from shardstudio.runtime.prompts import Prompts
 from shardstudio.runtime.weights import loading
 from shardstudio.runtime.weights.upload import staging
 from shardstudio.settings import Hardware
+
+_POLL_SECONDS = 1.0
 
 
 def _ignore(update: Progress | Notice) -> None:
@@ -67,6 +70,7 @@ class PlannedPipeline:
         self._picture_states: Sequence[PictureState] = ()
         self._palette: Palette | None = None
         self._preparing = threading.Lock()
+        self._drawing = devices.new_lock()
         self._checks = Checks(precision.has_bfloat16(host.selected(hardware)))
         self.drawing_threads: set[int] = set()
 
@@ -75,21 +79,42 @@ class PlannedPipeline:
         devices.limit_memory(self._host, own)
 
     def load(self, peers: Peers | None = None, tell: Tell = _ignore) -> None:
-        """``peers`` are the group's other ranks, if the plan has any."""
-        stack, host, hardware = self._stack, self._host, self._hardware
+        """``peers`` are the group's other ranks, if the plan has any.
+
+        Raises KernelsFailed if a card fails a kernel that the plan's host does not say it fails.
+        """
+        self.build(peers, tell)
+        self.fill(tell)
+        self.connect()
+
+    def build(self, peers: Peers | None, tell: Tell) -> None:
+        """The first part of loading. Ranks that are threads may do only the second at once."""
+        host, hardware = self._host, self._hardware
         self._peers = peers
         self._token_peers = peers if STRATEGIES[self._plan.strategy].splits_tokens else None
         if not (peers or hardware.via_host):
             self._test_links(tell)
+        dtype = self.networks.dtype(self._stack.denoiser)
+        if faults := choose_kernels(host, self._devices, dtype):
+            raise KernelsFailed(faults)
         self.limit_memory({card.index: host.budget_bytes(card, hardware) for card in host.cards})
         tell(Progress("Loading"))
         self._check_pinning(tell)
-        helpers = {name: loading.helper(part) for name, part in stack.helpers.items()}
-        self.networks.load(peers, self._locks, meter(tell, "Loading"))
+        self._helpers = {name: loading.helper(part) for name, part in self._stack.helpers.items()}
+        self.networks.build(peers)
+
+    def fill(self, tell: Tell) -> None:
+        self.networks.fill(meter(tell, "Loading"))
+        self._finish_all()
+        devices.end_of_task()
+
+    def connect(self) -> None:
+        stack, host, hardware = self._stack, self._host, self._hardware
+        self.networks.connect(self._peers, self._locks)
         models, denoiser = self.networks.models, self.networks.models[stack.denoiser]
         # Strict, as the forecast counts only the copies between modules.
         place = functools.partial(route, via_host=hardware.via_host, home=self.home, strict=True)
-        self._pipes = Pipes(stack, models | helpers, place)
+        self._pipes = Pipes(stack, models | self._helpers, place)
         vae = models["vae"]
         self._checks.guard_vae(vae, self.networks.dtype("vae"))
         vae.tile_sample_min_size = tile_size(vae.config)
@@ -156,10 +181,13 @@ class PlannedPipeline:
             with (
                 devices.own_streams(self._devices.values()),
                 self._locks.picture(None if self._peers else stop) as holder,
+                contextlib.ExitStack() as turn,
             ):
                 started = devices.now()
                 tell(Progress("Encoding the prompt"))
                 kept = self._prompts.embeddings(inputs, prompt, self.loras.state, tell)
+                if self._plan.encodes_ahead:
+                    started += self._wait_for_turn(turn, stop, tell)
                 # Every rank that shares the VAE must help to fit it.
                 palette = self._fitted_palette() if previews and decodes else None
                 self._locks.release()
@@ -179,6 +207,20 @@ class PlannedPipeline:
                 self._locks.release()
                 image = image if self._is_first else None
                 return drawing.timed(image, started, holder.busy_seconds)
+
+    def _wait_for_turn(
+        self, turn: contextlib.ExitStack, stop: threading.Event, tell: Tell
+    ) -> float:
+        """Returns the seconds waited. Pictures that took turns at each step would both be late."""
+        self._locks.release()
+        since = devices.now()
+        while not self._drawing.acquire(timeout=_POLL_SECONDS):
+            if stop.is_set():
+                raise StopRequested
+            tell(Progress("Waiting for the picture before"))  # or it would seem to hang
+        turn.callback(self._drawing.release)
+        turn.callback(self._locks.release)
+        return devices.now() - since
 
     @contextlib.contextmanager
     def _in_flight(self) -> Iterator[None]:

@@ -27,6 +27,7 @@ LABELS = {
     "dtype": "Precision",
     "cap": "Memory caps",
     "pin": "Pins",
+    "int8": "Arithmetic: Fast",
     "fp8": "Store in fp8",
     "compile": "Compile the blocks",
     "via_host": "Copy through host memory",
@@ -116,6 +117,10 @@ class Hardware(_Group):
         forms.PINS,
         Field(description="keep a component on a GPU"),
     ] = field(default_factory=dict)
+    int8: Annotated[
+        bool,
+        Field(description="round the weights to int8 and multiply in it; faster, changes pictures"),
+    ] = False
     fp8: Annotated[
         bool, Field(description="store the denoiser's weights in fp8; changes the picture")
     ] = False

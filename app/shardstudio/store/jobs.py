@@ -85,7 +85,7 @@ def spec_from_json(text: str, root: Path) -> Spec:
             task(**fields_with(fields, absolute(dict(slots_in(task, fields))))),
             tuple(map(absolute, stored["sources"])),
             tuple(Sweep(sweep["name"], tuple(sweep["values"])) for sweep in stored["sweeps"]),
-            rendering=Rendering(**stored.get("rendering", {})),
+            rendering=Rendering(**{"int8": False} | stored.get("rendering", {})),
         )
         loras = tuple(tuple(Lora(**lora) for lora in own) for own in stored["loras"])
         copies = absolute(stored["lora_copies"])

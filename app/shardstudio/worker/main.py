@@ -18,7 +18,13 @@ from typing import Any
 import tqdm
 
 from shardstudio import protocol, settings
-from shardstudio.errors import BadInput, CollectivesFailed, StopRequested, StudioError
+from shardstudio.errors import (
+    BadInput,
+    CollectivesFailed,
+    KernelsFailed,
+    StopRequested,
+    StudioError,
+)
 from shardstudio.protocol import SETUP, Failure, Result, Share, Stop, Stopped
 from shardstudio.worker import logs
 from shardstudio.worker.service import Channel, Service
@@ -130,6 +136,8 @@ def failure_of(error: Exception, cards: Sequence[int]) -> Failure:
     if cause := _out_of_memory(error):
         named = re.search(r"GPU (\d+)", str(cause))
         return Failure(str(cause), "memory", (int(named[1]),) if named else tuple(cards))
+    if isinstance(error, KernelsFailed):
+        return Failure(str(error), "kernels", kernels=error.faults)
     if isinstance(error, CollectivesFailed):
         return Failure(str(error), "collectives")
     if isinstance(error, StudioError):

@@ -1,12 +1,15 @@
-"""Serves one rank of a plan to the engine."""
+"""Serves the engine one rank of a plan, or all of a group's if they are threads."""
+
+from dataclasses import replace
 
 import torch
 
-from shardstudio.events import Drawn, Progress
+from shardstudio.events import Drawn, Progress, Tell
 from shardstudio.planning.plan import cards_of
 from shardstudio.protocol import LINKING, Draw, Load, Report, Share
 from shardstudio.runtime import devices
 from shardstudio.runtime.parallel.processes import ProcessPeers
+from shardstudio.runtime.parallel.threads import RankThreads
 from shardstudio.runtime.planned import PlannedPipeline
 from shardstudio.worker.service import Channel, Service
 
@@ -14,42 +17,71 @@ from shardstudio.worker.service import Channel, Service
 class Runner(Service):
     def __init__(self, setup: Load) -> None:
         self._setup, self._alone = setup, True
-        self.most_at_once = len(setup.cards) + 1
-        self.pipeline = PlannedPipeline(
-            setup.stack, setup.plan, setup.host, setup.hardware, group=setup.group, rank=setup.rank
-        )
+        self.most_at_once = 1 if setup.plan.in_threads else len(setup.cards) + 1
+        self.pipelines = [
+            PlannedPipeline(
+                setup.stack, setup.plan, setup.host, setup.hardware, group=setup.group, rank=rank
+            )
+            for rank in setup.ranks
+        ]
+        self._threads: RankThreads | None = None
 
     def start(self, channel: Channel) -> None:
-        peers = None
+        if self._setup.plan.in_threads:
+            self._start_threads(channel)
+            return
+        (pipeline,), peers = self.pipelines, None
         if self._setup.store:
             channel.send(Progress(LINKING))
-            peers = connect(self._setup, self.pipeline.home)
-        self.pipeline.load(peers, channel.send)
+            peers = connect(self._setup, pipeline.home)
+        pipeline.load(peers, channel.send)
+
+    def _start_threads(self, channel: Channel) -> None:
+        shares = [rank.share for rank in self._setup.plan.groups[self._setup.group]]
+        self._threads = RankThreads(shares, [pipeline.home for pipeline in self.pipelines])
+        for pipeline, peers in zip(self.pipelines, self._threads.peers, strict=True):
+            pipeline.build(peers, _teller(channel, peers.rank))
+        self._threads.run(lambda rank: self.pipelines[rank].fill(_teller(channel, rank)))
+        for pipeline in self.pipelines:
+            pipeline.connect()
 
     def run(self, task: Draw, channel: Channel) -> Drawn:
-        return self.pipeline(
-            task.inputs,
-            task.prompt,
-            task.seed,
-            tile_vae=task.tile_vae,
-            previews=task.previews,
-            tell=channel.send,
-            stop=channel.stop,
-        )
+        def draw(rank: int) -> Drawn:
+            return self.pipelines[rank](
+                task.inputs,
+                task.prompt,
+                task.seed,
+                tile_vae=task.tile_vae,
+                previews=task.previews,
+                tell=_teller(channel, rank),
+                stop=channel.stop,
+            )
+
+        if not self._threads:
+            return draw(0)
+        drawn = self._threads.run(draw)
+        busy = {card: seconds for each in drawn for card, seconds in each.busy_seconds.items()}
+        return replace(drawn[0], busy_seconds=busy)
 
     def report(self) -> Report:
         memory = devices.memory(self._setup.host, self._setup.cards)
-        return Report(memory, self.pipeline.networks.cells)
+        return Report(memory, tuple(pipeline.networks.cells for pipeline in self.pipelines))
 
     def share(self, share: Share) -> None:
         self._alone = share.alone
-        self.pipeline.limit_memory(share.limit_bytes)
+        for pipeline in self.pipelines:
+            pipeline.limit_memory(share.limit_bytes)
         if not share.alone:  # even in mid-picture, since a lower limit frees nothing by itself
             devices.release_cache(self._setup.host)
 
     def after_task(self) -> None:
-        if not (self._alone or self.pipeline.drawing_threads):
+        if not (self._alone or any(pipeline.drawing_threads for pipeline in self.pipelines)):
             devices.release_cache(self._setup.host)
+
+
+def _teller(channel: Channel, rank: int) -> Tell:
+    """The first thread speaks for all."""
+    return (lambda update: None) if rank else channel.send
 
 
 def connect(setup: Load, device: torch.device) -> ProcessPeers:

@@ -59,7 +59,7 @@ def identify_file(path: Path) -> Identity:
         if forms and not NETWORK_CLASSES[held[0].class_name].quantised_releases:
             raise ModelError(
                 f"{path.name} is {_TITLES[kinds[0]]} quantised as {min(forms)}, which is not "
-                "supported. Use its fp16 release; --fp8 halves its memory."
+                "supported. Use its fp16 release; --int8 or --fp8 makes that smaller as it loads."
             )
         return Identity(kinds)
     if not is_lone(held, shapes):

@@ -3,28 +3,23 @@
 ``runtime/weights/formats.py`` has the half of each that needs torch.
 """
 
-import functools
 import json
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, ClassVar
 
 import gguf
 
 from shardstudio.checkpoints.files.headers import Entry
+from shardstudio.checkpoints.formats.header import Header, Unsupported
 from shardstudio.checkpoints.hub.sources import incomplete
 from shardstudio.settings import Hardware
 
-_MOST_JSON_BYTES = 4096
 _SCALES = (".scale_weight", ".weight_scale")
 _TABLE_SIZE = 512  # of a 4-bit format: the two values of each byte
-
-
-class Unsupported(Exception):
-    """Its text names a quantisation."""
+SCALE_TILE = 128, 4  # NVFP4's and MXFP8's scales are stored in tiles of so many rows and columns
+_FP8_RECIPES = "float8_e4m3fn", "float8_e5m2", "float8_e4m3fn_rowwise"
 
 
 @dataclass(frozen=True)
@@ -44,34 +39,6 @@ class Stored:
         return self.data.end - self.data.start + self.format.scale_bytes(self)
 
 
-@dataclass
-class Header:
-    path: Path
-    entries: Mapping[str, Entry]
-    weights: list[str]  # the keys that no format names as a companion
-
-    def beside(self, key: str, *suffixes: str) -> Entry | None:
-        """The tensor of a weight's layer whose name ends in one of the suffixes."""
-        layer = key.removesuffix(".weight")
-        keys = (layer + suffix for suffix in suffixes if layer != key)
-        return next((self.entries[key] for key in keys if key in self.entries), None)
-
-    def json_bytes(self, entry: Entry) -> bytes:
-        with self.path.open("rb") as file:
-            file.seek(entry.start)
-            return file.read(min(entry.end - entry.start, _MOST_JSON_BYTES))
-
-    def refuse_unknown_scales(self, key: str, scheme: str) -> None:
-        if unknown := self._unknown_scales.get(key):
-            raise Unsupported(f"{scheme} with scales of an unknown kind, such as {unknown}")
-
-    @functools.cached_property
-    def _unknown_scales(self) -> dict[str, str]:
-        """By the key of their layer's weight."""
-        scales = (key for key in reversed(self.weights) if "scale" in key.rpartition(".")[2])
-        return {key.rpartition(".")[0].removesuffix(".weight") + ".weight": key for key in scales}
-
-
 @dataclass(frozen=True)
 class Format:
     name: str
@@ -81,9 +48,11 @@ class Format:
 
     half: ClassVar[str] = "formats:Native"  # its module and Packed class, in runtime.weights
     companions: ClassVar[tuple[str, ...]] = ()  # how the names of its other tensors end
+    recipes: ClassVar[tuple[str, ...]] = ()  # its names in ComfyUI's files
     is_native: ClassVar[bool] = False  # torch has its values as a dtype, so any layer can load it
+    is_int8: ClassVar[bool] = False  # its products run at a card's int8 rate
 
-    # These are for a format that a setting converts a denoiser's blocks to, as they load.
+    # These are for a format that a setting converts blocks to, as they load.
     setting: ClassVar[str | None] = None  # the field of Hardware
     dtype: ClassVar[str | None] = None  # torch's name for what their matrices become
     weight_bytes: ClassVar[int] = 0
@@ -98,14 +67,14 @@ class Format:
         """Such a block is widened whole for each call, and cannot be streamed from its file."""
         return self.dtype is not None
 
+    @property
+    def is_rounded(self) -> bool:
+        """The linear layers of such a block are rounded to int8 on their card."""
+        return self.is_int8 and self.setting is not None
+
     def detect(self, header: Header, key: str) -> Stored | None:
         """None if the weight has another format. Raises Unsupported if it only resembles this."""
         return None
-
-    def check_markers(self, header: Header, markers: str) -> None:
-        """``markers`` is the JSON in which ComfyUI's files say how their layers are kept."""
-        if re.search(r'"convrot":\s*true', markers):
-            raise Unsupported("rotated values (convrot)")
 
     def scale_bytes(self, weight: Stored) -> int:
         """What it has on a card beside its data."""
@@ -114,10 +83,6 @@ class Format:
     def private_bytes(self, weight: Stored) -> int:
         """What is worked out as it loads, and so cannot stream from the file."""
         return 0
-
-    def speedup(self, card_name: str, capability: tuple[int, int]) -> float:
-        """The rate of its products on a card, over that of plain weights."""
-        return 1.0
 
 
 class Plain(Format):
@@ -136,7 +101,7 @@ class Plain(Format):
 
 
 class Fp8(Format):
-    is_native = True
+    is_native, recipes = True, _FP8_RECIPES
 
     def detect(self, header: Header, key: str) -> Stored | None:
         entry = header.entries[key]
@@ -154,24 +119,83 @@ class ConvertedFp8(Format):
 class ScaledFp8(Format):
     """With one scale for each row, or one for all."""
 
-    half, companions = "formats:ScaledFp8", _SCALES
+    half, companions, recipes = "formats:ScaledFp8", _SCALES, _FP8_RECIPES
 
     def detect(self, header: Header, key: str) -> Stored | None:
         entry = header.entries[key]
         if not (scales := header.beside(key, *_SCALES)):
             return None
         if entry.dtype[0] in "IU":
-            raise Unsupported("int8" if entry.dtype == "I8" else "scaled integers")
+            raise Unsupported("scaled integers")
         header.refuse_unknown_scales(key, "fp8")
         if not entry.shape:
             raise Unsupported(f"fp8 with scales of an unknown kind, such as those of {key}")
-        is_one_column = scales.shape[1:] in ((), (1,))
-        if not is_one_column or math.prod(scales.shape) not in (1, entry.shape[0]):
-            raise Unsupported("fp8 with a scale for each block (MXFP8)")
+        if not _is_by_row(scales, entry):
+            raise Unsupported("fp8 with a scale for each block, but not as ComfyUI's MXFP8")
         return Stored(entry.shape, entry, self, extras={"scales": scales})
 
     def scale_bytes(self, weight: Stored) -> int:
         return 4 * weight.shape[0]
+
+
+class Int8(Format):
+    """With one scale for each row, or one for all. Its ``state`` has its recipe."""
+
+    half, companions, recipes, is_int8 = "int8:Int8", _SCALES, ("int8_tensorwise",), True
+
+    def detect(self, header: Header, key: str) -> Stored | None:
+        entry, scales = header.entries[key], header.beside(key, *_SCALES)
+        if entry.dtype != "I8" or not scales:
+            return None
+        header.refuse_unknown_scales(key, "int8")
+        # Nothing else tells whether it was rotated.
+        if not (recipe := header.recipe(key)):
+            raise Unsupported("int8 without ComfyUI's comfy_quant recipe")
+        if len(entry.shape) != 2 or not scales.dtype.startswith(("F32", "F16", "BF16")):
+            raise Unsupported(f"int8 in a layout that is not known, as in {key}")
+        if not _is_by_row(scales, entry):
+            raise Unsupported("int8 with a scale for each block")
+        if recipe.group and entry.shape[1] % recipe.group:
+            fault = f"the rows of {key} are not whole groups of {recipe.group}"
+            raise incomplete(header.path.name, fault)
+        block = recipe.group or 1
+        return Stored(entry.shape, entry, self, block, {"scales": scales}, {"recipe": recipe})
+
+    def scale_bytes(self, weight: Stored) -> int:
+        return 4 * weight.shape[0]
+
+
+class RoundedInt8(Format):
+    setting, weight_bytes, is_int8 = "int8", 1, True
+    note = "The weights are rounded to int8 as they load, which changes the picture a little."
+
+
+class Mxfp8(Format):
+    """fp8 values, and a power of two for each block of them."""
+
+    _BLOCK = 32
+    half, companions, recipes = "formats:Mxfp8", _SCALES, ("mxfp8",)
+
+    def detect(self, header: Header, key: str) -> Stored | None:
+        if not ((recipe := header.recipe(key)) and recipe.name in self.recipes):
+            return None
+        header.refuse_unknown_scales(key, "MXFP8")
+        entry, scales = header.entries[key], header.beside(key, *_SCALES)
+        is_whole = (
+            entry.dtype == "F8_E4M3"
+            and len(entry.shape) == 2
+            and scales is not None
+            and scales.dtype in ("F8_E8M0", "U8")
+            and _is_tiled(scales, entry.shape, self._BLOCK)
+        )
+        if not (scales and is_whole):
+            raise Unsupported("MXFP8 in another layout than ComfyUI's")
+        return Stored(entry.shape, entry, self, self._BLOCK, {"scales": scales})
+
+    def scale_bytes(self, weight: Stored) -> int:
+        return math.prod(weight.shape) // weight.block
+
+    private_bytes = scale_bytes
 
 
 class Gguf(Format):
@@ -237,10 +261,9 @@ class Nf4(_FourBits):
 class Nvfp4(_FourBits):
     """Two values a byte, an fp8 scale for each block of them, and one scale for all."""
 
-    TILE = 128, 4  # its blocks' scales are stored in tiles of so many rows and columns
     _BLOCK, _OVERALL = 16, ".weight_scale_2"
     _OTHER_LAYOUT = "NVFP4 in another layout than ComfyUI's"
-    half, companions = "formats:Nvfp4", (*_SCALES, _OVERALL)
+    half, companions, recipes = "formats:Nvfp4", (*_SCALES, _OVERALL), ("nvfp4",)
 
     def detect(self, header: Header, key: str) -> Stored | None:
         if not (overall := header.beside(key, self._OVERALL)):
@@ -250,10 +273,11 @@ class Nvfp4(_FourBits):
         if entry.dtype != "U8" or len(entry.shape) != 2 or not scales:
             raise Unsupported(self._OTHER_LAYOUT)
         rows, columns = entry.shape[0], 2 * entry.shape[1]
-        sides = zip((rows, columns // self._BLOCK), self.TILE, strict=True)
+        # NVIDIA's own tool gives the same names, with the values and scales in another order.
+        is_nvidias = header.beside(key, ".input_scale") and not header.recipes
         is_whole = (
-            columns % self._BLOCK == 0
-            and scales.shape == tuple(math.ceil(side / tile) * tile for side, tile in sides)
+            not is_nvidias
+            and _is_tiled(scales, (rows, columns), self._BLOCK)
             and scales.dtype in ("F8_E4M3", "U8")
             and math.prod(overall.shape) == 1
         )
@@ -262,15 +286,20 @@ class Nvfp4(_FourBits):
         extras = {"scales": scales, "overall": overall}
         return Stored((rows, columns), entry, self, self._BLOCK, extras)
 
-    def check_markers(self, header: Header, markers: str) -> None:
-        super().check_markers(header, markers)
-        # NVIDIA's own tool gives the same names, with the values and scales in another order.
-        own = (key for key in header.weights if header.beside(key, self._OVERALL))
-        if not markers and any(header.beside(key, ".input_scale") for key in own):
-            raise Unsupported(self._OTHER_LAYOUT)
+
+def _is_by_row(scales: Entry, weight: Entry) -> bool:
+    return scales.shape[1:] in ((), (1,)) and math.prod(scales.shape) in (1, weight.shape[0])
+
+
+def _is_tiled(scales: Entry, shape: tuple[int, ...], block: int) -> bool:
+    rows, columns = shape
+    sides = zip((rows, columns // block), SCALE_TILE, strict=True)
+    padded = tuple(math.ceil(side / tile) * tile for side, tile in sides)
+    return columns % block == 0 and scales.shape == padded
 
 
 PLAIN = Plain("plain")
+INT8 = Int8("int8", traffic=7)  # where a card must unpack it
 # The types for which diffusers has a dequantiser.
 GGUF = {
     name: Gguf(name, scratch, traffic)
@@ -287,13 +316,16 @@ FORMATS: tuple[Format, ...] = (
     *GGUF.values(),
     Nf4("NF4", scratch=6, traffic=23),
     Nvfp4("NVFP4", scratch=6, traffic=23),
+    Mxfp8("MXFP8", scratch=5, traffic=19),
+    INT8,
     ScaledFp8("scaled fp8", traffic=7),
     Fp8("fp8", traffic=3),
+    RoundedInt8("int8", traffic=INT8.traffic),
     ConvertedFp8("fp8"),
     PLAIN,
 )
 
 
 def chosen(hardware: Hardware) -> Format:
-    """For the blocks of a denoiser whose file is not quantised."""
+    """For the blocks of a file that is not quantised."""
     return next((f for f in FORMATS if f.setting and getattr(hardware, f.setting)), PLAIN)

@@ -12,6 +12,7 @@ from shardstudio.models.network import Blocks
 from shardstudio.models.shapes import Config
 
 UNPACKED_AT_ONCE = 2**24  # weights, which bounds the dequantiser's own tensors
+ROUNDED_AT_ONCE = 2**22  # likewise, where they are rounded to int8 or merged with a LoRA
 
 
 class Rates(NamedTuple):
@@ -19,6 +20,7 @@ class Rates(NamedTuple):
 
     layers: float
     modulation: float
+    int8_share: float = 0.0  # of the layers' weights, those that multiply in int8
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Quantised:
     column_blocks: int  # every matrix has a multiple of so many blocks in a row
     design: Blocks
     blocks: Mapping[str, Rates] = field(default_factory=dict)  # by path; the others are as usual
+    has_int8: bool = False
     private_bytes: int = 0  # that are worked out on the host, and stay there if they stream
 
     def rates(self, path: str) -> Rates | None:
@@ -62,9 +65,12 @@ def measured(weights: Mapping[str, Stored], design: Blocks) -> Quantised | None:
     def rate(group: list[Stored]) -> float:
         return sum(w.size_bytes for w in group) / (sum(math.prod(w.shape) for w in group) or 1)
 
-    blocks = {
-        path: Rates(rate(groups[path, False]), rate(groups[path, True])) for path, _ in list(groups)
-    }
+    def rates(layers: list[Stored], modulation: list[Stored]) -> Rates:
+        in_int8 = sum(math.prod(w.shape) for w in layers if _multiplies_in_int8(w))
+        share = in_int8 / (sum(math.prod(w.shape) for w in layers) or 1)
+        return Rates(rate(layers), rate(modulation), share)
+
+    blocks = {path: rates(groups[path, False], groups[path, True]) for path, _ in list(groups)}
     scratch = max(format.scratch for format in formats)
     traffic = round(sum(format.traffic for format in formats.elements()) / formats.total())
     unpacked = (w for name, w in weights.items() if name not in kept and not w.format.is_native)
@@ -76,8 +82,13 @@ def measured(weights: Mapping[str, Stored], design: Blocks) -> Quantised | None:
         math.gcd(*(weight.shape[1] // weight.block for weight in kept.values())),
         design,
         blocks,
+        any(format.is_int8 for format in formats),
         unpacked_bytes + sum(weight.format.private_bytes(weight) for weight in kept.values()),
     )
+
+
+def _multiplies_in_int8(weight: Stored) -> bool:
+    return weight.format.is_int8 and not weight.state["recipe"].wants_unpacking
 
 
 def assumed_gguf(name: str, design: Blocks, config: Config) -> Quantised:

@@ -7,14 +7,16 @@ from pathlib import Path
 
 from cachetools import LRUCache, cached
 
-from shardstudio.checkpoints.files.headers import Entry, read_entries, read_metadata
+from shardstudio.checkpoints.files.headers import Entry, read_entries
 from shardstudio.checkpoints.files.unsupported import quantisation_refusal
-from shardstudio.checkpoints.formats import FORMATS, PLAIN, Header, Stored, Unsupported
+from shardstudio.checkpoints.formats import FORMATS, INT8, PLAIN, Stored
+from shardstudio.checkpoints.formats.header import MARKER, Header, Unsupported
 from shardstudio.checkpoints.hub.sources import version_of
 from shardstudio.errors import ModelError
 
 # Scales of activations serve fp8 arithmetic, and the layers compute in 16 bits.
-_UNUSED = (".scale_input", ".input_scale", ".comfy_quant")
+_UNUSED = (".scale_input", ".input_scale", MARKER)
+_RECIPES = {name for format in FORMATS for name in format.recipes}
 _OTHER_SCHEMES = {
     ".weight_scale_inv": "fp8 with a scale for each block",
     ".qweight": "SVDQuant (Nunchaku), AWQ or GPTQ",
@@ -49,18 +51,17 @@ def _weights(path: Path, entries: Mapping[str, Entry]) -> dict[str, Stored]:
             raise Unsupported(scheme)
     companions = (*_UNUSED, *(suffix for format in FORMATS for suffix in format.companions))
     header = Header(path, entries, [key for key in entries if not key.endswith(companions)])
-    stored = {key: _detected(header, key) for key in header.weights}
-    formats = dict.fromkeys(weight.format for weight in stored.values() if weight.format != PLAIN)
-    if not formats:
-        return stored
-    # ComfyUI's files say how each layer is kept. Values that are kept otherwise draw noise.
-    own = (entry for key, entry in entries.items() if key.endswith(".comfy_quant"))
-    markers = read_metadata(path).get("_quantization_metadata", "")
-    markers += b"".join(map(header.json_bytes, own)).decode(errors="replace")
-    for format in formats:
-        format.check_markers(header, markers)
-    return stored
+    if unknown := next((r.name for r in header.recipes if r.name not in _RECIPES), None):
+        raise Unsupported(unknown)
+    return {key: _detected(header, key) for key in header.weights}
 
 
 def _detected(header: Header, key: str) -> Stored:
-    return next(weight for format in FORMATS if (weight := format.detect(header, key)))
+    weight = next(weight for format in FORMATS if (weight := format.detect(header, key)))
+    if recipe := header.recipe(key):
+        if recipe.group and weight.format != INT8:
+            raise Unsupported(f"{recipe.name} with rotated values (convrot) that are not int8")
+        # A converter may leave the recipe of a layer that it has not quantised.
+        if weight.format != PLAIN and recipe.name not in weight.format.recipes:
+            raise Unsupported(f"{recipe.name} in a layout that is not known, as in {key}")
+    return weight

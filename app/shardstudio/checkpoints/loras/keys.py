@@ -95,7 +95,7 @@ class Update:
 
     @property
     def is_low_rank(self) -> bool:
-        """It can run beside its layer. Any other must be merged into the weight for each call."""
+        """It can run beside its layer. Any other must be merged into the weight."""
         return len(self.factors) == 1 and self.rank > 0 and "magnitude" not in self.keys
 
 

@@ -22,7 +22,7 @@ class LoraSize(NamedTuple):
     modulation: int = 0  # on the layers that may stay in host memory
     largest_merged: int = 0  # the largest weight that is merged with its update for a call
     all_merged: int = 0
-    rank_share: float = 0.0  # the most that a rank is of its layer's inputs
+    rank_share: float = 0.0  # the most that a layer's ranks together are of its inputs
 
     def plus(self, other: "LoraSize") -> "LoraSize":
         return LoraSize(
@@ -40,13 +40,16 @@ LoraSizes = Mapping[str, LoraSize]  # by component and module, as "transformer.t
 
 def lora_sizes(matches: Iterable[Match]) -> LoraSizes:
     sizes: dict[str, LoraSize] = defaultdict(LoraSize)
+    rank_shares: dict[tuple[str, str], float] = defaultdict(float)  # by layer
     for match in matches:
         for update, targets in match.placed:
             for target in targets:
                 module = _MODULE.match(target.path)
                 assert module is not None
                 key = f"{target.component}.{module[0]}"
-                sizes[key] = sizes[key].plus(_size(update, target, match.rules))
+                size, layer = _size(update, target, match.rules), (target.component, target.path)
+                rank_shares[layer] += size.rank_share
+                sizes[key] = sizes[key].plus(size._replace(rank_share=rank_shares[layer]))
     return dict(sizes)
 
 

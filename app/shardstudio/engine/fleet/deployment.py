@@ -102,13 +102,13 @@ class Deployment:
                 raise
 
         for index, ranks in enumerate(self.plan.groups):
-            store = None
-            if len(ranks) > 1:
+            store, processes = None, 1 if self.plan.in_threads else len(ranks)
+            if processes > 1:
                 self._stores = self._stores or Path(tempfile.mkdtemp(prefix="shardstudio-"))
                 store = self._stores / str(index)
             setups = [
                 Load(self.stack, self.host, self.hardware, self.plan, index, rank, store)
-                for rank in range(len(ranks))
+                for rank in range(processes)
             ]
             virtual = self.host.backend == "vgpu"
             self.groups.append(Workers(setups, hang_seconds, virtual=virtual, abandon=abandon))

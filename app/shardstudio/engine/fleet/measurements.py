@@ -1,91 +1,29 @@
 """Has the chosen cards, their links and their collectives measured, when a plan depends on it."""
 
 import contextlib
-import hashlib
 import math
 import statistics
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from importlib import metadata
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
 
-from pydantic import BeforeValidator, PlainSerializer, TypeAdapter
-
-from shardstudio import drafts
 from shardstudio.engine.fleet.processes import WorkerFailed, Workers, ask_once, ignore, never
+from shardstudio.engine.fleet.speeds import Speeds, load_speeds, save_speeds, speeds_file
 from shardstudio.errors import StudioError, without_secrets
 from shardstudio.events import Notice
 from shardstudio.machine import monitor
-from shardstudio.planning import Card, Host, Link, Plan
-from shardstudio.planning.hardware.cards import CardSpeeds, Measured, Trial
+from shardstudio.planning import Card, Host, Plan
+from shardstudio.planning.hardware import plausible
+from shardstudio.planning.hardware.cards import CardSpeeds
 from shardstudio.planning.plan import cards_of
 from shardstudio.planning.strategies import STRATEGIES
 from shardstudio.protocol import Measure, TimeCollectives, Update
-from shardstudio.settings import Hardware, cache_dir
+from shardstudio.settings import Hardware
 
-_FILE_VERSION = 3
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
 _BUSY_PERCENT = 30  # more than a desktop takes
 _LEAST_WARM_STEPS = 2
-
-
-def _hashable(value: Any) -> Any:
-    return tuple(map(_hashable, value)) if isinstance(value, list) else value
-
-
-# Stored as a list of pairs, since the keys of a JSON object can only be text.
-_Table = Annotated[
-    dict[_Key, _Value],
-    BeforeValidator(lambda pairs: dict(_hashable(pairs))),
-    PlainSerializer(lambda table: list(table.items())),
-]
-
-
-@dataclass
-class Speeds:
-    """What has been measured, kept between starts. Losing it costs a few seconds."""
-
-    cards: _Table[int, CardSpeeds] = field(default_factory=dict)
-    links: _Table[tuple[int, int], Link] = field(default_factory=dict)
-    # By the cards, and whether NCCL had peer access.
-    collectives: _Table[tuple[frozenset[int], bool], Measured] = field(default_factory=dict)
-    no_peer_access: bool = False
-    corrections: _Table[Trial, Measured] = field(default_factory=dict)
-
-    def updated(self, newer: "Speeds") -> "Speeds":
-        return Speeds(
-            self.cards | newer.cards,
-            self.links | newer.links,
-            self.collectives | newer.collectives,
-            self.no_peer_access or newer.no_peer_access,
-            self.corrections | newer.corrections,
-        )
-
-
-def speeds_file(host: Host) -> Path | None:
-    """Another card, slot, driver or torch gives another file. Without NVML none can be told."""
-    if any(monitor.read(card.uuid).free_bytes is None for card in host.cards):
-        return None
-    cards = [(c.uuid, c.name, c.total_bytes, monitor.slot(c.uuid or "")) for c in host.cards]
-    machine = _FILE_VERSION, monitor.driver_version(), metadata.version("torch"), cards
-    return cache_dir() / f"speeds-{hashlib.sha256(repr(machine).encode()).hexdigest()[:16]}.json"
-
-
-def load_speeds(path: Path) -> Speeds:
-    try:
-        return TypeAdapter(Speeds).validate_json(path.read_bytes())
-    except (OSError, ValueError, TypeError):
-        return Speeds()
-
-
-def save_speeds(path: Path, speeds: Speeds) -> None:
-    # If this fails, they are measured again next time.
-    with contextlib.suppress(OSError), drafts.replacing(path) as draft:
-        draft.write_bytes(TypeAdapter(Speeds).dump_json(speeds))
 
 
 class Measurements:
@@ -101,6 +39,7 @@ class Measurements:
         self._no_collectives = host.no_collectives
         self._used_bytes: dict[int, int] = {}  # of the cards that NVML cannot read
         self._tried: set[frozenset[int]] = set()
+        self.doubted: set[int] = set()  # the cards whose measured speeds were not kept
         self._measuring = threading.Lock()
         self._keeping = threading.Lock()  # pictures that end together each bring a correction
 
@@ -113,6 +52,8 @@ class Measurements:
 
         def measured(card: Card) -> Card:
             card = replace(card, used_bytes=self._used_bytes.get(card.index, card.used_bytes))
+            failed = speeds.failed_kernels.items()
+            card = card.failing({name: fault for (i, name), fault in failed if i == card.index})
             return speeds.cards[card.index].given_to(card) if card.index in speeds.cards else card
 
         host = replace(
@@ -160,25 +101,50 @@ class Measurements:
             readings = {card.index: monitor.read(card.uuid) for card in chosen.cards}
             if any((r.utilisation_percent or 0) > _BUSY_PERCENT for r in readings.values()):
                 self._file = None  # another program slows them, so these must not be remembered
-            setup = Measure(chosen, hardware.via_host)
-            try:
-                found = ask_once(setup, self._hang_seconds, ignore, abandon, virtual=self._virtual)
-            except WorkerFailed as error:
-                update(Notice(f"The GPUs could not be measured: {without_secrets(str(error))}"))
-            else:
+            if found := self._measured(hardware, update, abandon):
                 self._keep(found, readings, hardware.via_host)
             self._tried.add(_indices(chosen.cards))
 
+    def _measured(
+        self, hardware: Hardware, update: Callable[[Update], None], abandon: Callable[[], bool]
+    ) -> Host | None:
+        while True:  # a kernel that fails may end the worker, and the next one leaves it out
+            setup = Measure(self.applied_to(self._host).selected(hardware), hardware.via_host)
+            try:
+                return ask_once(setup, self._hang_seconds, ignore, abandon, virtual=self._virtual)
+            except WorkerFailed as error:
+                if not error.failure.kernels:
+                    update(Notice(f"The GPUs could not be measured: {without_secrets(str(error))}"))
+                    return None
+                self._keep_failed(error.failure.kernels)
+
+    def _keep_failed(self, faults: Mapping[int, Mapping[str, str]]) -> None:
+        failed = {
+            (card, name): without_secrets(fault)
+            for card, own in faults.items()
+            for name, fault in own.items()
+        }
+        self._remember(Speeds(failed_kernels=failed))
+
     def _keep(self, found: Host, readings: Mapping[int, monitor.Reading], via_host: bool) -> None:
+        self._keep_failed({card.index: dict(card.failed_kernels) for card in found.cards})
         cards = [card for card in found.cards if card.measured]
         self._used_bytes = self._used_bytes | {
             card.index: card.used_bytes for card in cards if readings[card.index].free_bytes is None
         }
-        rates = {card.index: CardSpeeds.of(card) for card in cards}
+        links = dict(found.links)
+        if not self._virtual:
+            self.doubted = {card.index for card in cards if not plausible.are_card_speeds(card)}
+            for pair, link in found.links.items():
+                if not plausible.is_link_speed(link.bytes_per_second):
+                    self.doubted |= set(pair)
+                if self.doubted & set(pair):  # whether it is sound still holds
+                    links[pair] = replace(link, bytes_per_second=found.link_bytes_per_second)
+        rates = {c.index: CardSpeeds.of(c) for c in cards if c.index not in self.doubted}
         with self._keeping:
-            self._speeds = self._speeds.updated(Speeds(links=dict(found.links)))
+            self._speeds = self._speeds.updated(Speeds(links=links))
         # Copies through the host say nothing of the direct links that another start may use.
-        self._remember(Speeds(rates, {} if via_host else dict(found.links)))
+        self._remember(Speeds(rates, {} if via_host else links))
 
     def note_steps(self, family: str, plan: Plan, step_seconds: Sequence[float]) -> None:
         """Those of a picture that had the plan's first group to itself, and skipped nothing.
@@ -189,6 +155,8 @@ class Measurements:
         warm = step_seconds[1:]  # the first also warms up, and may run the modulation layers
         if estimate and len(warm) >= _LEAST_WARM_STEPS and cards <= self._speeds.cards.keys():
             trial, ratio = (family, plan.strategy, cards), statistics.median(warm) / estimate
+            if not (self._virtual or plausible.is_correction(ratio)):
+                return
             # Halfway, so that one job beside a game does not spoil what is known.
             if any(known[0] == family for known in self._speeds.corrections):
                 ratio = math.sqrt(ratio * self.applied_to(self._host).correction(trial))
@@ -198,7 +166,9 @@ class Measurements:
         """The cards of a collective that `auto` chose by a guess at its speed."""
         host = self.applied_to(self._host, hardware.via_host)
         exchanges_much = plan.divided or STRATEGIES[plan.strategy].splits_tokens
-        if not (exchanges_much and hardware.strategy == "auto" and all(c.uuid for c in host.cards)):
+        is_chosen = hardware.strategy == "auto"
+        is_real = all(card.uuid for card in host.cards)
+        if not (exchanges_much and plan.collective_groups and is_chosen and is_real):
             return None
         cards = cards_of(plan.groups[0])
         return None if cards in host.collectives else cards
@@ -221,8 +191,12 @@ class Measurements:
             group = Workers(setups, self._hang_seconds, virtual=self._virtual)
             with contextlib.closing(group):
                 rate = min(group.started(update, abandon))
-        if len(cards) > 1:
+        if len(cards) > 1 and (self._virtual or plausible.is_link_speed(rate)):
             self._remember(Speeds(collectives={(cards, peer_access): rate}))
+        elif len(cards) > 1:  # until the next start, so that it is not timed again and again
+            assumed = {(cards, peer_access): self._host.link_bytes_per_second}
+            with self._keeping:
+                self._speeds = self._speeds.updated(Speeds(collectives=assumed))
         return rate
 
     @contextlib.contextmanager
@@ -232,14 +206,19 @@ class Measurements:
         hardware: Hardware,
         update: Callable[[Update], None],
     ) -> Iterator[None]:
-        """Round a start of ranks. If they fail their self-test, the caller should plan again.
+        """Round a start of ranks. If they fail a self-test, the caller should plan again.
 
-        They then go without peer access. If that fails too, `auto` does without them.
+        A kernel that fails is left out. Collectives go without peer access, and if that fails too,
+        `auto` does without them.
         ``groups`` has the cards of each group that runs collectives.
         """
         try:
             yield
         except WorkerFailed as error:
+            if error.failure.kernels:
+                self._keep_failed(error.failure.kernels)
+                update(Notice(without_secrets(str(error))))
+                return
             if error.failure.kind != "collectives":
                 raise
             host = self.applied_to(self._host)

@@ -112,6 +112,9 @@ class Workers:
             _wait_for_fork_server(abandon)
         self.reports: list[Report | None] = [None] * len(setups)
         self.dead = False
+        self._has_ranks = len(setups) > 1 or (
+            isinstance(setups[0], protocol.Load) and setups[0].plan.in_threads
+        )
         self._lost_rank: int | None = None  # the first to end by itself
         self._exit_code: int | None = None  # that rank's
         self._hang_seconds = hang_seconds
@@ -249,7 +252,7 @@ class Workers:
                     update(message)
         except WorkerFailed as error:
             # The other ranks would wait for the failed one, or pair up with its next task.
-            if error.failure.kind == "fault" or len(self.reports) > 1:
+            if error.failure.kind == "fault" or self._has_ranks:
                 self.close()
             if error.failure.kind == "input":
                 raise BadInput(str(error)) from None

@@ -15,7 +15,7 @@ def completed(
 ) -> tuple[Rendering, list[str]]:
     """With the server's values for those left open, and notices."""
     notices = []
-    if asked.dtype and precision.obstacle(host.selected(hardware), asked.dtype):
+    if precision.is_lacking(host.selected(hardware), asked.dtype):
         notices.append(f"These GPUs lack {asked.dtype}, so the picture will differ a little.")
         asked = replace(asked, dtype=None)
     return replace(_servers_rendering(stack, host, hardware), **asked.given), notices
@@ -29,14 +29,16 @@ def hardware_for(rendering: Rendering, hardware: Hardware, stack: Stack, host: H
         if rendering.dtype == _dtype(stack, host, same):
             own = replace(own, dtype=same.dtype)
             break
-    if own.dtype != hardware.dtype and precision.obstacle(host.selected(own), own.dtype):
+    if own.dtype != hardware.dtype and precision.is_lacking(host.selected(own), own.dtype):
         raise BadInput(
             f"This job is made in {own.dtype}, which these GPUs lack. Retry it on the GPUs that "
             "it began on, or ask for it anew."
         )
-    strategy, cards = STRATEGIES.get(own.strategy), len(host.selected(own).cards)
-    if own != hardware and strategy and strategy.obstacle(stack, own, cards):
-        own = replace(own, strategy="auto")
+    strategy, chosen = STRATEGIES.get(own.strategy), host.selected(own)
+    if own != hardware and strategy:
+        reason = strategy.obstacle(stack, own, len(chosen.cards))
+        if reason or precision.obstacle(chosen, own.dtype):
+            own = replace(own, strategy="auto")
     return own
 
 
@@ -53,6 +55,8 @@ def in_words(rendering: Rendering) -> str:
     parts = []
     if rendering.dtype:
         parts.append(f"precision {rendering.dtype}")
+    if rendering.int8 is not None:
+        parts.append(f"int8 {'on' if rendering.int8 else 'off'}")
     if rendering.fp8 is not None:
         parts.append(f"fp8 {'on' if rendering.fp8 else 'off'}")
     if rendering.block_cache is not None:
@@ -63,8 +67,9 @@ def in_words(rendering: Rendering) -> str:
 
 
 def _servers_rendering(stack: Stack, host: Host, hardware: Hardware) -> Rendering:
-    return Rendering(_dtype(stack, host, hardware), hardware.fp8, hardware.block_cache)
+    dtype = _dtype(stack, host, hardware)
+    return Rendering(dtype, hardware.fp8, hardware.block_cache, int8=hardware.int8)
 
 
-def _dtype(stack: Stack, host: Host, hardware: Hardware) -> str:
-    return precision.choose(stack, host.selected(hardware), hardware.dtype)[stack.denoiser]
+def _dtype(stack: Stack, host: Host, hardware: Hardware) -> str | None:
+    return precision.of_every_plan(stack, host.selected(hardware), hardware.dtype)

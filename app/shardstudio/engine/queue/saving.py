@@ -122,6 +122,7 @@ def _record(
         "strategy": plan.strategy,
         "dtypes": plan.dtypes,
         "tile_vae": plan.tile_vae,
+        "int8": job.hardware.int8,
         "fp8": job.hardware.fp8,
         "block_cache": job.hardware.block_cache,
     }

@@ -62,7 +62,7 @@ class Flux(bfl.BflFamily):
     has_early_residuals = True
     has_block_cache = True
     exchange_overlap = MappingProxyType(
-        {"transformer_blocks": 0.36, "single_transformer_blocks": 0.58}
+        {"transformer_blocks": 0.2, "single_transformer_blocks": 0.52}
     )
     open_tokenizers = MappingProxyType(
         {"tokenizer": clip.open_tokenizer(), "tokenizer_2": _T5_TOKENIZER}

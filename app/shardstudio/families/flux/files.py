@@ -166,7 +166,7 @@ T5 = NetworkClass(
     (_tied_embedding, _t5_gguf),
     tied=(("encoder.embed_tokens", "shared"),),
     lora_prefixes=("lora_te3_", "t5_", "text_encoders_t5xxl_transformer_"),
-    quantised_releases="fp16, fp8 or GGUF",
+    quantised_releases="fp16, int8, fp8 or GGUF",
     blocks=Blocks(
         (("encoder.block", "enc.blk"),),
         embeddings="relative_attention_bias|attn_rel_b",

@@ -59,7 +59,7 @@ class Klein(bfl.BflFamily):
     pipeline_options = ("is_distilled",)
     catalog_options = MappingProxyType({"is_distilled": True})
     exchange_overlap = MappingProxyType(
-        {"transformer_blocks": 0.34, "single_transformer_blocks": 0.28}
+        {"transformer_blocks": 0.18, "single_transformer_blocks": 0.06}
     )
     latent_channels = 32
     lora_rules = LoraRules(r"(linear1|qkv_mlp_proj) \((27648, 3072|36864, 4096)\)", "x_embedder")

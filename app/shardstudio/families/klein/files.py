@@ -78,7 +78,7 @@ QWEN3 = NetworkClass(
     _find_qwen3,
     (lambda path, layout: f"model.{path}",),
     lora_prefixes=("text_encoders_qwen3_4b_transformer_",),
-    quantised_releases="bf16 or fp8 safetensors",
+    quantised_releases="bf16, int8 or fp8 safetensors",
     blocks=Blocks((("layers", "model.layers"),)),
 )
 QWEN3_WITH_HEAD = NetworkClass("Qwen3ForCausalLM")  # as folders name it

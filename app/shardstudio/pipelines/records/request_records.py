@@ -78,6 +78,7 @@ def rendering_of(record: Record) -> Rendering:
     run = table(record, "run")
     dtypes = table(run, "dtypes")
     denoiser = dtypes.get("transformer") or dtypes.get("unet")
+    run = {"int8": False, **run} if run else run  # a record without it was made without it
     return Rendering.of(run | {"dtype": denoiser, "depth_model": _name(run.get("depth_model"))})
 
 

@@ -19,10 +19,10 @@ from shardstudio.planning.cost.graph import (
     segments_of,
 )
 from shardstudio.planning.cost.profile import Amount, StackProfiles, largest
-from shardstudio.planning.cost.step import denoising_step, unit_of
+from shardstudio.planning.cost.step import denoising_step, lora_on, unit_of
 from shardstudio.planning.cost.vae import Passes, encoded, tile_size
 from shardstudio.planning.cost.weights import Weights
-from shardstudio.planning.hardware.cards import Card, Host
+from shardstudio.planning.hardware.cards import Card, CardSpeeds, Host
 from shardstudio.planning.precision import SIZES
 from shardstudio.planning.strategies import Strategy
 from shardstudio.settings import Hardware
@@ -34,6 +34,7 @@ Bytes = TypeVar("Bytes", int, np.ndarray)
 _GAPS, _GAPS_BESIDE_WORKSPACE = 1 / 8, 1 / 24
 _CUBLAS_BYTES = 64 * MIB  # its workspace for a stream, up to 33 MiB, and the pool's last pages
 _PAGES_BYTES = 128 * MIB  # 20 MiB pages that a few live tensors keep from being freed
+_LORA_PASSES = 3
 _BLENDING_BYTES = 32  # for each pixel of a tile: a tiny VAE's masks, and its previous tile
 
 
@@ -80,18 +81,25 @@ class Footprint:
         self.vae = self._decoding.unit.plus(self._encoding.unit)
         ranks_of = {name: self._ranks_of(name) for name in stack.networks}
         chosen, shares_files = formats.chosen(hardware), strategy.splits_tokens
+        unpacks = not all(card.multiplies_in_int8 for card in host.cards)
         self.weights = Weights(
-            stack, self._pieces(), dtypes, work.loras, chosen, mode, ranks_of, shares_files
+            stack, self._pieces(), dtypes, work.loras, chosen, mode, ranks_of, shares_files, unpacks
         )
         self.text_working_bytes = self._add_text_encoding(profiles)
         self._add_pictures()
         for index, unit in enumerate(self.step.units):
-            if call_bytes := max(map(self.weights.call_bytes, unit.pieces)):
+            if call_bytes := self._call_bytes(unit):
                 self.step.hold(call_bytes, [index], index, index)
         if mode.modulation_once:
             self._add_modulation_outputs()
         self.step.put_home_first()
         self.pieces = self._pieces()
+
+    def _call_bytes(self, unit: Unit) -> int:
+        """An int8 layer first rounds its inputs. A card that unpacks it rotates them instead."""
+        input_bytes = unit.largest_input_bytes if self._int8_share(unit) else 0
+        input_bytes /= 1 if self.weights.unpacks_int8 else SIZES[self.dtypes[unit.component]]
+        return int(input_bytes) + max(map(self.weights.call_bytes, unit.pieces))
 
     def _add_modulation_outputs(self) -> None:
         """A network's cards each hold all of them for a step."""
@@ -103,24 +111,36 @@ class Footprint:
     def seconds(self, unit: Unit, card: Card) -> float:
         """Its arithmetic and its memory traffic, by estimate."""
         dtype, moved_bytes = self.dtypes[unit.component], unit.moved_bytes
-        # The unit has a share of the modulation weights' traffic. A step reads all or none.
-        read_share = 0 if self.mode.modulation_once else 1
-        moved_bytes += unit.calls * self.modulation_bytes(unit) * (read_share - self.share.part)
+        # The unit has a share of the traffic of plain modulation weights. A step reads all or none.
+        traced_bytes = sum(piece.count.modulation for piece in unit.pieces) * SIZES[dtype]
+        read_bytes = 0 if self.mode.modulation_once else self.weights.modulation_bytes(unit)
+        moved_bytes += unit.calls * (read_bytes - self.share.part * traced_bytes)
+        int8_share = self._int8_share(unit) if card.multiplies_in_int8 else 0
+        int8_flops = int8_share * unit.linear_flops
+        moved_bytes += int8_share * unit.linear_input_bytes * (1 + 1 / SIZES[dtype])  # rounding
+        moved_bytes += self._lora_bytes(unit)
         products = card.product_flops(dtype, convolution=unit.component == "vae")
-        products *= self.weights.speedup(unit, card)
         return (
-            (unit.flops - unit.attention_flops) / products
-            + unit.attention_flops / card.attention_flops(dtype)
+            (unit.flops - unit.attention_flops - int8_flops) / products
+            + int8_flops / card.int8_flops
+            + self.attention_seconds(unit, card)
             + moved_bytes / card.memory_bytes_per_second
         )
 
-    def modulation_bytes(self, unit: Unit) -> int:
-        parameters = sum(piece.count.modulation for piece in unit.pieces)
-        return parameters * SIZES[self.dtypes[unit.component]]
+    def attention_seconds(self, unit: Unit, card: Card) -> float:
+        return unit.attention_flops / card.attention_flops(self.dtypes[unit.component])
+
+    def _int8_share(self, unit: Unit) -> float:
+        return max(map(self.weights.int8_share, unit.pieces))
+
+    def _lora_bytes(self, unit: Unit) -> float:
+        """Plain ones read a layer's inputs, and add to its outputs, which are about as large."""
+        has_some = any(lora_on(piece, self.work.loras).rank_share for piece in unit.pieces)
+        return _LORA_PASSES * unit.linear_input_bytes if has_some else 0
 
     def speed(self, card: Card) -> float:
         """The FLOPs a second at which a card gets through a step."""
-        key = card.flops, card.attention_share, card.float32_share, card.flops_per_byte, card.name
+        key = CardSpeeds.of(card), card.name, card.multiplies_in_int8
         if key not in self._speeds:
             seconds = sum(self.seconds(unit, card) for unit in self.step.units)
             self._speeds[key] = sum(unit.flops for unit in self.step.units) / seconds
@@ -141,8 +161,8 @@ class Footprint:
         prompt_bytes = sum(port.size_bytes.fixed for port in profiles.denoiser.inputs)
         on_home = output_bytes + (1 + self.work.passes) * prompt_bytes
         self.step.hold(on_home, [self.step.home], -BETWEEN, -BETWEEN)
-        call_bytes = (self.weights.call_bytes(p) for unit in self.text for p in unit.pieces)
-        return int(MARGIN * (on_home + beside_outputs)) + max(call_bytes, default=0)
+        call_bytes = max(map(self._call_bytes, self.text), default=0)
+        return int(MARGIN * (on_home + beside_outputs)) + call_bytes
 
     def _add_pictures(self) -> None:
         """Those that home holds as pixels."""

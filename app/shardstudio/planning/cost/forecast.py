@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardstudio.planning.cost import timing
 from shardstudio.planning.cost.footprint import Footprint
@@ -29,6 +29,7 @@ KEPT_TABLES = 2  # of the modulation layers' outputs, each for one prompt and it
 _WORKER_BYTES = 512 * MIB
 _CUDA_LIBRARY_BYTES = 3 * GIB // 4
 _CONTEXT_BYTES = 224 * MIB
+_EXCHANGED_STATES = 4  # pinned by a thread: two blocks' own keys and values, in powers of two
 _PIXEL_BYTES = 64  # a pipeline prepares its inputs in float32, in several copies
 
 
@@ -96,6 +97,8 @@ def assemble(
     groups: Sequence[Group],
     footprints: Sequence[Sequence[Footprint]],
     budgets: Mapping[int, int],
+    *,
+    in_threads: bool,
 ) -> Plan:
     """The Plan for given arrangements. The VAE is tiled only if they do not fit otherwise.
 
@@ -123,8 +126,11 @@ def assemble(
     # One more than the stages, so that a card has a picture waiting when it finishes another.
     depth = min(map(len, stages))
     one_at_a_time = footprint.hardware.compile  # compiling is not thread-safe
-    most_in_flight = 1 if one_at_a_time or depth == 1 else depth + 1
+    encodes_ahead = depth == 1 and not one_at_a_time and _encodes_apart(footprint, groups)
+    most_in_flight = 1 if one_at_a_time or (depth == 1 and not encodes_ahead) else depth + 1
     for card, need in needs.items():
+        if encodes_ahead and need.segment[1]:  # the next picture takes nothing here till its turn
+            needs[card] = need = replace(need, waiting_bytes=0, waiting_pool_bytes=0)
         if need.waiting_pool_bytes:
             spare = max(0, budgets[card] - need.one_picture_bytes)
             most_in_flight = min(most_in_flight, 1 + spare // need.waiting_pool_bytes)
@@ -140,10 +146,12 @@ def assemble(
         for (_, source), (segment, target) in zip(stages[0], stages[0][1:], strict=False)
     )
     ranks = [rank for group in groups for rank in group]
-    memory = _host_memory(footprint, ranks, gpus, in_flight)
-    traffic = [_traffic(footprint, *pair) for pair in zip(groups, stages, strict=True)]
+    processes = len(groups) if in_threads else len(ranks)
+    memory = _host_memory(footprint, ranks, processes, gpus, in_flight)
+    traffic = [_traffic(footprint, *pair, in_threads) for pair in zip(groups, stages, strict=True)]
+    drawing = 1 if encodes_ahead else most_in_flight
     timings = [
-        timing.group_timing(owns, group, memory, strategy, seconds, most_in_flight)
+        timing.group_timing(owns, group, memory, strategy, seconds, drawing, in_threads=in_threads)
         for owns, group, (_, seconds) in zip(footprints, groups, traffic, strict=True)
     ]
     return Plan(
@@ -164,7 +172,20 @@ def assemble(
         picture_seconds=timings[0].picture_seconds,
         batch_seconds=timing.batch_seconds(timings, footprint.work.pictures),
         uncorrected_step_seconds=timings[0].uncorrected_step_seconds,
-        notes=tuple(plan_notes(footprints[0], groups[0], tiled, memory)),
+        in_threads=in_threads,
+        encodes_ahead=encodes_ahead and most_in_flight > 1,
+        notes=tuple(plan_notes(footprints[0], groups, tiled, memory)),
+    )
+
+
+def _encodes_apart(footprint: Footprint, groups: Sequence[Group]) -> bool:
+    """Whether the largest text encoder is on cards that have no part in a step."""
+    largest = [u for u in footprint.text if u.component == footprint.stack.text_encoders[-1]]
+    return all(
+        {rank.cards[unit.name] for unit in largest}.isdisjoint(
+            rank.cards[unit.name] for unit in footprint.step.units
+        )
+        for rank, *_ in groups
     )
 
 
@@ -198,13 +219,17 @@ def _gpu(index: int, budget: int, need: Needs, in_flight: int) -> GpuForecast:
     )
 
 
-def _traffic(footprint: Footprint, group: Group, stages: Stages) -> tuple[int, float]:
+def _traffic(
+    footprint: Footprint, group: Group, stages: Stages, in_threads: bool
+) -> tuple[int, float]:
     """The bytes between a group's cards in a step, and the seconds that they take."""
     host, ranks, exchanged = footprint.host, len(group), footprint.step.exchanged_bytes
     if footprint.strategy.splits_tokens:
         # The rank with the largest share sends the most, and no rank receives more than that.
         busiest = exchanged * (ranks - 1) * max(rank.share for rank in group)
-        return int(exchanged * (ranks - 1)), busiest / host.collective_speed(cards_of(group))
+        through_host = min(host.card(rank.home).pinned_bytes_per_second for rank in group)
+        speed = through_host if in_threads else host.collective_speed(cards_of(group))
+        return int(exchanged * (ranks - 1)), busiest / speed
     if ranks > 1:
         size = int(exchanged * 2 * (ranks - 1))
         return size, size / ranks / host.collective_speed(cards_of(group))
@@ -217,26 +242,34 @@ def _traffic(footprint: Footprint, group: Group, stages: Stages) -> tuple[int, f
 
 
 def _host_memory(
-    footprint: Footprint, ranks: Sequence[Arrangement], gpus: Sequence[GpuForecast], in_flight: int
+    footprint: Footprint,
+    ranks: Sequence[Arrangement],
+    processes: int,
+    gpus: Sequence[GpuForecast],
+    in_flight: int,
 ) -> HostForecast:
     work, host = footprint.work, footprint.host
-    each = _WORKER_BYTES + in_flight * _PIXEL_BYTES * work.width * work.height
+    each = in_flight * _PIXEL_BYTES * work.width * work.height
     each += 4 * sum(size.total for size in work.loras.values())  # those of streamed blocks stay
     each += sum(p.quantised.private_bytes for p in footprint.stack.parts if p.quantised)
     if footprint.mode.modulation_once:
         outputs = sum(piece.count.modulation_outputs for piece in footprint.pieces)
         table_bytes = work.steps * outputs * SIZES[footprint.dtypes[footprint.stack.denoiser]]
         each += (KEPT_TABLES + in_flight) * table_bytes
-    private, pinned = len(ranks) * each, 0
+    private, pinned = processes * _WORKER_BYTES + len(ranks) * each, 0
     if host.backend == "cuda":
-        private += len(ranks) * _CUDA_LIBRARY_BYTES
+        private += processes * _CUDA_LIBRARY_BYTES
         cards = sum(1 for gpu in gpus if gpu.peak_bytes)
         pinned = cards * STAGING_BUFFERS * STAGING_BYTES
+        if processes < len(ranks):
+            pinned += cards * int(_EXCHANGED_STATES * footprint.step.state_bytes)
         private += cards * _CONTEXT_BYTES + pinned
     else:
         private += sum(gpu.peak_bytes for gpu in gpus)
     cached, each_step = sum(map(footprint.weights.modulation_file_bytes, footprint.pieces)), 0
     streams = Counter(name for rank in ranks for name in rank.streamed)
+    for piece in footprint.pieces if work.loras else ():
+        private += len(ranks) * footprint.weights.merged_on_host_bytes(piece, piece.name in streams)
     for piece in (piece for piece in footprint.pieces if piece.name in streams):
         if footprint.weights.is_narrowed_on_host(piece):
             private += streams[piece.name] * footprint.weights.stored_bytes(piece)

@@ -26,6 +26,9 @@ class Count:
     float32: int = 0  # divisible ones that stay in float32 beside float16
     modulation: int = 0  # those of the layers that never see the latents, with their biases
     modulation_outputs: int = 0  # what those layers give in one step
+    linear: int = 0  # the weights of linear layers, which int8 shrinks
+    linear_rows: int = 0  # each then has a scale
+    largest_linear: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,9 @@ class Unit:
     flops: float = 0.0
     attention_flops: float = 0.0  # among those
     moved_bytes: float = 0.0  # by the kernels that wait for memory
+    linear_flops: float = 0.0  # among all, those of the layers that can multiply in int8
+    linear_input_bytes: float = 0.0
+    largest_input_bytes: float = 0.0  # of one call of such a layer
     calls: int = 1  # in a step; the figures above are for all of them
 
     @property

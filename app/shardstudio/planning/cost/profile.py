@@ -78,12 +78,22 @@ class TracedPiece:
 
 
 @dataclass(frozen=True)
+class Linear:
+    """The work of those of a unit's layers that can multiply in int8."""
+
+    flops: Amount
+    input_bytes: Amount
+    largest_input_bytes: Moments
+
+
+@dataclass(frozen=True)
 class TracedUnit:
     pieces: tuple[TracedPiece, ...]
     flops: Amount
     attention_flops: Amount  # among those
     moved_bytes: Amount  # by the kernels that wait for memory
     working_bytes: Moments  # beyond the buffers that are alive as it starts
+    linear: Linear
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ _INPUT_COPIES = 2
 _PREDICTION_COPIES = 5
 _LONG_PROMPT_COPIES = 4  # the embeddings, the batch made of them, and their keys and values
 _ROUNDING_TOKENS = 5  # two of the text, two of the picture, and a Union net's mode
-GATHERS = 4  # in a block: the values, and the keys in three groups
+HEAD_GROUPS = 3
+GATHERS = 2 * HEAD_GROUPS  # in a block: the keys and the values of each group
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,15 @@ class _Call:
 
 def unit_of(component: str, traced: TracedUnit, amount: Callable[[Amount], float]) -> Unit:
     pieces = (Piece(component, p.paths, p.count, p.is_block, p.largest_call) for p in traced.pieces)
-    work = traced.flops, traced.attention_flops, traced.moved_bytes
-    return Unit(tuple(pieces), *map(amount, work))  # type: ignore[arg-type]
+    return Unit(
+        tuple(pieces),
+        flops=amount(traced.flops),
+        attention_flops=amount(traced.attention_flops),
+        moved_bytes=amount(traced.moved_bytes),
+        linear_flops=amount(traced.linear.flops),
+        linear_input_bytes=amount(traced.linear.input_bytes),
+        largest_input_bytes=max(map(amount, traced.linear.largest_input_bytes), default=0),
+    )
 
 
 def lora_on(piece: Piece, loras: LoraSizes) -> LoraSize:
@@ -153,7 +161,9 @@ def _add_call(step: Step, call: _Call, inputs: Iterable[Port], loras: LoraSizes)
         working_bytes = call.largest(traced.working_bytes) if call.times else 0
         # A LoRA adds its narrow tensor. Its arithmetic is too little to move a cut.
         working_bytes *= 1 + max(lora_on(piece, loras).rank_share for piece in unit.pieces)
-        index = step.add(replace(unit, calls=call.times), working_bytes)
+        largest_input_bytes = unit.largest_input_bytes / (call.times or 1)
+        unit = replace(unit, calls=call.times, largest_input_bytes=largest_input_bytes)
+        index = step.add(unit, working_bytes)
         if call.profile.takes_pixels and index == call.span.start:
             reading = index + _READING  # every rank reads the whole control
             step.hold(working_bytes / call.token_share, [index], reading, reading)

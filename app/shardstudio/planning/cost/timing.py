@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from shardstudio.planning.cost.footprint import Footprint
 from shardstudio.planning.cost.graph import Unit
+from shardstudio.planning.cost.step import GATHERS, HEAD_GROUPS
 from shardstudio.planning.cost.weights import SLOTS
 from shardstudio.planning.hardware.cards import Card
 from shardstudio.planning.plan import Arrangement, Group, HostForecast, cards_of
@@ -26,19 +27,32 @@ class Timing(NamedTuple):
     uncorrected_step_seconds: float | None  # None if Python sets the pace, and not the cards
 
 
+class _Exchange(NamedTuple):
+    """Of keys and values, in a step."""
+
+    seconds: float = 0  # on a card's inbound link
+    lead: float = 0  # before anything arrives
+
+
+_NO_EXCHANGE = _Exchange()
+
+
 def group_timing(
     footprints: Sequence[Footprint],
     group: Group,
     memory: HostForecast,
     strategy: str,
     exchange_seconds: float,
-    most_in_flight: int,
+    most_drawing: int,
+    *,
+    in_threads: bool,
 ) -> Timing:
     """``exchange_seconds`` is a step's traffic between the cards, if none of it were hidden."""
     first, ranks = footprints[0], list(zip(footprints, group, strict=True))
-    on_cards, busy = _step_seconds(ranks, exchange_seconds)
+    on_cards, busy = _step_seconds(ranks, exchange_seconds, in_threads)
     # The exchanges of split tokens need about as many launches as the model does.
     launching = _HOST_SECONDS_PER_STEP * (2 if first.strategy.splits_tokens else 1)
+    launching *= len(ranks) if in_threads else 1  # they share the interpreter
     alone = max(on_cards, launching)
     missing_bytes = max(0, memory.total_bytes - (memory.available_bytes or memory.total_bytes))
     once_bytes = memory.cache_bytes - memory.step_cache_bytes
@@ -54,7 +68,7 @@ def group_timing(
     steps = correction * _full_steps(first)
     drawing = steps * alone + max(vae.values())
     busiest = max(steps * seconds + vae.get(card, 0) for card, seconds in busy.items())
-    in_a_batch = max(drawing / most_in_flight, busiest, steps * launching)
+    in_a_batch = max(drawing / most_drawing, busiest, steps * launching)
     return Timing(
         correction * alone, drawing + prompt, in_a_batch, alone if on_cards > launching else None
     )
@@ -76,7 +90,7 @@ def batch_seconds(timings: Sequence[Timing], pictures: int) -> float:
 
 
 def _step_seconds(
-    ranks: Sequence[tuple[Footprint, Arrangement]], exchange_seconds: float
+    ranks: Sequence[tuple[Footprint, Arrangement]], exchange_seconds: float, in_threads: bool
 ) -> tuple[float, dict[int, float]]:
     """For one picture alone, and what each card spends on a step when it never waits."""
     first, arrangement = ranks[0]
@@ -89,8 +103,10 @@ def _step_seconds(
         return alone, busy
     waited = exchange_seconds + first.step.exchanges * _EXCHANGE_SECONDS
     overlapped = waited if first.strategy.splits_tokens else 0
+    # Between threads, the first part must reach the host before it can go on.
+    exchange = _Exchange(overlapped, lead=overlapped / GATHERS if in_threads else 0)
     alone = max(
-        _card_seconds(footprint, rank, first.host.card(rank.home), exchange_seconds=overlapped)
+        _card_seconds(footprint, rank, first.host.card(rank.home), exchange=exchange)
         for footprint, rank in ranks
     )
     alone += waited - overlapped
@@ -103,7 +119,7 @@ def _card_seconds(
     card: Card,
     *,
     idle: float = 0,
-    exchange_seconds: float = 0,
+    exchange: _Exchange = _NO_EXCHANGE,
 ) -> float:
     """Its part of a step. Between two steps it is idle for so long, and can prefetch."""
     units = [u for u in footprint.step.units if u.flops and rank.cards[u.name] == card.index]
@@ -112,18 +128,23 @@ def _card_seconds(
     for unit in units:
         seconds = footprint.seconds(unit, card)
         block = next(piece for piece in unit.pieces if piece.is_block)
-        if exchange_seconds:
+        if exchange.seconds:
             overlap = footprint.stack.family.exchange_overlap[block.paths[0].partition(".")[0]]
-            seconds += max(0, exchange_seconds * unit.calls / calls - overlap * seconds)
+            attending = footprint.attention_seconds(unit, card)
+            arriving, lead = (each * unit.calls / calls for each in exchange)
+            late = lead - overlap * (seconds - attending)
+            # It waits for the first group of heads, or for the last while it attends to the others.
+            for_last = arriving - attending * (HEAD_GROUPS - 1) / HEAD_GROUPS
+            seconds += max(0, late + max(arriving / HEAD_GROUPS, for_last))
         streamed = block.name in rank.streamed
-        casting_bytes = unit.calls * footprint.weights.call_traffic_bytes(block, streamed)
+        casting_bytes = unit.calls * footprint.weights.call_traffic_bytes(block, streamed, card)
         seconds += casting_bytes / card.memory_bytes_per_second
         sending = unit.calls * footprint.weights.streamed_bytes(block) / card.host_bytes_per_second
         if streamed and footprint.weights.is_narrowed_on_arrival(block):
             seconds += sending  # its casts hold up the transfer
         costs.append((seconds, sending if streamed else 0))
     # Streamed weights and the exchange share the card's inbound link.
-    on_link = exchange_seconds + sum(sending for _, sending in costs)
+    on_link = exchange.seconds + sum(sending for _, sending in costs)
     return max(_with_prefetching(costs, idle), on_link - idle)
 
 
@@ -172,7 +193,7 @@ def prompt_seconds(footprint: Footprint, rank: Arrangement) -> float:
     for unit in footprint.step.units if footprint.mode.modulation_once else ():
         card = _card_of(unit, footprint, rank)
         file_bytes = sum(map(footprint.weights.modulation_file_bytes, unit.pieces))
-        read_bytes = footprint.work.steps * footprint.modulation_bytes(unit)
+        read_bytes = footprint.work.steps * footprint.weights.modulation_bytes(unit)
         seconds = file_bytes / card.host_bytes_per_second, read_bytes / card.memory_bytes_per_second
         modulation += max(seconds) / footprint.ranks if unit.calls else 0
     return text + modulation

@@ -7,9 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from shardstudio.checkpoints import Stack
-from shardstudio.checkpoints.formats import PLAIN, Format
-from shardstudio.checkpoints.formats.quantised import Quantised, Rates
+from shardstudio.checkpoints.formats import INT8, PLAIN, Format
+from shardstudio.checkpoints.formats.quantised import ROUNDED_AT_ONCE, Quantised, Rates
 from shardstudio.checkpoints.loras.sizes import LoraSize, LoraSizes
+from shardstudio.families import NETWORK_CLASSES
 from shardstudio.planning.cost.graph import MARGIN, Count, Mode, Piece, Unit
 from shardstudio.planning.cost.step import lora_on
 from shardstudio.planning.hardware.cards import Card
@@ -20,13 +21,28 @@ SLOTS = 2  # on a card, for streamed modules: one computes while the next arrive
 STAGING_BUFFERS, STAGING_BYTES = 4, 8 * MIB  # pinned, for each card
 # Merging a LoRA takes a copy of the weight and the update's two factors, and passes over them.
 _MERGING_COPIES, _MERGING_PASSES = 3, 8
+# Bytes for each of the weights that are rounded to int8 at once: alone, and with a LoRA to merge.
+_ROUNDING_BYTES, _MERGING_BYTES = 14, 44
 
 
 def format_of(piece: Piece, stack: Stack, chosen: Format) -> Format:
-    """Only a denoiser's blocks are worth converting, and a quantised file's are small already."""
-    if quantised := stack.networks[piece.component].quantised:
-        return quantised.format if quantised.rates(piece.paths[0]) else PLAIN
+    """A quantised file's blocks are small already. int8 also takes a large text encoder's."""
+    part, path = stack.networks[piece.component], piece.paths[0]
+    if part.quantised:
+        return part.quantised.format if part.quantised.rates(path) else PLAIN
+    if chosen.is_rounded and NETWORK_CLASSES[part.class_name].blocks.holding(path):
+        return chosen
     return chosen if piece.is_block else PLAIN
+
+
+def is_narrowed_on_host(piece: Piece, format: Format, *, shares_files: bool) -> bool:
+    """If it streams, it is kept as a private copy in its format, so that half as much travels.
+
+    Ranks with the same weights each have one. Only int8's faster steps are worth that.
+    """
+    if format.is_rounded:
+        return piece.is_block
+    return format.is_converted and not shares_files
 
 
 @dataclass(frozen=True)
@@ -39,6 +55,7 @@ class Weights:
     mode: Mode
     ranks: Mapping[str, int]  # by component: those between which its weights are divided
     shares_files: bool  # with other ranks, which hold the same weights
+    unpacks_int8: bool  # some card cannot multiply in int8
 
     @functools.cached_property
     def parameters(self) -> Counter[str]:
@@ -51,12 +68,30 @@ class Weights:
     def is_converted(self, piece: Piece) -> bool:
         return self._formats[piece.name].is_converted
 
-    def speedup(self, unit: Unit, card: Card) -> float:
-        return max(self._formats[p.name].speedup(card.name, card.capability) for p in unit.pieces)
+    def is_rounded(self, piece: Piece) -> bool:
+        return self._formats[piece.name].is_rounded
+
+    def int8_share(self, piece: Piece) -> float:
+        """Of its linear layers' weights."""
+        rates = self._rates(piece)
+        return rates.int8_share if rates else float(self.is_rounded(piece))
+
+    def modulation_bytes(self, unit: Unit) -> float:
+        """What one call of those layers reads."""
+        return sum(
+            piece.count.modulation * (1 if self.int8_share(piece) else self._size(piece))
+            for piece in unit.pieces
+        )
+
+    def merged_on_host_bytes(self, piece: Piece, streamed: bool) -> int:
+        """An int8 weight with a LoRA merged into it cannot stream from its file."""
+        merged = self._loras[piece.name].all_merged if self.int8_share(piece) else 0
+        apart = piece.count.modulation if self.mode.modulation_once else 0
+        return merged if streamed else min(merged, apart)
 
     def is_narrowed_on_host(self, piece: Piece) -> bool:
-        """Half as much then travels, but ranks with the same weights would each have a copy."""
-        return self.is_converted(piece) and not self.shares_files
+        format = self._formats[piece.name]
+        return is_narrowed_on_host(piece, format, shares_files=self.shares_files)
 
     def is_narrowed_on_arrival(self, piece: Piece) -> bool:
         """Its file's dtype is wider than the one that it is kept in."""
@@ -92,18 +127,37 @@ class Weights:
         """What its weights take during a call, beside themselves: widened, unpacked or merged."""
         size, ranks = self._size(piece), self.ranks[piece.component]
         needed = _MERGING_COPIES * size * self._loras[piece.name].largest_merged // ranks
+        if self.int8_share(piece) == 1:
+            return self._int8_call_bytes(piece)
+        if self.int8_share(piece):
+            needed = max(needed, self._int8_call_bytes(piece))
         if self.is_converted(piece):
             return needed + self._wide_bytes(piece, piece.largest_call or piece.count)
         if quantised := self._quantised(piece):
             return needed + quantised.unpacking_bytes(4 if piece.count.float32 else size, ranks)
         return needed
 
-    def call_traffic_bytes(self, piece: Piece, streamed: bool) -> float:
+    def _int8_call_bytes(self, piece: Piece) -> int:
+        """Also what rounding takes, which happens while no block runs."""
+        largest, merged = piece.count.largest_linear, self._loras[piece.name].largest_merged
+        unpacked_bytes = largest * (4 if piece.count.float32 else self._size(piece))
+        return max(
+            unpacked_bytes if self.unpacks_int8 else 0,
+            _ROUNDING_BYTES * min(largest, ROUNDED_AT_ONCE) if self.is_rounded(piece) else 0,
+            _MERGING_BYTES * min(merged, ROUNDED_AT_ONCE),
+        )
+
+    def call_traffic_bytes(self, piece: Piece, streamed: bool, card: Card) -> float:
         """The same, as memory traffic. A cast reads the weights and writes them again."""
         stored, ranks = self.stored_bytes(piece), self.ranks[piece.component]
         moved = _MERGING_PASSES * self._size(piece) * self._loras[piece.name].all_merged / ranks
+        share = self.int8_share(piece)
+        moved *= 1 - share
+        unpacked = (1 - share if card.multiplies_in_int8 else 1) / ranks
         if quantised := self._quantised(piece):
-            return moved + quantised.format.traffic * self._matrices_on_card(piece.count) / ranks
+            return moved + quantised.format.traffic * unpacked * self._matrices_on_card(piece.count)
+        if self.is_rounded(piece):
+            return INT8.traffic * unpacked * self._linear_on_card(piece.count)
         if self.is_converted(piece):
             return moved + stored + self._wide_bytes(piece, piece.count)
         if streamed and self.dtypes[piece.component] != self.stack.family.half_precision:
@@ -128,6 +182,8 @@ class Weights:
         if (quantised := self._quantised(piece)) and (rates := self._rates(piece)):
             kept_bytes -= int(_modulation_matrices(piece.count) // 2 * (size - rates.modulation))
             beside_bytes += quantised.unpacking_bytes(size)
+        elif self.is_rounded(piece):  # as they arrive
+            beside_bytes = parameters + self._int8_call_bytes(piece)
         elif self.is_converted(piece):
             beside_bytes += kept_bytes
             kept_bytes -= parameters * (size - self.chosen.weight_bytes)
@@ -147,10 +203,15 @@ class Weights:
 
     @functools.cached_property
     def _slots(self) -> dict[str, int]:
-        return {
-            p.name: self._slots_for(p.component, self._stored_bytes(p, p.largest_call or p.count))
-            for p in self.pieces
-        }
+        return {piece.name: self._slots_of(piece) for piece in self.pieces}
+
+    def _slots_of(self, piece: Piece) -> int:
+        count = piece.largest_call or piece.count
+        stored_bytes = self._stored_bytes(piece, count)
+        if self.is_rounded(piece) and not self.is_narrowed_on_host(piece):  # on arrival
+            sent_bytes = count.total * max(self._file_widths[piece.component], self._size(piece))
+            return self._slots_for(piece.component, sent_bytes) + stored_bytes
+        return self._slots_for(piece.component, stored_bytes)
 
     def _slots_for(self, component: str, module_bytes: int) -> int:
         """With a part that is being cast. Only a file in float32 shows its dtype by its size."""
@@ -164,6 +225,10 @@ class Weights:
         ranks, matrices = self.ranks[piece.component], self._matrices_on_card(count)
         if self.is_converted(piece):
             return wide_bytes - matrices // ranks * (size - self.chosen.weight_bytes)
+        if self.is_rounded(piece):
+            saved = self._linear_on_card(count) * (size - 1) + self._float32_bytes(piece, count)
+            apart = count.modulation_outputs if self.mode.modulation_once else 0
+            return wide_bytes - saved + 4 * (count.linear_rows - apart)
         if not (rates := self._rates(piece)):
             return wide_bytes
         if self.mode.modulation_once:
@@ -185,6 +250,9 @@ class Weights:
 
     def _matrices_on_card(self, count: Count) -> int:
         return count.matrices - (_modulation_matrices(count) if self.mode.modulation_once else 0)
+
+    def _linear_on_card(self, count: Count) -> int:
+        return count.linear - (_modulation_matrices(count) if self.mode.modulation_once else 0)
 
     def _size(self, piece: Piece) -> int:
         return SIZES[self.dtypes[piece.component]]

@@ -1,6 +1,7 @@
 """The GPUs that a plan is made for, real or assumed."""
 
 import itertools
+import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,8 @@ Backend = Literal["cuda", "vgpu", "cpu"]  # with "cpu" a card is a core, for ben
 Trial = tuple[str, str, frozenset[int]]
 Measured = Annotated[float, Field(gt=0, allow_inf_nan=False)]  # checked when it is read back
 DEFAULT_RESERVE_BYTES = GIB
+INT8_KERNEL = "int8_linear"
+_TURING_WITHOUT_TENSOR_CORES = re.compile(r"GTX|\bMX|\bT\d{3}")
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,14 @@ class Card:
     uuid: str | None = None  # only a real card has one
     unusable: str | None = None  # why torch cannot run on it, with the remedy
     host_bytes_per_second: float = 12e9  # from a mapped file, through pinned buffers
+    pinned_bytes_per_second: float = 12e9  # each way, between it and pinned host memory
     measured: bool = False  # all of its speeds
+    failed_kernels: tuple[tuple[str, str], ...] = ()  # the name of each, and its fault
+    drives_monitor: bool = False
     # Its other speeds, in relation to `flops`.
     attention_share: float = 0.86
     float32_share: float = 0.26
+    int8_share: float = 2.0
     flops_per_byte: float = 146  # in the time that one byte of its memory is read or written
 
     def product_flops(self, dtype: str, *, convolution: bool = False) -> float:
@@ -43,6 +50,29 @@ class Card:
 
     def attention_flops(self, dtype: str) -> float:
         return self.flops * (self.float32_share if dtype == "float32" else self.attention_share)
+
+    def failing(self, faults: Mapping[str, str]) -> "Card":
+        """With these kernels too among those that it does not use."""
+        return replace(self, failed_kernels=tuple({**dict(self.failed_kernels), **faults}.items()))
+
+    @property
+    def has_bfloat16(self) -> bool:
+        """Older cards claim it, but emulate it, and have no fused attention for it."""
+        return self.capability >= (8, 0)
+
+    @property
+    def has_int8_cores(self) -> bool:
+        if self.capability == (7, 5):
+            return not _TURING_WITHOUT_TENSOR_CORES.search(self.name)
+        return self.capability > (7, 5)
+
+    @property
+    def multiplies_in_int8(self) -> bool:
+        return self.has_int8_cores and INT8_KERNEL not in dict(self.failed_kernels)
+
+    @property
+    def int8_flops(self) -> float:
+        return self.flops * self.int8_share
 
     @property
     def memory_bytes_per_second(self) -> float:
@@ -57,6 +87,8 @@ class CardSpeeds(NamedTuple):
     attention_share: Measured
     float32_share: Measured
     flops_per_byte: Measured
+    int8_share: Measured
+    pinned_bytes_per_second: Measured
 
     @classmethod
     def of(cls, card: Card) -> "CardSpeeds":
@@ -79,6 +111,7 @@ class Host:
     cards: tuple[Card, ...]
     backend: Backend = "cuda"
     link_bytes_per_second: float = 5e9  # for a pair that is not in `links`: PCIe 3
+    link_name: str = "pcie3"  # of that speed
     links: Mapping[tuple[int, int], Link] = field(default_factory=dict)  # by (source, target)
     # Bytes a second that each of these cards sends in an all-reduce, where that was timed.
     collectives: Mapping[frozenset[int], float] = field(default_factory=dict)

@@ -71,9 +71,16 @@ def pinned_card(pins: Mapping[str, int], component: str) -> int | None:
 
 class Stager:
     def __init__(
-        self, footprint: Footprint, budgets: Mapping[int, int], pins: Mapping[str, int]
+        self,
+        footprint: Footprint,
+        budgets: Mapping[int, int],
+        pins: Mapping[str, int],
+        *,
+        keeps_text: bool = False,
     ) -> None:
+        """With ``keeps_text``, the text encoders stay on their card at every level."""
         self.footprint, self.budgets, self.pins = footprint, budgets, pins
+        self._keeps_text = keeps_text
         self._flops = _by_segment(unit.flops for unit in footprint.step.units)
         self._unit_counts = _by_segment(1 for _ in footprint.step.units)
         blocks = [piece.name for piece in footprint.pieces if piece.is_block]
@@ -167,7 +174,8 @@ class Stager:
             trial = tighter
 
     def _streamed(self, saving: MemorySaving, blocks: int) -> frozenset[str]:
-        text = self.footprint.text if saving >= MemorySaving.TEXT_STREAMED else []
+        streams_text = saving >= MemorySaving.TEXT_STREAMED and not self._keeps_text
+        text = self.footprint.text if streams_text else []
         return frozenset(
             [*(p.name for unit in text for p in unit.pieces), *self._stream_order[:blocks]]
         )

@@ -10,7 +10,7 @@ from shardstudio.checkpoints.loras.matching import Target
 from shardstudio.runtime.loras.file import LoraFile
 from shardstudio.runtime.loras.layers import Region
 from shardstudio.runtime.weights.files import Weights
-from shardstudio.runtime.weights.packed import Packed
+from shardstudio.runtime.weights.loading import in_float32
 from shardstudio.runtime.weights.upload import upload
 
 _AT_ONCE = 2**22  # weights, so that this takes less of a card than a step does
@@ -33,12 +33,7 @@ def gains(
     for target in targets:
         weight, done = base[f"{target.path}.weight"], 0
         for run in _runs(target.origin.rows, max(1, _AT_ONCE // columns)):
-            part = weight.narrow(0, done, len(run))
-            if isinstance(part, Packed):
-                part = part.moved(lambda tensor: upload([tensor], device, tensor.dtype))
-                part = part.dequantise(torch.float32)
-            else:
-                part = place(part)
+            part = in_float32(weight.narrow(0, done, len(run)), device)
             delta = file.delta(update, Region([run], [range(columns)]), place)
             squares = part.flatten(1)[:, :columns].add(delta.matrix(), alpha=delta.scale).square_()
             by_row[run.start : run.stop] = squares.sum(1).cpu()

@@ -1,7 +1,7 @@
 """A layer's LoRA updates, and how it computes with them.
 
 A plain LoRA runs beside the layer. Any other would double the layer's arithmetic that way, so it is
-merged into a copy of the weight for each call.
+merged into a copy of the weight for each call. An int8 weight is merged once, in ``merging``.
 """
 
 import functools
@@ -44,6 +44,9 @@ class Delta(nn.Module):
     def runs_beside(self) -> bool:
         return self.gain is None and [len(own) for own in self.factors] == [2]
 
+    def weigh(self, strengths: Sequence[float]) -> None:
+        (self.strength,) = strengths
+
     def matrix(self) -> torch.Tensor:
         """Without its scale. A kernel is part of the columns."""
         # In place, as only LoHa has a second factor, and its first is a product.
@@ -77,6 +80,24 @@ class KroneckerDelta(Delta):
         return matrix.mul_(inner[rows[:, None] % height, columns % width])
 
 
+class Stacked(Delta):
+    """Several plain LoRAs as one, so that a layer's inputs and outputs are passed over once."""
+
+    by_rank: torch.Tensor
+
+    def __init__(self, deltas: Sequence[Delta]) -> None:
+        ups, downs = zip(*(delta.factors[0] for delta in deltas), strict=True)
+        super().__init__([[torch.cat(ups, dim=1), torch.cat(downs)]], 1.0)
+        self._parts = [(len(down), delta.scale) for down, delta in zip(downs, deltas, strict=True)]
+        self.register_parameter("by_rank", None)
+
+    def weigh(self, strengths: Sequence[float]) -> None:
+        pairs = zip(self._parts, strengths, strict=True)
+        by_rank = [scale * strength for (rank, scale), strength in pairs for _ in range(rank)]
+        self.by_rank = _fixed(torch.tensor(by_rank).to(self.factors[0][0].device))
+        self.strength = float(any(strengths))
+
+
 def attach(layer: nn.Module, delta: Delta) -> None:
     """In place of ``forward``, so that all hooks, such as a sum between ranks, stay outside."""
     if not hasattr(layer, "lora_deltas"):
@@ -108,6 +129,8 @@ def _forward(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
             outputs.flatten(2).baddbmm_(up.expand(len(narrow), -1, -1), narrow, alpha=scale)
         else:
             narrow = apply(inputs, down).reshape(-1, len(down))
+            if isinstance(delta, Stacked):
+                narrow.mul_(delta.by_rank)
             outputs.view(-1, len(up)).addmm_(narrow, up.T, alpha=scale)
     return outputs
 
@@ -120,6 +143,15 @@ def _merged(layer: Any, inputs: torch.Tensor, deltas: Sequence[Delta]) -> torch.
     for delta in deltas:
         delta.add_to(merged.flatten(1), weight.flatten(1))
     return merged
+
+
+def with_gains(delta: Delta, gains: torch.Tensor | None, region: Region, place: Any) -> Delta:
+    """``gains`` are DoRA's, for the whole update: one row, or one column."""
+    if gains is not None:
+        is_by_column = len(gains) == 1 and gains.shape[1] > 1
+        own = taken(gains, region.columns, 1) if is_by_column else taken(gains, region.rows, 0)
+        delta.gain = _fixed(place(own))
+    return delta
 
 
 def _product(matrices: Any) -> torch.Tensor:

@@ -17,7 +17,7 @@ class Exchange:
 
     @torch.compiler.disable
     def result(self) -> torch.Tensor:
-        """The current stream waits for it. Under NCCL the host does not."""
+        """The current stream waits for it. On GPUs the host does not."""
         for work in self.works:
             work.wait()
         return self.whole.to(self.device)

@@ -1,30 +1,16 @@
-"""Gives a rank its share of a model's tokens, whose queries attend to all ranks' keys and values.
-
-The order of the work hides the exchange. The values need no norm and no rotation, so they leave
-first and travel while the keys are made. The keys follow in groups of heads while the queries are
-made, and each group is attended to while the next one travels.
-"""
+"""Gives a rank its share of a model's tokens, and gathers all ranks' keys and values for it."""
 
 from collections import deque
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from diffusers.models.attention_dispatch import dispatch_attention_fn
-from diffusers.models.embeddings import apply_rotary_emb
 from torch import nn
 
 from shardstudio.planning.cost.step import GATHERS
 from shardstudio.planning.plan import dealt, own_part
 from shardstudio.runtime import devices
+from shardstudio.runtime.attention import Processor
 from shardstudio.runtime.parallel.peers import Exchange, Peers
-
-_HEAD_GROUPS = GATHERS - 1
-_TEXT_LAYERS = {
-    "q": ("add_q_proj", "norm_added_q"),
-    "k": ("add_k_proj", "norm_added_k"),
-    "v": ("add_v_proj", ""),
-}
 
 
 class TokenRow(NamedTuple):
@@ -49,6 +35,9 @@ class TokenSplit:
         model.register_forward_pre_hook(self._split, with_kwargs=True)
         if is_denoiser:
             model.register_forward_hook(self._join)
+        for layer in model.modules():
+            if isinstance(processor := getattr(layer, "processor", None), Processor):
+                processor.start_gathering = self.start_gathering
 
     def split_input_of(self, layer: nn.Module) -> None:
         """For picture tokens that the model makes itself."""
@@ -65,7 +54,7 @@ class TokenSplit:
         return self._peers.start_gathering(own[:, repeated:], self._keys, dim=1)
 
     def _keep_pace(self, device: torch.device) -> None:
-        """NCCL's buffers are reused only once it is done, so the host stays within one block."""
+        """A buffer is reused only once its exchange is done, so the host stays within one block."""
         self._reached.append(devices.mark(device))
         if len(self._reached) > GATHERS:
             self._reached.popleft().synchronize()
@@ -89,55 +78,3 @@ class TokenSplit:
         if not self._is_split:
             return None
         return (self._peers.start_gathering(output[0], self._picture, dim=1).result(),)
-
-
-class _Travelling(NamedTuple):
-    values: Exchange
-    keys: list[Exchange]  # by group of heads
-
-
-class Processor:
-    def __init__(self, split: TokenSplit) -> None:
-        self._split = split
-
-    def _send(self, make: Callable[[str], torch.Tensor]) -> _Travelling:
-        values = self._split.start_gathering(make("v"))
-        groups = make("k").chunk(_HEAD_GROUPS, dim=2)
-        return _Travelling(values, [self._split.start_gathering(keys) for keys in groups])
-
-
-class JointProcessor(Processor):
-    """For the blocks with separate layers for text and picture, in FLUX.1 and FLUX.2."""
-
-    def __call__(self, attn: Any, picture: Any, text: Any, mask: None, rotary: Any) -> Any:
-        def make(kind: str) -> torch.Tensor:
-            projection, norm = _TEXT_LAYERS[kind]
-            of_text = in_heads(attn, getattr(attn, projection)(text), norm)
-            joined = torch.cat([of_text, projected(attn, kind, picture)], dim=1)
-            return rotated(joined, kind, rotary)
-
-        travelling = self._send(make)
-        attended = attend(make("q"), travelling)
-        of_text, of_picture = attended.split([text.shape[1], picture.shape[1]], dim=1)
-        return attn.to_out[0](of_picture), attn.to_add_out(of_text)
-
-
-def projected(attn: Any, kind: str, states: torch.Tensor) -> torch.Tensor:
-    return in_heads(attn, getattr(attn, f"to_{kind}")(states), f"norm_{kind}")
-
-
-def in_heads(attn: Any, states: torch.Tensor, norm: str) -> torch.Tensor:
-    """Values have no norm."""
-    heads = states.unflatten(-1, (-1, attn.head_dim))
-    return getattr(attn, norm)(heads) if hasattr(attn, norm) else heads
-
-
-def rotated(heads: torch.Tensor, kind: str, rotary: Any) -> torch.Tensor:
-    return heads if kind == "v" else apply_rotary_emb(heads, rotary, sequence_dim=1)
-
-
-def attend(queries: torch.Tensor, travelling: _Travelling) -> torch.Tensor:
-    values = travelling.values.result().chunk(_HEAD_GROUPS, dim=2)
-    groups = zip(queries.chunk(_HEAD_GROUPS, dim=2), travelling.keys, values, strict=True)
-    attended = [dispatch_attention_fn(own, keys.result(), theirs) for own, keys, theirs in groups]
-    return torch.cat(attended, dim=2).flatten(2)

@@ -18,8 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from shardstudio.planning.cost.graph import BETWEEN
 from shardstudio.routing.containers import tensors_in
-from shardstudio.runtime import kernels
+from shardstudio.runtime import operations
 from shardstudio.runtime.network import Units
+
+_PRODUCTS = operations.aten.mm.default, operations.aten.addmm.default
 
 
 @dataclass(eq=False)
@@ -44,6 +46,8 @@ class UnitRecord:
     flops: int = 0
     attention_flops: int = 0  # among those
     moved_bytes: int = 0  # by the kernels that wait for memory
+    linear_flops: int = 0  # among all, those of the layers that int8 would take
+    linear_input_bytes: list[int] = field(default_factory=list)  # of each of those
     changes: list[int] = field(default_factory=list)  # to its card's memory, in bytes
 
 
@@ -75,6 +79,7 @@ class _Recorder(TorchDispatchMode):
         self._alive: dict[int, Life] = {}
         self._inside: int | None = None  # the unit whose module is being called
         self._time: float = 0
+        self._roundable: set[int] = set()  # the weights of those layers
 
     @contextlib.contextmanager
     def watching(self, model: nn.Module, units: Units) -> Iterator[None]:
@@ -84,6 +89,10 @@ class _Recorder(TorchDispatchMode):
             for piece in unit
             for path in piece.paths
         }
+        for unit in units:  # of a text encoder, which has no blocks, all
+            for piece in [piece for piece in unit if piece.is_block] or unit:
+                layers = (m for path in piece.paths for m in model.get_submodule(path).modules())
+                self._roundable |= {_address(m.weight) for m in layers if isinstance(m, nn.Linear)}
         parents = {path.rsplit(".", depth)[0] for path in unit_of for depth in (1, 2)}
         with contextlib.ExitStack() as stack:
             for path in parents | unit_of.keys():
@@ -92,7 +101,7 @@ class _Recorder(TorchDispatchMode):
                     before = functools.partial(self._enter, unit_of[path])
                     stack.enter_context(module.register_forward_hook(self._leave))
                 stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-            stack.enter_context(kernels.fused(self._run_fused))
+            stack.enter_context(operations.fused(self._run_fused))
             stack.enter_context(self)
             yield
 
@@ -164,22 +173,26 @@ class _Recorder(TorchDispatchMode):
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if operation.is_view or operation is kernels.aten._unsafe_view.default:
+        if operation.is_view or operation is operations.aten._unsafe_view.default:
             return operation(*args, **kwargs)
         if (unit := self._inside) is None:
             unit = self._unit_between_modules((args, kwargs))
             self._run_on(unit, (args, kwargs))
-        result, flops = kernels.run_on_shapes(operation, args, kwargs)
+        result, flops = operations.run_on_shapes(operation, args, kwargs)
         for tensor in tensors_in(result):
             address = _address(tensor)
             if tensor.is_meta and address not in self._alive and address not in self._weights:
                 self.add(tensor, unit)
         counted = self.record.units[unit]
         counted.flops += flops
-        counted.attention_flops += flops if operation is kernels.ATTENTION else 0
-        if kernels.has_kernel(operation) and kernels.is_bound_by_memory(flops, result):
-            counted.moved_bytes += kernels.touched_bytes(tensors_in((args, kwargs, result)))
-        if operation is kernels.aten.convolution.default:
+        counted.attention_flops += flops if operation is operations.ATTENTION else 0
+        if operations.has_kernel(operation) and operations.is_bound_by_memory(flops, result):
+            counted.moved_bytes += operations.touched_bytes(tensors_in((args, kwargs, result)))
+        is_linear = flops and operation in _PRODUCTS and _address(args[-1]) in self._roundable
+        if is_linear and not operations.is_bound_by_memory(flops, result):
+            counted.linear_flops += flops
+            counted.linear_input_bytes.append(args[-2].nbytes)
+        if operation is operations.aten.convolution.default:
             self.record.convolution_bytes.append(args[0].nbytes + result.nbytes)
         return result
 

@@ -29,6 +29,7 @@ class Specimen:
         self.subject, self.network = subject, network_of(subject.class_name)
         part = Part(subject.class_name, json.loads(subject.config_json))
         self.model = loading.build(part)
+        self.network.fuse(self.model)
         self.units = self.network.units(self.model)
         self.peers = CountingPeers(ranks)
         division = Division(self.model, self.peers) if ranks > 1 else None

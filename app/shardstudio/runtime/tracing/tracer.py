@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import nn
 
 from shardstudio.checkpoints import Part
 from shardstudio.errors import ModelError, StudioError
@@ -17,6 +18,7 @@ from shardstudio.models.shapes import Shapes
 from shardstudio.planning.cost.graph import Count
 from shardstudio.planning.cost.profile import (
     Design,
+    Linear,
     Port,
     Profile,
     Subject,
@@ -26,7 +28,7 @@ from shardstudio.planning.cost.profile import (
 )
 from shardstudio.runtime.network import Example, Modules
 from shardstudio.runtime.tracing.fitting import COLUMNS, ROWS, Fit
-from shardstudio.runtime.tracing.recorder import Life, Record, record
+from shardstudio.runtime.tracing.recorder import Life, Record, UnitRecord, record
 from shardstudio.runtime.tracing.specimen import Specimen
 from shardstudio.runtime.weights import files, loading
 
@@ -83,7 +85,10 @@ def _trace(subject: Subject) -> Profile:
         )
         working_bytes = fit.moments(lambda run: _levels(run.record.units[index].changes))
         pieces = (_piece(modules, whole, divided) for modules in whole.units[index])
-        return TracedUnit(tuple(pieces), flops, attention_flops, moved_bytes, working_bytes)
+        linear_flops, input_bytes = fit.amounts(lambda run: _linear_work(run.record.units[index]))
+        largest_input = fit.moments(lambda run: run.record.units[index].linear_input_bytes)
+        linear = Linear(linear_flops, input_bytes, largest_input)
+        return TracedUnit(tuple(pieces), flops, attention_flops, moved_bytes, working_bytes, linear)
 
     held_bytes = fit.amounts(lambda run: [run.held_bytes[place] for place in first.held_bytes])
     buffers = zip(held_bytes, first.held_bytes, strict=True)
@@ -128,6 +133,10 @@ def _runs(specimen: Specimen) -> list[_Run]:
     return runs
 
 
+def _linear_work(unit: UnitRecord) -> list[int]:
+    return [unit.linear_flops, sum(unit.linear_input_bytes)]
+
+
 def _levels(changes: list[int]) -> np.ndarray:
     return np.cumsum([0, *changes])
 
@@ -154,7 +163,8 @@ def _piece(modules: Modules, whole: Specimen, divided: Specimen) -> TracedPiece:
             for path in paths
             for weight, share in zip(whole.weights[path], divided.weights[path], strict=True)
         }
-        modules = map(whole.model.get_submodule, paths)
+        modules = [whole.model.get_submodule(path) for path in paths]
+        linear = [m.weight for own in modules for m in own.modules() if isinstance(m, nn.Linear)]
         norms = (norm for module in modules for norm in whole.network.modulated_norms(module))
         layers = [norm.linear for norm in norms]
         narrow = whole.subject.dtype != "float32"
@@ -165,6 +175,9 @@ def _piece(modules: Modules, whole: Specimen, divided: Specimen) -> TracedPiece:
             float32=sum(w.numel() for w in pairs if narrow and w.dtype == torch.float32),
             modulation=sum((layer.in_features + 1) * layer.out_features for layer in layers),
             modulation_outputs=sum(layer.out_features for layer in layers),
+            linear=sum(weight.numel() for weight in linear),
+            linear_rows=sum(map(len, linear)),
+            largest_linear=max((weight.numel() for weight in linear), default=0),
         )
 
     calls = (count([path]) for path in modules.paths)

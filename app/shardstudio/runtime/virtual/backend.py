@@ -9,7 +9,7 @@ import torch
 from torch.utils import backend_registration
 
 from shardstudio.planning import Host
-from shardstudio.runtime.kernels import FUSED, LINEAR, aten
+from shardstudio.runtime.operations import FUSED, LINEAR, aten
 from shardstudio.runtime.virtual import streams
 from shardstudio.runtime.virtual.machine import Machine, VirtualCard, machine
 from shardstudio.runtime.virtual.tensor import DEVICE_TYPE, copy, linear, run, to_copy

@@ -4,6 +4,7 @@ So a figure does not depend on how fast or how busy this machine is.
 """
 
 import bisect
+import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -52,9 +53,10 @@ class TimedLock:
     def __init__(self) -> None:
         self._lock, self._released = threading.Lock(), 0.0
 
-    def acquire(self) -> None:
-        self._lock.acquire()
-        wait_until(self._released)
+    def acquire(self, timeout: float = -1) -> bool:
+        if is_taken := self._lock.acquire(timeout=timeout):
+            wait_until(self._released)
+        return is_taken
 
     def release(self) -> None:
         self._released = clock.now
@@ -64,6 +66,18 @@ class TimedLock:
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+
+class TimedQueue(queue.SimpleQueue[Any]):
+    """An item cannot be taken before the time at which it was put."""
+
+    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        super().put((clock.now, item))
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        moment, item = super().get(block, timeout)
+        wait_until(moment)
+        return item
 
 
 class TimedThread(Executor):

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from shardstudio.runtime.kernels import ATTENTION, aten, touched_bytes
+from shardstudio.runtime.kernels import INT8_LINEAR
+from shardstudio.runtime.operations import ATTENTION, aten, touched_bytes
 from shardstudio.runtime.virtual import streams
 from shardstudio.runtime.virtual.clock import clock
 from shardstudio.runtime.virtual.machine import machine
@@ -38,6 +39,7 @@ def kernel(
             dtype = str(reads[0].dtype).removeprefix("torch.")
             rate = card.product_flops(dtype, convolution=operation is aten.convolution.default)
             rate = card.attention_flops(dtype) if operation is ATTENTION else rate
+            rate = card.int8_flops if operation is INT8_LINEAR else rate
             seconds = max(seconds, flops / rate)
     streams.current(index).launch(accesses_of(reads), accesses_of(writes), engine, seconds)
 
@@ -61,7 +63,7 @@ def _over_the_host_link(target: torch.Tensor, source: torch.Tensor, non_blocking
     engine, seconds = None, 0.0
     if machine.speeds:
         engine = machine.card(index).sending if target.is_cpu else machine.card(index).receiving
-        rate = machine.speeds.card(index).host_bytes_per_second
+        rate = machine.speeds.card(index).pinned_bytes_per_second
         seconds = _COPY_SECONDS + target.nbytes / (rate if is_pinned else _PAGEABLE_SHARE * rate)
     stream = streams.current(index)
     stream.launch(accesses_of([source]), accesses_of([target]), engine, seconds)

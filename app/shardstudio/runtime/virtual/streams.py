@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from shardstudio.runtime.virtual.clock import LAUNCH_SECONDS, Engine, clock, wait_until
+from shardstudio.runtime.virtual.clock import LAUNCH_SECONDS, Engine, clock, last_task, wait_until
 
 Counts = dict["Stream", int]
 
@@ -168,4 +168,4 @@ def reset() -> None:
     for stream in list(_all):
         stream.synchronize()
         stream.idle_at = 0.0
-    clock.now = 0.0
+    clock.now = last_task.ended = 0.0

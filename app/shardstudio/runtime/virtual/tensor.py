@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardstudio.runtime.kernels import LINEAR, aten, flop_formula, has_kernel, run_on_shapes
+from shardstudio.runtime.kernels import INT8_LINEAR
+from shardstudio.runtime.operations import LINEAR, aten, flop_formula, has_kernel, run_on_shapes
 from shardstudio.runtime.virtual import launches, streams
 from shardstudio.runtime.virtual.machine import machine
 from shardstudio.runtime.virtual.streams import Accesses
@@ -185,6 +186,10 @@ def _run(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
     index = device.index
+    if func is INT8_LINEAR:  # a kernel of its own first rounds the inputs
+        narrow = torch.empty(tensors[0].shape, dtype=torch.int8, device=device)
+        launches.kernel(index, aten.copy_.default, tensors[:1], [narrow])
+        tensors[0] = narrow
     out = _run_on_shapes(func, args, kwargs) if weightless else traits.call(*args, **kwargs)
     flops = 0
     if traits.flops:

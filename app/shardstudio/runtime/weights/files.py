@@ -25,6 +25,7 @@ _DTYPES = {
     "F8_E5M2": torch.float8_e5m2,
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.uint8,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -53,8 +54,9 @@ class MappedFile:
 
     def _flat(self, entry: Entry, dtype: torch.dtype) -> torch.Tensor:
         count = (entry.end - entry.start) // dtype.itemsize
-        with warnings.catch_warnings(action="ignore"):  # that the buffer is not writable
-            return torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=entry.start)
+        # Not for this call alone, since ranks that are threads load at once.
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        return torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=entry.start)
 
 
 class Weights:

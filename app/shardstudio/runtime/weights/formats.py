@@ -7,12 +7,12 @@ import torch
 from diffusers.quantizers.gguf.utils import dequantize_functions
 from torch.overrides import TorchFunctionMode
 
-from shardstudio.checkpoints import formats
-from shardstudio.checkpoints.formats import Stored
+from shardstudio.checkpoints.formats import SCALE_TILE, Stored
 from shardstudio.checkpoints.formats.quantised import UNPACKED_AT_ONCE
 from shardstudio.runtime.weights.packed import Packed, Tensors, Values
 
 _FP4_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # the highest of the four bits is the sign
+_EXPONENT_BIAS = 127
 
 
 class Native(Packed):
@@ -38,16 +38,14 @@ class ScaledFp8(Packed):
 
     @classmethod
     def read(cls, weight: Stored, data: torch.Tensor, extras: Tensors) -> Values:
-        scales = extras["scales"].float().reshape(-1, 1).expand(weight.shape[0], 1)
-        tensors = {"data": _byte_rows(weight, data), "scales": scales}
-        return cls(torch.Size(weight.shape), tensors, data.dtype)
+        return cls(torch.Size(weight.shape), scaled_rows(weight, data, extras), data.dtype)
 
     def dequantise(self, dtype: torch.dtype) -> torch.Tensor:
         values = self.tensors["data"].view(self.kind).to(dtype, copy=True)
         return values.mul_(self.tensors["scales"]).view(self.shape)
 
 
-class _InParts(Packed):
+class InParts(Packed):
     """Is dequantised a few rows at a time, which bounds the tensors in between."""
 
     def dequantise(self, dtype: torch.dtype) -> torch.Tensor:
@@ -63,7 +61,7 @@ class _InParts(Packed):
         raise NotImplementedError
 
 
-class Gguf(_InParts):
+class Gguf(InParts):
     """Its ``kind`` is the name of its type."""
 
     @classmethod
@@ -95,7 +93,7 @@ class _ShiftsOnCard(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class Nf4(_InParts):
+class Nf4(InParts):
     """diffusers leaves this to bitsandbytes, whose kernels take no slice of a weight."""
 
     @classmethod
@@ -123,25 +121,45 @@ class Nvfp4(Nf4):
 
     @classmethod
     def read(cls, weight: Stored, data: torch.Tensor, extras: Tensors) -> Values:
-        (rows, columns), (height, width) = weight.shape, formats.Nvfp4.TILE
-        scales = extras["scales"].view(torch.float8_e4m3fn).float()
-        padded_rows, padded_columns = scales.shape
-        # As cuBLAS wants them: tile after tile, and in a tile the rows 0, 32, 64, 96, 1, 33, ...
-        tiles = scales.view(padded_rows // height, padded_columns // width, 32, height // 32, width)
-        scales = tiles.permute(0, 3, 2, 1, 4).reshape(padded_rows, padded_columns)
+        scales = _untiled(extras["scales"], weight).view(torch.float8_e4m3fn).float()
         overall = extras["overall"].float().reshape(())
         code = torch.tensor([*_FP4_MAGNITUDES, *(-value for value in _FP4_MAGNITUDES)])
         tensors = {
             "data": _byte_rows(weight, data),
-            "scales": scales[:rows, : columns // weight.block] * overall,
+            "scales": scales * overall,
             "table": _table(code),
         }
         return cls(torch.Size(weight.shape), tensors)
 
 
+class Mxfp8(InParts):
+    @classmethod
+    def read(cls, weight: Stored, data: torch.Tensor, extras: Tensors) -> Values:
+        tensors = {"data": _byte_rows(weight, data), "scales": _untiled(extras["scales"], weight)}
+        return cls(torch.Size(weight.shape), tensors)
+
+    def _values(self, rows: slice, dtype: torch.dtype) -> torch.Tensor:
+        scales = torch.exp2(self.tensors["scales"][rows].float() - _EXPONENT_BIAS)
+        values = self.tensors["data"][rows].view(torch.float8_e4m3fn).float()
+        return values.view(*scales.shape, -1).mul_(scales.unsqueeze(-1))
+
+
+def _untiled(scales: torch.Tensor, weight: Stored) -> torch.Tensor:
+    """As bytes. cuBLAS wants tile after tile, and in a tile the rows 0, 32, 64, 96, 1, 33, ..."""
+    (rows, columns), (height, width) = scales.shape, SCALE_TILE
+    tiles = scales.view(torch.uint8).view(rows // height, columns // width, 32, height // 32, width)
+    padded = tiles.permute(0, 3, 2, 1, 4).reshape(rows, columns)
+    return padded[: weight.shape[0], : weight.shape[1] // weight.block].contiguous()
+
+
 def _table(code: torch.Tensor) -> torch.Tensor:
     """The two values of each byte, that of the high half first."""
     return torch.cartesian_prod(code, code).flatten()
+
+
+def scaled_rows(weight: Stored, data: torch.Tensor, extras: Tensors) -> Tensors:
+    scales = extras["scales"].float().reshape(-1, 1).expand(weight.shape[0], 1)
+    return {"data": _byte_rows(weight, data), "scales": scales}
 
 
 def _byte_rows(weight: Stored, data: torch.Tensor) -> torch.Tensor:

@@ -19,8 +19,11 @@ from shardstudio.families import NETWORK_CLASSES
 from shardstudio.runtime import devices, schedulers
 from shardstudio.runtime.weights import files, offload
 from shardstudio.runtime.weights.formats import Native
-from shardstudio.runtime.weights.packed import Packed, PackedLinear, dequantised
+from shardstudio.runtime.weights.int8 import UNROUNDED, Int8
+from shardstudio.runtime.weights.packed import Packed, PackedLinear, Values, dequantised
 from shardstudio.runtime.weights.upload import Slices, joined_shape, upload
+
+_META = torch.device("meta")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Spot:
     streamed: bool = False
     narrowed_on_host: bool = False  # a streamed weight is kept as a private copy in its format
     published: torch.dtype | None = None  # in which random weights stream, as a file's would
+    card: torch.device | None = None  # that it computes on
 
 
 Layers = dict[str, Any]  # a network's modules by path, which is quicker than get_submodule
@@ -52,7 +56,7 @@ def build(part: Part) -> Any:
     if config.get("quantization_config"):
         raise ModelError(
             f"The {part.class_name} is quantised in a diffusers folder, which is not supported. "
-            "Use its bf16 release, or a single fp8, GGUF or NF4 file."
+            "Use its bf16 release, or a single int8, fp8, GGUF or NF4 file."
         )
     with init_empty_weights(include_buffers=False), no_init_weights():
         if hasattr(diffusers, part.class_name):
@@ -92,6 +96,8 @@ def fill(
         if source and part.quantised and is_linear and part.quantised.design.holding(key):
             packed = values if isinstance(values, Packed) else Native.of(values)
             _fill_packed(layers, key, shard(key, packed) if shard else [packed], spot, dtype)
+        elif spot.format.is_rounded and is_linear:
+            _round(layers, key, values, spot, dtype)
         else:
             if isinstance(values, Packed):
                 values = values.dequantise(torch.float32 if dtype == torch.float32 else spot.dtype)
@@ -108,13 +114,55 @@ def fill(
 def _fill_packed(
     layers: Layers, key: str, slices: Sequence[Packed], spot: Spot, dtype: torch.dtype
 ) -> None:
-    path = key.removesuffix(".weight")
-    parent, _, attribute = path.rpartition(".")
-    layers[path] = PackedLinear(layers[path], slices[0], dtype)
-    setattr(layers[parent], attribute, layers[path])
+    path = _swap_in_packed(layers, key, slices[0], dtype)
     for name, first in slices[0].tensors.items():
         own = [part.tensors[name] for part in slices] if slices[0].is_cut(name, 1) else [first]
         _fill_plain(layers, [f"{path}.{name}"], own, spot, first.dtype)
+
+
+def _swap_in_packed(layers: Layers, key: str, like: Packed, dtype: torch.dtype) -> str:
+    path = key.removesuffix(".weight")
+    parent, _, attribute = path.rpartition(".")
+    layers[path] = PackedLinear(layers[path], like, dtype)
+    setattr(layers[parent], attribute, layers[path])
+    return path
+
+
+def _round(layers: Layers, key: str, values: Values, spot: Spot, dtype: torch.dtype) -> None:
+    """A weight that streams only for a new prompt stays in its file, and takes no host memory."""
+    card = spot.card or spot.device
+    if spot.streamed and not spot.narrowed_on_host and isinstance(values, torch.Tensor):
+        path = _swap_in_packed(layers, key, Int8.empty(values.shape, _META), dtype)
+        layers[path]._parameters.update(data=None, scales=None)
+        sent = (spot.published or dtype) if values.is_meta else values.dtype
+        _fill_plain(layers, [f"{path}.{UNROUNDED}"], [values], spot, sent)
+        return
+
+    def rows_of(run: range) -> torch.Tensor:
+        part = values.narrow(0, run.start, len(run))
+        if isinstance(part, torch.Tensor) and part.is_meta:
+            return _random(part.shape, card, spot.dtype)
+        return in_float32(part, card)
+
+    weight = Int8.empty(values.shape, spot.device).fill(rows_of)
+    keep(layers[_swap_in_packed(layers, key, weight, dtype)], weight, streamed=spot.streamed)
+
+
+def keep(layer: PackedLinear, weight: Packed, *, streamed: bool) -> None:
+    """Gives a layer tensors that are where they will stay."""
+    for name, tensor in weight.tensors.items():
+        if streamed:
+            offload.keep_on_host(layer, name, [tensor])
+            tensor = offload.stand_in([tensor], tensor.dtype)
+        layer._parameters[name] = nn.Parameter(tensor, requires_grad=False)
+
+
+def in_float32(values: Values, card: torch.device) -> torch.Tensor:
+    """A new tensor on a card, from host memory."""
+    if isinstance(values, Packed):
+        sent = values.moved(lambda tensor: upload([tensor], card, tensor.dtype))
+        return sent.dequantise(torch.float32)
+    return upload([values], card, torch.float32)
 
 
 def _fill_plain(

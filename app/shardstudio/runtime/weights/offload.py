@@ -1,6 +1,6 @@
 """Weights that exist in computable form only during their module's call.
 
-This serves both streaming from host memory and converted formats, such as fp8.
+This serves streaming from host memory, and the formats that a setting converts to.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from torch import nn
 
 from shardstudio.checkpoints.formats import Format
 from shardstudio.routing import runs_on
+from shardstudio.runtime.weights.int8 import UNROUNDED, rounded
 from shardstudio.runtime.weights.prefetch import Cycle, Prefetcher, Weight
 from shardstudio.runtime.weights.upload import Slices, joined_shape
 
@@ -22,6 +23,10 @@ _STREAMED, _IS_SKIPPED = "_streamed_weights", "_is_skipped"
 def keep_on_host(layer: nn.Module, name: str, slices: Slices) -> None:
     """Record where a stand-in's values are."""
     vars(layer).setdefault(_STREAMED, {})[name] = slices
+
+
+def kept_on_host(layer: nn.Module) -> dict[str, Slices]:
+    return vars(layer).get(_STREAMED, {})
 
 
 def stand_in(slices: Slices, dtype: torch.dtype) -> torch.Tensor:
@@ -94,7 +99,11 @@ class Visits:
             if cycle:
                 copies = swaps.stack.enter_context(self.prefetcher.fetched(module, cycle))
                 for weight, copy in copies:
-                    swaps.swap(weight.table, weight.name, copy)
+                    arrived = {weight.name: copy}
+                    if weight.name == UNROUNDED:
+                        arrived = dict(rounded(copy).tensors)
+                    for name, tensor in arrived.items():
+                        swaps.swap(weight.table, name, tensor)
             for _, table, name, tensor in self._tensors(module) if self._narrow else ():
                 if tensor.dtype == self._narrow:
                     swaps.swap(table, name, tensor.to(self._dtype))
@@ -104,7 +113,7 @@ class Visits:
         """The weights that must be sent for its call."""
         weights = []
         for layer, table, name, tensor in self._tensors(module):
-            slices = vars(layer).get(_STREAMED, {}).get(name)
+            slices = kept_on_host(layer).get(name)
             if slices or tensor.device != self.device:
                 weights.append(Weight(table, name, tensor, slices or [tensor]))
         return weights

@@ -89,13 +89,18 @@ class PackedLinear(nn.Module):
         """It takes the layer's bias. The loader adds the packed tensors, as parameters."""
         super().__init__()
         self.in_features, self.out_features = layer.in_features, layer.out_features
-        self._class, self._kind, self.dtype = type(like), like.kind, dtype
+        self.format, self.kind, self.dtype = type(like), like.kind, dtype
         self.register_parameter("bias", layer.bias)
 
     def packed(self, columns: int) -> Packed:
         """Made for each call, as streaming swaps the parameters."""
         tensors = {n: t for n, t in self._parameters.items() if n != "bias" and t is not None}
-        return self._class(torch.Size((len(tensors["data"]), columns)), tensors, self._kind)
+        return self.format(torch.Size((len(tensors["data"]), columns)), tensors, self.kind)
+
+    @property
+    def device(self) -> torch.device:
+        """The host, if it is streamed."""
+        return next(t.device for n, t in self._parameters.items() if n != "bias" and t is not None)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.packed(inputs.shape[-1]).linear(inputs.to(self.dtype), self.bias)

@@ -1,4 +1,4 @@
-"""Times the chosen cards, the links between them and to the host, and their collectives."""
+"""Tests and times the chosen cards, their links to each other and to the host, and collectives."""
 
 import functools
 import itertools
@@ -21,8 +21,10 @@ from shardstudio.protocol import LINKING, Measure, TimeCollectives
 from shardstudio.routing import link_is_sound
 from shardstudio.routing.links import transfer
 from shardstudio.runtime import devices
+from shardstudio.runtime.kernels.selftest import choose_kernels
 from shardstudio.runtime.parallel.processes import ProcessPeers
-from shardstudio.runtime.weights.upload import upload
+from shardstudio.runtime.weights.int8 import rounded
+from shardstudio.runtime.weights.upload import staging, upload
 from shardstudio.worker.service import Channel, Service
 
 _log = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ _HEATING_SECONDS, _TIMED_SECONDS = 2.0, 0.5
 _BURST_SECONDS = 0.02  # of work between two waits, so that launches do not count
 _HEADS, _HEAD_WIDTH = 24, 128  # as in Flux
 _ALIKE = 0.05
+_CALLS = 4  # that are timed together, so that a launch does not count
 _PAYLOAD_ELEMENTS = 14 * 10**6  # of 16 bits: what crosses a cut in Flux at 1024 x 1024
 
 
@@ -42,7 +45,7 @@ class Measurer(Service):
         devices.activate(setup.host, (card.index for card in setup.host.cards))
 
     def start(self, channel: Channel) -> Host:
-        host = self._host
+        host = self._host = self._with_tested_kernels()
         # All at once, as they share a power supply and a case when they draw.
         with ThreadPoolExecutor(len(host.cards)) as pool:
             heated = list(pool.map(self._heated, host.cards))
@@ -55,6 +58,15 @@ class Measurer(Service):
             except RuntimeError:
                 _log.exception("The link from GPU %d to GPU %d could not be measured", *pair)
         return replace(host, cards=_evened(cards), links=links)
+
+    def _with_tested_kernels(self) -> Host:
+        host, faults = self._host, dict[int, dict[str, str]]()
+        for card in sorted(host.cards, key=lambda card: card.capability, reverse=True):
+            try:
+                faults |= choose_kernels(host, [card.index], _half_precision(card))
+            except RuntimeError:
+                _log.exception("The kernels could not be tested on GPU %d", card.index)
+        return replace(host, cards=tuple(c.failing(faults.get(c.index, {})) for c in host.cards))
 
     def _device(self, index: int) -> torch.device:
         return torch.device(self._host.device(index))
@@ -72,6 +84,7 @@ class Measurer(Service):
         device, payload = self._device(card.index), _payload(torch.device("cpu"))
         try:
             seconds = _seconds(lambda: upload([payload], device, payload.dtype), device)
+            pinned_speed = _pinned_speed(payload, device)
             # For machines without NVML. It includes one context, so it errs on the safe side.
             free, total = torch.accelerator.get_memory_info(card.index)
         except RuntimeError:
@@ -80,6 +93,7 @@ class Measurer(Service):
         return replace(
             card,
             host_bytes_per_second=payload.nbytes / seconds,
+            pinned_bytes_per_second=pinned_speed,
             used_bytes=max(0, total - free - torch.accelerator.memory_reserved(card.index)),
             measured=True,
         )
@@ -143,7 +157,40 @@ def _with_heated_speeds(card: Card, device: torch.device) -> Card:
         attention_share=4 * heads.numel() * side / attending / flops,
         float32_share=2 * side**3 / multiplying / flops,
         flops_per_byte=flops * moving / (2 * large.nbytes),
+        int8_share=_int8_flops(square, moving / large.nbytes) / flops
+        if card.multiplies_in_int8
+        else 1,
     )
+
+
+def _int8_flops(square: torch.Tensor, seconds_per_byte: float) -> float:
+    """Of the product alone. The planner counts the rounding of its inputs as memory traffic."""
+    weight = rounded(square)
+    seconds = _seconds(lambda: [weight.linear(square, None) for _ in range(_CALLS)], square.device)
+    rounding = 0.75 * square.nbytes * seconds_per_byte
+    return 2 * len(square) ** 3 / max(seconds / _CALLS - rounding, seconds / _CALLS / 2)
+
+
+def _pinned_speed(payload: torch.Tensor, device: torch.device) -> float:
+    """Each way, with both under way at once, as between ranks that are threads."""
+    if staging(device).fault:
+        return payload.nbytes / _seconds(lambda: payload.to(device).cpu(), device)
+    runtime = devices.runtime(device)
+    inward, outward = (devices.pinned(payload.clone(), device) for _ in range(2))
+    arriving, leaving, side = _payload(device), _payload(device), runtime.Stream(device)
+    devices.finish(device)
+
+    def both_ways() -> None:
+        with runtime.stream(side):
+            outward.copy_(leaving, non_blocking=True)
+        arriving.copy_(inward, non_blocking=True)
+        side.synchronize()
+
+    return payload.nbytes / _seconds(both_ways, device)
+
+
+def _half_precision(card: Card) -> torch.dtype:
+    return torch.bfloat16 if card.has_bfloat16 else torch.float16
 
 
 def _evened(cards: list[Card]) -> tuple[Card, ...]:
@@ -154,7 +201,11 @@ def _evened(cards: list[Card]) -> tuple[Card, ...]:
         usual = CardSpeeds(*map(statistics.median, zip(*alike, strict=True)))
         if abs(card.flops / usual.flops - 1) >= _ALIKE:
             return card
-        return usual._replace(host_bytes_per_second=card.host_bytes_per_second).given_to(card)
+        return replace(  # its slot is its own
+            usual.given_to(card),
+            host_bytes_per_second=card.host_bytes_per_second,
+            pinned_bytes_per_second=card.pinned_bytes_per_second,
+        )
 
     return tuple(evened(card) if card.measured else card for card in cards)
 

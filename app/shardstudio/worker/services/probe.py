@@ -6,6 +6,7 @@ import torch
 
 from shardstudio.machine import builds, monitor
 from shardstudio.planning import Card, Host
+from shardstudio.planning.hardware.known_cards import with_usual_speeds
 from shardstudio.protocol import Found
 from shardstudio.worker.service import Channel, Service
 
@@ -31,11 +32,13 @@ class Prober(Service):
 def _card(index: int, build: builds.Build) -> Card:
     found = torch.cuda.get_device_properties(index)
     capability = found.major, found.minor
-    return Card(
+    card = Card(
         index,
         found.name,
         found.total_memory,
         capability=capability,
         uuid=str(found.uuid),
         unusable=builds.missing_kernels(found.name, capability, build, monitor.driver_version()),
+        drives_monitor=monitor.drives_monitor(str(found.uuid)),
     )
+    return with_usual_speeds(card) or card

@@ -11,6 +11,7 @@ from shardstudio.engine.intake.resolve import Resolved
 from shardstudio.engine.wording import counted, download_text
 from shardstudio.errors import BadInput
 from shardstudio.planning import Plan, Planner, report
+from shardstudio.planning.advice import Advice
 from shardstudio.planning.report import HEADINGS, Comparison
 from shardstudio.planning.strategies import STRATEGIES
 from shardstudio.requests.tasks import NO_CONTROLNET, Request, Values
@@ -100,20 +101,23 @@ def job_text(engine: Engine, subject: Resolved) -> str:
 
 def plan_html(planner: Planner, job: str) -> str:
     """The verdict and the time come first, and the modules last."""
-    plan, comparison = plans.outcome(planner), Comparison(planner)
+    plan = plans.outcome(planner)
+    chosen = plan if isinstance(plan, Plan) else None
+    comparison, advice = Comparison(planner, chosen), Advice(planner, chosen)
+    fast = f"<p>{escape(advice.int8_text)}</p>" if advice.int8_text else ""
     subject = f'<p class="job">{escape(job)}</p>'
     if isinstance(plan, str):
         parts = [
             f'<div class="status failed answer"><h3>Does not fit</h3>{subject}'
-            f"<p>{escape(plan)}</p></div>",
+            f"<p>{escape(plan)}</p>{fast}</div>",
             _strategies_html(comparison, planner, None),
         ]
     else:
         parts = [
             f'<div class="status done answer"><h3>Fits, with {plan.strategy}</h3>{subject}'
             f"{_times_html(plan)}<p>{escape(plan.reason)} {escape(comparison.gain_text(plan))}</p>"
-            "</div>",
-            *(f'<p class="notice">{escape(note)}</p>' for note in plan.notes),
+            f"{fast}</div>",
+            *(f'<p class="notice">{escape(note)}</p>' for note in (*plan.notes, *advice.notes)),
             _strategies_html(comparison, planner, plan),
             _memory_html(plan, planner),
             _modules_html(plan, planner),
@@ -142,9 +146,7 @@ def _strategies_html(comparison: Comparison, planner: Planner, chosen: Plan | No
         else:
             unbroken = (cell.replace(" s", "&nbsp;s") for cell in comparison.cells(outcome))
             cells = "".join(f"<td>{cell}</td>" for cell in unbroken)
-        # By name a strategy gets every GPU that it can use, and auto may give it fewer.
-        is_chosen = isinstance(outcome, Plan) and chosen and outcome.groups == chosen.groups
-        mark = ' aria-current="true"' if is_chosen else ""
+        mark = ' aria-current="true"' if outcome is chosen else ""
         summary = f'<span class="hint">{escape(STRATEGIES[name].summary)}</span>'
         return f"<tr{mark}><td><b>{name}</b> {summary}</td>{cells}</tr>"
 

@@ -32,8 +32,7 @@ _REVEAL_LINE = (
 )
 _OWN = "This machine"
 _COMMON_RIGS = ("2x3060", "2x3090", "2x4090", "4090,3060")
-_LINK_TITLES = {"pcie3": "PCIe 3, or 4 with 8 lanes", "pcie4": "PCIe 4", "nvlink": "NVLink"}
-_AS_NAMED = ("strategy", "prefer", "dtype", "fp8", "compile", "via_host")
+_AS_NAMED = ("strategy", "prefer", "dtype", "int8", "fp8", "compile", "via_host")
 _ANYWHERE = -1
 _SWITCHES = {
     "fp8": "Halves the denoiser's memory. Changes the picture.",
@@ -159,7 +158,7 @@ def _cards_field() -> Any:
 def _fields_for_other_cards(cards: Any) -> Form:
     with gr.Row(visible=False) as others:
         link = gr.Dropdown(
-            [("Usual", ""), *((_LINK_TITLES[link], link) for link in LINKS)],
+            [("Usual", ""), *((link.title, name) for name, link in LINKS.items())],
             value="",
             label="Link",
             elem_id="hardware-link",
@@ -224,6 +223,11 @@ def _hardware_fields(cards: Sequence[Card], hardware: Hardware) -> Form:
         "gpus": gr.CheckboxGroup(gpus, **named("gpus")),
         "strategy": gr.Radio(["auto", *STRATEGIES], **named("strategy")),
         "prefer": gr.Radio(wishes, **named("prefer")),
+        "int8": gr.Radio(
+            [("Exact", False), ("Fast (int8)", True)],
+            info="Fast rounds the weights to half their size. It changes the picture a little.",
+            **named("int8") | {"label": "Arithmetic"},
+        ),
         "dtype": gr.Dropdown(list(Hardware.options()["dtype"].choices), **named("dtype")),
     }
     # The bounds are checked later, since Gradio's own complaint does not name the field.

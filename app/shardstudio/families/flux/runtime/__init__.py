@@ -7,7 +7,6 @@ import diffusers
 import torch
 
 from shardstudio.checkpoints import Stack
-from shardstudio.families.flux.runtime.attention import SingleProcessor
 from shardstudio.families.flux.runtime.block_cache import BlockCache
 from shardstudio.families.flux.runtime.early_residuals import EarlyResiduals
 from shardstudio.families.flux.runtime.modulation import Modulation
@@ -15,7 +14,7 @@ from shardstudio.families.flux.runtime.networks import NETWORKS
 from shardstudio.runtime.controlnets import skip_idle_controls
 from shardstudio.runtime.families import FamilyRuntime, Loaded, PictureState, Tensors
 from shardstudio.runtime.parallel.peers import Peers
-from shardstudio.runtime.parallel.tokens import JointProcessor, TokenRow, TokenSplit
+from shardstudio.runtime.parallel.tokens import TokenRow, TokenSplit
 
 
 class FluxRuntime(FamilyRuntime):
@@ -56,10 +55,8 @@ class FluxRuntime(FamilyRuntime):
         split.install(model, is_denoiser=is_denoiser)
         if not is_denoiser:  # only here is a control in tokens for every kind of ControlNet
             split.split_input_of(model.controlnet_x_embedder)
-        for block in model.transformer_blocks:
-            block.attn.set_processor(JointProcessor(split))
         for block in model.single_transformer_blocks:
-            block.attn.set_processor(SingleProcessor(split, block))
+            block.attn.processor.send_early(block)
 
     def speed_up(self, loaded: Loaded) -> list[PictureState]:
         hardware, transformer = loaded.hardware, loaded.models["transformer"]

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 from cachetools import LRUCache
-from diffusers.models.normalization import AdaLayerNormZero, AdaLayerNormZeroSingle
 from torch import nn
 
+from shardstudio.families.flux.runtime.fused import ModulatedNorm
 from shardstudio.planning.cost.forecast import KEPT_TABLES
 from shardstudio.runtime import devices
 from shardstudio.runtime.devices import DeviceLocks
@@ -27,8 +27,7 @@ Table = dict[float, torch.Tensor]  # by timestep: all of the layers' outputs, si
 
 def modulated_norms(block: nn.Module) -> list[Any]:
     """Each has a modulation layer, as ``linear``."""
-    kinds = AdaLayerNormZero, AdaLayerNormZeroSingle
-    return [child for child in block.children() if isinstance(child, kinds)]
+    return [child for child in block.children() if isinstance(child, ModulatedNorm)]
 
 
 class _Layer(NamedTuple):

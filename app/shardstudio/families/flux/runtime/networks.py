@@ -6,6 +6,7 @@ from typing import Any
 import diffusers
 import torch
 
+from shardstudio.families.flux.runtime.fused import fuse
 from shardstudio.families.flux.runtime.modulation import modulated_norms
 from shardstudio.runtime import shared_networks
 from shardstudio.runtime.network import (
@@ -93,6 +94,7 @@ NETWORKS = {
         shared_networks.bfl_units,
         _transformer_arguments,
         patch=lambda model: 2,
+        fuse=fuse,
         most_ranks=lambda model: model.config.num_attention_heads,
         divided_layers=_divided_layers,
         modulated_norms=modulated_norms,
@@ -101,6 +103,7 @@ NETWORKS = {
         _controlnet_units,
         _controlnet_arguments,
         patch=lambda model: 2,
+        fuse=fuse,
         most_ranks=lambda model: model.config.num_attention_heads,
         divided_layers=_divided_layers,
         modulated_norms=modulated_norms,

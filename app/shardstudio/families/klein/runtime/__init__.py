@@ -11,15 +11,7 @@ from shardstudio.families.klein.runtime.networks import NETWORKS
 from shardstudio.requests.prepared import EditInputs, Prepared
 from shardstudio.runtime.families import FamilyRuntime, Tensors
 from shardstudio.runtime.parallel.peers import Peers
-from shardstudio.runtime.parallel.tokens import (
-    JointProcessor,
-    Processor,
-    TokenRow,
-    TokenSplit,
-    attend,
-    in_heads,
-    rotated,
-)
+from shardstudio.runtime.parallel.tokens import TokenRow, TokenSplit
 from shardstudio.runtime.pipelines import Call
 
 
@@ -62,27 +54,7 @@ class KleinRuntime(FamilyRuntime):
         return pipe._unpatchify_latents(grid)
 
     def split_tokens(self, model: Any, peers: Peers, *, is_denoiser: bool) -> None:
-        split = TokenSplit(peers, TokenRow())
-        split.install(model, is_denoiser=is_denoiser)
-        for block in model.transformer_blocks:
-            block.attn.set_processor(JointProcessor(split))
-        for block in model.single_transformer_blocks:
-            block.attn.set_processor(FusedProcessor(split))
-
-
-class FusedProcessor(Processor):
-    """For the single blocks, where one layer feeds both the attention and the MLP."""
-
-    def __call__(self, attn: Any, states: Any, mask: None, rotary: Any) -> Any:
-        fused, width = attn.to_qkv_mlp_proj(states), attn.inner_dim
-
-        def make(kind: str) -> torch.Tensor:
-            own = fused.narrow(-1, "qkv".index(kind) * width, width)
-            return rotated(in_heads(attn, own, f"norm_{kind}"), kind, rotary)
-
-        travelling = self._send(make)
-        queries, of_mlp = make("q"), attn.mlp_act_fn(fused[..., 3 * width :])
-        return attn.to_out(torch.cat([attend(queries, travelling), of_mlp], dim=-1))
+        TokenSplit(peers, TokenRow()).install(model, is_denoiser=is_denoiser)
 
 
 RUNTIME = KleinRuntime()

@@ -1,11 +1,37 @@
-"""How klein's transformer, its VAE and Qwen3 are traced and cut."""
+"""How klein's transformer, its VAE and Qwen3 are fused, traced and cut."""
 
 from typing import Any
 
 import torch
 
+from shardstudio.runtime.attention import JointProcessor, Processor, give_rotations, in_heads
 from shardstudio.runtime.network import Example, Network, Units, layer_units
 from shardstudio.runtime.shared_networks import AUTOENCODER, bfl_units
+
+
+class _SingleProcessor(Processor):
+    """For the single blocks, where one layer feeds both the attention and the MLP."""
+
+    def __call__(self, attn: Any, states: Any, mask: None, rotary: Any) -> Any:
+        joined, width = attn.to_qkv_mlp_proj(states), attn.inner_dim
+
+        def make(kind: str) -> torch.Tensor:
+            own = joined.narrow(-1, "qkv".index(kind) * width, width)
+            return in_heads(attn, own, f"norm_{kind}", rotary[0])
+
+        travelling = self.send(make)
+        queries, of_mlp = make("q"), attn.mlp_act_fn(joined[..., 3 * width :])
+        attended = self.attend(queries, travelling)
+        del queries, travelling
+        return attn.to_out(torch.cat([attended, of_mlp], dim=-1))
+
+
+def _fuse(model: Any) -> None:
+    give_rotations(model.pos_embed)
+    for block in model.transformer_blocks:
+        block.attn.set_processor(JointProcessor())
+    for block in model.single_transformer_blocks:
+        block.attn.set_processor(_SingleProcessor())
 
 
 def _transformer_arguments(model: Any, example: Example) -> dict[str, Any]:
@@ -35,7 +61,9 @@ def _qwen_arguments(model: Any, example: Example) -> dict[str, Any]:
 
 
 NETWORKS = {
-    "Flux2Transformer2DModel": Network(bfl_units, _transformer_arguments, patch=lambda model: 2),
+    "Flux2Transformer2DModel": Network(
+        bfl_units, _transformer_arguments, patch=lambda model: 2, fuse=_fuse
+    ),
     "Qwen3Model": Network(_qwen_units, _qwen_arguments, sees_picture=False),
     "AutoencoderKLFlux2": AUTOENCODER,
 }

@@ -1,4 +1,4 @@
-"""What a GPU makes of one aten operation. The tracer and the virtual GPUs count by these rules."""
+"""What a GPU makes of one operation. The tracer and the virtual GPUs count by these rules."""
 
 import contextlib
 import functools
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch.utils.flop_counter import flop_registry
+
+from shardstudio.runtime.kernels import INT8_LINEAR
 
 aten = torch.ops.aten
 ATTENTION = aten.scaled_dot_product_attention.default
@@ -28,7 +30,7 @@ def flop_formula(operation: Any) -> Callable[..., int] | None:
     if operation is ATTENTION:
         return lambda query, key, *_, **__: 4 * query.numel() * key.shape[-2]
     # torch's counter gives the same for these, but takes longer than a small product does.
-    if operation is LINEAR:
+    if operation is LINEAR or operation is INT8_LINEAR:
         return lambda inputs, *_, out_val: 2 * out_val.numel() * inputs.shape[-1]
     if operation is aten.convolution.default:
         return _convolution_flops
