@@ -321,29 +321,48 @@ def _nf4(nested):
 
 
 def _nvfp4(key, tensor):
-    """As ComfyUI writes it. The place of each scale is that in cuBLAS's manual."""
+    """As ComfyUI writes it."""
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     values, blocks = torch.cat([values, -values]), tensor.view(len(tensor), -1, 16)
     overall = tensor.abs().max() / (6 * 448)
     scales = (blocks.abs().amax(2) / 6 / overall).clamp(max=448).to(torch.float8_e4m3fn)
     each = scales.float()[..., None] * overall
     codes = ((blocks / each)[..., None] - values).abs().argmin(-1)
-    height, width = -(-len(scales) // 128) * 128, -(-scales.shape[1] // 4) * 4
-    row, column = torch.arange(len(scales))[:, None], torch.arange(scales.shape[1])
-    tile = row // 128 * (width // 4) + column // 4
-    tiled = torch.zeros(height * width)
-    tiled[512 * tile + 16 * (row % 32) + 4 * (row % 128 // 32) + column % 4] = scales.float()
     pairs = codes.view(len(tensor), -1, 2)
     own = {
         "weight": (16 * pairs[..., 0] + pairs[..., 1]).byte(),
-        "weight_scale": tiled.view(height, width).to(torch.float8_e4m3fn),
+        "weight_scale": _tiled(scales.float()).to(torch.float8_e4m3fn),
         "weight_scale_2": overall,
         "comfy_quant": torch.tensor([*b'{"format": "nvfp4"}']).byte(),
     }
     return under(key.removesuffix("weight"), own), (values[codes] * each).view(tensor.shape)
 
 
+def _mxfp8(key, tensor):
+    blocks = tensor.view(len(tensor), -1, 32)
+    exponents = (blocks.abs().amax(2) / 448).log2().ceil()
+    narrow = (blocks / 2 ** exponents[..., None]).to(torch.float8_e4m3fn)
+    own = {
+        "weight": narrow.view(tensor.shape),
+        "weight_scale": _tiled(exponents + 127).byte(),
+        "comfy_quant": torch.tensor([*b'{"format": "mxfp8"}']).byte(),
+    }
+    meant = narrow.float() * 2 ** exponents[..., None]
+    return under(key.removesuffix("weight"), own), meant.view(tensor.shape)
+
+
+def _tiled(scales):
+    """The place of each scale is that in cuBLAS's manual."""
+    height, width = -(-len(scales) // 128) * 128, -(-scales.shape[1] // 4) * 4
+    row, column = torch.arange(len(scales))[:, None], torch.arange(scales.shape[1])
+    tile = row // 128 * (width // 4) + column // 4
+    tiled = torch.zeros(height * width)
+    tiled[512 * tile + 16 * (row % 32) + 4 * (row % 128 // 32) + column % 4] = scales
+    return tiled.view(height, width)
+
+
 _QUANTISERS = {
+    "mxfp8": _mxfp8,
     "nvfp4": _nvfp4,
     "fp8": _fp8,
     "scaled": _scaled("scale_weight"),

@@ -9,7 +9,8 @@ from shardstudio.events import Cancelled, Done, Progress
 from shardstudio.planning import MemorySaving, assumed
 from shardstudio.planning.cost.graph import Mode
 from shardstudio.planning.plan import dealt
-from shardstudio.planning.search.planner import Planner
+from shardstudio.planning.search.builder import Builder
+from shardstudio.requests.tasks import Lora
 from tests import jobs, tiny
 from tests.jobs import control, difference, pictures, stock
 from tests.pipelines.cases import CASES
@@ -24,7 +25,18 @@ def unequal(*speeds):
 @pytest.fixture
 def modulation_once(monkeypatch):
     """As on 24 GB cards. The small models would never need it."""
-    monkeypatch.setattr(Planner, "_mode", lambda *_: Mode(modulation_once=True))
+    monkeypatch.setattr(Builder, "_mode", lambda *_: Mode(modulation_once=True))
+
+
+@pytest.fixture(params=[False, True], ids=["processes", "threads"])
+def in_threads(request, monkeypatch):
+    """The small models wait for Python, and so would never get threads."""
+
+    def assemble(builder, strategy, groups, mode, _=None, real=Builder.assemble):
+        return real(builder, strategy, groups, mode, request.param and len(groups[0]) > 1)
+
+    monkeypatch.setattr(Builder, "assemble", assemble)
+    return request.param
 
 
 @pytest.mark.parametrize(
@@ -35,7 +47,7 @@ def test_every_rank_gets_its_share_and_at_least_one(count, shares, expected):
     assert dealt(count, shares) == expected
 
 
-def test_unequal_cards_at_any_size(engines, modulation_once):
+def test_unequal_cards_at_any_size(engines, modulation_once, in_threads):
     """With too few tokens for the ranks, odd numbers of them, and VAE bands that hardly overlap."""
     engine, pipe = engines(host=unequal(1, 4, 2), strategy="sequence"), tiny.flux()
     for width, height in ((48, 80), (32, 16), (16, 640)):
@@ -44,6 +56,7 @@ def test_unequal_cards_at_any_size(engines, modulation_once):
         expected = stock(pipe, width=width, height=height, control_image=image)
         assert difference(pictures(engine.submit(request))[0], expected) <= 1
     (loaded,) = engine.fleet.deployments
+    assert len(loaded.groups[0].pids) == (1 if in_threads else 3)
     shares = {rank.home: rank.share for rank in loaded.plan.groups[0]}
     assert shares == pytest.approx({0: 1 / 7, 1: 4 / 7, 2: 2 / 7})
     assert loaded.plan.saving == MemorySaving.MODULATION_ONCE
@@ -85,12 +98,21 @@ def test_a_vae_in_float16_whose_variances_would_overflow(engines, tmp_path):
     assert difference(one, two) <= 2 < one.std()
 
 
+def test_int8_with_loras_gives_one_cards_picture(engines, modulation_once, in_threads):
+    loras = tuple(Lora(f"flux-lora-{number}.safetensors", number / 2) for number in (1, 2))
+    one, two = (
+        pictures(engines(host=host, strategy=strategy, int8=True).submit(jobs.flux(loras=loras)))[0]
+        for host, strategy in ((unequal(1), "stages"), (unequal(2, 1), "sequence"))
+    )
+    assert difference(one, two) <= 2 < difference(one, jobs.usual())
+
+
 def test_fill(engines):
     made = pictures(engines(strategy="sequence").submit(CASES["fill"].request))
     assert difference(made[0], CASES["fill"].stock()) <= 1
 
 
-def test_the_ranks_skip_the_steps_that_one_card_skips(engines, modulation_once):
+def test_the_ranks_skip_the_steps_that_one_card_skips(engines, modulation_once, in_threads):
     request = jobs.flux(steps=8)
     expected = pictures(engines(1, block_cache=0.3).submit(request))[0]
     engine = engines(host=unequal(3, 1), strategy="sequence", block_cache=0.3)
@@ -100,7 +122,7 @@ def test_the_ranks_skip_the_steps_that_one_card_skips(engines, modulation_once):
     assert difference(expected, every_skip) > 1
 
 
-def test_only_the_first_rank_holds_the_text_encoders_and_a_cancel_stops_all(engines):
+def test_only_the_first_rank_holds_the_text_encoders_and_a_cancel_stops_all(engines, in_threads):
     engine = engines(strategy="sequence")
     job = engine.submit(jobs.flux(steps=100))
     for event in job.events():
@@ -110,7 +132,8 @@ def test_only_the_first_rank_holds_the_text_encoders_and_a_cancel_stops_all(engi
     assert difference(pictures(engine.submit(jobs.flux()))[0], jobs.usual()) <= 1
     assert isinstance(engine.last_done, Done)
     on_cards = [
-        {cell.component for cell in report.cells if not cell.streamed}
+        {cell.component for cell in cells if not cell.streamed}
         for report in engine.fleet.deployments[0].groups[0].reports
+        for cells in report.cells
     ]
     assert on_cards[0] - on_cards[1] == {"text_encoder", "text_encoder_2"}

@@ -96,7 +96,7 @@ def test_float16_beside_a_vae_in_float32(models, name):
         models, case.request, host, Hardware(strategy="stages", dtype="float16")
     )
     runner.start(SILENT)
-    assert runner.pipeline.networks.dtype("vae") == torch.float32
+    assert runner.pipelines[0].networks.dtype("vae") == torch.float32
     assert drawn(runner, resolved).std() > 1
 
 

@@ -57,6 +57,9 @@ def test_a_lone_file_that_would_not_load_is_not_chosen(tmp_path):
     assert chosen.found == {"text_encoder": "qwen_3_4b.sft"}
 
 
+ROTATED = {"format": "nvfp4", "convrot": True}
+
+
 def test_nvfp4_scales_are_read_from_their_tiles(tmp_path):
     """Wider and taller than one tile, and no multiple of it."""
     stored, meant = originals.quantised({"blocks.0.weight": torch.randn(144, 96)}, "nvfp4")
@@ -73,7 +76,7 @@ def test_nvfp4_scales_are_read_from_their_tiles(tmp_path):
         ({"comfy_quant": None, "input_scale": torch.ones(())}, "NVFP4 in another layout"),
         ({"weight_scale": torch.ones(16, 4).byte()}, "NVFP4 in another layout"),
         (
-            {"comfy_quant": torch.tensor([*json.dumps({"convrot": True}).encode()]).byte()},
+            {"comfy_quant": torch.tensor([*json.dumps(ROTATED).encode()]).byte()},
             "rotated",
         ),
     ],

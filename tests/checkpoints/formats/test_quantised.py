@@ -33,7 +33,7 @@ from tests.checkpoints.originals import original_flux, save
 from tests.planning import traced
 from tests.planning.counting import SILENT
 
-FORMS = ("gguf", "fp8", "scaled", "scaled, newer names", "nf4", "nf4, nested", "nvfp4")
+FORMS = ("gguf", "fp8", "scaled", "scaled, newer names", "nf4", "nf4, nested", "nvfp4", "mxfp8")
 
 
 def wide_flux(**depth):

@@ -148,7 +148,7 @@ class Loaded:
         request = replace(self.request, loras=loras)
         resolved = self._resolver.resolve(request, True, no_map)
         assert not [notice for notice in resolved.notices if "LoRA" in notice]
-        self.runner.pipeline.loras.apply(())
+        self.runner.pipelines[0].loras.apply(())
         virtual.machine.reset_counters()
         drawn = self.runner.run(jobs.draw(resolved.request, self.stack), SILENT).image
         made = jobs.pixels(resolved.pipeline.finisher(resolved.request, self.stack)(drawn))

@@ -9,14 +9,9 @@ import pytest
 import torch
 
 from shardstudio.engine.fleet import profiles
-from shardstudio.engine.fleet.measurements import (
-    Measurements,
-    Speeds,
-    load_speeds,
-    save_speeds,
-    speeds_file,
-)
+from shardstudio.engine.fleet.measurements import Measurements
 from shardstudio.engine.fleet.processes import Abandoned, WorkerFailed
+from shardstudio.engine.fleet.speeds import Speeds, load_speeds, save_speeds, speeds_file
 from shardstudio.events import Done, Notice
 from shardstudio.planning import Card, Host, Link, Workload, named_host
 from shardstudio.planning.hardware.cards import CardSpeeds

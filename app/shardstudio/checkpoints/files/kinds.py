@@ -55,11 +55,12 @@ def identify_file(path: Path) -> Identity:
     if any(network.component == "controlnet" for network in held):
         return _as_parts([("controlnet", held[0].class_name)])
     if kinds := tuple(kind for family in FAMILIES for kind in family.kinds_of_file(shapes)):
-        forms = {w.format.name for w in stored.values() if not w.format.is_native}
+        formats = {weight.format for weight in stored.values()}
+        forms = {own.name for own in formats if not (own.is_native or own.is_int8)}
         if forms and not NETWORK_CLASSES[held[0].class_name].quantised_releases:
             raise ModelError(
                 f"{path.name} is {_TITLES[kinds[0]]} quantised as {min(forms)}, which is not "
-                "supported. Use its fp16 release; --int8 or --fp8 makes that smaller as it loads."
+                "supported. Use its fp16 release; --fp8 halves its memory."
             )
         return Identity(kinds)
     if not is_lone(held, shapes):

@@ -27,7 +27,7 @@ class _Sent(NamedTuple):
     landed: Any  # an event
 
 
-class _Arrival(NamedTuple):
+class _Copied(NamedTuple):
     event: Any
     device: torch.device
 
@@ -61,8 +61,10 @@ class ThreadPeers(Peers):
                 if rank != self.rank:
                     landed.wait(self._inward)
                     parts[rank].copy_(on_host, non_blocking=True)
-            arrival = _Arrival(devices.mark(self._device), self._device)
-        return Exchange(whole.movedim(0, dim), [arrival], own.device)
+            arrived = devices.mark(self._device)
+        # For its own part to have left too, since the caller may then overwrite it.
+        works = [_Copied(event, self._device) for event in (arrived, sent[self.rank].landed)]
+        return Exchange(whole.movedim(0, dim), works, own.device)
 
     def _send(self, tensor: torch.Tensor, ready: Any) -> _Sent:
         """torch reuses a pinned tensor's memory only once every copy from it has ended."""

@@ -37,6 +37,7 @@ class Spot:
     narrowed_on_host: bool = False  # a streamed weight is kept as a private copy in its format
     published: torch.dtype | None = None  # in which random weights stream, as a file's would
     card: torch.device | None = None  # that it computes on
+    is_block: bool = False
 
 
 Layers = dict[str, Any]  # a network's modules by path, which is quicker than get_submodule
@@ -96,6 +97,8 @@ def fill(
         if source and part.quantised and is_linear and part.quantised.design.holding(key):
             packed = values if isinstance(values, Packed) else Native.of(values)
             _fill_packed(layers, key, shard(key, packed) if shard else [packed], spot, dtype)
+        elif isinstance(values, Int8) and is_linear and spot.is_block:  # of a UNet
+            _fill_packed(layers, key, [values], spot, spot.dtype)
         elif spot.format.is_rounded and is_linear:
             _round(layers, key, values, spot, dtype)
         else:
