@@ -175,7 +175,7 @@ def test_plan_works_offline_as_json_and_as_a_table(cli, hub):
         11_901_408_320 + controlnet + 4_762_310_656 + 123_060_480 + 83_819_683
     )
     assert [gpu["budget_bytes"] for gpu in plan["gpus"]] == [21707 * 2**20] * 2
-    assert "33.0 MB a step" in cli(*arguments)[1]
+    assert "33.0 MB a step" in cli(*arguments, "--blocks")[1]
     refusal = json.loads(cli("plan", "flux", "--assume-gpus", "2GiB", "--json")[1])
     assert (refusal["fits"], "is missing" in refusal["reason"]) == (False, True)
 

@@ -21,11 +21,15 @@ from shardstudio.planning import Workload
 from shardstudio.planning.cost.graph import Mode
 from shardstudio.planning.cost.weights import STAGING_BYTES
 from shardstudio.protocol import Share
+from shardstudio.runtime import devices, kernels
+from shardstudio.runtime.kernels.selftest import fault_of
+from shardstudio.runtime.parallel.threads import RankThreads
+from shardstudio.runtime.weights.int8 import rounded
 from shardstudio.runtime.weights.offload import Visits
 from shardstudio.runtime.weights.prefetch import Cycle
 from shardstudio.runtime.weights.upload import upload
 from shardstudio.settings import Hardware, Settings
-from tests import jobs, tiny
+from tests import int8, jobs, tiny
 
 pytestmark = pytest.mark.cuda
 FIRST = Hardware(gpus=(0,), strategy="stages", dtype="float32")
@@ -118,3 +122,45 @@ def test_the_drivers_own_out_of_memory_error_is_recognised():
     )
     root = Path(__file__).parents[2]
     assert subprocess.check_output([sys.executable, "-c", script], cwd=root) == b"memory\n"
+
+
+@pytest.mark.parametrize("kernel", kernels.KERNELS, ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_each_fused_kernel_passes_its_self_test(host, kernel, dtype):
+    card = host.cards[0]
+    if not (card.has_int8_cores or kernel is not kernels.int8_linear):
+        pytest.skip("the card has no int8 tensor cores")
+    if dtype == torch.bfloat16 and not card.has_bfloat16:
+        pytest.skip("the card has no bfloat16")
+    assert fault_of(kernel, torch.device("cuda:0"), dtype) is None
+
+
+@pytest.mark.parametrize("shape", [(3072, 3072), (3072, 15360), (640, 640), (32, 16)], ids=str)
+@pytest.mark.parametrize("tokens", [1, 2, 77, 2305])
+def test_int8_layers_of_real_sizes_keep_to_the_definition_on_a_side_stream(shape, tokens):
+    """The library picks other kernels by the shape."""
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(shape, generator=generator) / shape[1] ** 0.5
+    inputs = torch.randn(1, tokens, shape[1], generator=generator)
+    with torch.cuda.stream(torch.cuda.Stream(0)):
+        layer = rounded(weight.to("cuda:0"))
+        made = layer.linear(inputs.to("cuda:0", torch.float16), None)[0, -3:].float().cpu()
+    group = layer.kind.group
+    expected = int8.product(inputs[0, -3:], *int8.encoded(weight, group), None, group)
+    assert (made - expected).norm() < 0.015 * expected.norm()
+
+
+def test_ranks_that_are_threads_never_read_an_exchange_early():
+    """On one card, whose copies then lag behind its arithmetic."""
+    device, counts = torch.device("cuda:0"), [300, 500]
+    ranks = RankThreads(counts, [device, device])
+
+    def wrong_values(rank):
+        with devices.own_streams([device]):
+            wrong = torch.zeros((), device=device)
+            for turn in range(50):
+                own = torch.full((counts[rank], 1000), float(turn), device=device)
+                wrong += (ranks.peers[rank].start_gathering(own, counts, 0).result() != turn).sum()
+            return wrong.item()
+
+    assert ranks.run(wrong_values) == [0, 0]

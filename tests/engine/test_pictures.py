@@ -142,7 +142,7 @@ def test_streaming_from_host_memory(engines, models, kind, strategy):
     loaded = engine.fleet.deployments[0]
     assert loaded.plan.saving == MemorySaving.BLOCKS_STREAMED
     assert any(
-        c.streamed and c.component == stack.denoiser for c in loaded.groups[0].reports[0].cells
+        c.streamed and c.component == stack.denoiser for c in loaded.groups[0].reports[0].cells[0]
     )
 
 
@@ -318,6 +318,6 @@ def test_float16_keeps_the_parts_that_overflow_in_float32(engines, kind):
     engine = engines(dtype="float16")
     assert pictures(engine.submit(getattr(jobs, kind)()))[0].std() > 1
     loaded = engine.fleet.deployments[0]
-    held = sum(cell.size_bytes for cell in loaded.groups[0].reports[0].cells)
+    held = sum(cell.size_bytes for cell in loaded.groups[0].reports[0].cells[0])
     assert loaded.plan.dtypes["vae"] == "float32"
     assert held == sum(gpu.weights_bytes for gpu in loaded.plan.gpus)

@@ -33,7 +33,9 @@ def test_the_stored_grid_opens_whole():
     assert batch.request.prompts == ("a cat", "a dog <lora:fur.safetensors:0.7>")
     assert batch.request.loras == (Lora("styles/ink.safetensors", 0.5),)
     assert batch.request.model_variant == "kontext"
-    assert request_records.rendering_of(RECORD) == Rendering("bfloat16", True, 0.1, "my-depth")
+    assert request_records.rendering_of(RECORD) == Rendering(
+        "bfloat16", True, 0.1, "my-depth", int8=False
+    )
     assert request_records.found_parts(RECORD) == {"vae": "vae/ae.safetensors"}
 
 

@@ -118,6 +118,16 @@ def sequence_rig(seed, demo=False, job=None):
             return _rig(choose, demo, stack, make_request, "sequence")
 
 
+def int8_rig(seed, job=None):
+    choose = random.Random(f"int8 {job} {seed}")
+    while True:
+        with contextlib.suppress(DoesNotFit):
+            stack, make_request = _named_job(choose, job) if job else _usual_job(choose, False)
+            splits = stack.denoiser == "transformer" and seed % 3 == 2
+            strategy = "sequence" if splits else "stages"
+            return _rig(choose, False, stack, make_request, strategy, int8=True)
+
+
 def _named_job(choose, job):
     model, nets, make_request = JOBS[job]
     stack = shortened(synthetic.full_size(Selection(model, nets)))
@@ -141,7 +151,7 @@ def _usual_job(choose, demo):
     return stack, counting.usual_request(stack, controls)
 
 
-def _rig(choose, demo, stack, make_request, strategy=None):
+def _rig(choose, demo, stack, make_request, strategy=None, int8=False):
     flux = stack.denoiser == "transformer"
     sides = range(32, 257, 16) if demo else range(256, 2049, 64)
     strategy = strategy or choose.choice(["stages", "stages", "tensor" if flux else "guidance"])
@@ -149,6 +159,7 @@ def _rig(choose, demo, stack, make_request, strategy=None):
     hardware = Hardware(
         strategy=strategy,
         dtype="float32" if demo else choose.choice(["bfloat16", "float16"]),
+        int8=int8,
         fp8=choose.random() < 0.25,
         block_cache=0.1 if may_cache and choose.random() < 0.4 else 0.0,
     )

@@ -54,8 +54,10 @@ def test_a_batch_is_cut_so_that_a_second_pictures_pool_has_room(cards):
 def test_bfloat16_is_refused_on_a_card_that_emulates_it():
     host = Host((Card(0, "A10", 24 * GIB), Card(1, "T4", 15 * GIB, capability=(7, 5))))
     with pytest.raises(DoesNotFit, match=r"GPU 1 \(T4\) has 7.5.*float16 or float32"):
-        planner(FLUX, host, dtype="bfloat16").plan()
-    assert planner(FLUX, host, dtype="bfloat16", gpus=(0,)).plan().fits
+        planner(FLUX, host, dtype="bfloat16", strategy="sequence").plan()
+    with pytest.raises(DoesNotFit, match=r"GPU 1 \(T4\) has 7.5"):
+        planner(FLUX, host, dtype="bfloat16", gpus=(1,)).plan()
+    assert planner(FLUX, host, dtype="bfloat16").plan().cards_per_picture == 1
 
 
 def with_ram(cards, gib):
@@ -126,10 +128,14 @@ def test_each_pair_and_each_host_link_has_its_own_speed():
     host = assumed([24 * GIB] * 3)
     pairs = {(a, b): Link(True, 1e8 if 2 in (a, b) else 2e10) for a in range(3) for b in range(3)}
     host = replace(host, links=pairs)
-    assert [planner(FLUX, host, gpus=gpus).plan().strategy for gpus in ((0, 1), (0, 2))] == [
-        "sequence",
-        "stages",
+    plans = [planner(FLUX, host, gpus=gpus).plan() for gpus in ((0, 1), (0, 2))]
+    assert [(plan.strategy, plan.in_threads) for plan in plans] == [
+        ("sequence", False),
+        ("sequence", True),
     ]
+    narrow = replace(host.cards[2], pinned_bytes_per_second=1e8)
+    host = replace(host, cards=(*host.cards[:2], narrow))
+    assert planner(FLUX, host, gpus=(0, 2)).plan().strategy == "stages"
     cards = (Card(0, "x", 12 * GIB), Card(1, "x", 12 * GIB, host_bytes_per_second=1e9))
     quick, slow = (planner(FLUX, Host(cards), gpus=(i,)).plan().picture_seconds for i in (0, 1))
     assert slow > 2 * quick
@@ -138,10 +144,8 @@ def test_each_pair_and_each_host_link_has_its_own_speed():
 def test_a_timed_collective_overrules_the_copies():
     host = PRESETS["a100x4"]
     slow = replace(host, collectives={frozenset({0, 1}): 3e9})
-    assert [planner(FLUX, h, gpus=(0, 1)).plan().strategy for h in (host, slow)] == [
-        "sequence",
-        "stages",
-    ]
+    plans = [planner(FLUX, each, gpus=(0, 1)).plan() for each in (host, slow)]
+    assert [bool(plan.collective_groups) for plan in plans] == [True, False]
 
 
 def test_a_lora_on_one_block_weighs_on_that_blocks_card_alone():

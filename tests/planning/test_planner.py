@@ -105,7 +105,7 @@ def deals(units, order):
 @given(host=hosts(st.integers(2 * GIB, 6 * GIB), 3))
 def test_small_cases_equal_exhaustive_search(host):
     subject = planner(shortened(FLUX), host)
-    stager = subject._stager(STAGES, 1)
+    stager = subject._all._stager(STAGES, 1)
     footprint, units = stager.footprint, stager.footprint.step.units
 
     def cost(cards):
@@ -147,7 +147,7 @@ def test_stages_by_name_uses_every_card(stack):
         (FLUX, "2x24GiB", {}, ("sequence", 2, 1)),
         (FLUX, named_host("4xl4", "pcie4"), {}, ("sequence", 4, 1)),
         (FLUX, named_host("4x3090", "pcie3"), {}, ("sequence", 3, 1)),  # the links are full
-        (FLUX, named_host("4090,3060"), {}, ("stages", 1, 1)),
+        (FLUX, named_host("4090,3060"), {}, ("stages", 2, 1)),  # the 3060 has the encoders
         (FLUX, "3x24GiB", {"pictures": 8, "prefer": "throughput"}, ("replicas", 1, 3)),
         (FLUX, PRESETS["a100x4"], {}, ("sequence", 4, 1)),
         (FLUX, PRESETS["a100x4"], {"pictures": 8, "prefer": "throughput"}, ("replicas", 1, 4)),
@@ -185,7 +185,7 @@ def test_it_steps_down_no_further_than_it_must(cards, saving):
 def test_fp8_is_only_ever_a_choice_and_says_what_it_does():
     host, cap = named_host("4090"), {0: 14 * GIB}
     plain, fp8 = (planner(FLUX, host, cap=cap, fp8=on).plan() for on in (False, True))
-    assert any("--fp8" in note for note in plain.notes)
+    assert not any("fp8" in note for note in plain.notes)
     assert fp8.saving < plain.saving
     assert "changes the picture" in fp8.notes[-1]
 
@@ -232,14 +232,14 @@ def test_pinned_components_stay_on_their_cards(strategy):
         (SDXL, (7, 0), "float16", "float16"),
     ],
 )
-def test_precision_follows_the_oldest_card(stack, capability, denoiser, vae):
+def test_precision_follows_the_oldest_card_of_a_plan(stack, capability, denoiser, vae):
     host = Host(
         (
             Card(0, "new", 32 * GIB, capability=(9, 0)),
             Card(1, "other", 32 * GIB, capability=capability),
         )
     )
-    dtypes = planner(stack, host).dtypes
+    dtypes = planner(stack, host, strategy="stages").plan().dtypes
     assert (dtypes[stack.denoiser], dtypes["vae"]) == (denoiser, vae)
 
 

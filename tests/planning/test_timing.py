@@ -9,6 +9,7 @@ from shardstudio.checkpoints import synthetic
 from shardstudio.cli.bench import simulated
 from shardstudio.engine.fleet.fleet import serves_as_well
 from shardstudio.planning import Workload, named_host
+from shardstudio.planning.cost import timing
 from shardstudio.planning.plan import cards_of
 from shardstudio.settings import Hardware, Settings
 from shardstudio.units import GIB
@@ -38,6 +39,15 @@ def simulator():
 )
 def test_a_steps_estimate_is_within_a_tenth_of_the_clock(simulator, host, strategy):
     result = simulator.result(simulated.Run("", host, strategy))
+    assert result["estimated_step_seconds"] == pytest.approx(result["step_seconds"], rel=0.1)
+
+
+@pytest.mark.parametrize("cards", ["3090", "2x3090", "2x4090", "v100"])
+def test_so_is_that_of_a_step_in_int8(monkeypatch, cards):
+    monkeypatch.setattr(timing, "_HOST_SECONDS_PER_STEP", 0.055 * 9 / 62)  # as it has few blocks
+    settings = Settings(hardware=Hardware(int8=True))
+    simulator = simulated.Simulator(rigs.shortened(counting.flux()), settings)
+    result = simulator.result(simulated.Run("", named_host(cards), "auto"))
     assert result["estimated_step_seconds"] == pytest.approx(result["step_seconds"], rel=0.1)
 
 
@@ -78,7 +88,7 @@ def test_where_a_short_picture_ties_auto_takes_the_quicker_step():
 @pytest.mark.parametrize(
     ("cards", "pictures", "expected"),
     [
-        ("4090,3060", 2, [[0]]),  # the 3060 would take five times as long over the second
+        ("4090,3060", 2, [[0, 1]]),  # the 3060 would be too slow to draw, and has the encoders
         ("4090,3060", 60, [[0], [1]]),
         ("2x4090,3060", 4, [[0], [1]]),
         ("2x3090", 3, [[0, 1]]),  # replicas would need two rounds

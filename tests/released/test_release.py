@@ -43,6 +43,7 @@ def test_a_seed_gives_the_same_picture_and_record(cli, tmp_path, monkeypatch, na
     made = Path(output.strip())
     assert jobs.difference(jobs.pixels(made), jobs.pixels(HERE / f"{name}.png")) <= 1
     stored["auto_size"] = "--size" not in COMMANDS[name]  # the release always wrote false for Flux
+    stored["run"]["int8"] = False
     assert {key: read_record(made)[key] for key in stored} == stored
     with Image.open(made) as new, Image.open(HERE / f"{name}.png") as old:
         assert new.info["parameters"] == old.info["parameters"].replace(*CORRECTED[name])

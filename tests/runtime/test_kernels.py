@@ -76,8 +76,8 @@ def test_the_self_test_passes_a_sound_kernel_and_names_each_fault(machine, kerne
 
 WRONG_ON_GPU_1 = """
 from shardstudio.runtime import kernels
-kernel = kernels.modulated_norm
-vars(kernel)["fused"] = lambda x, *more, sound=kernel.fused: sound(x, *more).mul_(1 - 2 * x.device.index)
+fields = vars(kernels.modulated_norm)
+fields["fused"] = lambda x, *more, f=fields["fused"]: f(x, *more).mul_(1 - 2 * x.device.index)
 """
 
 

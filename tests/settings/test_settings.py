@@ -28,6 +28,7 @@ WRITTEN = {
     "cap": ("0=1.5GiB, 1=8 gb", "{0 = '1.5GiB', 1 = '8GB'}", {0: 3 * GIB // 2, 1: 8 * 10**9}),
     "pin": ("vae=1,unet=0", "{vae = 1, unet = 0}", {"vae": 1, "unet": 0}),
     "fp8": ("YES", "true", True),
+    "int8": ("YES", "true", True),
     "compile": ("1", "true", True),
     "block_cache": ("1e-1", "0.1", 0.1),
     "via_host": ("no", "false", False),

@@ -147,7 +147,9 @@ class PlacedNetworks:
         narrowed = is_narrowed_on_host(piece, kept_as, shares_files=self._strategy.splits_tokens)
         dtype, published = self.dtype(piece.component), self._stack.family.half_precision
         device, published = _HOST if streamed else card, getattr(torch, published)
-        return loading.Spot(device, dtype, kept_as, streamed, narrowed, published, card, piece.is_block)
+        return loading.Spot(
+            device, dtype, kept_as, streamed, narrowed, published, card, piece.is_block
+        )
 
     def spots(self, component: str) -> Callable[[str], loading.Spot]:
         pieces = [piece for piece in self._plan.pieces if piece.component == component]

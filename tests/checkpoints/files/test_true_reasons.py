@@ -119,16 +119,16 @@ def shapes_of(class_name, **config):
 @pytest.mark.parametrize(
     ("architecture", "releases"),
     [
-        ("flux-dev", "bf16, fp8, GGUF or NF4"),
-        ("controlnet-5", "bf16, fp8, GGUF or NF4"),
-        ("klein-4b-qwen3", "bf16 or fp8 safetensors"),
-        ("t5-xxl", "fp16, fp8 or GGUF"),
+        ("flux-dev", "bf16, int8, fp8, GGUF or NF4"),
+        ("controlnet-5", "bf16, int8, fp8, GGUF or NF4"),
+        ("klein-4b-qwen3", "bf16, int8 or fp8 safetensors"),
+        ("t5-xxl", "fp16, int8, fp8 or GGUF"),
         ("sdxl-inpaint", "fp16"),
     ],
 )
-def test_an_int8_file_is_told_of_the_releases_that_load(tmp_path, architecture, releases):
+def test_int8_without_a_recipe_is_told_of_the_releases_that_load(tmp_path, architecture, releases):
     refusal = int8_refusal(tmp_path, hollow.original(architecture))
-    assert refusal.endswith(f"int8, which is not supported. Use its {releases} release.")
+    assert refusal.endswith(f"recipe, which is not supported. Use its {releases} release.")
 
 
 @pytest.mark.parametrize(

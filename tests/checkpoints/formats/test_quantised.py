@@ -12,7 +12,7 @@ import transformers
 
 from shardstudio.checkpoints import Selection, describe, resolve
 from shardstudio.checkpoints.catalog import CATALOG
-from shardstudio.checkpoints.formats import FORMATS, GGUF, Gguf, quantised
+from shardstudio.checkpoints.formats import FORMATS, GGUF, quantised
 from shardstudio.checkpoints.hub.download import download_bytes
 from shardstudio.errors import DoesNotFit
 from shardstudio.models.network import Blocks
@@ -236,34 +236,18 @@ def test_the_catalogs_gguf_files_are_planned_by_their_bytes(hub, name, most_gib)
     assert not hub.requests
 
 
-def test_a_plan_that_streams_heavily_names_the_smaller_files():
-    def notes(model):
-        work, host = Workload(512, 512, controls=0), named_host("3060")
-        return " ".join(
-            traced.planner(describe(Selection(model)), work, host, Hardware()).plan().notes
-        )
+def test_only_the_weights_that_multiply_in_int8_make_a_plan_faster():
+    def step_seconds(int8_share, card="3090"):
+        stack, work = describe(Selection("flux-dev-q8")), Workload(1024, 1024, controls=0)
+        part = stack.networks["transformer"]
+        usual = part.quantised.usual._replace(int8_share=int8_share)
+        part = replace(part, quantised=replace(part.quantised, usual=usual))
+        stack = replace(stack, networks={**stack.networks, "transformer": part})
+        return traced.planner(stack, work, named_host(card), Hardware()).plan().step_seconds
 
-    assert (
-        'try "FLUX.1-dev, GGUF Q8_0" (flux-dev-q8, 12.7 GB) or '
-        '"FLUX.1-dev, GGUF Q4_K_S" (flux-dev-q4, 6.8 GB)'
-    ) in notes("flux-dev")
-    assert "flux-dev-q" not in notes("flux-dev-q4")
-
-
-def test_a_formats_own_rate_reaches_the_plan():
-    class Quick(Gguf):
-        def speedup(self, card_name, capability):
-            return 3.0
-
-    def step_seconds(stack):
-        work = Workload(1024, 1024, controls=0)
-        return traced.planner(stack, work, named_host("3090"), Hardware()).plan().step_seconds
-
-    stack = describe(Selection("flux-dev-q8"))
-    part, usual = stack.networks["transformer"], GGUF["Q8_0"]
-    quick = replace(part.quantised, format=Quick(usual.name, usual.scratch, usual.traffic))
-    networks = {**stack.networks, "transformer": replace(part, quantised=quick)}
-    assert 1 / 3 < step_seconds(replace(stack, networks=networks)) / step_seconds(stack) < 0.75
+    assert step_seconds(0.5) == pytest.approx((step_seconds(0) + step_seconds(1)) / 2, rel=0.01)
+    assert 1 / 3 < step_seconds(1) / step_seconds(0) < 0.6
+    assert step_seconds(1, "v100") == step_seconds(0, "v100")
 
 
 def test_a_formats_own_product_also_runs_under_a_plain_lora():

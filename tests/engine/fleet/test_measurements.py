@@ -186,7 +186,7 @@ def test_auto_times_the_collective_and_plans_with_that(engines):
     links = {(a, b): Link(True, 1e12) for a in range(3) for b in range(3) if a != b}
     save_speeds(speeds_file(HOST), Speeds(dict.fromkeys(range(3), speeds(1e6)), links))
     engine = engines(host=HOST, strategy="auto", gpus=(0, 1), pictures=1)
-    job = engine.submit(jobs.flux(steps=20))
+    job = engine.submit(jobs.flux(steps=20, controls=()))
     guess = profiles.planner(
         engine.preparer.resolve(job, 0).stack,
         job.needs.work,
@@ -272,3 +272,26 @@ def test_a_failed_self_test_is_tried_again_without_peer_access(engines, in_worke
     assert (type(events[-1]), len(pids(engine))) == (Done, 2)
     assert Measurements(host, 60).applied_to(host).no_peer_access
     assert "NCCL_P2P_DISABLE" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "is_kept"),
+    [
+        ("NVIDIA GeForce RTX 3090", {"flops": 45e12}, True),  # with a power limit
+        ("NVIDIA GeForce RTX 3090", {"host_bytes_per_second": 7e8}, True),  # on a riser
+        ("NVIDIA GeForce RTX 3090", {"host_bytes_per_second": 4.5e5}, False),
+        ("NVIDIA GeForce RTX 3090", {"flops": 9e12}, False),
+        ("NVIDIA GeForce RTX 3090", {"int8_share": 0.1}, False),
+        ("NVIDIA GeForce RTX 3090", {"flops_per_byte": 9000}, False),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", {"flops": 9e12}, True),
+        ("An unknown card", {"flops": 1e10}, False),
+    ],
+)
+def test_a_speed_that_no_such_card_has_is_not_kept(monkeypatch, name, changes, is_kept):
+    card = replace(named_host("3090").cards[0], name=name, uuid="0")
+    host, found = Host((card,)), Host((replace(card, measured=True, **changes),))
+    monkeypatch.setattr("shardstudio.engine.fleet.measurements.ask_once", lambda *_, **__: found)
+    (first := Measurements(host, 60)).measure(Hardware())
+    assert first.applied_to(host).cards == (found if is_kept else host).cards
+    assert not first.are_missing(Hardware())
+    assert Measurements(host, 60).are_missing(Hardware()) is not is_kept

@@ -44,17 +44,20 @@ def start(engines, tmp_path):
     return restart
 
 
-def test_a_restart_and_from_give_the_picture_of_the_jobs_own_settings(start, cli, models, tmp_path):
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_restart_and_from_give_the_picture_of_the_jobs_own_settings(
+    start, cli, models, tmp_path, int8
+):
     request = jobs.flux(controls=(), steps=4)
-    start(cards=1, **OWN).submit(request)
-    engine = start(cards=1)
+    start(cards=1, int8=int8, **OWN).submit(request)
+    engine = start(cards=1, int8=not int8)
     [resumed], plain = engine.jobs(), engine.submit(request)
     engine.pause(False)
     [made] = pictures(resumed)
     assert difference(made, *pictures(plain)) > 1
-    assert "fp8 on, first-block caching 0.5" in resumed.notices[0]
+    assert f"int8 {'on' if int8 else 'off'}, fp8 on, first-block caching 0.5" in resumed.notices[0]
     png = tmp_path / "data" / engine.store.jobs.results(resumed.id)[0].name
-    assert request_records.rendering_of(read_record(png)) == Rendering(**OWN)
+    assert request_records.rendering_of(read_record(png)) == Rendering(**OWN, int8=int8)
 
     flags = "--models-dir", models, "--virtual-gpus", 1, "--out", tmp_path / "out"
     again = Path(cli("generate", "flux", "--from", png, *flags)[1].strip())
@@ -69,7 +72,7 @@ def test_a_flag_wins_over_the_picture_and_the_picture_over_the_config_file(tmp_p
     png = write_png(tiny.picture(), tmp_path / "a.png", record)
     (config := tmp_path / "config.toml").write_text("fp8 = false")
     chosen = sources.load({"block_cache": "0", "config": str(config)}, {})
-    assert rendering_from(png, chosen) == Rendering("float16", fp8=True)
+    assert rendering_from(png, chosen) == Rendering("float16", fp8=True, int8=False)
 
 
 def test_a_job_keeps_its_settings_but_takes_the_new_starts_cards(start):
@@ -145,7 +148,7 @@ def test_precision_is_kept_across_cards_or_the_job_says_why_not(engines):
 def test_a_strangers_record_costs_only_its_wrong_values_and_names_no_path():
     run = {"fp8": "yes", "block_cache": 0.25, "dtypes": [], "depth_model": r"\\host\share\depth"}
     assert request_records.rendering_of({"run": run}) == Rendering(
-        block_cache=0.25, depth_model="depth"
+        block_cache=0.25, depth_model="depth", int8=False
     )
     assert request_records.rendering_of({"run": 3}) == Rendering()
     loras = [{"name": "//host/share/b.safetensors", "weight": 1}]
