@@ -94,6 +94,8 @@ def _sam(photos: list[str]) -> tuple[Any, Callable[[Any], torch.Tensor]]:
 
 @torch.no_grad()
 def main(photos: list[str]) -> None:
+    # The same integers. Many CPUs multiply int8 matrices far more slowly.
+    vars(torch)["_int_mm"] = lambda left, right: (left.double() @ right.double()).int()
     rows = [["model", "arithmetic", "median layer", "worst layer", "whole encoder"]]
     for title, (model, run) in {"flan-t5-base": _t5(), "SAM": _sam(photos)}.items():
         rows += [[title, name, *row(model, run, way)] for name, way in WAYS.items()]

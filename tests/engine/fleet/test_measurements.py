@@ -195,7 +195,7 @@ def test_auto_times_the_collective_and_plans_with_that(engines):
     )
     assert guess.plan().strategy == "tensor"
     assert isinstance(jobs.ending(job), Done)
-    assert engine.fleet.deployments[0].plan.strategy == "stages"
+    assert engine.fleet.deployments[0].plan.strategy == "sequence"
     assert list(Measurements(HOST, 60).applied_to(HOST).collectives) == [frozenset({0, 1})]
 
 
