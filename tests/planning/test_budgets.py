@@ -57,6 +57,8 @@ def test_bfloat16_is_refused_on_a_card_that_emulates_it():
         planner(FLUX, host, dtype="bfloat16", strategy="sequence").plan()
     with pytest.raises(DoesNotFit, match=r"GPU 1 \(T4\) has 7.5"):
         planner(FLUX, host, dtype="bfloat16", gpus=(1,)).plan()
+    with pytest.raises(DoesNotFit, match=r"GPU 1 \(T4\) has 7.5"):
+        planner(FLUX, host, dtype="bfloat16", pin={"vae": 1}).plan()
     assert planner(FLUX, host, dtype="bfloat16").plan().cards_per_picture == 1
 
 

@@ -67,7 +67,11 @@ def test_the_self_test_passes_a_sound_kernel_and_names_each_fault(machine, kerne
             replace(kernel, fused=fused), torch.device("vgpu:0"), torch.float16
         )
 
-    assert fault(kernel.fused) is None
+    def with_a_workspace(*args):
+        held = torch.empty(2**22, dtype=torch.uint8, device="vgpu:0"), kernel.fused(*args)
+        return held[1]
+
+    assert fault(kernel.fused) is None and fault(with_a_workspace) is None
     assert "differs from plain torch by 10%" in fault(lambda *args: kernel.fused(*args).mul_(1.1))
     assert "by nan%" in fault(lambda *args: kernel.fused(*args).mul_(torch.nan))
     assert "no kernel image" in fault(raising)

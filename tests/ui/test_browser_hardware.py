@@ -136,3 +136,20 @@ def test_the_banner_is_one_line_until_it_is_opened(page):
     expect(words).to_be_hidden()
     page.get_by_text("What they can draw").click()
     expect(words).to_be_visible()
+
+
+def test_fast_arithmetic_is_offered_applied_and_kept_over_a_reload(page, studio):
+    open_hardware(page)
+    plan = page.locator("#hardware-plan")
+    expect(page.get_by_label("Exact")).to_be_checked()
+    expect(plan).to_contain_text("(--int8): an estimated")
+    page.get_by_label("Fast (int8)").check()
+    expect(plan).to_contain_text("rounded to int8 as they load")
+    apply(page, "Applied")
+    assert studio.engine.hardware.int8
+    page.reload()
+    open_hardware(page)
+    expect(page.get_by_label("Fast (int8)")).to_be_checked()
+    page.get_by_label("Exact").check()
+    apply(page, "Applied")
+    assert not studio.engine.hardware.int8

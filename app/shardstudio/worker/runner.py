@@ -8,6 +8,7 @@ from shardstudio.events import Drawn, Progress, Tell
 from shardstudio.planning.plan import cards_of
 from shardstudio.protocol import LINKING, Draw, Load, Report, Share
 from shardstudio.runtime import devices
+from shardstudio.runtime.parallel.peers import Peers
 from shardstudio.runtime.parallel.processes import ProcessPeers
 from shardstudio.runtime.parallel.threads import RankThreads
 from shardstudio.runtime.planned import PlannedPipeline
@@ -39,11 +40,15 @@ class Runner(Service):
     def _start_threads(self, channel: Channel) -> None:
         shares = [rank.share for rank in self._setup.plan.groups[self._setup.group]]
         self._threads = RankThreads(shares, [pipeline.home for pipeline in self.pipelines])
-        for pipeline, peers in zip(self.pipelines, self._threads.peers, strict=True):
-            pipeline.build(peers, _teller(channel, peers.rank))
+        # The newest card first, for the kernels' self-test.
+        for peers in sorted(self._threads.peers, key=self._capability, reverse=True):
+            self.pipelines[peers.rank].build(peers, _teller(channel, peers.rank))
         self._threads.run(lambda rank: self.pipelines[rank].fill(_teller(channel, rank)))
         for pipeline in self.pipelines:
             pipeline.connect()
+
+    def _capability(self, peers: Peers) -> tuple[int, int]:
+        return self._setup.host.card(self.pipelines[peers.rank].home.index).capability
 
     def run(self, task: Draw, channel: Channel) -> Drawn:
         def draw(rank: int) -> Drawn:

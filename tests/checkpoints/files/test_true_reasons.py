@@ -73,7 +73,7 @@ def test_nvfp4_scales_are_read_from_their_tiles(tmp_path):
     ("changes", "words"),
     [
         ({"pre_quant_scale": torch.ones(64)}, "NVFP4 with scales of an unknown kind"),
-        ({"comfy_quant": None, "input_scale": torch.ones(())}, "NVFP4 in another layout"),
+        ({"comfy_quant": None}, "NVFP4 in another layout"),
         ({"weight_scale": torch.ones(16, 4).byte()}, "NVFP4 in another layout"),
         (
             {"comfy_quant": torch.tensor([*json.dumps(ROTATED).encode()]).byte()},

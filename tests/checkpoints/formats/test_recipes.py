@@ -76,6 +76,8 @@ def test_a_layer_that_asks_for_full_precision_does_not_round_its_inputs(tmp_path
         ({"comfy_quant": int8.marker(permuted=True)}, None, "int8_tensorwise with permuted"),
         ({"comfy_quant": int8.marker(convrot=True, convrot_groupsize=128)}, None, "groups of 128"),
         ({"comfy_quant": int8.marker(format="nvfp4")}, None, "nvfp4 in a layout that is not known"),
+        ({"comfy_quant": int8.marker(convrot=True, group_size=64)}, None, "with a group_size"),
+        ({"comfy_quant": int8.marker(params="convrot")}, None, "params that cannot be read"),
         ({"comfy_quant": None}, None, "int8 without ComfyUI's comfy_quant"),
         ({"comfy_quant": torch.zeros(9).byte()}, None, "comfy_quant cannot be read"),
         ({}, {NAME: {"format": "int8_tensorwise"}}, "two different recipes"),
@@ -88,6 +90,13 @@ def test_a_layer_that_asks_for_full_precision_does_not_round_its_inputs(tmp_path
 def test_what_would_draw_noise_is_refused(tmp_path, changes, layers, words):
     with pytest.raises(ModelError, match=words):
         read(tmp_path, changed(int8.layer(NAME, WEIGHT, 256), **changes), layers)
+
+
+def test_a_rotation_that_names_no_layer_is_refused(tmp_path):
+    metadata = {"_quantization_metadata": '{"convrot": true, "layers": {}}'}
+    file = originals.save(int8.layer(NAME, WEIGHT, 0), tmp_path / "x.safetensors", metadata)
+    with pytest.raises(ModelError, match="no word of which layers"):
+        read_stored(file)
 
 
 def test_an_unknown_recipe_is_refused_though_its_tensors_look_like_scaled_fp8(tmp_path):

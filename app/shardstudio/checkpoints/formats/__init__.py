@@ -274,9 +274,8 @@ class Nvfp4(_FourBits):
             raise Unsupported(self._OTHER_LAYOUT)
         rows, columns = entry.shape[0], 2 * entry.shape[1]
         # NVIDIA's own tool gives the same names, with the values and scales in another order.
-        is_nvidias = header.beside(key, ".input_scale") and not header.recipes
         is_whole = (
-            not is_nvidias
+            header.recipe(key) is not None
             and _is_tiled(scales, (rows, columns), self._BLOCK)
             and scales.dtype in ("F8_E4M3", "U8")
             and math.prod(overall.shape) == 1

@@ -76,13 +76,17 @@ class Header:
     @functools.cached_property
     def _listed(self) -> dict[str, Recipe]:
         name = "_quantization_metadata"
-        layers = self._parsed(read_metadata(self.path).get(name, "{}"), name).get("layers", {})
-        if not isinstance(layers, dict):
+        stated = self._parsed(read_metadata(self.path).get(name, "{}"), name)
+        if not isinstance(layers := stated.get("layers", {}), dict):
             raise incomplete(self.path.name, f"its {name} cannot be read")
-        return {
+        listed = {
             layer: _recipe(own if isinstance(own, dict) else {"format": own})
             for layer, own in layers.items()
         }
+        recipes = *listed.values(), *self._marked.values()
+        if stated.get("convrot") and not any(recipe.group for recipe in recipes):
+            raise Unsupported("rotated values (convrot), with no word of which layers")
+        return listed
 
     def _parsed(self, text: str | bytes, name: str) -> dict[str, Any]:
         try:
@@ -99,15 +103,18 @@ class Header:
 
 def _recipe(stated: Mapping[str, Any]) -> Recipe:
     """A setting that is not known here may be a step without which the layer draws noise."""
-    nested = stated.get("params")
-    settings = {**nested, **stated} if isinstance(nested, dict) else stated
-    name = _shown(settings.get("format", "an unnamed recipe"))
+    nested, name = stated.get("params") or {}, _shown(stated.get("format", "an unnamed recipe"))
+    if not isinstance(nested, dict):
+        raise Unsupported(f"{name} with params that cannot be read")
+    settings = {**nested, **stated}
     for setting in sorted(settings.keys() - _READ - _SHOWN_BY_SHAPES):
         if settings[setting]:
             raise Unsupported(f"{name} with {_shown(setting)}")
     group = 0
     if settings.get("convrot"):
         group = settings.get("convrot_groupsize", ROTATION_GROUPS[0])
+        if "convrot_groupsize" not in settings and settings.get("group_size", group) != group:
+            raise Unsupported(f"{name} with a group_size that may be its rotation's")
         if group not in ROTATION_GROUPS:
             raise Unsupported(f"{name} rotated in groups of {_shown(group)}")
     return Recipe(name, int(group), bool(settings.get("full_precision_matrix_mult")))

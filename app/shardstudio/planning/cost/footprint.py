@@ -96,9 +96,14 @@ class Footprint:
         self.pieces = self._pieces()
 
     def _call_bytes(self, unit: Unit) -> int:
-        """An int8 layer first rounds its inputs. A card that unpacks it rotates them instead."""
-        input_bytes = unit.largest_input_bytes if self._int8_share(unit) else 0
-        input_bytes /= 1 if self.weights.unpacks_int8 else SIZES[self.dtypes[unit.component]]
+        """An int8 layer first rounds its inputs. A card that unpacks it rotates them instead.
+
+        One from before bfloat16 may do both, and make an int32 result.
+        """
+        copies = 1 if self.weights.unpacks_int8 else 1 / SIZES[self.dtypes[unit.component]]
+        if any(card.has_int8_cores and not card.has_bfloat16 for card in self.host.cards):
+            copies = 2
+        input_bytes = copies * unit.largest_input_bytes if self._int8_share(unit) else 0
         return int(input_bytes) + max(map(self.weights.call_bytes, unit.pieces))
 
     def _add_modulation_outputs(self) -> None:

@@ -42,7 +42,8 @@ class Planner:
         # For the plans that leave out the cards without bfloat16, if that changes anything.
         self._newer: Builder | None = None
         newer = [card for card in host.cards if card.has_bfloat16]
-        if 0 < len(newer) < len(host.cards):
+        holds_pins = all(host.card(index).has_bfloat16 for index in pins.values())
+        if holds_pins and 0 < len(newer) < len(host.cards):
             builder = replace(self._all, cards=newer)
             if builder.dtypes != self._all.dtypes or hardware.dtype == "bfloat16":
                 self._newer = builder

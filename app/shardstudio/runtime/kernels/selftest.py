@@ -13,7 +13,7 @@ from shardstudio.runtime import devices, kernels
 from shardstudio.runtime.kernels import KERNELS, Kernel
 
 _log = logging.getLogger(__name__)
-_TOKENS, _WIDTH, _HEAD_WIDTH, _OUTPUTS = 200, 1024, 128, 768
+_TOKENS, _WIDTH, _HEAD_WIDTH, _OUTPUTS = 400, 1024, 128, 768
 # Of the result's norm. Rounding to int8 and to bfloat16 each cost about 1%, and a fault far more.
 _TOLERANCE = 0.03
 # Times its result, the memory that a call may take. The int8 product may have an int32 result
@@ -79,13 +79,25 @@ def _fault_in(kernel: Kernel, arguments: tuple[Any, ...]) -> str | None:
     # The library has no compiled rotation in float32, and a single row has paths of its own.
     if found.is_cpu or found.dtype == torch.float32 or found.shape[1] == 1:
         return None
-    before = torch.accelerator.memory_allocated(found.device.index)
-    torch.accelerator.reset_peak_memory_stats(found.device.index)
-    kernel(*arguments)  # its first call may have made a workspace
-    taken = torch.accelerator.max_memory_allocated(found.device.index) - before
-    if taken > _MOST_MEMORY[kernel.name] * found.nbytes:
+    # What its second half of the tokens takes, since a call may also take a fixed workspace.
+    half = tuple(map(_first_half, arguments))
+    taken_bytes = _peak_bytes(kernel, arguments) - _peak_bytes(kernel, half)
+    if taken_bytes > _MOST_MEMORY[kernel.name] * found.nbytes / 2:
         return "comfy-kitchen has no compiled code for this card and driver"
     return None
+
+
+def _peak_bytes(kernel: Kernel, arguments: tuple[Any, ...]) -> int:
+    index = arguments[0].device.index
+    before = torch.accelerator.memory_allocated(index)
+    torch.accelerator.reset_peak_memory_stats(index)
+    kernel(*arguments)
+    return torch.accelerator.max_memory_allocated(index) - before
+
+
+def _first_half(value: Any) -> Any:
+    has_tokens = torch.is_tensor(value) and value.shape[1:2] == (_TOKENS,)
+    return value[:, : _TOKENS // 2] if has_tokens else value
 
 
 def _in_float32(value: Any) -> Any:
