@@ -190,6 +190,7 @@ def test_doctor_reports_without_the_token(cli, monkeypatch):
         "in bfloat16: differs",
         "in float16: differs",
         "with sequence: differs",
+        "with sequence through host memory: differs",
         "with tensor: differs",
         "with guidance: differs",
     ):

@@ -30,6 +30,7 @@ from shardstudio.events import Notice
 from shardstudio.machine import monitor, ram
 from shardstudio.machine.builds import Build
 from shardstudio.planning import Card, Host, notes, precision
+from shardstudio.planning.strategies import STRATEGIES
 from shardstudio.protocol import Baseline, Draw, Update
 from shardstudio.requests.tasks import Control, DrawRequest, InpaintRequest, Request
 from shardstudio.settings import ASSETS, Hardware, Settings, log_file
@@ -98,7 +99,7 @@ def _report(settings: Settings, host: Host, build: Build) -> Iterator[Line]:
     yield from _faults(updates)
     measured = measurements.applied_to(host).selected(hardware)
     yield from _cards(measured, measurements.doubted)
-    yield from _links(measured, hardware.via_host)
+    yield from _links(measured, measurements.doubted, hardware.via_host)
     if not host.no_collectives:
         yield from _collectives(measurements, host, hardware)
     yield "", True
@@ -148,7 +149,7 @@ def _kernels(card: Card) -> Iterator[Line]:
         yield f"GPU {card.index}: its fused kernels agree with plain torch", True
 
 
-def _links(host: Host, via_host: bool) -> Iterator[Line]:
+def _links(host: Host, doubted: Container[int], via_host: bool) -> Iterator[Line]:
     for source, target in itertools.permutations((card.index for card in host.cards), 2):
         start = f"Link {source} -> {target}"
         if (link := host.links.get((source, target))) is None:
@@ -157,7 +158,9 @@ def _links(host: Host, via_host: bool) -> Iterator[Line]:
         state = "correct" if link.sound else "CORRUPTS DATA; the app will go through host memory"
         if via_host:
             state = "not tested, as copies go through host memory"
-        yield f"{start}: {state}, {link.bytes_per_second / 1e9:.1f} GB/s", link.sound
+        if source not in doubted and target not in doubted:
+            state += f", {link.bytes_per_second / 1e9:.1f} GB/s"
+        yield f"{start}: {state}", link.sound
 
 
 def _speeds(card: Card) -> str:
@@ -220,10 +223,15 @@ class _Demo:
         yield self._check(f"{start}, in {half}", "stages", half, 1)
         for collective in collectives if count > 1 and not self._host.no_collectives else ():
             yield self._check(f"Demo {title}, with {collective}", collective, "float32", 1)
+            if 1 < count <= STRATEGIES[collective].most_threads:
+                start = f"Demo {title}, with {collective} through host memory"
+                yield self._check(start, collective, "float32", 1, in_threads=True)
 
-    def _check(self, start: str, strategy: str, dtype: str, pictures: int) -> Line:
+    def _check(
+        self, start: str, strategy: str, dtype: str, pictures: int, *, in_threads: bool = False
+    ) -> Line:
         try:
-            sharded = self._draw_sharded(strategy, dtype, pictures)
+            sharded = self._draw_sharded(strategy, dtype, pictures, in_threads)
             differences = np.abs(sharded - self._stock(dtype)[:pictures])
         except StudioError as error:
             return f"{start}: {without_secrets(str(error))}", False
@@ -233,10 +241,12 @@ class _Demo:
         mean = differences.mean()
         return f"{start}: differs from one device by {mean:.2f} on average", mean <= _TOLERANCE
 
-    def _draw_sharded(self, strategy: str, dtype: str, pictures: int) -> np.ndarray:
+    def _draw_sharded(
+        self, strategy: str, dtype: str, pictures: int, in_threads: bool
+    ) -> np.ndarray:
         hardware = replace(self._settings.hardware, strategy=strategy, dtype=dtype, reserve=0)
         plan = profiles.planner(self._stack, self._resolved.work, self._host, hardware).plan()
-        plan = replace(plan, groups=plan.groups[:1])
+        plan = replace(plan, groups=plan.groups[:1], in_threads=in_threads)
         deployment = Deployment(self._resolved.selection, self._stack, self._host, hardware, plan)
         with contextlib.closing(deployment), ThreadPoolExecutor(pictures) as pool:
             deployment.load(self._settings.hang_seconds)

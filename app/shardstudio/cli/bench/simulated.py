@@ -44,6 +44,7 @@ PUBLISHED = (
     _rig("2xa10", "pcie4"),
     _rig("2xa10", "pcie3"),
     _rig("3090", "pcie4"),
+    _rig("2x3090", "pcie3"),
     _rig("4xl4", "pcie4"),
     _rig("2xt4", "pcie3", host_gb=30),
     _rig("2xa10", "pcie3", pictures=BATCH),

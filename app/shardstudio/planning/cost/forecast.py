@@ -145,9 +145,10 @@ def assemble(
         Crossing(units[segment[0]].name, source, target, int(incoming[segment]))
         for (_, source), (segment, target) in zip(stages[0], stages[0][1:], strict=False)
     )
-    ranks = [rank for group in groups for rank in group]
-    processes = len(groups) if in_threads else len(ranks)
-    memory = _host_memory(footprint, ranks, processes, gpus, in_flight)
+    ranks = [
+        pair for each in zip(footprints, groups, strict=True) for pair in zip(*each, strict=True)
+    ]
+    memory = _host_memory(ranks, len(groups) if in_threads else len(ranks), gpus, in_flight)
     traffic = [_traffic(footprint, *pair, in_threads) for pair in zip(groups, stages, strict=True)]
     drawing = 1 if encodes_ahead else most_in_flight
     timings = [
@@ -242,12 +243,12 @@ def _traffic(
 
 
 def _host_memory(
-    footprint: Footprint,
-    ranks: Sequence[Arrangement],
+    ranks: Sequence[tuple[Footprint, Arrangement]],
     processes: int,
     gpus: Sequence[GpuForecast],
     in_flight: int,
 ) -> HostForecast:
+    footprint = ranks[0][0]
     work, host = footprint.work, footprint.host
     each = in_flight * _PIXEL_BYTES * work.width * work.height
     each += 4 * sum(size.total for size in work.loras.values())  # those of streamed blocks stay
@@ -267,7 +268,8 @@ def _host_memory(
     else:
         private += sum(gpu.peak_bytes for gpu in gpus)
     cached, each_step = sum(map(footprint.weights.modulation_file_bytes, footprint.pieces)), 0
-    streams = Counter(name for rank in ranks for name in rank.streamed)
+    # A rank never reads the text encoders that another runs for it.
+    streams = Counter(p.name for own, rank in ranks for p in own.pieces if p.name in rank.streamed)
     for piece in footprint.pieces if work.loras else ():
         private += len(ranks) * footprint.weights.merged_on_host_bytes(piece, piece.name in streams)
     for piece in (piece for piece in footprint.pieces if piece.name in streams):
