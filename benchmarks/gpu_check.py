@@ -29,6 +29,7 @@ TESTS = ("-q", "-m", "cuda", "tests/cuda", "tests/routing")
 _PACKAGES = {
     **{name: name for name in ("accelerate", "diffusers", "hypothesis", "peft", "platformdirs")},
     **{name: name for name in ("gguf", "psutil", "pytest", "torch", "transformers")},
+    "comfy_kitchen": "comfy-kitchen",
     "cv2": "opencv-python-headless",
     "pillow_heif": "pillow-heif",
     "pynvml": "nvidia-ml-py",

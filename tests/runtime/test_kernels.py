@@ -8,7 +8,7 @@ import torch
 
 from shardstudio.cli import doctor
 from shardstudio.engine.fleet.measurements import Measurements
-from shardstudio.events import Notice, Saved
+from shardstudio.events import Done, Notice, Saved
 from shardstudio.planning import Card, Host
 from shardstudio.planning.cost.profile import Subject
 from shardstudio.runtime import kernels
@@ -81,7 +81,7 @@ def test_the_self_test_passes_a_sound_kernel_and_names_each_fault(machine, kerne
 WRONG_ON_GPU_1 = """
 from shardstudio.runtime import kernels
 fields = vars(kernels.modulated_norm)
-fields["fused"] = lambda x, *more, f=fields["fused"]: f(x, *more).mul_(1 - 2 * x.device.index)
+fields["fused"] = lambda x, *more, f=fields["fused"]: f(x, *more).mul_(1 + (x.device.index == 1))
 """
 
 
@@ -89,6 +89,7 @@ def test_a_worker_leaves_out_a_wrong_kernel_and_the_plan_and_the_log_say_so(engi
     in_workers(WRONG_ON_GPU_1)
     engine = engines(host=HOST)
     events = list(engine.submit(jobs.flux()).events())
+    assert isinstance(events[-1], Done), events[-1]
     (saved,) = (event for event in events if isinstance(event, Saved))
     words = "The kernel adaln failed its test on GPU 1, and is not used there"
     assert any(words in event.text for event in events if isinstance(event, Notice))

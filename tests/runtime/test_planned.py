@@ -42,7 +42,7 @@ def test_the_next_prompt_is_encoded_while_a_picture_is_drawn_and_its_steps_wait(
     encoder.register_forward_hook(lambda *_: order.append("encoded"))
 
     def tell(name, update):
-        if update.stage.startswith("Waiting") and name not in order:
+        if update.stage.startswith("Waiting"):
             order.append(name)
             waiting.release()
         if update.stage == "Denoising" and update.done:

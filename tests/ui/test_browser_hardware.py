@@ -7,10 +7,11 @@ import pytest
 from playwright.sync_api import expect
 
 from shardstudio.cli.main import main
+from shardstudio.imaging.metadata.png_record import read_record
 from shardstudio.settings import sources
 from shardstudio.settings.tab_choices import restore_hardware
 from shardstudio.units import seconds_text, step_text
-from tests.ui.driving import press
+from tests.ui.driving import generate, press
 
 
 def field(page, label):
@@ -146,10 +147,13 @@ def test_fast_arithmetic_is_offered_applied_and_kept_over_a_reload(page, studio)
     page.get_by_label("Fast (int8)").check()
     expect(plan).to_contain_text("rounded to int8 as they load")
     apply(page, "Applied")
-    assert studio.engine.hardware.int8
     page.reload()
+    page.get_by_role("tab", name="Flux").click()
+    enter(page, "Size", "32x32")
+    field(page, "Prompt").fill("a red circle")
+    (made,) = generate(page, studio, "flux")
+    assert read_record(made)["run"]["int8"] is True
     open_hardware(page)
     expect(page.get_by_label("Fast (int8)")).to_be_checked()
     page.get_by_label("Exact").check()
     apply(page, "Applied")
-    assert not studio.engine.hardware.int8

@@ -34,7 +34,7 @@ from shardstudio.runtime.weights import loading
 from shardstudio.runtime.weights.upload import staging
 from shardstudio.settings import Hardware
 
-_POLL_SECONDS = 1.0
+_POLL_SECONDS = 0.1
 
 
 def _ignore(update: Progress | Notice) -> None:
@@ -214,10 +214,11 @@ class PlannedPipeline:
         """Returns the seconds waited. Pictures that took turns at each step would both be late."""
         self._locks.release()
         since = devices.now()
-        while not self._drawing.acquire(timeout=_POLL_SECONDS):
-            if stop.is_set():
-                raise StopRequested
-            tell(Progress("Waiting for the picture before"))  # or it would seem to hang
+        if not self._drawing.acquire(timeout=0):
+            tell(Progress("Waiting for the picture before"))
+            while not self._drawing.acquire(timeout=_POLL_SECONDS):
+                if stop.is_set():
+                    raise StopRequested
         turn.callback(self._drawing.release)
         turn.callback(self._locks.release)
         return devices.now() - since

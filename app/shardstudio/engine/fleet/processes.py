@@ -118,6 +118,7 @@ class Workers:
         self._lost_rank: int | None = None  # the first to end by itself
         self._exit_code: int | None = None  # that rank's
         self._hang_seconds = hang_seconds
+        self._heard = 0.0  # of any task, since one may be waiting for another
         self._ids = itertools.count(SETUP + 1)
         self._mailboxes: dict[int, queue.SimpleQueue[Any]] = {SETUP: queue.SimpleQueue()}
         self._outboxes: list[queue.SimpleQueue[Any]] = []
@@ -223,6 +224,7 @@ class Workers:
                 if isinstance(message, Report):
                     self.reports[rank] = message
                 elif mailbox := self._mailboxes.get(task_id):
+                    self._heard = time.monotonic()
                     mailbox.put((rank, message))
         if not self.dead:
             self._lost_rank = rank
@@ -240,7 +242,7 @@ class Workers:
                 try:
                     rank, message = self._mailboxes[task_id].get(timeout=_POLL_SECONDS)
                 except queue.Empty:
-                    self._check_alive(dead, time.monotonic() - heard, linking)
+                    self._check_alive(dead, time.monotonic() - max(heard, self._heard), linking)
                     continue
                 heard = time.monotonic()
                 if isinstance(message, Failure):
