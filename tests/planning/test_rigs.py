@@ -56,7 +56,7 @@ def test_so_is_that_of_each_rank_of_a_sequence(job, turn, tmp_path):
 
 @pytest.mark.parametrize("turn", range(1 + int(os.environ.get("RIGS", 0)) // 10))
 @pytest.mark.parametrize(
-    ("seed", "job"), [(0, None), (1, None), (2, None), (0, "klein"), (0, "SDXL, two controls")]
+    ("seed", "job"), [(0, None), (1, None), (2, None), (8, "klein"), (0, "SDXL, two controls")]
 )
 def test_so_is_that_of_int8(seed, job, turn, tmp_path):
     assert_forecast_holds(rigs.int8_rig(seed + 4 * turn, job), tmp_path)

@@ -227,5 +227,30 @@ def test_an_sdxl_file_in_int8_keeps_its_product(engines, tmp_path):
     assert jobs.difference(made, expected) <= 2
 
 
+def test_klein_and_its_encoder_compute_in_int8(engines):
+    pipe = tiny.klein()
+    int8.computing_in_int8(pipe.transformer, BLOCKS)
+    int8.computing_in_int8(pipe.text_encoder, r"layers\.\d")
+    request = jobs.flux(model="klein", controls=(), size=(32, 32), guidance=1)
+    (made,), (exact,) = (jobs.pictures(engines(1, int8=on).submit(request)) for on in (True, False))
+    generator = torch.Generator().manual_seed(0)
+    options = {"width": 32, "height": 32, "num_inference_steps": 2, "generator": generator}
+    drawn = pipe(prompt="a cat", max_sequence_length=16, guidance_scale=1, **options).images[0]
+    assert abs(made - jobs.pixels(drawn)).mean() < abs(made - exact).mean()
+
+
+def test_compiled_blocks_keep_the_int8_product(engines, in_workers):
+    in_workers(
+        "import functools, torch\n"
+        "torch.compile = functools.partial(torch.compile, backend='eager', fullgraph=True)\n"
+    )
+    request, host = jobs.flux(controls=(), size=(32, 32)), assumed([2**28], "cpu")
+    compiled, plain = (
+        jobs.pictures(engines(host=host, int8=True, compile=on).submit(request))[0]
+        for on in (True, False)
+    )
+    assert jobs.difference(compiled, plain) == 0
+
+
 def test_the_rotation_is_the_regular_hadamard_matrix():
     torch.testing.assert_close(kernels.rotated(torch.eye(256), 256), int8.hadamard(256).float())

@@ -17,7 +17,7 @@ from shardstudio.runtime import kernels
 from shardstudio.runtime.parallel.peers import Exchange
 
 Make = Callable[[str], torch.Tensor]  # from "q", "k" or "v" to (batch, tokens, heads, width)
-Travelling = list[tuple[Exchange, Exchange]]  # the keys and the values, by group of heads
+Travelling = list[tuple[Any, Any]]  # keys and values: the tensors, or Exchanges by group of heads
 
 
 def give_rotations(embedder: nn.Module) -> None:
@@ -48,7 +48,7 @@ class Processor:
 
     def send(self, make: Make) -> Travelling:
         if not (start := self.start_gathering):
-            return [(Exchange(make("k")), Exchange(make("v")))]
+            return [(make("k"), make("v"))]
         first_values, *later_values = make("v").chunk(HEAD_GROUPS, dim=2)
         first = start(first_values)
         first_keys, *later_keys = make("k").chunk(HEAD_GROUPS, dim=2)
@@ -58,12 +58,14 @@ class Processor:
         return travelling
 
     def attend(self, queries: torch.Tensor, travelling: Travelling) -> torch.Tensor:
-        groups = queries.chunk(HEAD_GROUPS, dim=2) if self.start_gathering else [queries]
+        if not self.start_gathering:  # waiting for an Exchange would split a compiled block
+            return dispatch_attention_fn(queries, *travelling[0]).flatten(2)
+        groups = queries.chunk(HEAD_GROUPS, dim=2)
         attended = [
             dispatch_attention_fn(own, keys.result(), values.result())
             for own, (keys, values) in zip(groups, travelling, strict=True)
         ]
-        return (torch.cat(attended, dim=2) if len(attended) > 1 else attended[0]).flatten(2)
+        return torch.cat(attended, dim=2).flatten(2)
 
 
 class JointProcessor(Processor):

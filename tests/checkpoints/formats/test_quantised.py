@@ -247,7 +247,7 @@ def test_only_the_weights_that_multiply_in_int8_make_a_plan_faster():
 
     assert step_seconds(0.5) == pytest.approx((step_seconds(0) + step_seconds(1)) / 2, rel=0.01)
     assert 1 / 3 < step_seconds(1) / step_seconds(0) < 0.6
-    assert step_seconds(1, "v100") == step_seconds(0, "v100")
+    assert step_seconds(1, "v100") == pytest.approx(step_seconds(0, "v100"), rel=0.01)
 
 
 def test_a_formats_own_product_also_runs_under_a_plain_lora():

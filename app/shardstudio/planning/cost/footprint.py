@@ -19,10 +19,10 @@ from shardstudio.planning.cost.graph import (
     segments_of,
 )
 from shardstudio.planning.cost.profile import Amount, StackProfiles, largest
-from shardstudio.planning.cost.step import denoising_step, lora_on, unit_of
+from shardstudio.planning.cost.step import denoising_step, unit_of
 from shardstudio.planning.cost.vae import Passes, encoded, tile_size
 from shardstudio.planning.cost.weights import Weights
-from shardstudio.planning.hardware.cards import Card, CardSpeeds, Host
+from shardstudio.planning.hardware.cards import Card, Host
 from shardstudio.planning.precision import SIZES
 from shardstudio.planning.strategies import Strategy
 from shardstudio.settings import Hardware
@@ -55,7 +55,8 @@ class Footprint:
     ) -> None:
         self.host, self.hardware = host, hardware
         self.cache_threshold = hardware.block_cache if stack.family.has_block_cache else 0
-        self._speeds: dict[object, float] = {}
+        self._speeds: dict[int, float] = {}
+        self._seconds: dict[tuple[str, int], float] = {}  # by unit and card
         self.stack, self.work, self.dtypes = stack, work, dtypes
         self.strategy, self.ranks = strategy, ranks
         self.mode, self.share = mode, share
@@ -88,23 +89,25 @@ class Footprint:
         self.text_working_bytes = self._add_text_encoding(profiles)
         self._add_pictures()
         for index, unit in enumerate(self.step.units):
-            if call_bytes := self._call_bytes(unit):
+            if call_bytes := self._call_bytes(unit, idle_bytes=self.step.least_working_bytes):
                 self.step.hold(call_bytes, [index], index, index)
         if mode.modulation_once:
             self._add_modulation_outputs()
         self.step.put_home_first()
         self.pieces = self._pieces()
 
-    def _call_bytes(self, unit: Unit) -> int:
+    def _call_bytes(self, unit: Unit, idle_bytes: float = 0) -> int:
         """An int8 layer first rounds its inputs. A card that unpacks it rotates them instead.
 
-        One from before bfloat16 may do both, and make an int32 result.
+        One from before bfloat16 may do both, and make an int32 result. ``idle_bytes`` is the
+        working memory that is free while the unit's weights are rounded.
         """
         copies = 1 if self.weights.unpacks_int8 else 1 / SIZES[self.dtypes[unit.component]]
         if any(card.has_int8_cores and not card.has_bfloat16 for card in self.host.cards):
             copies = 2
         input_bytes = copies * unit.largest_input_bytes if self._int8_share(unit) else 0
-        return int(input_bytes) + max(map(self.weights.call_bytes, unit.pieces))
+        call_bytes = input_bytes + max(map(self.weights.call_bytes, unit.pieces))
+        return int(max(call_bytes, max(map(self.weights.rounding_bytes, unit.pieces)) - idle_bytes))
 
     def _add_modulation_outputs(self) -> None:
         """A network's cards each hold all of them for a step."""
@@ -115,6 +118,12 @@ class Footprint:
 
     def seconds(self, unit: Unit, card: Card) -> float:
         """Its arithmetic and its memory traffic, by estimate."""
+        key = unit.name, card.index
+        if key not in self._seconds:
+            self._seconds[key] = self._estimate(unit, card)
+        return self._seconds[key]
+
+    def _estimate(self, unit: Unit, card: Card) -> float:
         dtype, moved_bytes = self.dtypes[unit.component], unit.moved_bytes
         # The unit has a share of the traffic of plain modulation weights. A step reads all or none.
         traced_bytes = sum(piece.count.modulation for piece in unit.pieces) * SIZES[dtype]
@@ -140,13 +149,12 @@ class Footprint:
 
     def _lora_bytes(self, unit: Unit) -> float:
         """Plain ones read a layer's inputs, and add to its outputs, which are about as large."""
-        has_some = any(lora_on(piece, self.work.loras).rank_share for piece in unit.pieces)
+        has_some = any(map(self.weights.has_plain_lora, unit.pieces))
         return _LORA_PASSES * unit.linear_input_bytes if has_some else 0
 
     def speed(self, card: Card) -> float:
         """The FLOPs a second at which a card gets through a step."""
-        key = CardSpeeds.of(card), card.name, card.multiplies_in_int8
-        if key not in self._speeds:
+        if (key := card.index) not in self._speeds:
             seconds = sum(self.seconds(unit, card) for unit in self.step.units)
             self._speeds[key] = sum(unit.flops for unit in self.step.units) / seconds
         return self._speeds[key]

@@ -73,8 +73,7 @@ class Weights:
 
     def int8_share(self, piece: Piece) -> float:
         """Of its linear layers' weights."""
-        rates = self._rates(piece)
-        return rates.int8_share if rates else float(self.is_rounded(piece))
+        return self._int8_shares[piece.name]
 
     def modulation_bytes(self, unit: Unit) -> float:
         """What one call of those layers reads."""
@@ -138,12 +137,15 @@ class Weights:
         return needed
 
     def _int8_call_bytes(self, piece: Piece) -> int:
-        """Also what rounding takes, which happens while no block runs."""
-        largest, merged = piece.count.largest_linear, self._loras[piece.name].largest_merged
-        unpacked_bytes = largest * (4 if piece.count.float32 else self._size(piece))
+        size = 4 if piece.count.float32 else self._size(piece)
+        return piece.count.largest_linear * size if self.unpacks_int8 else 0
+
+    def rounding_bytes(self, piece: Piece) -> int:
+        """What rounding its weights to int8 takes, as they load or as a LoRA is merged."""
+        loaded = piece.count.largest_linear if self.is_rounded(piece) else 0
+        merged = self._loras[piece.name].largest_merged if self.int8_share(piece) else 0
         return max(
-            unpacked_bytes if self.unpacks_int8 else 0,
-            _ROUNDING_BYTES * min(largest, ROUNDED_AT_ONCE) if self.is_rounded(piece) else 0,
+            _ROUNDING_BYTES * min(loaded, ROUNDED_AT_ONCE),
             _MERGING_BYTES * min(merged, ROUNDED_AT_ONCE),
         )
 
@@ -165,7 +167,13 @@ class Weights:
         return moved
 
     def slots_bytes(self, pieces: Sequence[Piece], streamed: Collection[str]) -> int:
-        return max((self._slots[p.name] for p in pieces if p.name in streamed), default=0)
+        """With the int8 copy of a module that is rounded as it arrives."""
+        own = [piece for piece in pieces if piece.name in streamed]
+        rounded = (self.stored_bytes(p) for p in own if self._is_rounded_on_arrival(p))
+        return max((self._slots[p.name] for p in own), default=0) + max(rounded, default=0)
+
+    def _is_rounded_on_arrival(self, piece: Piece) -> bool:
+        return not piece.is_block and self.is_rounded(piece)
 
     @functools.cached_property
     def modulation_slots_bytes(self) -> int:
@@ -183,7 +191,9 @@ class Weights:
             kept_bytes -= int(_modulation_matrices(piece.count) // 2 * (size - rates.modulation))
             beside_bytes += quantised.unpacking_bytes(size)
         elif self.is_rounded(piece):  # as they arrive
-            beside_bytes = parameters + self._int8_call_bytes(piece)
+            beside_bytes = parameters + max(
+                self._int8_call_bytes(piece), self.rounding_bytes(piece)
+            )
         elif self.is_converted(piece):
             beside_bytes += kept_bytes
             kept_bytes -= parameters * (size - self.chosen.weight_bytes)
@@ -192,6 +202,16 @@ class Weights:
     @functools.cached_property
     def _formats(self) -> dict[str, Format]:
         return {piece.name: format_of(piece, self.stack, self.chosen) for piece in self.pieces}
+
+    @functools.cached_property
+    def _int8_shares(self) -> dict[str, float]:
+        return {
+            p.name: rates.int8_share if (rates := self._rates(p)) else float(self.is_rounded(p))
+            for p in self.pieces
+        }
+
+    def has_plain_lora(self, piece: Piece) -> bool:
+        return bool(self._loras[piece.name].rank_share)
 
     @functools.cached_property
     def _loras(self) -> dict[str, LoraSize]:
@@ -207,10 +227,13 @@ class Weights:
 
     def _slots_of(self, piece: Piece) -> int:
         count = piece.largest_call or piece.count
-        stored_bytes = self._stored_bytes(piece, count)
-        if self.is_rounded(piece) and not self.is_narrowed_on_host(piece):  # on arrival
+        if self._is_rounded_on_arrival(piece):
             sent_bytes = count.total * max(self._file_widths[piece.component], self._size(piece))
-            return self._slots_for(piece.component, sent_bytes) + stored_bytes
+            return self._slots_for(piece.component, sent_bytes)
+        stored_bytes = self._stored_bytes(piece, count)
+        if self.is_rounded(piece):  # a smaller module of convolutions may now be the larger one
+            other = Count(total=min(count.total, piece.count.total - count.total))
+            stored_bytes = max(stored_bytes, self._wide_bytes(piece, other) if other.total else 0)
         return self._slots_for(piece.component, stored_bytes)
 
     def _slots_for(self, component: str, module_bytes: int) -> int:
