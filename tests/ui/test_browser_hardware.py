@@ -10,7 +10,6 @@ from shardstudio.cli.main import main
 from shardstudio.imaging.metadata.png_record import read_record
 from shardstudio.settings import sources
 from shardstudio.settings.tab_choices import restore_hardware
-from shardstudio.units import seconds_text, step_text
 from tests.ui.driving import generate, press
 
 
@@ -43,10 +42,13 @@ def test_other_cards_get_the_answer_of_the_plan_command(page, capsys):
     def expect_as_plan(job, *flags):
         assert main(["plan", "flux", "--controlnet", "none", "--json", *flags]) == 0
         plan = json.loads(capsys.readouterr().out)
-        one, each = (seconds_text(plan[f"estimated_{n}_seconds"]) for n in ("picture", "batch"))
+        # From its text, since the JSON's figures are rounded already.
+        assert main(["plan", "flux", "--controlnet", "none", *flags]) == 0
+        times = r"Estimated: (.+) a step, (.+) for one picture, (.+) each in a batch"
+        step, one, each = re.search(times, capsys.readouterr().out).groups()
         start = (
             f"Fits, with {plan['strategy']} FLUX.1-dev without a control, {job} {one} one picture "
-            f"{each} each of a batch {step_text(plan['estimated_step_seconds'])} a step "
+            f"{each} each of a batch {step} a step "
             f"{plan['reason']}"
         )
         words = r"\s*".join(map(re.escape, start.split()))
