@@ -109,9 +109,11 @@ def machine():
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """A folder of small checkpoints in the real layout."""
-    from tests import tiny
+    from tests import tiny, tiny_qwen
 
-    return tiny.save_all(tmp_path_factory.mktemp("models"))
+    root = tiny.save_all(tmp_path_factory.mktemp("models"))
+    tiny_qwen.save_all(root)
+    return root
 
 
 @pytest.fixture

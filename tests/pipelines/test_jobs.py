@@ -26,8 +26,11 @@ from shardstudio.settings import Hardware, Settings
 from shardstudio.worker.runner import Runner
 from tests import jobs, tiny
 from tests.jobs import control, difference, pictures
-from tests.pipelines.cases import CASES, FIRST, SECOND, THIRD, edit
+from tests.pipelines import cases, qwen_cases
+from tests.pipelines.cases import FIRST, SECOND, THIRD, edit
 from tests.planning.counting import SILENT
+
+CASES = cases.CASES | qwen_cases.CASES
 
 
 def as_given(picture, *_):
@@ -47,7 +50,7 @@ def drawn(runner, resolved):
     return jobs.pixels(resolved.pipeline.finisher(resolved.request, resolved.stack)(image))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*map(qwen_cases.marked, CASES)])
 def test_random_placements_over_links_that_corrupt_every_direct_copy(models, name):
     case, choose = CASES[name], random.Random(name)
     expected, host = case.stock(), assumed([2**28] * 4, "vgpu")
@@ -89,7 +92,7 @@ def test_the_small_models_notice_what_the_comparisons_must(name, change):
     assert difference(CASES[name].stock(), CASES[name].stock(**change)) > 2
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*cases.CASES, "krea-raw"])
 def test_float16_beside_a_vae_in_float32(models, name):
     case, host = CASES[name], assumed([2**28] * 2, "vgpu")
     runner, resolved = loaded(

@@ -35,6 +35,7 @@ class Entry:
     architecture: Mapping[str, str] = field(default_factory=dict)
     # By component, for a model that is made of single files.
     files: Mapping[str, HubFile] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)  # as its folder would give them
     gated: bool = False
     parameter_bytes: int = 2  # in its files
     # By component: those in its files that are never loaded, but are downloaded.
@@ -86,6 +87,14 @@ def recommended(reference: str, kind: str, family: str | None = None) -> Entry:
     """The entry whose settings suit this model: its own, or else its kind's default."""
     entry = find(reference)
     return entry if entry and entry.kind == kind else default(kind, family=family)
+
+
+def alike(reference: str, kind: str, options: Mapping[str, Any]) -> Entry:
+    """As ``recommended``, where a kind has both distilled models and others."""
+    entries = (entry for entry in (find(reference), *CATALOG.values()) if entry)
+    is_distilled = bool(options.get("is_distilled"))
+    same = (e for e in entries if bool(e.options.get("is_distilled")) == is_distilled)
+    return next((entry for entry in same if entry.kind == kind), default(kind))
 
 
 @functools.cache

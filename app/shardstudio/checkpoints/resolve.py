@@ -17,6 +17,7 @@ from shardstudio.checkpoints.hub.sources import Source, local_path, open_source
 from shardstudio.checkpoints.stack import Part, Stack
 from shardstudio.errors import ModelError
 from shardstudio.families import FAMILIES, Family, family_of, titles
+from shardstudio.models.family import Variant
 from shardstudio.models.shapes import Config
 
 _MODEL_KINDS = tuple(kind for family in FAMILIES for kind in family.kinds)
@@ -98,15 +99,14 @@ class _StackReader:
             assumption.check(selection.kinds)
         stack = self._model(selection.model, selection.kinds, selection.base, parts)
         if assumption:
-            options = {**stack.options, **assumption.taken.options}
-            stack = replace(stack, options=options, variant=assumption.taken.name)
+            stack = _as_variant(stack, assumption.taken)
         elif selection.variant:
             raise ModelError("The model's files tell what it is. Leave the variant out.")
         family, networks = stack.family, dict(stack.networks)
         for name, reference in parts.items():
             if name not in networks:
                 raise ModelError(f"{family.title} has no {PARTS[name]}. Leave it out.")
-            networks[name] = self._lone_network(name, reference, _template(stack, name))
+            networks[name] = self._lone_network(name, reference, _template(stack, name), family)
             if not family.takes(name, networks[name].class_name):
                 raise ModelError(
                     f"That {PARTS[name]} is not one for {family.title}. Use the model's own."
@@ -127,7 +127,7 @@ class _StackReader:
             )
         template = Part("", family.controlnet_template(stack.networks[family.denoiser].config))
         for name, reference in zip(("controlnet", "controlnet_2"), references, strict=False):
-            nets[name] = self._lone_network("controlnet", reference, template)
+            nets[name] = self._lone_network("controlnet", reference, template, family)
             if not family.takes("controlnet", nets[name].class_name):
                 usual = catalog.default("controlnet", family=family.name).name
                 raise ModelError(
@@ -181,9 +181,9 @@ class _StackReader:
         helpers = {
             name: _helper(source, name, classes) for name in (*family.tokenizers, "scheduler")
         }
-        size = family.native_size({name: part.config for name, part in networks.items()})
-        options = {name: index[name] for name in family.pipeline_options if name in index}
-        return Stack(family, kind, networks, helpers, size, options)
+        configs = {name: part.config for name, part in (networks | helpers).items()}
+        options = family.options_of_folder(source.name, index, configs)
+        return Stack(family, kind, networks, helpers, family.native_size(configs), options)
 
     def _of_entry(self, family: Family, entry: catalog.Entry, replaced: Collection[str]) -> Stack:
         stack = _catalog_stack(family, entry)
@@ -192,7 +192,9 @@ class _StackReader:
         networks = dict(stack.networks)
         for name in entry.files.keys() - set(replaced):
             file = entry.files[name]
-            networks[name] = single_files.catalog_file(name, file, networks[name], self.offline)
+            networks[name] = single_files.catalog_file(
+                name, file, networks[name], family, self.offline
+            )
         base = catalog.default(entry.kind).name
         helpers = single_files.open_helpers(family, stack.configs, base, self.offline)
         return replace(stack, networks=networks, helpers=helpers)
@@ -204,7 +206,7 @@ class _StackReader:
         shapes, usual = single_files.file_shapes(source), None
         held = {
             name: network
-            for name, network in single_files.networks_of(source).items()
+            for name, network in single_files.networks_of(source, family).items()
             if name in family.networks and family.takes(name, network.class_name)
         }
         lacking = [name for name in family.networks if name not in {*held, *replaced}]
@@ -240,15 +242,34 @@ class _StackReader:
                 fault = "lacks only a tokenizer and settings. Its base"
             raise type(error)(f"{file.name} {fault} must supply that: {error}") from None
 
-    def _lone_network(self, kind: str, reference: str, template: Part) -> Part:
+    def _lone_network(self, kind: str, reference: str, template: Part, family: Family) -> Part:
         _, source = self.open(reference, [kind])
         if isinstance(source, catalog.Entry):
-            return _catalog_networks(source)[kind]
+            part = _catalog_networks(source)[kind]
+            if not (source.files and family.takes(kind, part.class_name)):
+                return part
+            return single_files.catalog_file(kind, source.files[kind], part, family, self.offline)
         if source.is_single_file:
-            held = single_files.networks_of(source)[kind]
+            held = single_files.networks_of(source, family)[kind]
             return single_files.part_in_file(source, held, template)
         config = source.read_json("config.json")
         return Part(class_of(config), config, source, weight_files(source, "", self.prefer_half))
+
+
+def _as_variant(stack: Stack, variant: Variant) -> Stack:
+    def changed(parts: Mapping[str, Part]) -> dict[str, Part]:
+        return {
+            name: replace(part, config={**part.config, **variant.configs.get(name, {})})
+            for name, part in parts.items()
+        }
+
+    return replace(
+        stack,
+        networks=changed(stack.networks),
+        helpers=changed(stack.helpers),
+        options={**stack.options, **variant.options},
+        variant=variant.name,
+    )
 
 
 def _template(stack: Stack, component: str) -> Part:
@@ -261,8 +282,7 @@ def _template(stack: Stack, component: str) -> Part:
 
 def _catalog_stack(family: Family, entry: catalog.Entry) -> Stack:
     helpers = dict.fromkeys((*family.tokenizers, "scheduler"), Part("", catalog_entry=entry.name))
-    options = dict(family.catalog_options)
-    return Stack(family, entry.kind, _catalog_networks(entry), helpers, 1024, options)
+    return Stack(family, entry.kind, _catalog_networks(entry), helpers, 1024, dict(entry.options))
 
 
 def _catalog_networks(entry: catalog.Entry) -> dict[str, Part]:
@@ -279,4 +299,7 @@ def _helper(source: Source, name: str, classes: dict[str, str]) -> Part:
     in_folder = (file for file in source.sizes if file.startswith(f"{name}/"))
     files = tuple(file for file in in_folder if file.endswith(_HELPER_SUFFIXES))
     config_file = "scheduler_config.json" if name == "scheduler" else "tokenizer_config.json"
-    return Part(classes[name], source.read_json(f"{name}/{config_file}"), source, files)
+    config = source.read_json(f"{name}/{config_file}")
+    # Of a processor only the tokenizer is read, since the rest would need torchvision.
+    class_name = str(config.get("tokenizer_class")) if name == "processor" else classes[name]
+    return Part(class_name, config, source, files)

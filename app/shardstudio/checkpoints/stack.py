@@ -11,6 +11,8 @@ from shardstudio.checkpoints.hub.sources import Source
 from shardstudio.families import Family
 from shardstudio.models.family import Configs, controlnets
 
+_TEMPLATE_TOKENS = 72  # the most that a pipeline puts round a prompt
+
 
 @dataclass(frozen=True)
 class Part:
@@ -88,6 +90,11 @@ class Stack:
     @property
     def text_tokens(self) -> int:
         return self.family.text_tokens(self.configs)
+
+    @property
+    def traced_tokens(self) -> int:
+        """Of a prompt. Where prompts are not padded, a workload has the rest."""
+        return self.text_tokens if self.family.pads_prompts else _TEMPLATE_TOKENS
 
     def covers(self, other: "Stack") -> bool:
         """Whether it can draw what ``other`` can. Its ControlNets may stand idle."""

@@ -26,7 +26,7 @@ def full_size(selection: Selection) -> Stack:
     ).items():
         # klein's pipeline insists on a chat template.
         config = {"model_max_length": length, "chat_template": "{{ messages[0].content }}"}
-        helpers[name] = replace(borrowed[name], config=config)
+        helpers[name] = replace(borrowed.get(name, borrowed["tokenizer"]), config=config)
     return replace(stack, helpers=helpers)
 
 

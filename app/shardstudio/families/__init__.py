@@ -8,6 +8,10 @@ _FOLDERS = (
     "flux",
     "sdxl",
     "klein",
+    "krea",
+    "qwen21",
+    "qwen",
+    "z_image",
 )
 FAMILIES: tuple[Family, ...] = tuple(
     importlib.import_module(f"{__name__}.{name}.family").FAMILY for name in _FOLDERS

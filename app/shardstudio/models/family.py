@@ -34,6 +34,7 @@ class Variant(NamedTuple):
     in_name: str  # a pattern that gives it away in a file's name
     options: Config = MappingProxyType({})  # of its pipeline
     refusal: str = ""  # if it is not supported
+    configs: Configs = MappingProxyType({})  # the settings that it changes, by component
 
 
 class LoraRules(NamedTuple):
@@ -65,14 +66,16 @@ class Family(ABC):
     tokenizers: tuple[str, ...]  # the last one reads the most of a prompt
     # The keys of model_index.json that its diffusers pipelines take.
     pipeline_options: tuple[str, ...] = ()
-    catalog_options: Config = MappingProxyType({})  # their values, for planning offline
+    terms: str = ""  # what its licence asks of every user, if that may come as a surprise
     preloaded: tuple[str, ...] = ()  # slow imports, which forked workers then share
 
     half_precision: str  # that its weights were published in
+    overflows_float16 = False  # so cards without bfloat16 run it in float32
     latent_channels: int  # of its published VAE
     usual_size_multiple: int  # of its published models
     batches_guidance = False  # classifier-free guidance is one call with a batch of two
     embeds_guidance = False  # the model takes it as an input, in place of a second pass
+    pads_prompts = True  # to ``text_tokens``. Otherwise a step's cost follows the prompt's length.
     has_block_cache = False
     has_early_residuals = False  # its ControlNet can run beside its denoiser's first blocks
     # For the sequence strategy, by list of blocks: of a block's time outside attention, the part
@@ -112,6 +115,10 @@ class Family(ABC):
 
     @abstractmethod
     def kind_of_folder(self, name: str, pipeline_class: str | None, denoiser: Config) -> str: ...
+
+    def options_of_folder(self, name: str, index: Config, configs: Configs) -> Config:
+        """For its pipelines' constructors. ``is_distilled`` also picks the recommended settings."""
+        return {key: index[key] for key in self.pipeline_options if key in index}
 
     @abstractmethod
     def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:
@@ -177,7 +184,19 @@ class Family(ABC):
     def size_multiple(self, configs: Configs) -> int: ...
 
     @abstractmethod
-    def text_tokens(self, configs: Configs) -> int: ...
+    def text_tokens(self, configs: Configs) -> int:
+        """The most that it reads of a prompt."""
+
+    def key_share(self, configs: Configs) -> float:
+        """The width of its attention's keys, over that of its tokens."""
+        return 1.0
+
+    def cached_width(self, configs: Configs) -> int:
+        """The values that a block keeps for each token of the prompt and the references.
+
+        If there are any, only its first step runs those tokens.
+        """
+        return 0
 
     def native_size(self, configs: Configs) -> int:
         """The side of the square that it was trained on."""

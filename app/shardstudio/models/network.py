@@ -13,8 +13,8 @@ Naming = Callable[[str, Shapes], str | None]
 # Where a file holds a class: each prefix, with what the shapes under it tell of the configuration.
 Found = Iterable[tuple[str, Config]]
 
-# The order of the layers that one layer of a file holds.
-_STACKED = [re.compile(rf"(to_|add_|\.){n}(_proj)?$") for n in "qkv"] + [re.compile("")]
+# The order of the layers that one layer of a file holds. Any other comes after these.
+_STACKED = [*(re.compile(rf"(to_|add_|\.){n}(_proj)?$") for n in "qkv"), re.compile(r"\.gate")]
 
 
 class Origin(NamedTuple):
@@ -78,4 +78,5 @@ class NetworkClass:
 
 
 def _place(path: str) -> int:
-    return next(index for index, pattern in enumerate(_STACKED) if pattern.search(path))
+    places = (index for index, pattern in enumerate(_STACKED) if pattern.search(path))
+    return next(places, len(_STACKED))

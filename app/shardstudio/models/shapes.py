@@ -12,7 +12,15 @@ _PREFIXES = (
     *(DENOISER_PREFIX, "diffusion_model.", "model.", "transformer.", "unet."),
     *("controlnet.", "control_model."),
 )
-FIRST_LAYERS = ("img_in", "x_embedder", "input_blocks.0.0", "conv_in")  # of a denoiser
+# Of a denoiser.
+FIRST_LAYERS = (
+    "img_in",
+    "x_embedder",
+    "all_x_embedder.2-1",
+    "first",
+    "input_blocks.0.0",
+    "conv_in",
+)
 
 
 def denoiser_prefix(shapes: Shapes) -> str:

@@ -7,6 +7,7 @@ from shardstudio.models.network import Found, NetworkClass
 from shardstudio.models.shapes import Config, Shapes, block_count, with_layer
 
 FIRST_RESNET = r"encoder\.(?:down\.0\.block|down_blocks\.0\.resnets)\.0\.conv1"
+LOOKALIKE = r"sd.?3|stable.?diffusion.?3"  # the name of a file with the shapes of Flux's
 _ORIGINAL = {
     "conv_norm_out": "norm_out",
     "mid_block.attentions.0": "mid.attn_1",
@@ -46,7 +47,8 @@ def _replaced(path: str, table: dict[str, str]) -> str:
 
 def scale_of(config: Config) -> int:
     """The pixels along one side of a latent."""
-    levels = config.get("block_out_channels") or config.get("decoder_block_out_channels")
+    keys = "block_out_channels", "decoder_block_out_channels", "dim_mult"
+    levels = next(filter(None, map(config.get, keys)), None)
     return 2 ** (len(levels) - 1) if levels else 8
 
 

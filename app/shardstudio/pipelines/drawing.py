@@ -11,7 +11,7 @@ from shardstudio.imaging.control.maps import fitted_region, padded, size_like
 from shardstudio.imaging.io.reading import read_picture
 from shardstudio.pipelines.pipeline import MakeMap, Pipeline, given_or
 from shardstudio.planning import Workload
-from shardstudio.requests.prepared import ControlMap, DrawInputs
+from shardstudio.requests.prepared import ControlMap, DrawInputs, EditInputs
 from shardstudio.requests.tasks import Control, DrawRequest
 
 USUAL_STRENGTH = 0.6  # diffusers' own default
@@ -90,6 +90,28 @@ class Drawing(Pipeline[DrawRequest, DrawInputs]):
             controls=len(inputs.controls),
             encodes=int(inputs.init_image is not None),
         )
+
+
+class FromText(Pipeline[DrawRequest, EditInputs]):
+    """For a model that draws from text alone. That is an edit without pictures."""
+
+    PICTURE_OPTIONS = ("controls", "init_image", "strength", "fit")
+    request_type = DrawRequest
+    init_remedy = "Leave it out, or choose another model."
+
+    def complete(self, request: DrawRequest, stack: Stack) -> DrawRequest:
+        if request.init_image is not None:
+            raise BadInput(f"{stack.family.title} takes no init image. {self.init_remedy}")
+        return replace(super().complete(request, stack), controls=())  # all of them are off
+
+    def prepare(self, request: DrawRequest, stack: Stack, make_map: MakeMap) -> EditInputs:
+        size = request.size or size_like((1, 1), stack.native_size, stack.size_multiple)
+        return EditInputs(**self.basics(request, size))
+
+
+def steps_rounded_up(steps: int, strength: float) -> int:
+    """Those that diffusers' flow pipelines run from an init image. SDXL's round down."""
+    return steps - int(steps - steps * strength)
 
 
 def _completed(control: Control, family: Family, mode_count: int | None) -> Control:

@@ -18,7 +18,12 @@ def is_lacking(host: Host, asked: str | None) -> bool:
     return asked == "bfloat16" and not any(card.has_bfloat16 for card in host.cards)
 
 
-def obstacle(host: Host, asked: str) -> str | None:
+def obstacle(stack: Stack, host: Host, asked: str) -> str | None:
+    if asked == "float16" and stack.family.overflows_float16:
+        return (
+            f"{stack.family.title} overflows float16, and would give black or spoilt pictures. Set "
+            f"{setting_text('dtype')} to auto, which is float32 on a GPU without bfloat16."
+        )
     if asked != "bfloat16" or has_bfloat16(host):
         return None
     old = min(host.cards, key=lambda card: card.capability)
@@ -32,7 +37,8 @@ def obstacle(host: Host, asked: str) -> str | None:
 def choose(stack: Stack, host: Host, asked: str) -> dict[str, str]:
     dtype = asked
     if asked == "auto":
-        dtype = stack.family.half_precision if has_bfloat16(host) else "float16"
+        on_old_cards = "float32" if stack.family.overflows_float16 else "float16"
+        dtype = stack.family.half_precision if has_bfloat16(host) else on_old_cards
         dtype = dtype if host.backend == "cuda" else "float32"
     dtypes = dict.fromkeys(stack.networks, dtype)
     vae = stack.networks["vae"]

@@ -113,11 +113,11 @@ class Replicas(Strategy):
 
 class Guidance(Strategy):
     name = "guidance"
-    summary = "Two GPUs each run one half of SDXL's guidance."
+    summary = "Two GPUs each run one half of a guided step."
     hooks = "guidance:HalfOfGuidance"
     refused = MappingProxyType(
         {
-            "block cache": "it is for Flux, and guidance is for SDXL",
+            "block cache": "it is for FLUX.1, whose guidance has no halves",
             "pin": "each half needs every component",
         }
     )
@@ -128,12 +128,15 @@ class Guidance(Strategy):
         return [2]
 
     def may_pay(self, work: Workload, host: Host, cards: Sequence[Card]) -> bool:
-        return work.guided
+        return work.guided or work.passes > 1
 
     def unsuited(self, stack: Stack, cards: int) -> str | None:
-        if stack.family.batches_guidance:
+        if not stack.family.embeds_guidance:
             return None
-        return "The guidance strategy is for SDXL only. Use auto or stages."
+        return (
+            f"The guidance strategy is not for {stack.family.full_title}, whose guidance has no "
+            "halves. Use auto or stages."
+        )
 
 
 class Tensor(Strategy):
@@ -194,7 +197,7 @@ class SequenceParallel(Strategy):
     """Each rank holds the whole model, runs its share of tokens, and gathers keys and values."""
 
     name = "sequence"
-    summary = "Each GPU draws a share of one Flux picture. Ordinary PCIe is enough."
+    summary = "Each GPU draws a share of one picture. Ordinary PCIe is enough."
     hooks = "sequence:ShareOfTokens"
     refused = MappingProxyType({"pin": "each GPU needs every component"})
     has_ranks = True
@@ -207,7 +210,7 @@ class SequenceParallel(Strategy):
     def unsuited(self, stack: Stack, cards: int) -> str | None:
         if stack.family.exchange_overlap:
             return None
-        return "The sequence strategy is for Flux only. Use auto or guidance."
+        return f"The sequence strategy is not for {stack.family.full_title}. Use auto or guidance."
 
 
 STAGES, REPLICAS = Stages(), Replicas()

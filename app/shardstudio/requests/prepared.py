@@ -3,7 +3,9 @@
 Workers unpickle these, so this module must not import OpenCV.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from PIL import Image
 
@@ -23,6 +25,8 @@ class Prepared:
     sampler: str = "default"
     clip_skip: int = USUAL_CLIP_SKIP
     prompt_parts: int = 1  # the most times over that the text encoders are filled
+    prompt_tokens: int = 0  # the most that a prompt may have, where it is not padded
+    schedule: Mapping[str, Any] = field(default_factory=dict)  # changes to the scheduler's settings
     notices: tuple[str, ...] = ()  # how its pictures were read
 
 
@@ -52,3 +56,4 @@ class InpaintInputs(Prepared):
 @dataclass(frozen=True, kw_only=True)
 class EditInputs(Prepared):
     references: tuple[Image.Image, ...] = ()
+    reference_side: int = 1024  # each has about so many pixels squared

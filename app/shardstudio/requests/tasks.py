@@ -36,7 +36,9 @@ Example = Callable[[str], PictureSource]  # from the name of a file in assets/ex
 Lookup = Callable[[str | None, str | None], str]  # from a name and a kind, to a model
 _Side = Annotated[Whole, Field(ge=16, le=16384)]
 _Margin = Annotated[Whole, Field(ge=0, le=8192)]
-_NegativePrompt = Annotated[Text, Field(description="what not to draw; SDXL only")]
+_NegativePrompt = Annotated[
+    Text, Field(description="what not to draw, for a model that is guided by a second pass")
+]
 _Sampler = Annotated[
     SamplerName,
     Shown(spelling=by_any_name),
@@ -388,3 +390,8 @@ class EditRequest(Request):
         Shown("image"),
         Field(max_length=3, description="a picture to edit or to refer to; up to three"),
     ] = ()
+    negative_prompt: _NegativePrompt = ""
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return *self.prompts, self.negative_prompt

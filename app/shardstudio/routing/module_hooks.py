@@ -16,7 +16,7 @@ from .calls import Call, state
 from .containers import Copied, all_on, write_back
 from .errors import RoutingError
 from .layout import own_tensors
-from .seams import send_joined
+from .seams import RESIDUALS, send_joined
 from .wiring import Wiring
 
 _VAE_METHODS = ("encode", "decode")
@@ -42,7 +42,7 @@ def hook_modules(router: Any, model: nn.Module, wiring: Wiring) -> list[Removabl
 def move_inputs(
     router: Any, device: torch.device | None, module: nn.Module, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    if device is not None and all_on((args, kwargs), device):
+    if device is not None and not kwargs.get(RESIDUALS) and all_on((args, kwargs), device):
         return args, kwargs
     call = _current_call(router)
     kwargs = send_joined(router.layout, module, kwargs, call)

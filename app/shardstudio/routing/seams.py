@@ -5,6 +5,7 @@ Each function here sends them, in ``kwargs``, straight to the device where that 
 
 import math
 from collections.abc import Callable
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ import torch
 from .calls import Call
 from .layout import Layout
 from .wiring import for_class
+
+RESIDUALS = "controlnet_block_samples"
 
 
 def send_joined(layout: Layout, module: Any, kwargs: dict[str, Any], call: Call) -> dict[str, Any]:
@@ -34,23 +37,40 @@ def _flux_ids(layout: Layout, model: Any, kwargs: dict[str, Any], call: Call) ->
         kwargs[name] = call.send(kwargs[name], layout.device(first_block))
 
 
+def _for_each_block(
+    layout: Layout, blocks: Any, residuals: Any, call: Call, *, in_turn: bool = False
+) -> list[Any]:
+    """With one entry per block, both of a model's indexing rules give block i entry i."""
+    count, interval = len(residuals), math.ceil(len(blocks) / len(residuals))
+    return [
+        call.send(residuals[index % count if in_turn else index // interval], layout.device(block))
+        for index, block in enumerate(blocks)
+    ]
+
+
 def _flux(layout: Layout, model: Any, kwargs: dict[str, Any], call: Call) -> None:
     _flux_ids(layout, model, kwargs, call)
-    for name, blocks, repeat in (
-        ("controlnet_block_samples", model.transformer_blocks, "controlnet_blocks_repeat"),
-        ("controlnet_single_block_samples", model.single_transformer_blocks, ""),
+    for name, blocks, in_turn in (
+        (RESIDUALS, model.transformer_blocks, bool(kwargs.get("controlnet_blocks_repeat"))),
+        ("controlnet_single_block_samples", model.single_transformer_blocks, False),
     ):
-        if not (residuals := kwargs.get(name)):
-            continue
-        # With one entry per block, both of the model's indexing rules give block i entry i.
-        count, interval = len(residuals), math.ceil(len(blocks) / len(residuals))
-        kwargs[name] = [
-            call.send(
-                residuals[index % count if kwargs.get(repeat) else index // interval],
-                layout.device(block),
-            )
-            for index, block in enumerate(blocks)
-        ]
+        if residuals := kwargs.get(name):
+            kwargs[name] = _for_each_block(layout, blocks, residuals, call, in_turn=in_turn)
+
+
+def _qwen(layout: Layout, model: Any, kwargs: dict[str, Any], call: Call) -> None:
+    if (name := "encoder_hidden_states_mask") in kwargs:
+        kwargs[name] = call.send(kwargs[name], layout.device(model.txt_in))
+    if residuals := kwargs.get(RESIDUALS):
+        kwargs[RESIDUALS] = _for_each_block(layout, model.transformer_blocks, residuals, call)
+
+
+def _z_image(layout: Layout, model: Any, kwargs: dict[str, Any], call: Call) -> None:
+    """Its other arguments go to its first device, and a read-only mapping is passed over there."""
+    if residuals := kwargs.get(RESIDUALS):
+        devices = [layout.device(layer) for layer in model.layers]
+        sent = {index: call.send(own, devices[index]) for index, own in residuals.items()}
+        kwargs[RESIDUALS] = MappingProxyType(sent)
 
 
 def _skip_devices(layout: Layout, block: Any) -> list[torch.device]:
@@ -97,6 +117,8 @@ _SEAMS: dict[str, Callable[..., None]] = {
     "FluxTransformer2DModel": _flux,
     "FluxControlNetModel": _flux_ids,
     "Flux2Transformer2DModel": _flux_ids,
+    "QwenImageTransformer2DModel": _qwen,
+    "ZImageTransformer2DModel": _z_image,
     "UNet2DConditionModel": _unet,
     "ControlNetModel": _unet_controlnet,
     "ControlNetUnionModel": _unet_controlnet,

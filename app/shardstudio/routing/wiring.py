@@ -87,10 +87,22 @@ def _clip(wiring: Wiring, module: nn.Module) -> None:
     wiring.visit(module.get_submodule("final_layer_norm"), wiring.layout.device(module))
 
 
-def _flux_controlnet(wiring: Wiring, net: nn.Module) -> None:
+_TRUNK = (
+    *("transformer_blocks", "layers", "control_layers"),
+    *("norm_out", "proj_out", "final_layer", "all_final_layer"),
+)
+
+
+def _joined_streams(wiring: Wiring, model: nn.Module) -> None:
+    """Text and picture are joined on one device, and then pass from block to block."""
+    device = wiring.inputs[model] = wiring.layout.device(model)
+    wiring.children(model, meet_on=device, free=_TRUNK)
+
+
+def _dit_controlnet(wiring: Wiring, net: nn.Module) -> None:
     wiring.children(net)
     for embedder, meets in (
-        ("controlnet_x_embedder", "x_embedder"),
+        ("controlnet_x_embedder", "x_embedder" if hasattr(net, "x_embedder") else "img_in"),
         ("controlnet_mode_embedder", "context_embedder"),
     ):
         if hasattr(net, embedder):
@@ -149,6 +161,7 @@ _FLOWS: dict[str, Callable[..., None]] = {
             "Sequential",
             "FluxTransformer2DModel",
             "Flux2Transformer2DModel",
+            "QwenImageTransformer2DModel",
             "T5EncoderModel",
             "CLIPTextModelWithProjection",
             "CLIPEncoder",
@@ -166,9 +179,18 @@ _FLOWS: dict[str, Callable[..., None]] = {
         _chain,
     ),
     "T5Stack": _text_stack,
-    "Qwen3Model": _text_stack,
+    **dict.fromkeys(("Qwen3Model", "Qwen3VLTextModel", "Qwen2_5_VLTextModel"), _text_stack),
     "CLIPTextModel": _clip,
-    "FluxControlNetModel": _flux_controlnet,
+    **dict.fromkeys(("FluxControlNetModel", "QwenImageControlNetModel"), _dit_controlnet),
+    **dict.fromkeys(
+        (
+            "Krea2Transformer2DModel",
+            "QwenImage21Transformer2DModel",
+            "ZImageTransformer2DModel",
+            "ZImageControlNetModel",
+        ),
+        _joined_streams,
+    ),
     "UNet2DConditionModel": _unet,
     "ControlNetModel": _unet_controlnet,
     "ControlNetUnionModel": _union_controlnet,

@@ -17,10 +17,11 @@ def control_arguments(controls: Sequence[ControlMap]) -> dict[str, Any]:
     }
 
 
-def skip_idle_controls(multi: Any, *by_control: str) -> None:
+def skip_idle_controls(multi: Any, nothing: Any, *by_control: str) -> None:
     """diffusers runs a ControlNet even when it then multiplies the result by zero.
 
-    ``by_control`` are the arguments, beside the scales, that have an entry for each control.
+    ``nothing`` is its result without residuals. ``by_control`` are the arguments, beside the
+    scales, that have an entry for each control.
     """
     forward = multi.forward
 
@@ -30,7 +31,7 @@ def skip_idle_controls(multi: Any, *by_control: str) -> None:
         if len(active) == len(scales):
             return forward(*args, **kwargs)
         if not active:
-            return None, None
+            return nothing
         for name in ("conditioning_scale", *by_control):
             kwargs[name] = [kwargs[name][index] for index in active]
         nets = multi.nets if len(multi.nets) == 1 else [multi.nets[index] for index in active]

@@ -28,15 +28,16 @@ class Palette:
     """
 
     def __init__(self, pipe: Any, stack: Stack, device: torch.device) -> None:
-        self._vae_latents = functools.partial(runtime_of(stack.family).vae_latents, pipe)
+        family = runtime_of(stack.family)
+        self._vae_latents = functools.partial(family.vae_latents, pipe)
         generator = torch.Generator().manual_seed(0)
         colours = 2 * torch.rand(1, 3, SWATCHES, SWATCHES, generator=generator) - 1
         card = torch.nn.functional.interpolate(
             colours, scale_factor=SWATCH_LATENTS * stack.vae_scale
         )
-        encoded = pipe.vae.encode(card.to(device))
+        encoded = pipe.vae.encode(family.vae_pixels(card).to(device))
         latents = encoded.latents if hasattr(encoded, "latents") else encoded.latent_dist.mode()
-        inputs = _rows(latents[0, :, 1::SWATCH_LATENTS, 1::SWATCH_LATENTS].cpu().float())
+        inputs = _rows(latents[0, ..., 1::SWATCH_LATENTS, 1::SWATCH_LATENTS].cpu().float())
         ridge = 1e-2 * torch.eye(inputs.shape[1])
         self._map = torch.linalg.solve(
             inputs.T @ inputs + ridge, inputs.T @ colours[0].flatten(1).T

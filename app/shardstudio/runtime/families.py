@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from PIL import Image
 
 from shardstudio.checkpoints import Stack
 from shardstudio.errors import ModelError
@@ -17,7 +18,7 @@ from shardstudio.runtime.network import Network
 from shardstudio.runtime.parallel.peers import Peers
 from shardstudio.settings import Hardware
 
-Tensors = dict[str, torch.Tensor]
+Tensors = dict[str, Any]  # each a tensor, or a list of them
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class ModulationOnce(Protocol):
 
 class FamilyRuntime(ABC):
     networks: Mapping[str, Network]  # by class
-    prompt_pipeline: str  # the diffusers class that encodes its prompts
+    basic_pipeline: str  # a diffusers class that takes its parts, whatever the job
     # If its blocks have ``modulated_norms``. It gets a network, each block's card, each card's
     # Visits, the locks, and the ranks that share the work.
     modulation_once: Callable[..., ModulationOnce]
@@ -61,13 +62,17 @@ class FamilyRuntime(ABC):
         """What must be encoded for a picture, by name."""
         return {"prompt": prompt}
 
+    def seen_pictures(self, inputs: Prepared) -> Sequence[Image.Image]:
+        """Those that its text encoder is shown."""
+        return ()
+
     def token_count(self, pipe: Any, text: str) -> int | None:
         """None if it reads a prompt of any length."""
         return None
 
     @abstractmethod
     def encode(
-        self, pipe: Any, stack: Stack, texts: dict[str, str | None], clip_skip: int
+        self, pipe: Any, stack: Stack, texts: dict[str, str | None], inputs: Prepared
     ) -> Tensors:
         """The embedding arguments of its pipelines."""
 
@@ -75,9 +80,9 @@ class FamilyRuntime(ABC):
     def vae_latents(self, pipe: Any, latents: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
         """A step's latents as the VAE would take them: (batch, channels, height, width)."""
 
-    def split_tokens(self, model: Any, peers: Peers, *, is_denoiser: bool) -> None:
-        """For the sequence strategy, if the family states an ``exchange_overlap``."""
-        raise NotImplementedError
+    def vae_pixels(self, picture: torch.Tensor) -> torch.Tensor:
+        """An opaque picture of (batch, 3, height, width), as the VAE takes it."""
+        return picture
 
     def speed_up(self, loaded: Loaded) -> Sequence[PictureState]:
         """Installs those of its own savings that the plan and the settings ask for."""

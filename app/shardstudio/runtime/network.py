@@ -1,7 +1,8 @@
 """What the runtime must be told of a class: where it may be cut, and what to call it with."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,23 @@ class Modules(NamedTuple):
 
 
 Units = list[list[Modules]]  # in the order that they run
+
+
+class Cut(NamedTuple):
+    """The arguments of some modules that have an entry for each token, by name or by position."""
+
+    modules: str  # a pattern of their paths
+    # These begin a split. Their tokens are the last dimension but one, and the picture's go first.
+    states: tuple[str | int, ...] = ()
+    by_token: Mapping[str | int, int] = MappingProxyType({})  # the others, with that dimension
+
+
+class TokenRow(NamedTuple):
+    """How a class's tokens are split between ranks."""
+
+    cuts: tuple[Cut, ...]
+    joined: str = "(?!)"  # a pattern of the modules whose output is gathered, which ends a split
+    own_tokens: int = 0  # that the model puts before the others, on every rank
 
 
 @dataclass(frozen=True)
@@ -49,22 +67,37 @@ class Network:
     arguments: Callable[[Any, Example], dict[str, Any]]
     patch: Callable[[Any], int] = lambda model: 1  # the latents along one side of a token
     fuse: Callable[[Any], None] = lambda model: None  # swaps in layers that use fused kernels
+    token_row: Callable[[Any], TokenRow] = lambda model: TokenRow(())  # for the sequence strategy
+    set_tiles: Callable[[Any, int], None] = lambda vae, side: None  # for when it works in tiles
     batch: int = 1
-    sees_picture: bool = True
+    sees_picture: bool = True  # or else a prompt's further tokens: its example has several sizes
     most_ranks: Callable[[Any], int] = lambda model: 1  # that its weights can be divided between
     # For the tensor strategy: how each layer is divided, by its path with * for the numbers.
     divided_layers: Callable[[Any], Mapping[str, Any]] = lambda model: {}
     # Of a block: those whose ``linear`` never sees the latents, and so need run only once.
     modulated_norms: Callable[[Any], list[Any]] = lambda block: []
-    takes_pixels: Callable[[Any], bool] = lambda model: False  # as a ControlNet's control
-    # The denoiser's argument for each output of a ControlNet, where their names differ.
-    residual_names: Mapping[str, str] = field(default_factory=dict)
+    # As a ControlNet's control, or as the references that a text encoder sees at their own size.
+    takes_pixels: Callable[[Any], bool] = lambda model: False
+    # From the name of a ControlNet's output to the denoiser's argument for it.
+    residual_name: Callable[[Any], str] = str
     # A ControlNet's outputs that the denoiser's blocks take in turn, and not each for a run.
     taken_in_turn: Callable[[Any], tuple[str, ...]] = lambda model: ()
 
 
 def children(model: Any, *lists: str) -> list[str]:
     return [f"{path}.{index}" for path in lists for index in range(len(model.get_submodule(path)))]
+
+
+def block_units(model: Any, *lists: str) -> Units:
+    return [[Modules((path,), is_block=True)] for path in children(model, *lists)]
+
+
+def swap_layers(model: Any, stock: Any, replacement: Callable[[Any], Any]) -> None:
+    """Each layer of a class, for one that takes over its weights."""
+    for holder in list(model.modules()):
+        for name, layer in holder.named_children():
+            if isinstance(layer, stock):
+                setattr(holder, name, replacement(layer))
 
 
 def present(model: Any, *names: str) -> tuple[str, ...]:

@@ -45,8 +45,8 @@ class Pipes:
 
     @property
     def basic(self) -> Any:
-        """For prompts, which are the same for all."""
-        return self._of_class(getattr(diffusers, self._family.prompt_pipeline))
+        """For what is the same in every job, such as the VAE."""
+        return self._of_class(getattr(diffusers, self._family.basic_pipeline))
 
     def drawing(self, inputs: Prepared) -> Any:
         call = call_of(self._stack, inputs)
@@ -65,6 +65,11 @@ class Pipes:
 
 def call_arguments(pipe: Any, stack: Stack, inputs: Prepared, seed: int) -> dict[str, Any]:
     """All but the prompt's. ``pipe`` gets the sampler."""
+    schedule = dict(inputs.schedule)
+    if inputs.steps == 1 and pipe.scheduler.config.get("shift_terminal"):
+        schedule["shift_terminal"] = None  # stretching a single step to it divides by zero
+    if schedule:
+        pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **schedule)
     if inputs.sampler != "default":
         pipe.scheduler = schedulers.replacement(inputs.sampler, pipe.scheduler)
     return {

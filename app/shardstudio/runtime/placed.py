@@ -19,6 +19,7 @@ from shardstudio.planning.plan import Arrangement
 from shardstudio.planning.strategies import STRATEGIES
 from shardstudio.runtime.devices import DeviceLocks
 from shardstudio.runtime.families import ModulationOnce, network_of, runtime_of
+from shardstudio.runtime.parallel import Hooks
 from shardstudio.runtime.parallel.peers import Peers
 from shardstudio.runtime.parallel.tensor import Division
 from shardstudio.runtime.weights import files, loading
@@ -42,6 +43,7 @@ class PlacedNetworks:
         self.divisions: dict[str, Division] = {}
         self.cells: tuple[Cell, ...] = ()
         self.modulations: list[ModulationOnce] = []
+        self.hooks: Hooks | None = None  # of its strategy
         self._strategy = STRATEGIES[plan.strategy]
         self._visits: dict[int, Visits] = {}
 
@@ -88,7 +90,8 @@ class PlacedNetworks:
         self._add_hooks(locks, peers if self._strategy.splits_tokens else None)
         if peers and self._strategy.hooks:
             hooks = pkgutil.resolve_name(f"shardstudio.runtime.parallel.{self._strategy.hooks}")
-            hooks(peers).install(self._stack, self.models)
+            self.hooks = hooks(peers)
+            self.hooks.install(self._stack, self.models)
         self.read_cells()
 
     def release_slots(self) -> None:

@@ -17,13 +17,14 @@ from shardstudio.planning.cost.vae import tile_size
 from shardstudio.planning.strategies import STRATEGIES
 from shardstudio.requests.prepared import Prepared
 from shardstudio.routing import CorruptLinkWarning, route
+from shardstudio.routing.containers import map_tensors
 from shardstudio.routing.links import check_links
 from shardstudio.runtime import devices
 from shardstudio.runtime.checks import Checks
 from shardstudio.runtime.compile import compile_blocks
 from shardstudio.runtime.devices import DeviceLocks
 from shardstudio.runtime.drawing import Drawing, Palette
-from shardstudio.runtime.families import Loaded, PictureState, runtime_of
+from shardstudio.runtime.families import Loaded, PictureState, network_of, runtime_of
 from shardstudio.runtime.kernels.selftest import choose_kernels
 from shardstudio.runtime.loras.active import Loras
 from shardstudio.runtime.parallel.peers import Peers
@@ -117,8 +118,7 @@ class PlannedPipeline:
         self._pipes = Pipes(stack, models | self._helpers, place)
         vae = models["vae"]
         self._checks.guard_vae(vae, self.networks.dtype("vae"))
-        vae.tile_sample_min_size = tile_size(vae.config)
-        vae.tile_latent_min_size = vae.tile_sample_min_size // stack.vae_scale
+        network_of(stack.networks["vae"].class_name).set_tiles(vae, tile_size(vae.config))
         if hardware.compile:
             for name in (stack.denoiser, *stack.controlnets):
                 compile_blocks(models[name], denoiser._repeated_blocks)
@@ -127,7 +127,7 @@ class PlannedPipeline:
         self._picture_states = runtime_of(stack.family).speed_up(loaded)
         self.pipe = self._pipes.basic  # routed last, so that routing wraps all of the above
         self.loras = Loras(self.networks, stack, self.home)
-        self._prompts = Prompts(self.pipe, stack, self._checks, self._token_peers)
+        self._prompts = Prompts(stack, self._checks, self._token_peers)
         self._finish_all()
         devices.release_cache(host)  # of the default streams, which no picture uses
         devices.end_of_task()
@@ -185,7 +185,7 @@ class PlannedPipeline:
             ):
                 started = devices.now()
                 tell(Progress("Encoding the prompt"))
-                kept = self._prompts.embeddings(inputs, prompt, self.loras.state, tell)
+                kept = self._prompts.embeddings(pipe, inputs, prompt, self.loras.state, tell)
                 if self._plan.encodes_ahead:
                     started += self._wait_for_turn(turn, stop, tell)
                 # Every rank that shares the VAE must help to fit it.
@@ -202,7 +202,9 @@ class PlannedPipeline:
                     end_step,
                     shown,
                 )
-                embeddings = {name: tensor.to(self.home) for name, tensor in kept.items()}
+                if hooks := self.networks.hooks:
+                    hooks.start_picture(is_guided="negative_prompt_embeds" in kept)
+                embeddings = map_tensors(lambda tensor: tensor.to(self.home), kept)
                 image = drawing.run(pipe, embeddings, decodes=decodes)
                 self._locks.release()
                 image = image if self._is_first else None

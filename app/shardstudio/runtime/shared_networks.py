@@ -1,27 +1,34 @@
 """The networks that several families use: CLIP, the VAEs, and the blocks of FLUX.1 and FLUX.2."""
 
+from dataclasses import replace
 from typing import Any
 
 from shardstudio.models.vae import scale_of
 from shardstudio.runtime.network import (
+    Cut,
     Example,
     Modules,
     Network,
+    TokenRow,
     Units,
+    block_units,
     children,
     present,
     with_ends,
 )
 
+BFL_ROW = TokenRow(
+    (Cut("", ("hidden_states", "encoder_hidden_states"), {"img_ids": -2, "txt_ids": -2}),),
+    joined="proj_out",
+)
 
-def bfl_blocks(model: Any) -> list[Modules]:
-    paths = children(model, "transformer_blocks", "single_transformer_blocks")
-    return [Modules((path,), is_block=True) for path in paths]
+
+def bfl_blocks(model: Any) -> Units:
+    return block_units(model, "transformer_blocks", "single_transformer_blocks")
 
 
 def bfl_units(model: Any) -> Units:
-    units = [[block] for block in bfl_blocks(model)]
-    return with_ends(model, "x_embedder", units, ("norm_out", "proj_out"))
+    return with_ends(model, "x_embedder", bfl_blocks(model), ("norm_out", "proj_out"))
 
 
 def _clip_units(model: Any) -> Units:
@@ -53,10 +60,14 @@ def _tiny_vae_arguments(model: Any, example: Example) -> dict[str, Any]:
     return {"x": tensor}
 
 
+def _set_tiles(vae: Any, side: int) -> None:
+    vae.tile_sample_min_size, vae.tile_latent_min_size = side, side // scale_of(vae.config)
+
+
 CLIP = Network(_clip_units, _clip_arguments, sees_picture=False)
-AUTOENCODER = Network(_vae_units, _vae_arguments)
+AUTOENCODER = Network(_vae_units, _vae_arguments, set_tiles=_set_tiles)
 NETWORKS = {
     "CLIPTextModel": CLIP,
     "AutoencoderKL": AUTOENCODER,
-    "AutoencoderTiny": Network(_vae_units, _tiny_vae_arguments),
+    "AutoencoderTiny": replace(AUTOENCODER, arguments=_tiny_vae_arguments),
 }

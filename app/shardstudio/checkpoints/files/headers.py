@@ -81,9 +81,18 @@ class _TensorReader(gguf.GGUFReader):
         return end - orig_offs, [], [], [gguf.GGUFValueType.ARRAY]
 
 
+def _language_prefix(reader: gguf.GGUFReader) -> str:
+    """Language models of several kinds have the same tensors, so their kind goes before those."""
+    architecture = reader.get_field("general.architecture")
+    if architecture and any(tensor.name.startswith("blk.") for tensor in reader.tensors):
+        return f"{architecture.contents()}."
+    return ""
+
+
 def _gguf_entries(path: Path, owner: str) -> dict[str, Entry]:
     try:
-        tensors = _TensorReader(path).tensors
+        reader = _TensorReader(path)
+        tensors, prefix = reader.tensors, _language_prefix(reader)
     except (OSError, ValueError, IndexError, KeyError, OverflowError, struct.error) as error:
         if "GGMLQuantizationType" in str(error):
             raise ModelError(
@@ -95,7 +104,7 @@ def _gguf_entries(path: Path, owner: str) -> dict[str, Entry]:
     if not tensors:
         raise incomplete(owner, f"{path.name} is a GGUF file with no tensors")
     return {
-        tensor.name: Entry(
+        prefix + tensor.name: Entry(
             tensor.tensor_type.name,
             tuple(tensor.shape[::-1].tolist()),
             tensor.data_offset,

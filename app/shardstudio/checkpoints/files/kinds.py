@@ -20,7 +20,7 @@ _TITLES = {
     **{kind: title for family in FAMILIES for kind, title in family.kinds.items()},
     "controlnet": "a ControlNet",
     "vae": "a VAE",
-    "text_encoder": "a first text encoder (CLIP-L or Qwen3)",
+    "text_encoder": "a first text encoder (CLIP-L or Qwen)",
     "text_encoder_2": "a second text encoder (T5 or CLIP-G)",
     "depth": "a depth model",
     "select": "a model that selects objects",
@@ -92,7 +92,7 @@ def _as_parts(roles: Sequence[tuple[str, Any]]) -> Identity:
         for family in FAMILIES
         if any(family.takes(kind, class_name) for kind, class_name in roles)
     )
-    return Identity(tuple(kind for kind, _ in roles), tuple(families))
+    return Identity(tuple(dict(roles)), tuple(families))
 
 
 def class_of(config: Mapping[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Finds each weight of a network in its files. A plan does so first, and then the worker."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from shardstudio.models.shapes import Shapes
 
 class Location(NamedTuple):
     key: str
-    rows: tuple[range, ...]
+    rows: tuple[range, ...]  # none if it is the whole tensor
     transposed: bool = False
 
 
@@ -26,11 +27,16 @@ def locate(part: Part, layout: Shapes, shapes: Shapes) -> dict[str, Location]:
         if location is None:
             raise _mismatch(part, f"{_file_key(names, key, shapes)} is missing")
         found, wanted = shapes[location.key], (rows, *shape[1:])
-        # A VAE's attention has convolutions of one pixel in a file, and linear layers here.
-        if (found[::-1] if location.transposed else found) not in (wanted, (*wanted, 1, 1)):
+        is_table = attribute != "weight" and found == (math.prod(wanted),)  # of a few vectors
+        if not is_table and _sides(found[::-1] if location.transposed else found) != _sides(wanted):
             raise _mismatch(part, f"{location.key} is {found}, not {wanted}")
-        located[key] = location
+        located[key] = location._replace(rows=()) if location.rows == (range(rows),) else location
     return located
+
+
+def _sides(shape: tuple[int, ...]) -> list[int]:
+    """Files differ in the sides of one: a convolution may have one pixel, or one frame."""
+    return [side for side in shape if side != 1]
 
 
 def _options(origin: Origin, attribute: str) -> Iterator[tuple[Location, int]]:
@@ -38,7 +44,9 @@ def _options(origin: Origin, attribute: str) -> Iterator[tuple[Location, int]]:
         yield Location(attribute, origin.rows), origin.total_rows
     ends = [f".{attribute}", f"_{attribute}"]
     if attribute == "weight":
-        ends += [".scale", ""]
+        ends.append(".scale")
+    if attribute != "bias":
+        ends.append("")
     for end in ends:
         # OpenCLIP keeps its projection as a bare matrix, which it multiplies from the other side.
         transposed = origin.name + end == "text_projection"

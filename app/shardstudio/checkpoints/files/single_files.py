@@ -23,10 +23,13 @@ def file_shapes(source: Source) -> Shapes:
     return {key: weight.shape for key, weight in read_stored(source.path(file)).items()}
 
 
-def networks_of(source: Source) -> dict[str, Held]:
-    """By component."""
+def networks_of(source: Source, family: Family) -> dict[str, Held]:
+    """By component. Where several classes could load one, it has the family's first."""
     (file,) = source.sizes
-    return {held.component: held for held in held_in(file, file_shapes(source))}
+    held = held_in(file, file_shapes(source))
+    own = [network.name for listed in family.classes.values() for network in listed]
+    preferred = (network for name in own[::-1] for network in held if network.class_name == name)
+    return {network.component: network for network in (*held, *preferred)}
 
 
 def part_in_file(source: Source, held: Held, template: Part) -> Part:
@@ -40,12 +43,14 @@ def part_in_file(source: Source, held: Held, template: Part) -> Part:
     return replace(part, quantised=quantised, file_bytes=sum(w.size_bytes for w in stored.values()))
 
 
-def catalog_file(component: str, wanted: catalog.HubFile, template: Part, offline: bool) -> Part:
+def catalog_file(
+    component: str, wanted: catalog.HubFile, template: Part, family: Family, offline: bool
+) -> Part:
     """By its own header once it is here. Until then, the catalog says how it is packed."""
     cached = cached_source(wanted.repo)
     if cached and wanted.file in cached.sizes:
         source = hub_files(wanted.repo, [wanted.file])
-        return part_in_file(source, networks_of(source)[component], template)
+        return part_in_file(source, networks_of(source, family)[component], template)
     blocks = NETWORK_CLASSES[template.class_name].blocks
     quantised = assumed_gguf(wanted.form, blocks, template.config) if wanted.form else None
     part = replace(template, single_file=True, quantised=quantised, file_bytes=wanted.size_bytes)

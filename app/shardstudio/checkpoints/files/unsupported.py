@@ -9,7 +9,7 @@ from shardstudio.models.shapes import Shapes, denoiser_shapes
 
 _MODEL = f"Use a model of {titles()}."
 _CONTROLNET = f"Use a ControlNet for {titles(tuple(f for f in FAMILIES if f.controlnets))}."
-_QWEN3 = "klein needs plain Qwen3, such as qwen_3_4b."
+_QWEN3 = "Use the model's own text encoder, such as qwen_3_4b."
 _OTHER = "It has no use here."
 # The start of a tensor's name that no other family has, what the file then is, and the remedy.
 _MARKS = (
@@ -19,11 +19,9 @@ _MARKS = (
         for mark in ("txt_in.individual_token_refiner.", "context_embedder.token_refiner.")
     ),
     ("joint_blocks.", "a Stable Diffusion 3 model", _MODEL),
-    *((mark, "a Krea 2 model", _MODEL) for mark in ("txtfusion.projector.", "text_fusion.")),
-    ("txt_in.text_norm.", "a Qwen-Image-2.1 model", _MODEL),
+    ("time_text_embed.addition_t_embedding.", "Qwen-Image-Layered", _MODEL),
+    ("siglip_embedder.", "Z-Image Omni", _MODEL),
     ("double_stream_blocks.0.block.", "a HiDream model", _MODEL),
-    ("control_all_x_embedder.", "a ControlNet for Z-Image", _CONTROLNET),
-    ("cap_pad_token", "a Z-Image model", _MODEL),
     ("head.modulation", "a Wan model", _MODEL),
     ("edm_mean", "a Playground 2.5 model", _MODEL),
     ("edm_vpred.", "a CosXL model", _MODEL),
@@ -36,9 +34,8 @@ _MARKS = (
             "enc.blk.1.attn_rel_b.",
         )
     ),
-    ("blk.0.attn_q.", "a language model in GGUF", "For klein, use Qwen3 in safetensors."),
-    # The next two have all the layers of klein's text encoder, and would give other pictures.
-    *((mark, "a Qwen-VL model", _QWEN3) for mark in ("visual.merger.", "model.visual.merger.")),
+    ("v.blk.0.", "a vision tower alone (mmproj)", "To edit, use a text encoder in safetensors."),
+    # It has all the layers of Qwen3, and would give other pictures.
     ("model.layers.0.pre_feedforward_layernorm.", "a Gemma model", _QWEN3),
     ("ip_adapter", "an IP-Adapter", _OTHER),
     ("redux_up.", "Flux Redux", _OTHER),
@@ -46,7 +43,6 @@ _MARKS = (
     *((mark, "a textual inversion", _OTHER) for mark in ("emb_params", "clip_g\n", "string_to_")),
 )
 _REFINER_LABEL_WIDTH, _FLUX2_DEV_TEXT_WIDTH, _FLEX2_CHANNELS = 2560, 15360, 196
-_QWEN_IMAGE_TEXT_WIDTH = 3584
 _SDXL_LABEL_WIDTH, _SD_FIRST_WIDTH = 2816, 320
 _TINY_VAE_LAYER = 64, 64, 3, 3
 _OVER_TIME = re.compile(r"\.(temporal_\w+|time_stack|temp_attentions|motion_modules)\.")
@@ -101,12 +97,10 @@ def _what(names: Shapes) -> tuple[str, str] | None:
             return "the SDXL refiner", "Use an SDXL base or inpainting model."
         if label and label[1:] == (_SDXL_LABEL_WIDTH,) and first[1:2] == (8,):
             return "an SDXL model for editing (InstructPix2Pix)", "Edit with klein or Kontext."
-    if names.get("txt_norm.weight") == (_QWEN_IMAGE_TEXT_WIDTH,) and ".img_mod." in text:
-        if "\ncontrolnet_blocks." in text:
-            return "a ControlNet for Qwen-Image", _CONTROLNET
-        return "a Qwen-Image model", _MODEL
-    if "\ncap_embedder." in text and "\nnoise_refiner." in text:
-        return "a Z-Image or Lumina model", _MODEL
+    if re.search(r"\n(?!qwen(3|[23]vl)\.)([^.\n]+\.)?blk\.0\.attn_q\.", text.replace("\nenc.", "")):
+        return "another language model in GGUF", _QWEN3
+    if "\ncap_embedder." in text and "\nnoise_refiner." in text and "\ncap_pad_token" not in text:
+        return "a Lumina model", _MODEL
     text_input = names.get("txt_in.weight") or names.get("context_embedder.weight", ())
     if "\ndouble_stream_modulation_img." in text and text_input[1:] == (_FLUX2_DEV_TEXT_WIDTH,):
         return "FLUX.2 dev", _MODEL
@@ -117,6 +111,7 @@ def _what(names: Shapes) -> tuple[str, str] | None:
         return "a vision encoder", _OTHER
     if names.get("3.conv.4.weight") == _TINY_VAE_LAYER:
         return "one half of a tiny VAE", "Use taef1 for Flux, or taesdxl for SDXL."
-    if any(len(shape) == 5 for key, shape in names.items() if key.startswith("decoder.")):
-        return "the VAE of Qwen-Image or of a video model", "Flux needs ae, and SDXL sdxl_vae."
+    has_frames = any(len(shape) == 5 for key, shape in names.items() if key.startswith("decoder."))
+    if has_frames and not networks_in(names):
+        return "the VAE of a video model", "Use the model's own."
     return None

@@ -19,11 +19,8 @@ TEXT_PREFIX = re.compile(r"(lora_te\d?|text_encoder(_2|s)?|te\d?|clip_[lg]|t5)_"
 # Each line is a layer's name and the width of its input. A mark is one that no other family has.
 _OTHERS = {
     r"joint_blocks_": "Stable Diffusion 3",
-    r"transformer_blocks_59_\w+ 3072|transformer_blocks_\d+_(img|txt)_m": "Qwen-Image",
-    r"(txt|text_)fusion_|blocks_\d+_attn_w[qkv] 6144": "Krea 2",
     r"blocks_\d+_(cross_attn_[qkvo]|ffn_0|ffn_net_0_proj) (1536|3072|5120)": "Wan",
     r"double_blocks_19_": "a Hunyuan model",
-    r"layers_\d+_attention_\w+ 3840": "Z-Image",
     r"temporal_transformer_blocks_|time_stack_|temp_attentions_|motion_modules_": "a video model",
     r"(put|up|down)_blocks_\w+_attn2_to_k (768|1024)": "Stable Diffusion 1.5 or 2",
 }
@@ -70,6 +67,11 @@ def lora_families(name: str, shapes: Shapes) -> tuple[str, ...]:
         f"LoRA {name} was made for another model, or has a layout that is not known. "
         f"One of its layers is {updates[-1].name}. {remedy}"
     )
+
+
+def _is_in_block(flat_name: str) -> bool:
+    """Of a denoiser."""
+    return bool(re.search(r"block|layers_\d", flat_name)) and not TEXT_PREFIX.match(flat_name)
 
 
 def _sure_family(updates: Iterable[Update]) -> Family | None:
@@ -123,7 +125,7 @@ class Layers:
             if targets and self._fits(name, update, targets[0], shapes):
                 placed.append((update, targets))
             # Only blocks count: a LoRA for dev suits schnell, which has no guidance embedding.
-            elif not targets and "block" in update.name and not TEXT_PREFIX.match(update.flat_name):
+            elif not targets and _is_in_block(update.flat_name):
                 raise self._unknown_layer(name, update.name)
             else:
                 left_out += update.keys.values()

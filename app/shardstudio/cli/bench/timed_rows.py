@@ -114,7 +114,7 @@ def _load(
         if host.backend == "cpu" and row.how != "one-device":  # they need distinct devices
             host, notes = assumed([CORE_BYTES] * 2, "vgpu"), [*notes, "on virtual GPUs"]
         result["note"] = ", ".join(notes)
-        if reason := precision.obstacle(host, settings.hardware.dtype):
+        if reason := precision.obstacle(stack, host, settings.hardware.dtype):
             raise StudioError(reason)
         dtypes = precision.choose(stack, host, settings.hardware.dtype)
         setup = Baseline(cast(BaselineName, row.how), stack, host, dtypes)

@@ -67,7 +67,7 @@ class Flux(bfl.BflFamily):
     open_tokenizers = MappingProxyType(
         {"tokenizer": clip.open_tokenizer(), "tokenizer_2": _T5_TOKENIZER}
     )
-    lookalikes = MappingProxyType({"vae": r"sd.?3|stable.?diffusion.?3"})
+    lookalikes = MappingProxyType({"vae": vae.LOOKALIKE})
     control_modes = ("canny", "tile", "depth", "blur", "pose", "gray", "low quality")
     lora_rules = LoraRules(
         # Many others have Flux's names and widths, but none has a modulation in each of just 38

@@ -90,7 +90,8 @@ def _find_transformer(shapes: Shapes) -> Found:
 
 
 def _find_controlnet(shapes: Shapes) -> Found:
-    if "controlnet_blocks.0.weight" not in (names := denoiser_shapes(shapes)):
+    names = denoiser_shapes(shapes)
+    if "controlnet_blocks.0.weight" not in names or "txt_norm.weight" in names:  # Qwen-Image's
         return
     config: dict[str, Any] = dict(transformer_config(names))
     del config["out_channels"]

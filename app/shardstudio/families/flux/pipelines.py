@@ -9,7 +9,7 @@ from shardstudio.checkpoints import Stack, catalog
 from shardstudio.errors import BadInput
 from shardstudio.families.flux.files import takes_mask
 from shardstudio.imaging.control.maps import fitted_region, side_by_side, size_like
-from shardstudio.pipelines.drawing import Drawing
+from shardstudio.pipelines.drawing import Drawing, steps_rounded_up
 from shardstudio.pipelines.editing import Editing
 from shardstudio.pipelines.inpainting import Inpainting
 from shardstudio.pipelines.pipeline import SAMPLING_OPTIONS
@@ -35,7 +35,7 @@ class FluxDrawing(Drawing):
         return values if says else {**values, "controls": [{}]}
 
     def steps_run(self, steps: int, strength: float) -> int:
-        return _steps_run(steps, strength)
+        return steps_rounded_up(steps, strength)
 
     def advice(self, request: DrawRequest, stack: Stack) -> catalog.Entry:
         entry = _advice(request.model, stack)
@@ -54,13 +54,13 @@ class FluxInpaint(Inpainting):
         return takes_mask(stack.networks["transformer"].config)
 
     def starts_from_noise(self, steps: int, strength: float) -> bool:
-        return _steps_run(steps, strength) == steps
+        return steps_rounded_up(steps, strength) == steps
 
     def advice(self, request: InpaintRequest, stack: Stack) -> catalog.Entry:
         return _advice(request.model, stack)
 
     def workload(self, inputs: InpaintInputs, stack: Stack) -> Workload:
-        steps = _steps_run(inputs.steps, inputs.strength)
+        steps = steps_rounded_up(inputs.steps, inputs.strength)
         return replace(super().workload(inputs, stack), steps=steps, encodes=2)
 
 
@@ -69,6 +69,7 @@ class Kontext(Editing):
     call = f"{_CALLS}:edit"
 
     def notices(self, request: EditRequest, stack: Stack) -> Iterator[str]:
+        yield from super().notices(request, stack)
         if len(request.images) > 1:
             yield (
                 f"Kontext takes one picture, so it is shown the {len(request.images)} side by "
@@ -93,11 +94,6 @@ def _advice(model: str | None, stack: Stack) -> catalog.Entry:
     if entry.demo or stack.networks["transformer"].config.get("guidance_embeds"):
         return entry
     return catalog.CATALOG["flux-schnell"]
-
-
-def _steps_run(steps: int, strength: float) -> int:
-    """Flux's pipelines round up, where SDXL's round down."""
-    return steps - int(steps - steps * strength)
 
 
 PIPELINES = FluxDrawing(), FluxInpaint(), Kontext()

@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 from shardstudio.errors import ModelError
 from shardstudio.families.klein import files
-from shardstudio.models import bfl
+from shardstudio.models import bfl, qwen_text
 from shardstudio.models.family import Configs, LoraRules, Variant
 from shardstudio.models.shapes import Config, Shapes, denoiser_shapes
 
@@ -50,14 +50,13 @@ class Klein(bfl.BflFamily):
     networks = MappingProxyType(
         {
             "transformer": (files.TRANSFORMER,),
-            "text_encoder": (files.QWEN3_WITH_HEAD, files.QWEN3),
+            "text_encoder": (qwen_text.QWEN3_WITH_HEAD, qwen_text.QWEN3),
             "vae": (files.VAE,),
         }
     )
     text_encoders = ("text_encoder",)
     tokenizers = ("tokenizer",)
     pipeline_options = ("is_distilled",)
-    catalog_options = MappingProxyType({"is_distilled": True})
     exchange_overlap = MappingProxyType(
         {"transformer_blocks": 0.18, "single_transformer_blocks": 0.06}
     )
@@ -137,7 +136,7 @@ class Klein(bfl.BflFamily):
         shortened = {**config, "num_hidden_layers": layers, "use_cache": False}
         if config.get("layer_types"):
             shortened["layer_types"] = config["layer_types"][:layers]
-        return files.QWEN3.name, shortened
+        return qwen_text.QWEN3.name, shortened
 
 
 FAMILY = Klein()

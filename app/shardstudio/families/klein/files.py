@@ -1,14 +1,12 @@
-"""klein's transformer, its VAE and Qwen3, as single files hold them."""
+"""klein's transformer and its VAE, as single files hold them."""
 
 from shardstudio.models import bfl, vae
-from shardstudio.models.network import Blocks, Found, NetworkClass
+from shardstudio.models.network import Found, NetworkClass
 from shardstudio.models.shapes import (
     Config,
     Shapes,
-    block_count,
     denoiser_prefix,
     denoiser_shapes,
-    under,
     with_layer,
 )
 
@@ -24,23 +22,6 @@ def is_transformer(names: Shapes) -> bool:
 def _find_transformer(shapes: Shapes) -> Found:
     if is_transformer(names := denoiser_shapes(shapes)):
         yield denoiser_prefix(shapes), bfl.transformer_config(names)
-
-
-def _find_qwen3(shapes: Shapes) -> Found:
-    for prefix, own in with_layer(r"(?:model\.)?layers\.0\.self_attn\.q_norm", shapes):
-        names = under("model.", own) or own
-        vocabulary, width = names["embed_tokens.weight"]
-        (head,) = names["layers.0.self_attn.q_norm.weight"]
-        config = {
-            "vocab_size": vocabulary,
-            "hidden_size": width,
-            "head_dim": head,
-            "intermediate_size": names["layers.0.mlp.up_proj.weight"][0],
-            "num_attention_heads": names["layers.0.self_attn.q_proj.weight"][0] // head,
-            "num_key_value_heads": names["layers.0.self_attn.k_proj.weight"][0] // head,
-            "num_hidden_layers": block_count(names, "layers"),
-        }
-        yield prefix, config
 
 
 def _find_vae(shapes: Shapes) -> Found:
@@ -73,15 +54,6 @@ TRANSFORMER = NetworkClass(
     quantised_releases=bfl.RELEASES,
     blocks=bfl.BLOCKS,
 )
-QWEN3 = NetworkClass(
-    "Qwen3Model",
-    _find_qwen3,
-    (lambda path, layout: f"model.{path}",),
-    lora_prefixes=("text_encoders_qwen3_4b_transformer_",),
-    quantised_releases="bf16, int8 or fp8 safetensors",
-    blocks=Blocks((("layers", "model.layers"),)),
-)
-QWEN3_WITH_HEAD = NetworkClass("Qwen3ForCausalLM")  # as folders name it
 VAE = NetworkClass(
     "AutoencoderKLFlux2",
     _find_vae,

@@ -6,10 +6,10 @@ from dataclasses import replace
 from PIL import Image
 
 from shardstudio.checkpoints import Stack, catalog
-from shardstudio.errors import BadInput
 from shardstudio.imaging.control.maps import Size, fitted_region, size_like
+from shardstudio.pipelines.drawing import FromText
 from shardstudio.pipelines.editing import Editing
-from shardstudio.pipelines.pipeline import SAMPLING_OPTIONS, MakeMap, Pipeline
+from shardstudio.pipelines.pipeline import SAMPLING_OPTIONS
 from shardstudio.planning import Workload
 from shardstudio.requests.prepared import EditInputs
 from shardstudio.requests.tasks import DrawRequest, EditRequest, Request
@@ -25,7 +25,8 @@ class KleinEdit(Editing):
     is_default = True
 
     def notices(self, request: EditRequest, stack: Stack) -> Iterator[str]:
-        return _guidance_notices(request, stack)
+        yield from super().notices(request, stack)
+        yield from _guidance_notices(request, stack)
 
     def advice(self, request: EditRequest, stack: Stack) -> catalog.Entry:
         return _for_distillation(super().advice(request, stack), stack)
@@ -42,11 +43,11 @@ class KleinEdit(Editing):
         return replace(super().workload(inputs, stack), passes=_passes(inputs, stack))
 
 
-class KleinText(Pipeline[DrawRequest, EditInputs]):
-    request_type = DrawRequest
+class KleinText(FromText):
     kinds = ("flux2",)
     call = KleinEdit.call
-    unused_options = ("controls", "init_image", "strength", "fit", *SAMPLING_OPTIONS)
+    unused_options = (*FromText.PICTURE_OPTIONS, *SAMPLING_OPTIONS)
+    init_remedy = "Use the Edit tab, or `generate edit`."
 
     def notices(self, request: DrawRequest, stack: Stack) -> Iterator[str]:
         yield from super().notices(request, stack)
@@ -54,17 +55,6 @@ class KleinText(Pipeline[DrawRequest, EditInputs]):
 
     def advice(self, request: DrawRequest, stack: Stack) -> catalog.Entry:
         return _for_distillation(super().advice(request, stack), stack)
-
-    def complete(self, request: DrawRequest, stack: Stack) -> DrawRequest:
-        if request.init_image is not None:
-            raise BadInput(
-                "A klein model takes no init image. Use the Edit tab, or `generate edit`."
-            )
-        return replace(super().complete(request, stack), controls=())  # all of them are off
-
-    def prepare(self, request: DrawRequest, stack: Stack, make_map: MakeMap) -> EditInputs:
-        size = request.size or size_like((1, 1), stack.native_size, stack.size_multiple)
-        return EditInputs(**self.basics(request, size))
 
     def workload(self, inputs: EditInputs, stack: Stack) -> Workload:
         return replace(super().workload(inputs, stack), passes=_passes(inputs, stack))

@@ -19,7 +19,7 @@ from shardstudio.planning.cost.graph import (
     segments_of,
 )
 from shardstudio.planning.cost.profile import Amount, StackProfiles, largest
-from shardstudio.planning.cost.step import denoising_step, unit_of
+from shardstudio.planning.cost.step import denoising_step, encoder_tokens, unit_of
 from shardstudio.planning.cost.vae import Passes, encoded, tile_size
 from shardstudio.planning.cost.weights import Weights
 from shardstudio.planning.hardware.cards import Card, Host
@@ -70,9 +70,13 @@ class Footprint:
             ranks=ranks,
             token_part=share.part,
             block_cache=bool(self.cache_threshold),
+            value_bytes=SIZES[dtypes[stack.denoiser]],
         )
+        self._text_tokens = tokens = encoder_tokens(stack, profiles, work)
         self.text = [
-            unit_of(name, unit, functools.partial(Amount.at, ranks=self._ranks_of(name)))
+            unit_of(
+                name, unit, functools.partial(Amount.at, tokens=tokens, ranks=self._ranks_of(name))
+            )
             for name, profile in profiles.text_encoders.items()
             for unit in profile.units
             if share.is_first
@@ -167,11 +171,12 @@ class Footprint:
         """Gives home the encoders' outputs, and returns what a card with an encoder needs."""
         output_bytes, beside_outputs = 0.0, 0.0
         for name, profile in profiles.text_encoders.items():
-            own = sum(port.size_bytes.at() for port in profile.outputs)
-            peak = largest(profile.peak_bytes, ranks=self._ranks_of(name))
+            own = sum(port.size_bytes.at(self._text_tokens) for port in profile.outputs)
+            peak = largest(profile.peak_bytes, self._text_tokens, self._ranks_of(name))
             output_bytes, beside_outputs = output_bytes + own, max(beside_outputs, peak - own)
         # The embeddings are joined from those outputs, and are what a step takes at any size.
         prompt_bytes = sum(port.size_bytes.fixed for port in profiles.denoiser.inputs)
+        prompt_bytes *= 1 + self._text_tokens / self.stack.traced_tokens
         on_home = output_bytes + (1 + self.work.passes) * prompt_bytes
         self.step.hold(on_home, [self.step.home], -BETWEEN, -BETWEEN)
         call_bytes = max(map(self._call_bytes, self.text), default=0)

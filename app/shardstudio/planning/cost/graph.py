@@ -107,6 +107,7 @@ class Step:
     convolution_bytes: float = 0.0  # the input and output of its largest convolution
     home: int = 0  # the unit whose card holds the latents
     least_working_bytes: float = math.inf  # of a unit that runs
+    first_step_weight: float = 1.0  # its work, over that of a later one
     state_bytes: float = 0.0  # what one block hands to the next, for all tokens
 
     def add(self, unit: Unit, working_bytes: float) -> int:
@@ -123,7 +124,7 @@ class Step:
         first: float,
         last: float,
         maker: int | None = None,
-        crossings: int = 1,
+        crossings: float = 1,
     ) -> None:
         crossing_bytes = 0 if maker is None else crossings * size_bytes
         self.buffers.append(Buffer(size_bytes, tuple(units), first, last, maker, crossing_bytes))
@@ -180,6 +181,7 @@ class Workload:
     encodes: int = 0  # pictures of the full size that the VAE encodes, beside controls and those
     passes: int = 1  # calls of the denoiser in a step
     prompt_parts: int = 1  # the most times over that SDXL's text encoders may be filled
+    prompt_tokens: int = 0  # beside those that are traced, where prompts are not padded
     download_bytes: dict[str, int] = field(default_factory=dict)  # by name, beside the stack's
 
 

@@ -40,8 +40,19 @@ class Subject:
 
 def config_json(config: Mapping[str, Any]) -> str:
     """The settings that can matter to a profile, in one spelling."""
-    shaping = {key: value for key, value in config.items() if not _SHAPELESS.search(key)}
-    return json.dumps(shaping, sort_keys=True)
+    return json.dumps(_shaping(config), sort_keys=True)
+
+
+def _shaping(config: Mapping[str, Any]) -> dict[str, Any]:
+    shaping = {
+        key: _shaping(value) if key.endswith("_config") and isinstance(value, Mapping) else value
+        for key, value in config.items()
+        if not _SHAPELESS.search(key)
+    }
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if sections := rope.get("mrope_section"):  # how a head is shared between a picture's axes
+        shaping["rope_parameters"] = {"rope_type": "default", "mrope_section": sections}
+    return shaping
 
 
 class Amount(NamedTuple):
@@ -129,7 +140,8 @@ class Profile:
     convolution_bytes: Moments  # the input and output of a convolution
     exchanged_bytes: Amount  # that each rank all-reduces, if the weights are divided
     exchanges: int
-    takes_pixels: bool  # a ControlNet whose control does not go through the VAE
+    # A ControlNet whose control does not go through the VAE, or a text encoder that sees pictures.
+    takes_pixels: bool
 
 
 # Takes many subjects at once, since each request may have to start a process.
@@ -152,7 +164,7 @@ def stack_profiles(stack: Stack, dtypes: Mapping[str, str], profiles: Profiles) 
         part = networks[name]
         return Subject(part.class_name, config_json(part.config), dtypes[name], **how)  # type: ignore[arg-type]
 
-    networks, tokens = stack.trimmed().networks, stack.text_tokens
+    networks, tokens = stack.trimmed().networks, stack.traced_tokens
     # First, since the denoiser is traced with the arguments that they give it.
     controlnets = profiles([subject(name, text_tokens=tokens) for name in stack.controlnets])
     residuals = tuple(sorted({port.name for net in controlnets for port in net.outputs}))

@@ -35,12 +35,23 @@ class ShippedConfig:
     settings: dict[str, Any]  # all that the class then has
     required: tuple[str, ...]  # those that it does not get by default
 
-    def is_spelt(self, config: Mapping[str, Any]) -> bool:
+    def is_spelt(self, spelt: Mapping[str, Any]) -> bool:
+        config = flattened(spelt)
+
         def agrees(key: str) -> bool:
             return (config[key] or None) == (self.settings[key] or None)
 
         known = config.keys() & self.settings.keys()  # the class ignores the others
         return known >= set(self.required) and all(map(agrees, known))
+
+
+def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """With a key such as "text_config.hidden_size" for each setting of an inner model."""
+    flat = dict(config)
+    for outer, inner in config.items():
+        if outer.endswith("_config") and isinstance(inner, Mapping):
+            flat |= {f"{outer}.{key}": value for key, value in flat.pop(outer).items()}
+    return flat
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class _Call:
     batch_share: float  # of the batch that it was traced with
     times: int  # that it is called in a step
     token_share: float  # that this rank runs
+    later_share: float  # of the tokens, those that run after the first step
+    prompt_scale: float  # of its prompts' tensors, over the traced ones
 
     @property
     def share(self) -> float:
@@ -84,6 +86,13 @@ def token_count(sizes: Iterable[Size], side: int) -> int:
     return sum(math.ceil(width / side) * math.ceil(height / side) for width, height in sizes)
 
 
+def encoder_tokens(stack: Stack, profiles: StackProfiles, work: Workload) -> int:
+    """Those that a text encoder reads beside the traced ones."""
+    seeing = (profile for profile in profiles.text_encoders.values() if profile.takes_pixels)
+    seen = sum(token_count(work.references, own.patch * stack.vae_scale) for own in seeing)
+    return work.prompt_tokens + seen
+
+
 def denoising_step(
     stack: Stack,
     profiles: StackProfiles,
@@ -94,6 +103,7 @@ def denoising_step(
     ranks: int,
     token_part: float,
     block_cache: bool,
+    value_bytes: int,
 ) -> Step:
     """As one of ``ranks`` processes runs it, on ``token_part`` of the tokens if those are split."""
     weight_ranks = ranks if stack.denoiser in strategy.divided(stack, ranks) else 1
@@ -102,26 +112,33 @@ def denoising_step(
     step = Step()
     calls: list[_Call] = []
     sizes = [(work.width, work.height), *work.references]
+    prompt_scale = 1 + encoder_tokens(stack, profiles, work) / stack.traced_tokens
     for name, profile in {**profiles.controlnets, stack.denoiser: profiles.denoiser}.items():
         start = calls[-1].span.stop if calls else 0
         span = range(start, start + len(profile.units))
-        tokens = token_count(sizes, profile.patch * stack.vae_scale)
-        times = work.passes if name == stack.denoiser else _times_run(stack, work)
+        side = profile.patch * stack.vae_scale
+        tokens = later = token_count(sizes, side) + work.prompt_tokens
+        if stack.family.cached_width(stack.configs):
+            later = token_count(sizes[:1], side)
+        passes = math.ceil(work.passes / batch_parts)
+        times = passes if name == stack.denoiser else _times_run(stack, work)
         # A network that is traced with a batch takes the halves of guidance in it.
         share = 1 / (batch_parts if work.guided else profile.batch)
-        own = _token_share(stack.text_tokens, tokens, token_ranks, token_part)
-        calls.append(_Call(name, profile, span, tokens, weight_ranks, share, times, own))
+        own = _token_share(stack.traced_tokens, tokens, token_ranks, token_part)
+        shares = own, later / tokens, prompt_scale
+        calls.append(_Call(name, profile, span, tokens, weight_ranks, share, times, *shares))
     *controlnets, denoiser = calls
     running = [net for net in controlnets if net.times]
     step.home = denoiser.span.start if mode.control_beside else 0
     step.state_bytes = _state_bytes(denoiser) / denoiser.token_share
+    step.first_step_weight = 1 / denoiser.later_share
 
     for net in controlnets:
         _add_call(step, net, net.profile.inputs, work.loras)
     residuals = {port.name for net in controlnets for port in net.profile.outputs}
     arguments = [port for port in denoiser.profile.inputs if port.name not in residuals]
     _add_call(step, denoiser, arguments, work.loras)
-    _add_pipeline_tensors(step, denoiser, arguments, running)
+    _add_pipeline_tensors(step, denoiser, arguments, running, work.passes)
     if work.prompt_parts > 1:
         prompt_bytes = sum(port.size_bytes.fixed for port in arguments)
         further_bytes = _LONG_PROMPT_COPIES * (work.prompt_parts - 1) * prompt_bytes
@@ -137,7 +154,12 @@ def denoising_step(
             _add_residuals(step, net, running, denoiser)
     if token_ranks > 1:
         for call in (*running, denoiser):
-            _add_gathers(step, call)
+            _add_gathers(step, call, stack.family.key_share(stack.configs))
+    if width := stack.family.cached_width(stack.configs):
+        # With the traced prompt's. They stay while the VAE decodes.
+        cached = denoiser.tokens * (1 - denoiser.later_share) + stack.traced_tokens
+        for index in denoiser.span:
+            step.hold(denoiser.times * cached * width * value_bytes, [index], 0, len(step.units))
     if block_cache:
         _add_block_cache(step, denoiser)
     return step
@@ -156,12 +178,13 @@ def _times_run(stack: Stack, work: Workload) -> int:
 
 
 def _add_call(step: Step, call: _Call, inputs: Iterable[Port], loras: LoraSizes) -> None:
+    runs = call.times * call.later_share
     for traced in call.profile.units:
-        unit = unit_of(call.component, traced, lambda amount: call.times * call.amount(amount))
+        unit = unit_of(call.component, traced, lambda amount: runs * call.amount(amount))
         working_bytes = call.largest(traced.working_bytes) if call.times else 0
         # A LoRA adds its narrow tensor. Its arithmetic is too little to move a cut.
         working_bytes *= 1 + max(lora_on(piece, loras).rank_share for piece in unit.pieces)
-        largest_input_bytes = unit.largest_input_bytes / (call.times or 1)
+        largest_input_bytes = unit.largest_input_bytes / (runs or 1)
         unit = replace(unit, calls=call.times, largest_input_bytes=largest_input_bytes)
         index = step.add(unit, working_bytes)
         if call.profile.takes_pixels and index == call.span.start:
@@ -177,7 +200,7 @@ def _add_call(step: Step, call: _Call, inputs: Iterable[Port], loras: LoraSizes)
             start + buffer.first,
             start + buffer.last,
             maker=None if buffer.maker is None else start + buffer.maker,
-            crossings=call.times,
+            crossings=runs,
         )
     end = call.span[-1] + BETWEEN
     for port in inputs:  # from home, and their copies last for the call
@@ -194,14 +217,18 @@ def _add_call(step: Step, call: _Call, inputs: Iterable[Port], loras: LoraSizes)
 
 
 def _add_pipeline_tensors(
-    step: Step, denoiser: _Call, arguments: Sequence[Port], controlnets: Sequence[_Call]
+    step: Step,
+    denoiser: _Call,
+    arguments: Sequence[Port],
+    controlnets: Sequence[_Call],
+    passes: int,
 ) -> None:
     """What a pipeline keeps on home between the calls. It is not traced, so this is a bound."""
     prediction = denoiser.port_bytes(denoiser.profile.outputs)
     prompt = denoiser.share * sum(port.size_bytes.fixed for port in arguments)
     latents = denoiser.port_bytes(arguments) - prompt
     held = _INPUT_COPIES * latents + _PREDICTION_COPIES * prediction
-    held += _INPUT_COPIES * denoiser.times * prompt  # each pass has its own
+    held += _INPUT_COPIES * passes * prompt * denoiser.prompt_scale  # each pass has its own
     held /= denoiser.share  # a rank holds all of them, although it runs a part
     shared = {port.name for port in arguments}
     for net in controlnets:
@@ -255,15 +282,16 @@ def _readers(denoiser: _Call, made: Sequence[Port], index: int) -> list[int]:
     return denoiser.placed(unit for taker in own for unit in taker.units)
 
 
-def _add_gathers(step: Step, call: _Call) -> None:
+def _add_gathers(step: Step, call: _Call, key_share: float) -> None:
     """Each block gets all keys and values. It copies its own into place, and joins the heads."""
     step.hold(2 * step.state_bytes, call.span, call.span.start, call.span[-1])
     # On real cards the block before still has its own. The allocator holds them as a workspace.
-    step.convolution_bytes = max(step.convolution_bytes, 2 * step.state_bytes)
+    key_bytes = key_share * step.state_bytes
+    step.convolution_bytes = max(step.convolution_bytes, 2 * key_bytes)
     calls = call.times * len(call.span)
-    step.exchanged_bytes += calls * 2 * step.state_bytes
+    step.exchanged_bytes += calls * call.later_share * 2 * key_bytes
     step.exchanges += calls * GATHERS
-    copied_bytes = call.times * 6 * call.token_share * step.state_bytes
+    copied_bytes = call.times * call.later_share * 6 * call.token_share * step.state_bytes
     for index in call.span:
         unit = step.units[index]
         step.units[index] = replace(unit, moved_bytes=unit.moved_bytes + copied_bytes)

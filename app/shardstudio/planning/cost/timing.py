@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardstudio.planning.cost.footprint import Footprint
-from shardstudio.planning.cost.graph import Unit
+from shardstudio.planning.cost.graph import Piece, Unit
 from shardstudio.planning.cost.step import GATHERS, HEAD_GROUPS
 from shardstudio.planning.cost.weights import SLOTS
 from shardstudio.planning.hardware.cards import Card
@@ -127,25 +127,35 @@ def _card_seconds(
     costs = []
     for unit in units:
         seconds = footprint.seconds(unit, card)
-        block = next(piece for piece in unit.pieces if piece.is_block)
+        blocks = [piece for piece in unit.pieces if piece.is_block]
         if exchange.seconds:
-            overlap = footprint.stack.family.exchange_overlap[block.paths[0].partition(".")[0]]
+            overlap = footprint.stack.family.exchange_overlap[blocks[-1].paths[0].partition(".")[0]]
             attending = footprint.attention_seconds(unit, card)
             arriving, lead = (each * unit.calls / calls for each in exchange)
             late = lead - overlap * (seconds - attending)
             # It waits for the first group of heads, or for the last while it attends to the others.
             for_last = arriving - attending * (HEAD_GROUPS - 1) / HEAD_GROUPS
             seconds += max(0, late + max(arriving / HEAD_GROUPS, for_last))
-        streamed = block.name in rank.streamed
-        casting_bytes = unit.calls * footprint.weights.call_traffic_bytes(block, streamed, card)
-        seconds += casting_bytes / card.memory_bytes_per_second
-        sending = unit.calls * footprint.weights.streamed_bytes(block) / card.host_bytes_per_second
-        if streamed and footprint.weights.is_narrowed_on_arrival(block):
-            seconds += sending  # its casts hold up the transfer
-        costs.append((seconds, sending if streamed else 0))
+        costs += [
+            _block_costs(footprint, rank, card, block, unit.calls, seconds / len(blocks))
+            for block in blocks
+        ]
     # Streamed weights and the exchange share the card's inbound link.
     on_link = exchange.seconds + sum(sending for _, sending in costs)
     return max(_with_prefetching(costs, idle), on_link - idle)
+
+
+def _block_costs(
+    footprint: Footprint, rank: Arrangement, card: Card, block: Piece, calls: int, seconds: float
+) -> tuple[float, float]:
+    """Its seconds to compute, with what its weights add to those given, and to arrive."""
+    streamed, weights = block.name in rank.streamed, footprint.weights
+    casting_bytes = calls * weights.call_traffic_bytes(block, streamed, card)
+    seconds += casting_bytes / card.memory_bytes_per_second
+    sending = calls * weights.streamed_bytes(block) / card.host_bytes_per_second
+    if streamed and weights.is_narrowed_on_arrival(block):
+        seconds += sending  # its casts hold up the transfer
+    return seconds, sending if streamed else 0
 
 
 def _with_prefetching(costs: Sequence[tuple[float, float]], idle: float) -> float:
@@ -219,4 +229,5 @@ def _full_steps(footprint: Footprint) -> float:
     skipped = min(_MOST_SKIPPED, _SKIPS_PER_THRESHOLD * footprint.cache_threshold)
     later = [unit.flops for unit in units if unit.component == footprint.stack.denoiser][1:]
     saved = sum(later) / sum(unit.flops for unit in units)
-    return steps - saved * skipped * max(0, steps - _NEVER_SKIPPED)
+    steps_saved = saved * skipped * max(0, steps - _NEVER_SKIPPED)
+    return steps - steps_saved + footprint.step.first_step_weight - 1

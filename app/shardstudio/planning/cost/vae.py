@@ -22,9 +22,9 @@ def band_margin(class_name: str, config: Mapping[str, Any]) -> int | None:
 
     A block's convolutions reach a row each, and each further block has twice the rows.
     """
-    if class_name == "AutoencoderTiny":
+    if class_name == "AutoencoderTiny" or config.get("attn_scales"):
         return None
-    convolutions = 2 * (config.get("layers_per_block", 1) + 1)
+    convolutions = 2 * (config.get("num_res_blocks", config.get("layers_per_block", 1)) + 1)
     return 2 * convolutions + 2
 
 

@@ -132,7 +132,7 @@ class Builder:
             return reason
         if self.hardware.compile and self.host.backend == "vgpu":
             return f"Virtual GPUs have no compiler. Switch {setting_text('compile')} off."
-        return precision.obstacle(self._own_host, self.hardware.dtype)
+        return precision.obstacle(self.stack, self._own_host, self.hardware.dtype)
 
     def ranked(self, by_room: bool = False) -> list[Card]:
         def rank(card: Card) -> tuple[float, ...]:

@@ -13,3 +13,6 @@ class Hooks:
 
     def install(self, stack: Stack, models: Mapping[str, Any]) -> None:
         """Once the weights are loaded."""
+
+    def start_picture(self, *, is_guided: bool) -> None:
+        """With guidance, a step has a half for the negative prompt."""

@@ -10,28 +10,29 @@ from torch import nn
 from shardstudio.checkpoints import Stack
 from shardstudio.planning.cost.vae import band_margin
 from shardstudio.planning.plan import dealt, own_part
-from shardstudio.runtime.families import runtime_of
+from shardstudio.runtime.families import network_of
 from shardstudio.runtime.parallel import Hooks
 from shardstudio.runtime.parallel.peers import Peers
+from shardstudio.runtime.parallel.tokens import TokenSplit
 
 
 class ShareOfTokens(Hooks):
     def install(self, stack: Stack, models: Mapping[str, Any]) -> None:
-        family = runtime_of(stack.family)
+        split = TokenSplit(self.peers)
         for name in (stack.denoiser, *stack.controlnets):
-            family.split_tokens(models[name], self.peers, is_denoiser=name == stack.denoiser)
-        _share_vae(models["vae"], self.peers)
+            network = network_of(stack.networks[name].class_name)
+            split.install(models[name], network.token_row(models[name]))
+        _share_vae(models["vae"], stack.vae_scale, self.peers)
 
 
-def _share_vae(vae: Any, peers: Peers) -> None:
+def _share_vae(vae: Any, scale: int, peers: Peers) -> None:
     if (margin := band_margin(type(vae).__name__, vae.config)) is None:
         return
     encoder, decoder = vae.encoder, vae.decoder
-    scale = 2 ** (len(encoder.down_blocks) - 1)
     Bands(peers, margin, scale).install(
         encoder.conv_in, encoder.down_blocks[-1], encoder.down_blocks
     )
-    normed = nn.ModuleList([decoder.up_blocks, decoder.conv_norm_out])
+    normed = nn.ModuleList([decoder.up_blocks, getattr(decoder, "conv_norm_out", nn.Identity())])
     Bands(peers, margin, 1).install(decoder.up_blocks[0], decoder.conv_out, normed)
 
 
@@ -58,7 +59,7 @@ class Bands:
     def _cut(self, module: nn.Module, args: Any) -> Any:
         whole, *others = args
         scale = self._input_scale
-        rows = whole.shape[2] // scale
+        rows = whole.shape[-2] // scale
         self._rows = dealt(rows, self._peers.shares) if rows >= self._peers.count else []
         if not self._rows:
             return None
@@ -66,20 +67,20 @@ class Bands:
         band = self._band = slice(
             max(0, own.start - self._margin), min(rows, own.stop + self._margin)
         )
-        return whole[:, :, band.start * scale : band.stop * scale].contiguous(), *others
+        return whole[..., band.start * scale : band.stop * scale, :].contiguous(), *others
 
     def _without_margin(self, band: torch.Tensor) -> torch.Tensor:
-        scale = band.shape[2] // (self._band.stop - self._band.start)
+        scale = band.shape[-2] // (self._band.stop - self._band.start)
         start, rows = self._own.start - self._band.start, self._own.stop - self._own.start
-        return band.narrow(2, start * scale, rows * scale)
+        return band.narrow(-2, start * scale, rows * scale)
 
     def _join(self, module: nn.Module, args: Any, band: torch.Tensor) -> torch.Tensor:
         if not self._rows:
             return band
         own = self._without_margin(band)
-        scale = own.shape[2] // self._rows[self._peers.rank]
+        scale = own.shape[-2] // self._rows[self._peers.rank]
         counts = [rows * scale for rows in self._rows]
-        return self._peers.start_gathering(own, counts, dim=2).result().contiguous()
+        return self._peers.start_gathering(own, counts, dim=own.dim() - 2).result().contiguous()
 
     def _norm(self, norm: nn.GroupNorm, forward: Any, band: torch.Tensor) -> torch.Tensor:
         if not self._rows:

@@ -1,55 +1,62 @@
 """Gives a rank its share of a model's tokens, and gathers all ranks' keys and values for it."""
 
+import functools
+import re
 from collections import deque
-from typing import Any, NamedTuple
+from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import nn
 
 from shardstudio.planning.cost.step import GATHERS
 from shardstudio.planning.plan import dealt, own_part
+from shardstudio.routing.containers import map_tensors
 from shardstudio.runtime import devices
 from shardstudio.runtime.attention import Processor
+from shardstudio.runtime.network import Cut, TokenRow
 from shardstudio.runtime.parallel.peers import Exchange, Peers
 
-
-class TokenRow(NamedTuple):
-    """The arguments of a model that have an entry for each token. The states come first."""
-
-    picture: tuple[str, ...] = ("hidden_states", "img_ids")
-    text: tuple[str, ...] = ("encoder_hidden_states", "txt_ids")
-    own_tokens: int = 0  # that the model puts before the others, on every rank
+_STATES_DIM = -2
 
 
 class TokenSplit:
-    """For one model. A ControlNet's residuals stay split, as the transformer's tokens are."""
+    """For all of a rank's models. A ControlNet's residuals stay split, like the denoiser's tokens.
 
-    def __init__(self, peers: Peers, row: TokenRow) -> None:
-        self._peers, self._row = peers, row
-        self._is_split = False  # not with fewer tokens than ranks; each then runs them all
-        self._picture: list[int] = []  # tokens by rank
+    Each tensor is dealt by its own length, so tensors of the same tokens agree. A text with fewer
+    tokens than there are ranks stays whole. If the picture has so few, nothing is split.
+    """
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers, self._own_tokens = peers, 0
+        self._picture: list[int] = []  # tokens by rank; empty outside a split
         self._keys: list[int] = []
         self._reached: deque[Any] = deque()  # an event for each of the last gathers
 
-    def install(self, model: Any, *, is_denoiser: bool) -> None:
-        model.register_forward_pre_hook(self._split, with_kwargs=True)
-        if is_denoiser:
-            model.register_forward_hook(self._join)
-        for layer in model.modules():
-            if isinstance(processor := getattr(layer, "processor", None), Processor):
-                processor.start_gathering = self.start_gathering
+    def install(self, model: nn.Module, row: TokenRow) -> None:
+        model.register_forward_pre_hook(functools.partial(self._begin, row))
+        for path, module in model.named_modules():
+            for cut in (cut for cut in row.cuts if re.fullmatch(cut.modules, path)):
+                module.register_forward_pre_hook(
+                    functools.partial(self._cut, cut), with_kwargs=True
+                )
+            if re.fullmatch(row.joined, path):
+                module.register_forward_hook(self._join)
+            if isinstance(processor := getattr(module, "processor", None), Processor):
+                processor.split = self
 
-    def split_input_of(self, layer: nn.Module) -> None:
-        """For picture tokens that the model makes itself."""
-        layer.register_forward_pre_hook(self._split_input)
+    @property
+    def first_token(self) -> int:
+        """Of this rank's, where text and picture are one sequence."""
+        return sum(self._picture[: self._peers.rank])
 
     @torch.compiler.disable
     def start_gathering(self, own: torch.Tensor) -> Exchange:
-        """Of keys or values, as (batch, tokens, heads, width). Their order does not matter."""
-        if not self._is_split:
+        """Of keys or values, as (batch, tokens, heads, width). They come in the ranks' order."""
+        if not self._picture:
             return Exchange(own)
         self._keep_pace(own.device)
-        # Every rank has the model's own tokens, and they must count once.
+        # The first tokens may be on every rank, and they must count once.
         repeated = own.shape[1] - self._keys[self._peers.rank]
         return self._peers.start_gathering(own[:, repeated:], self._keys, dim=1)
 
@@ -59,22 +66,36 @@ class TokenSplit:
         if len(self._reached) > GATHERS:
             self._reached.popleft().synchronize()
 
-    def _split(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        picture, text = kwargs[self._row.picture[0]].shape[1], kwargs[self._row.text[0]].shape[1]
-        self._is_split = min(picture, text) >= self._peers.count
-        if not self._is_split:
-            return None
-        self._picture, words = dealt(picture, self._peers.shares), dealt(text, self._peers.shares)
-        self._keys = [sum(pair) for pair in zip(self._picture, words, strict=True)]
-        self._keys[0] += self._row.own_tokens
-        parts = dict.fromkeys(self._row.picture, own_part(self._picture, self._peers.rank))
-        parts |= dict.fromkeys(self._row.text, own_part(words, self._peers.rank))
-        return args, kwargs | {name: kwargs[name][..., part, :] for name, part in parts.items()}
+    def _begin(self, row: TokenRow, *_: Any) -> None:
+        self._own_tokens, self._picture = row.own_tokens, []
 
-    def _split_input(self, layer: nn.Module, args: Any) -> Any:
-        return (args[0][:, own_part(self._picture, self._peers.rank)],) if self._is_split else None
-
-    def _join(self, model: nn.Module, args: Any, output: Any) -> Any:
-        if not self._is_split:
+    def _cut(self, cut: Cut, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        if cut.states:
+            self._deal(*(arguments[name].shape[_STATES_DIM] for name in cut.states))
+        if not self._picture:
             return None
-        return (self._peers.start_gathering(output[0], self._picture, dim=1).result(),)
+        for name, dim in (dict.fromkeys(cut.states, _STATES_DIM) | dict(cut.by_token)).items():
+            arguments[name] = map_tensors(functools.partial(self._own, dim), arguments.get(name))
+        return tuple(map(arguments.get, range(len(args)))), {
+            name: arguments[name] for name in kwargs
+        }
+
+    def _deal(self, picture: int, text: int = 0) -> None:
+        peers = self._peers
+        self._picture = dealt(picture, peers.shares) if picture >= peers.count else []
+        words = dealt(text, peers.shares) if text >= peers.count else [text]
+        self._keys = [sum(pair) for pair in zip_longest(self._picture, words, fillvalue=0)]
+        self._keys[0] += self._own_tokens
+
+    def _own(self, dim: int, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.shape[dim] < self._peers.count:
+            return tensor
+        part = own_part(dealt(tensor.shape[dim], self._peers.shares), self._peers.rank)
+        return tensor.narrow(dim, part.start, part.stop - part.start)
+
+    def _join(self, module: nn.Module, args: Any, own: torch.Tensor) -> torch.Tensor:
+        counts, self._picture = self._picture, []
+        if not counts:
+            return own
+        return self._peers.start_gathering(own, counts, dim=own.dim() + _STATES_DIM).result()

@@ -17,11 +17,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from shardstudio.planning.cost.graph import BETWEEN
-from shardstudio.routing.containers import tensors_in
+from shardstudio.routing.containers import map_tensors, tensors_in
 from shardstudio.runtime import operations
 from shardstudio.runtime.network import Units
 
 _PRODUCTS = operations.aten.mm.default, operations.aten.addmm.default
+_INDEXING = operations.aten.index.Tensor, operations.aten.index_put_.default
 
 
 @dataclass(eq=False)
@@ -175,6 +176,12 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if operation.is_view or operation is operations.aten._unsafe_view.default:
             return operation(*args, **kwargs)
+        tensors = list(tensors_in((args, kwargs)))
+        if tensors and not any(tensor.is_meta for tensor in tensors):
+            if (result := _on_values(operation, args, kwargs)) is not None:
+                return result
+        elif operation not in _INDEXING:
+            args, kwargs = map_tensors(lambda t: t.to("meta") if t.dim() else t, (args, kwargs))
         if (unit := self._inside) is None:
             unit = self._unit_between_modules((args, kwargs))
             self._run_on(unit, (args, kwargs))
@@ -195,6 +202,18 @@ class _Recorder(TorchDispatchMode):
         if operation is operations.aten.convolution.default:
             self.record.convolution_bytes.append(args[0].nbytes + result.nbytes)
         return result
+
+
+def _on_values(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Masks and ids on the CPU steer a network's code, so moving them keeps their values.
+
+    None for any other tensor that goes to the network's device.
+    """
+    if kwargs.get("device") != torch.device("meta"):
+        return operation(*args, **kwargs)
+    if operation is operations.aten._to_copy.default and not args[0].is_floating_point():
+        return operation(*args, **kwargs | {"device": args[0].device})
+    return None
 
 
 def _address(tensor: torch.Tensor) -> int:

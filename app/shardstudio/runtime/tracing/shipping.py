@@ -12,7 +12,7 @@ from shardstudio.checkpoints import Part, Selection, Stack, catalog, describe
 from shardstudio.errors import StudioError
 from shardstudio.families import family_of
 from shardstudio.planning.cost.profile import Design, Profile, Subject, config_json, stack_profiles
-from shardstudio.planning.cost.profile_store import ShippedConfig
+from shardstudio.planning.cost.profile_store import ShippedConfig, flattened
 from shardstudio.planning.precision import SIZES
 from shardstudio.runtime.weights import loading
 
@@ -58,15 +58,22 @@ def _shipped_config(class_name: str, stated_json: str) -> ShippedConfig:
     model = loading.build(Part(class_name, stated))
     if hasattr(model, "config_class"):  # transformers'
         settings = model.config.to_dict()
-        defaults = {field.name: field.default for field in dataclasses.fields(model.config_class)}
+        defaults = _defaults(model.config_class)
     else:
         settings = model.config
         defaults = {k: p.default for k, p in inspect.signature(type(model)).parameters.items()}
-    settings = json.loads(config_json(settings))
+    settings, stated, defaults = map(
+        flattened, (json.loads(config_json(settings)), stated, defaults)
+    )
     required = (
         key for key in stated if key in settings and _differ(stated[key], defaults.get(key))
     )
     return ShippedConfig(class_name, stated_json, settings, tuple(required))
+
+
+def _defaults(config_class: Any) -> dict[str, Any]:
+    own = {field.name: field.default for field in dataclasses.fields(config_class)}
+    return own | {name: _defaults(inner) for name, inner in config_class.sub_configs.items()}
 
 
 def _differ(stated: Any, default: Any) -> bool:

@@ -97,7 +97,7 @@ def _trace(subject: Subject) -> Profile:
     output_bytes = fit.amounts(lambda run: [life.size_bytes for _, life in run.record.outputs])
     outputs = zip(output_bytes, first.record.outputs, strict=True)
     exchanged = Fit(divided_runs, divided_runs, 1).amounts(lambda run: [sum(run.summed_bytes)])
-    renamed, in_turn = whole.network.residual_names, whole.network.taken_in_turn(whole.model)
+    renamed, in_turn = whole.network.residual_name, whole.network.taken_in_turn(whole.model)
     return Profile(
         whole.network.patch(whole.model),
         whole.network.batch,
@@ -105,7 +105,7 @@ def _trace(subject: Subject) -> Profile:
         buffers=tuple(TracedBuffer(size, *place) for size, place in buffers),
         inputs=tuple(Port(name, size, tuple(life.arrivals)) for size, (name, life) in inputs),
         outputs=tuple(
-            Port(renamed.get(name, name), size, (life.maker or 0,), name in in_turn)
+            Port(renamed(name), size, (life.maker or 0,), name in in_turn)
             for size, (name, life) in outputs
         ),
         peak_bytes=fit.moments(lambda run: _levels(run.record.changes)),
@@ -167,12 +167,13 @@ def _piece(modules: Modules, whole: Specimen, divided: Specimen) -> TracedPiece:
         linear = [m.weight for own in modules for m in own.modules() if isinstance(m, nn.Linear)]
         norms = (norm for module in modules for norm in whole.network.modulated_norms(module))
         layers = [norm.linear for norm in norms]
+        matrices = [weight for weight in pairs if weight.dim() > 1]
         narrow = whole.subject.dtype != "float32"
         return Count(
             total=sum(weight.numel() for weight in pairs),
-            matrices=sum(weight.numel() for weight in pairs if weight.dim() > 1),
+            matrices=sum(weight.numel() for weight in matrices),
             divisible=sum(w.numel() for w, share in pairs.items() if share.shape != w.shape),
-            float32=sum(w.numel() for w in pairs if narrow and w.dtype == torch.float32),
+            float32=sum(w.numel() for w in matrices if narrow and w.dtype == torch.float32),
             modulation=sum((layer.in_features + 1) * layer.out_features for layer in layers),
             modulation_outputs=sum(layer.out_features for layer in layers),
             linear=sum(weight.numel() for weight in linear),

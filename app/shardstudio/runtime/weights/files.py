@@ -84,6 +84,8 @@ class Weights:
 def _rows(values: Values, location: Location) -> Values:
     if location.transposed:
         values = (values.dequantise(torch.float32) if isinstance(values, Packed) else values).T
+    if not location.rows:
+        return values
     return joined_rows([values.narrow(0, rows.start, len(rows)) for rows in location.rows])
 
 

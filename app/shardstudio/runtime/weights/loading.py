@@ -1,5 +1,6 @@
 """Builds each network empty, then sends each weight from its file to its device."""
 
+import copy
 import functools
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
@@ -64,7 +65,7 @@ def build(part: Part) -> Any:
             model = getattr(diffusers, part.class_name).from_config(config)
         else:
             cls = getattr(transformers, part.class_name)
-            model = cls(cls.config_class(**config))
+            model = cls(cls.config_class(**copy.deepcopy(config)))  # it changes nested ones
     for layer, owner in NETWORK_CLASSES[part.class_name].tied:  # building on meta unties them
         model.get_submodule(layer).weight = model.get_submodule(owner).weight
     return model.eval().requires_grad_(False)
@@ -88,7 +89,8 @@ def fill(
     for empty, keys in names.items():
         key, spot = keys[0], spot_of(keys[0])
         dtype = spot.dtype
-        if spot.format.dtype and empty.dim() > 1:  # vectors are small and sensitive
+        # Vectors are small and sensitive, and so is a table of a few.
+        if spot.format.dtype and empty.dim() > 1 and key.endswith("weight"):
             dtype = getattr(torch, spot.format.dtype)
         if dtype == torch.float16 and any(step in kept_wide for step in key.split(".")):
             dtype = torch.float32

@@ -79,7 +79,7 @@ class StockPipeline(Service):
             return {}
 
         texts = family.texts(stack, task.inputs, task.prompt)
-        embeddings = family.encode(pipe, stack, texts, task.inputs.clip_skip)
+        embeddings = family.encode(pipe, stack, texts, task.inputs)
         pipelines.on_loop_start(pipe, mark)
         image = pipe(
             **pipelines.call_arguments(pipe, stack, task.inputs, task.seed),

@@ -11,15 +11,14 @@ from shardstudio.families.flux.runtime.block_cache import BlockCache
 from shardstudio.families.flux.runtime.early_residuals import EarlyResiduals
 from shardstudio.families.flux.runtime.modulation import Modulation
 from shardstudio.families.flux.runtime.networks import NETWORKS
+from shardstudio.requests.prepared import Prepared
 from shardstudio.runtime.controlnets import skip_idle_controls
 from shardstudio.runtime.families import FamilyRuntime, Loaded, PictureState, Tensors
-from shardstudio.runtime.parallel.peers import Peers
-from shardstudio.runtime.parallel.tokens import TokenRow, TokenSplit
 
 
 class FluxRuntime(FamilyRuntime):
     networks = NETWORKS
-    prompt_pipeline = "FluxPipeline"
+    basic_pipeline = "FluxPipeline"
     modulation_once = Modulation
 
     def adapt(self, stack: Stack, parts: dict[str, Any], is_stock: bool) -> dict[str, Any]:
@@ -32,14 +31,14 @@ class FluxRuntime(FamilyRuntime):
         # Always a list, so that one control and two take the same path.
         controlnet = diffusers.FluxMultiControlNetModel(nets)
         if not is_stock:
-            skip_idle_controls(controlnet, "controlnet_cond", "controlnet_mode")
+            skip_idle_controls(controlnet, (None, None), "controlnet_cond", "controlnet_mode")
         return parts | {"controlnet": controlnet}
 
     def token_count(self, pipe: Any, text: str) -> int:
         return len(pipe.tokenizer_2(text).input_ids)
 
     def encode(
-        self, pipe: Any, stack: Stack, texts: dict[str, str | None], clip_skip: int
+        self, pipe: Any, stack: Stack, texts: dict[str, str | None], inputs: Prepared
     ) -> Tensors:
         embeds, pooled, _ = pipe.encode_prompt(**texts, max_sequence_length=stack.text_tokens)
         return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
@@ -49,17 +48,11 @@ class FluxRuntime(FamilyRuntime):
         unpacked = pipe._unpack_latents(latents, size[1], size[0], pipe.vae_scale_factor)
         return unpacked / config.scaling_factor + (config.get("shift_factor") or 0)
 
-    def split_tokens(self, model: Any, peers: Peers, *, is_denoiser: bool) -> None:
-        has_mode_token = not is_denoiser and model.union
-        split = TokenSplit(peers, TokenRow(own_tokens=1 if has_mode_token else 0))
-        split.install(model, is_denoiser=is_denoiser)
-        if not is_denoiser:  # only here is a control in tokens for every kind of ControlNet
-            split.split_input_of(model.controlnet_x_embedder)
-        for block in model.single_transformer_blocks:
-            block.attn.processor.send_early(block)
-
     def speed_up(self, loaded: Loaded) -> list[PictureState]:
         hardware, transformer = loaded.hardware, loaded.models["transformer"]
+        for name in (*loaded.stack.controlnets, "transformer") if loaded.token_peers else ():
+            for block in loaded.models[name].single_transformer_blocks:
+                block.attn.processor.send_early(block)
         cache, residuals = BlockCache(), EarlyResiduals(loaded.locks, hardware.via_host)
         if threshold := hardware.block_cache:
             controlnet = loaded.parts.get("controlnet")

@@ -8,6 +8,7 @@ from torch import nn
 
 from shardstudio.runtime import kernels
 from shardstudio.runtime.attention import JointProcessor, Processor, give_rotations, projected
+from shardstudio.runtime.network import swap_layers
 
 
 def fuse(model: Any) -> None:
@@ -17,10 +18,7 @@ def fuse(model: Any) -> None:
         block.attn.set_processor(JointProcessor())
     for block in model.single_transformer_blocks:
         block.attn.set_processor(SingleProcessor())
-    for block in (*model.transformer_blocks, *model.single_transformer_blocks):
-        for name, child in block.named_children():
-            if isinstance(child, (AdaLayerNormZero, AdaLayerNormZeroSingle)):
-                setattr(block, name, ModulatedNorm(child))
+    swap_layers(model, (AdaLayerNormZero, AdaLayerNormZeroSingle), ModulatedNorm)
 
 
 class ModulatedNorm(nn.Module):

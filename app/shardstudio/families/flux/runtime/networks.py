@@ -10,9 +10,11 @@ from shardstudio.families.flux.runtime.fused import fuse
 from shardstudio.families.flux.runtime.modulation import modulated_norms
 from shardstudio.runtime import shared_networks
 from shardstudio.runtime.network import (
+    Cut,
     Example,
     Modules,
     Network,
+    TokenRow,
     Units,
     children,
     layer_units,
@@ -62,7 +64,7 @@ def _transformer_arguments(model: Any, example: Example) -> dict[str, Any]:
 def _controlnet_units(model: Any) -> Units:
     heads = children(model, "controlnet_blocks", "controlnet_single_blocks")
     pairs = zip(shared_networks.bfl_blocks(model), heads, strict=True)
-    return with_ends(model, "x_embedder", [[block, Modules((head,))] for block, head in pairs])
+    return with_ends(model, "x_embedder", [[*block, Modules((head,))] for block, head in pairs])
 
 
 def _controlnet_arguments(model: Any, example: Example) -> dict[str, Any]:
@@ -73,6 +75,12 @@ def _controlnet_arguments(model: Any, example: Example) -> dict[str, Any]:
     mode = example.integers(1, 1) if model.union else None
     arguments = _transformer_arguments(model, example)
     return arguments | {"controlnet_cond": control, "controlnet_mode": mode}
+
+
+def _controlnet_row(model: Any) -> TokenRow:
+    # Only there is a control in tokens for every kind of ControlNet.
+    control = Cut("controlnet_x_embedder", by_token={0: 1})
+    return TokenRow((*shared_networks.BFL_ROW.cuts, control), own_tokens=1 if model.union else 0)
 
 
 def _taken_in_turn(model: Any) -> tuple[str, ...]:
@@ -95,6 +103,7 @@ NETWORKS = {
         _transformer_arguments,
         patch=lambda model: 2,
         fuse=fuse,
+        token_row=lambda model: shared_networks.BFL_ROW,
         most_ranks=lambda model: model.config.num_attention_heads,
         divided_layers=_divided_layers,
         modulated_norms=modulated_norms,
@@ -107,6 +116,7 @@ NETWORKS = {
         most_ranks=lambda model: model.config.num_attention_heads,
         divided_layers=_divided_layers,
         modulated_norms=modulated_norms,
+        token_row=_controlnet_row,
         takes_pixels=lambda model: model.input_hint_block is not None,
         taken_in_turn=_taken_in_turn,
     ),

@@ -10,8 +10,6 @@ from shardstudio.families.klein.family import TEXT_LAYERS
 from shardstudio.families.klein.runtime.networks import NETWORKS
 from shardstudio.requests.prepared import EditInputs, Prepared
 from shardstudio.runtime.families import FamilyRuntime, Tensors
-from shardstudio.runtime.parallel.peers import Peers
-from shardstudio.runtime.parallel.tokens import TokenRow, TokenSplit
 from shardstudio.runtime.pipelines import Call
 
 
@@ -22,7 +20,7 @@ def call(stack: Stack, inputs: EditInputs) -> Call:
 
 class KleinRuntime(FamilyRuntime):
     networks = NETWORKS
-    prompt_pipeline = "Flux2KleinPipeline"
+    basic_pipeline = "Flux2KleinPipeline"
 
     def texts(self, stack: Stack, inputs: Prepared, prompt: str) -> dict[str, str | None]:
         guided = inputs.guidance > 1 and not stack.options.get("is_distilled")
@@ -39,7 +37,7 @@ class KleinRuntime(FamilyRuntime):
         return len(pipe.tokenizer(chat).input_ids)
 
     def encode(
-        self, pipe: Any, stack: Stack, texts: dict[str, str | None], clip_skip: int
+        self, pipe: Any, stack: Stack, texts: dict[str, str | None], inputs: Prepared
     ) -> Tensors:
         options = {"max_sequence_length": stack.text_tokens, "text_encoder_out_layers": TEXT_LAYERS}
         return {
@@ -52,9 +50,6 @@ class KleinRuntime(FamilyRuntime):
         latents = latents * deviation.to(latents) + statistics.running_mean.to(latents)
         grid = latents.transpose(1, 2).unflatten(2, (size[1] // patch, size[0] // patch))
         return pipe._unpatchify_latents(grid)
-
-    def split_tokens(self, model: Any, peers: Peers, *, is_denoiser: bool) -> None:
-        TokenSplit(peers, TokenRow()).install(model, is_denoiser=is_denoiser)
 
 
 RUNTIME = KleinRuntime()

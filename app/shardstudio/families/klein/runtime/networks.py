@@ -1,12 +1,13 @@
-"""How klein's transformer, its VAE and Qwen3 are fused, traced and cut."""
+"""How klein's transformer and its VAE are fused, traced and cut."""
 
 from typing import Any
 
 import torch
 
+from shardstudio.runtime import qwen_text
 from shardstudio.runtime.attention import JointProcessor, Processor, give_rotations, in_heads
-from shardstudio.runtime.network import Example, Network, Units, layer_units
-from shardstudio.runtime.shared_networks import AUTOENCODER, bfl_units
+from shardstudio.runtime.network import Example, Network
+from shardstudio.runtime.shared_networks import AUTOENCODER, BFL_ROW, bfl_units
 
 
 class _SingleProcessor(Processor):
@@ -47,23 +48,14 @@ def _transformer_arguments(model: Any, example: Example) -> dict[str, Any]:
     }
 
 
-def _qwen_units(model: Any) -> Units:
-    return layer_units(model, ("embed_tokens", "rotary_emb"), "layers", "norm")
-
-
-def _qwen_arguments(model: Any, example: Example) -> dict[str, Any]:
-    return {
-        "input_ids": example.integers(1, example.subject.text_tokens),
-        "attention_mask": example.integers(1, example.subject.text_tokens),
-        "output_hidden_states": True,
-        "use_cache": False,
-    }
-
-
 NETWORKS = {
     "Flux2Transformer2DModel": Network(
-        bfl_units, _transformer_arguments, patch=lambda model: 2, fuse=_fuse
+        bfl_units,
+        _transformer_arguments,
+        patch=lambda model: 2,
+        fuse=_fuse,
+        token_row=lambda model: BFL_ROW,
     ),
-    "Qwen3Model": Network(_qwen_units, _qwen_arguments, sees_picture=False),
+    **qwen_text.NETWORKS,
     "AutoencoderKLFlux2": AUTOENCODER,
 }

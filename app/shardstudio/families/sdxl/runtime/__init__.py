@@ -25,7 +25,7 @@ _EMBEDDINGS = (
 
 class SdxlRuntime(FamilyRuntime):
     networks = NETWORKS
-    prompt_pipeline = "StableDiffusionXLInpaintPipeline"
+    basic_pipeline = "StableDiffusionXLInpaintPipeline"
 
     def adapt(self, stack: Stack, parts: dict[str, Any], is_stock: bool) -> dict[str, Any]:
         # Upcasting works in place, which breaks other pictures in flight. A VAE that needs float32
@@ -43,10 +43,13 @@ class SdxlRuntime(FamilyRuntime):
         return {"prompt": written(prompt), "negative_prompt": negative}
 
     def encode(
-        self, pipe: Any, stack: Stack, texts: dict[str, str | None], clip_skip: int
+        self, pipe: Any, stack: Stack, texts: dict[str, str | None], inputs: Prepared
     ) -> Tensors:
         # As in diffusers, the negative prompt always gets the usual layer.
-        layers = {"prompt": max(clip_skip, USUAL_CLIP_SKIP), "negative_prompt": USUAL_CLIP_SKIP}
+        layers = {
+            "prompt": max(inputs.clip_skip, USUAL_CLIP_SKIP),
+            "negative_prompt": USUAL_CLIP_SKIP,
+        }
         parsed = {name: emphasis.parse(text or "") for name, text in texts.items()}
         tokenizers = pipe.tokenizer, pipe.tokenizer_2
         windows = {
@@ -81,7 +84,7 @@ def _listed(nets: list[Any], is_stock: bool) -> Any:
         return diffusers.models.MultiControlNetUnionModel(nets)  # which skips idle ones by itself
     multi = diffusers.MultiControlNetModel(nets)
     if not is_stock:
-        skip_idle_controls(multi, "controlnet_cond")
+        skip_idle_controls(multi, (None, None), "controlnet_cond")
     return multi
 
 

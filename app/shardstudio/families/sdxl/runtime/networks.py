@@ -109,7 +109,7 @@ _CONTROLNET = Network(
     _patch,
     batch=2,
     takes_pixels=lambda model: True,
-    residual_names={"down_block_res_samples": _DOWN, "mid_block_res_sample": _MIDDLE},
+    residual_name=lambda output: _DOWN if output == "down_block_res_samples" else _MIDDLE,
 )
 NETWORKS = {
     **shared_networks.NETWORKS,

@@ -1,0 +1,1 @@
+"""Qwen-Image, its Union ControlNet, and Qwen-Image-Edit."""

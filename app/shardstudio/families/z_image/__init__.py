@@ -1,0 +1,1 @@
+"""Z-Image, Turbo and base, and its Union ControlNet."""
