@@ -3,6 +3,12 @@
 import re
 from collections.abc import Mapping
 
+# Only torch's allocator raises OutOfMemoryError. The driver, cuBLAS, cuDNN and NCCL take memory
+# themselves, and their failures are plain RuntimeErrors.
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|_STATUS_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|Failed to CUDA calloc"
+)
+
 
 class StudioError(Exception):
     """A job could not be done."""

@@ -15,6 +15,7 @@ from tests.tiny_qwen import SIZE
 PICTURE, MASK = tiny.picture(SIZE, SIZE), tiny.mask(SIZE, SIZE)
 MAP, OTHER_MAP = (tiny.picture(SIZE, SIZE, seed) for seed in (1, 4))
 NEGATIVE = "a dog on the roof in the rain"  # longer than the prompt
+LONG = " ".join([NEGATIVE] * 9)  # 72 tokens: Krea 2 fuses them in parts, and Z-Image pads
 WIDE = tiny.picture(192, 96, seed=2)  # both have sizes that 2.1 leaves alone
 CUT_OUT = Image.merge("RGBA", (*tiny.picture(128, 128, seed=3).split(), tiny.mask(128, 128)))
 MEGAPIXEL = tiny.picture(1024, 1024, seed=5)
@@ -60,7 +61,13 @@ _FIRST = jobs.control(controlnet="qwen-net", image=MAP, end=0.7)
 _SECOND = jobs.control(controlnet="qwen-net", image=OTHER_MAP, scale=0.5, start=0.3, end=0.7)
 CASES = {
     "krea": _case("krea", draw("krea", guidance=1, size=(80, 48)), guidance_scale=0),
-    "krea-raw": _case("krea", draw("krea-raw", **_GUIDED), False, **_FROM_ZERO),
+    "krea-raw": _case(
+        "krea",
+        draw("krea-raw", negative_prompt=LONG),
+        False,
+        guidance_scale=2.5,
+        negative_prompt=LONG,
+    ),
     "qwen21-turbo": _case("qwen21", draw("qwen21-turbo", guidance=1, steps=3, size=(96, 64)), True),
     "qwen21-edit": _case(
         "qwen21",
@@ -121,15 +128,14 @@ CASES = {
     **{
         f"z-image-union-{release}": _case(
             "z-image",
-            # The negative prompt fills a second run of 32 tokens, so stock needs its masks.
-            draw("z-image", jobs.control(controlnet=net, image=MAP), negative_prompt=4 * NEGATIVE),
+            draw("z-image", jobs.control(controlnet=net, image=MAP), negative_prompt=LONG),
             diffusers.ZImageControlNetPipeline,
             3.0,
             release,
             control_image=MAP,
             controlnet_conditioning_scale=0.8,
             guidance_scale=2.5,
-            negative_prompt=4 * NEGATIVE,
+            negative_prompt=LONG,
         )
         for release, net in ((1, "z-net-1"), (2, "z-net"))
     },

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from PIL import ImageOps
+from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
 from shardstudio.checkpoints import resolve
@@ -69,7 +69,7 @@ def test_random_placements_over_links_that_corrupt_every_direct_copy(models, nam
         virtual.machine.corrupt_links.update(itertools.permutations(range(4), 2))
         runner.start(SILENT)
         assert difference(drawn(runner, resolved), expected) <= 1
-    assert difference(expected, case.stock(prompt="dog")) > 1
+    assert difference(expected, case.stock(prompt="dog " * 20)) > 1
 
 
 @pytest.mark.parametrize(
@@ -85,6 +85,16 @@ def test_random_placements_over_links_that_corrupt_every_direct_copy(models, nam
         ("sdxl-two-nets", {"control_guidance_start": [0.0, 0.0]}),
         ("sdxl-union-twice", {"control_mode": [1, 2]}),
         ("sdxl-union-twice", {"control_image": [tiny.picture(seed=1), tiny.picture(seed=9)]}),
+        ("krea-raw", {"guidance_scale": 3.5}),
+        ("krea-raw", {"negative_prompt": ""}),
+        ("qwen21-edit", {"image": [qwen_cases.CUT_OUT.convert("RGB"), qwen_cases.WIDE]}),
+        ("qwen21-edit", {"image": [qwen_cases.WIDE, qwen_cases.CUT_OUT]}),
+        ("qwen-union", {"control_guidance_start": [0.0, 0.0]}),
+        ("qwen-union", {"control_image": [qwen_cases.MAP] * 2}),
+        ("z-image-union-1", {"control_image": qwen_cases.OTHER_MAP}),
+        ("z-image-union-2", {"control_image": qwen_cases.OTHER_MAP}),
+        ("z-image-union-2", {"negative_prompt": ""}),
+        pytest.param("qwen-edit", {"image": [Image.new("RGB", (64, 64))]}, marks=pytest.mark.slow),
         ("fill", {"mask_image": ImageOps.invert(tiny.mask())}),
     ],
 )
@@ -169,6 +179,28 @@ def test_editing_through_the_engine(engines, models, name, strategy):
     ],
 )
 def test_the_drawing_jobs_of_one_sdxl_model_share_its_workers(engines, models, strategy, names):
+    engine, seen = engines(strategy=strategy), set()
+    for name in names:
+        check_job(engine, models, name)
+        seen.add(tuple(workers(engine)))
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("strategy", "names"),
+    [
+        ("stages", ["krea-raw"]),
+        ("stages", ["qwen21-edit"]),
+        ("stages", ["qwen-union", "qwen-img2img", "qwen-inpaint"]),
+        ("stages", ["z-image-union-2", "z-image-inpaint"]),
+        ("sequence", ["qwen21-turbo"]),
+        ("guidance", ["z-image-img2img"]),
+        ("replicas", ["krea"]),
+    ],
+)
+def test_the_jobs_of_one_model_with_a_qwen_encoder_share_its_workers(
+    engines, models, strategy, names
+):
     engine, seen = engines(strategy=strategy), set()
     for name in names:
         check_job(engine, models, name)

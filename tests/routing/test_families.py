@@ -1,4 +1,4 @@
-"""Families for which routing has no code of its own give the one-device picture too."""
+"""Stock pipelines of other families than Flux and SDXL give the one-device picture too."""
 
 import random
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from shardstudio.routing import route
+from tests.pipelines import qwen_cases
 from tests.routing import families
 from tests.routing.families import draw
 from tests.routing.helpers import assert_same, gpu, scatter, with_cut_denoiser
@@ -24,6 +25,15 @@ def test_a_device_map_and_random_placements(machine, make):
     assert_same(draw(route(with_cut_denoiser(make()))), expected)
     for strict in (False, True, True):
         assert_same(draw(route(scatter(pipe, chance), strict=strict)), expected)
+
+
+@pytest.mark.parametrize("name", ["krea-raw", "qwen21-edit", "z-image-union-2"])
+def test_models_that_join_their_streams_before_their_blocks(machine, name):
+    case, chance = qwen_cases.CASES[name], random.Random(name)
+    pipe = case.make_pipe()
+    expected = case.stock(pipe)
+    for strict in (False, True):
+        assert abs(case.stock(route(scatter(pipe, chance), strict=strict)) - expected).max() <= 1
 
 
 @pytest.mark.parametrize("knows_its_state", [True, False])

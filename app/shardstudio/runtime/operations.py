@@ -15,6 +15,8 @@ ATTENTION = aten.scaled_dot_product_attention.default
 LINEAR = aten.linear.default
 # One kernel each on a GPU. Taken apart, they would seem to need a score matrix and wide copies.
 FUSED = (ATTENTION, aten.rms_norm.default)
+# Their indices may be on the CPU, and a mask's values decide the shape.
+INDEXING = aten.index.Tensor, aten.index_put.default, aten.index_put_.default
 _ALLOCATING = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten._unsafe_view}
 # By operation and the layouts of its arguments: its result's layout, and its FLOPs.
 # A call that changes only the values of its first argument has no layout.
@@ -69,6 +71,8 @@ def run_on_shapes(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[An
     if operation is aten._local_scalar_dense.default:
         # So a check such as "is nothing masked?" fails, and the longer path is the one traced.
         return torch.zeros((), dtype=args[0].dtype).item(), 0
+    if operation in INDEXING:
+        return operation(*args, **kwargs), 0
     # Meta kernels are slow Python, and a model repeats the same few shapes in every block.
     deciding = args
     if torch.Tag.pointwise in operation.tags:  # blending tiles has a new factor for each row

@@ -19,6 +19,7 @@ import tqdm
 
 from shardstudio import protocol, settings
 from shardstudio.errors import (
+    OUT_OF_MEMORY,
     BadInput,
     CollectivesFailed,
     KernelsFailed,
@@ -45,11 +46,6 @@ _SERVICES = {
     protocol.TimeCollectives: "services.measuring:CollectiveTimer",
     protocol.Trace: "services.tracing:Tracer",
 }
-# Only torch's allocator raises OutOfMemoryError. The driver, cuBLAS, cuDNN and NCCL take memory
-# themselves, and their failures are plain RuntimeErrors.
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|_STATUS_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|Failed to CUDA calloc"
-)
 
 
 def main(connection: Connection, setup: protocol.Setup) -> None:
@@ -151,7 +147,7 @@ def failure_of(error: Exception, cards: Sequence[int]) -> Failure:
 def _out_of_memory(error: BaseException | None) -> RuntimeError | None:
     """Also where it has been explained as something else, such as a LoRA that does not load."""
     while error is not None:
-        if isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)):
+        if isinstance(error, RuntimeError) and OUT_OF_MEMORY.search(str(error)):
             return error
         error = error.__cause__
     return None

@@ -180,6 +180,7 @@ class Workload:
     references: tuple[Size, ...] = ()  # sizes of the pictures whose tokens join a step
     encodes: int = 0  # pictures of the full size that the VAE encodes, beside controls and those
     passes: int = 1  # calls of the denoiser in a step
+    control_passes: int = 1  # those of them for which the ControlNets run anew
     prompt_parts: int = 1  # the most times over that SDXL's text encoders may be filled
     prompt_tokens: int = 0  # beside those that are traced, where prompts are not padded
     download_bytes: dict[str, int] = field(default_factory=dict)  # by name, beside the stack's

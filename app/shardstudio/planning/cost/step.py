@@ -151,7 +151,7 @@ def denoising_step(
         if mode.control_beside:
             _add_early_residuals(step, net, denoiser)
         else:
-            _add_residuals(step, net, running, denoiser)
+            _add_residuals(step, net, running, denoiser, work.control_passes)
     if token_ranks > 1:
         for call in (*running, denoiser):
             _add_gathers(step, call, stack.family.key_share(stack.configs))
@@ -174,7 +174,8 @@ def _token_share(text_tokens: int, picture_tokens: int, ranks: int, part: float)
 
 def _times_run(stack: Stack, work: Workload) -> int:
     """One ControlNet serves every control. Of several, each serves one."""
-    return work.controls if len(stack.controlnets) == 1 else min(work.controls, 1)
+    controls = work.controls if len(stack.controlnets) == 1 else min(work.controls, 1)
+    return controls * work.control_passes
 
 
 def _add_call(step: Step, call: _Call, inputs: Iterable[Port], loras: LoraSizes) -> None:
@@ -240,7 +241,9 @@ def _add_pipeline_tensors(
     step.hand_over(denoiser.times * prediction, denoiser.span[-1], step.home)
 
 
-def _add_residuals(step: Step, net: _Call, nets: Sequence[_Call], denoiser: _Call) -> None:
+def _add_residuals(
+    step: Step, net: _Call, nets: Sequence[_Call], denoiser: _Call, passes: int
+) -> None:
     first_net, summing = nets[0], net.span[-1] + _SUMMING
     for name in dict.fromkeys(port.name for port in net.profile.outputs):
         made = _ports(net.profile.outputs, name)
@@ -255,12 +258,14 @@ def _add_residuals(step: Step, net: _Call, nets: Sequence[_Call], denoiser: _Cal
                 step.hold(size_bytes, [maker], summing, summing)
                 continue
             # The pipeline still holds the last step's residuals while the next ones are made.
-            step.hold(size_bytes, [maker], 0, len(step.units))
+            step.hold(passes * size_bytes, [maker], 0, len(step.units))
             if net.times > 1 or len(nets) > 1:  # the first control's wait for the second's
                 since = net.span.start if net.times > 1 else net.span.stop
                 step.hold(size_bytes, [maker], since, nets[-1].span[-1] + _SUMMING)
             readers = _readers(denoiser, made, index)
-            step.hold(size_bytes, readers, denoiser.span.start, denoiser.span[-1], maker=maker)
+            step.hold(
+                passes * size_bytes, readers, denoiser.span.start, denoiser.span[-1], maker=maker
+            )
 
 
 def _add_early_residuals(step: Step, net: _Call, denoiser: _Call) -> None:

@@ -1,13 +1,12 @@
 """Holds each fused kernel against plain torch, on the card that is to run it."""
 
 import logging
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from shardstudio.errors import KernelsFailed
+from shardstudio.errors import OUT_OF_MEMORY, KernelsFailed
 from shardstudio.planning import Host
 from shardstudio.runtime import devices, kernels
 from shardstudio.runtime.kernels import KERNELS, Kernel
@@ -62,7 +61,7 @@ def fault_of(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> str | 
         try:
             fault = _fault_in(kernel, arguments)
         except Exception as error:
-            if re.search("out of memory|ALLOC_FAILED", str(error)):
+            if OUT_OF_MEMORY.search(str(error)):
                 raise  # which says nothing of the kernel
             fault = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
         if fault:

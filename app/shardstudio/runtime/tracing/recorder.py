@@ -22,7 +22,6 @@ from shardstudio.runtime import operations
 from shardstudio.runtime.network import Units
 
 _PRODUCTS = operations.aten.mm.default, operations.aten.addmm.default
-_INDEXING = operations.aten.index.Tensor, operations.aten.index_put_.default
 
 
 @dataclass(eq=False)
@@ -180,7 +179,7 @@ class _Recorder(TorchDispatchMode):
         if tensors and not any(tensor.is_meta for tensor in tensors):
             if (result := _on_values(operation, args, kwargs)) is not None:
                 return result
-        elif operation not in _INDEXING:
+        elif operation not in operations.INDEXING:
             args, kwargs = map_tensors(lambda t: t.to("meta") if t.dim() else t, (args, kwargs))
         if (unit := self._inside) is None:
             unit = self._unit_between_modules((args, kwargs))

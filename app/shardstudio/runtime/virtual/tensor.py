@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from shardstudio.runtime.kernels import INT8_LINEAR
-from shardstudio.runtime.operations import LINEAR, aten, flop_formula, has_kernel, run_on_shapes
+from shardstudio.runtime.operations import (
+    INDEXING,
+    LINEAR,
+    aten,
+    flop_formula,
+    has_kernel,
+    run_on_shapes,
+)
 from shardstudio.runtime.virtual import launches, streams
 from shardstudio.runtime.virtual.machine import machine
 from shardstudio.runtime.virtual.streams import Accesses
@@ -20,7 +27,6 @@ WEIGHTLESS_FROM = 2**20
 
 _CPU, _META, _STRIDED = torch.device("cpu"), torch.device("meta"), torch.strided
 _make_wrapper: Any = torch.Tensor._make_wrapper_subclass
-_INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default}
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select}  # for the card
 # By address, as the dispatcher hands a generator on in a new Python object.
 _generators: weakref.WeakValueDictionary[int, "Generator"] = weakref.WeakValueDictionary()
@@ -284,7 +290,7 @@ def _common_device(func: Any, tensors: list[torch.Tensor]) -> torch.device | Non
     found = None
     for position, tensor in enumerate(tensors):
         if tensor.is_cpu and (
-            tensor.dim() == 0 or (position and func in _INDEXING and not tensor.is_floating_point())
+            tensor.dim() == 0 or (position and func in INDEXING and not tensor.is_floating_point())
         ):
             continue
         if found is not None and tensor.device != found:
@@ -304,15 +310,17 @@ def _is_slow_on_small_inputs(func: Any, args: Any) -> bool:
     """These can take seconds in half precision on a CPU, for values that are then dropped."""
     if func is LINEAR:
         return args[0].shape[:-1].numel() * len(args[1]) >= WEIGHTLESS_FROM
-    if func is aten.addmm.default or func is aten.mm.default:
-        return args[-2].shape[0] * args[-1].shape[1] >= WEIGHTLESS_FROM
+    if func is aten.addmm.default or func is aten.mm.default or func is aten.bmm.default:
+        return args[-2].shape[:-1].numel() * args[-1].shape[-1] >= WEIGHTLESS_FROM
     return func is aten.convolution.default
 
 
 def _run_on_shapes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func is aten.all.default:  # so that a check for finite values passes
         return torch.tensor(True)
-    args = _unwrapped(args, [], _meta)
+    indices, args = args[1:2], _unwrapped(args, [], _meta)
+    if func in INDEXING:
+        args[1:2] = indices
     kwargs = dict(zip(kwargs, _unwrapped(kwargs.values(), [], _meta), strict=True))
     if func.is_view or func is aten._unsafe_view.default:
         return func(*args, **kwargs)

@@ -1,5 +1,6 @@
 """How Krea 2's transformer is fused, traced and cut."""
 
+import functools
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from shardstudio.runtime.network import (
     swap_layers,
     with_ends,
 )
+
+_FUSED_AT_ONCE = 64  # tokens of a prompt
 
 
 class _Norm(nn.Module):
@@ -59,10 +62,17 @@ def _drop_padding(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     return args, kwargs | changes
 
 
+def _in_parts(forward: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """These blocks take each token alone, and for a long prompt would need more than a step."""
+    return torch.cat([forward(part) for part in tokens.split(_FUSED_AT_ONCE)])
+
+
 def _fuse(model: Any) -> None:
     model.register_forward_pre_hook(_drop_padding, with_kwargs=True)
     give_rotations(model.rotary_emb)
     swap_layers(model, Krea2RMSNorm, _Norm)
+    for block in model.text_fusion.layerwise_blocks:
+        block.forward = functools.partial(_in_parts, block.forward)
     for block in model.transformer_blocks:
         block.attn.set_processor(_GatedProcessor())
 

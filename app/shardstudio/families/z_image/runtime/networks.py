@@ -9,6 +9,7 @@ from diffusers.models.normalization import RMSNorm
 from diffusers.models.transformers.transformer_z_image import SEQ_MULTI_OF
 from torch import nn
 
+from shardstudio.routing.containers import map_tensors
 from shardstudio.routing.seams import RESIDUALS
 from shardstudio.runtime import qwen_text, shared_networks
 from shardstudio.runtime.attention import Processor, projected, rotations_of
@@ -79,7 +80,10 @@ def lend(transformer: Any, net: Any) -> None:
     device = next(net.control_all_x_embedder.parameters()).device
 
     def lent(module: nn.Module) -> Any:
-        return lambda *args: module(*args).to(device)
+        return lambda *args: module(*map_tensors(to_the_lender, args)).to(device)
+
+    def to_the_lender(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(transformer.x_pad_token.device)
 
     borrowed = {
         "t_scale": transformer.t_scale,
