@@ -79,7 +79,8 @@ def test_the_library_lists_local_models_without_their_paths(models):
     library = Library(Settings(models_dir=models))
     assert [choice.name for choice in library.of_kind("sdxl")] == ["sdxl-base", "sdxl"]
     assert library.of_kind("sdxl-inpaint")[-1].name == "inpaint"
-    assert len(library.of_kind("lora")) == 6
+    loras = {file.name for file in models.glob("*-lora-*")}
+    assert {choice.name for choice in library.of_kind("lora")} == loras != set()
     assert library.public_name(library.reference("flux")) == "flux"
     assert (
         library.public_name(str(models.parent / "elsewhere.safetensors")) == "elsewhere.safetensors"

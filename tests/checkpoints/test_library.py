@@ -103,7 +103,7 @@ def test_what_cannot_be_used_is_listed_with_its_reason(tmp_path, cli):
         "gone.sft": "a link to a file that is not there",
         "half.safetensors": "incomplete or damaged",
         "old.ckpt": "can run code",
-        "other.safetensors": "no model of FLUX.1, SDXL or",
+        "other.safetensors": "no model of FLUX.1, SDXL,",
         "sd15.safetensors": "Stable Diffusion 1.5",
     }
     unusable = Library(Settings(models_dir=tmp_path)).unusable

@@ -20,6 +20,7 @@ from shardstudio.checkpoints.resolve import PARTS, Selection, unchecked
 from shardstudio.checkpoints.stack import Stack
 from shardstudio.errors import ModelError, StudioError
 from shardstudio.families import family_of
+from shardstudio.models.names import AS_PUBLISHED
 from shardstudio.settings import Settings
 
 # Of the files that are new, the largest. So the models are listed at once, and the LoRAs follow.
@@ -29,7 +30,11 @@ _MOST_CANDIDATES = 5
 Check = Callable[[Stack], object]  # raises ModelError if one of its files lacks a weight
 
 # What the published files are called. A fine-tune has the same shapes, but gives other pictures.
-_USUAL = re.compile(r"ae\b|flux.*vae|sdxl.?vae|clip.[lg]\.|t5.?xxl|t5.v1.1.xxl|qwen", re.IGNORECASE)
+_USUAL = re.compile(
+    r"ae\b|flux.*vae|sdxl.?vae|clip.[lg]\.|t5.?xxl|t5.v1.1.xxl|qwen.image.(2.1.)?vae"
+    rf"|qwen.?(3|2.5).?(vl.?)?\db(.instruct)?{AS_PUBLISHED}",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)

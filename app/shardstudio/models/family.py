@@ -72,6 +72,7 @@ class Family(ABC):
     half_precision: str  # that its weights were published in
     overflows_float16 = False  # so cards without bfloat16 run it in float32
     latent_channels: int  # of its published VAE
+    text_widths: tuple[int, ...] = ()  # of its published encoders, if their class has several
     usual_size_multiple: int  # of its published models
     batches_guidance = False  # classifier-free guidance is one call with a batch of two
     embeds_guidance = False  # the model takes it as an input, in place of a second pass

@@ -56,6 +56,9 @@ class NetworkClass:
     blocks: Blocks = field(default_factory=Blocks)
     # Its configuration in a single file, from a like network's and from what the shapes tell.
     settings: Callable[[Config, Config], Config] = lambda template, told: {**template, **told}
+    # Why a lone file with fitting shapes cannot be used. It follows the file's name, and is told
+    # from that name, the shapes, and whether a tensor starts with zeros.
+    fault: Callable[[str, Shapes, Callable[[str], bool]], str | None] = lambda *_: None
 
     def origins(self, layout: Shapes) -> dict[str, list[Origin]]:
         """By the path of each layer, the names that it may have. Its own comes first."""

@@ -9,6 +9,9 @@ from shardstudio.models.network import Blocks, Found, NetworkClass
 from shardstudio.models.shapes import Config, Shapes, block_count, shape_of, under
 
 RELEASES = "bf16, int8, fp8 or GGUF"
+# Files with Qwen3's shapes that are other models: Qwen3-VL without its tower, or ACE-Step's.
+QWEN3_LOOKALIKE = r"(?<![a-z])(vl(?![a-z])|ace.?(step|\d)|embedding|rerank)"
+_DEPTHS = {2560: 36, 3584: 28, 4096: 36}  # of the published ones, by their widths
 # Where files keep the language model and the vision tower.
 _LANGUAGE = ("model.language_model.", "language_model.", "model.", "")
 _VISION = ("model.visual.", "visual.")
@@ -47,7 +50,8 @@ def _in_safetensors(shapes: Shapes) -> Iterator[tuple[str, str, Shapes]]:
         names = under(found[2], own)
         sees = any(key.startswith(_VISION) for key in own)
         if "layers.0.self_attn.q_norm.weight" in names:
-            yield found[1], "qwen3vl" if sees else "qwen3", names
+            is_half = "language_model." in found[2]
+            yield found[1], "qwen3vl" if sees or is_half else "qwen3", names
         elif sees:
             yield found[1], "qwen2vl", names
 
@@ -84,7 +88,7 @@ def _find_language(architecture: str, shapes: Shapes) -> Found:
 def _find_with_vision(architecture: str, shapes: Shapes) -> Found:
     """The vision tower's settings are the base's. A GGUF file has none."""
     for prefix, found, names in _in_safetensors(shapes):
-        if found == architecture:
+        if found == architecture and any(key.startswith(_VISION) for key in under(prefix, shapes)):
             yield prefix, {"text_config": _language_config(names)}
 
 
@@ -114,6 +118,7 @@ _NAMINGS = tuple(
         ("model.", "model.visual."),
         ("model.language_model.", "visual."),
         ("language_model.", "visual."),
+        ("", "visual."),
     )
 )
 _LORA_PREFIXES = tuple(
@@ -122,7 +127,8 @@ _LORA_PREFIXES = tuple(
 )
 
 
-def _language_model(name: str, architecture: str) -> NetworkClass:
+def language_model(name: str, architecture: str) -> NetworkClass:
+    """``architecture`` is its name in GGUF files."""
     return NetworkClass(
         name,
         functools.partial(_find_language, architecture),
@@ -134,7 +140,7 @@ def _language_model(name: str, architecture: str) -> NetworkClass:
     )
 
 
-def _with_vision(name: str, architecture: str) -> NetworkClass:
+def with_vision(name: str, architecture: str) -> NetworkClass:
     return NetworkClass(
         name,
         functools.partial(_find_with_vision, architecture),
@@ -146,20 +152,12 @@ def _with_vision(name: str, architecture: str) -> NetworkClass:
     )
 
 
-QWEN3 = _language_model("Qwen3Model", "qwen3")
-QWEN3_VL_TEXT = _language_model("Qwen3VLTextModel", "qwen3vl")
-QWEN3_VL = _with_vision("Qwen3VLModel", "qwen3vl")
-QWEN25_VL_TEXT = _language_model("Qwen2_5_VLTextModel", "qwen2vl")
-QWEN25_VL = _with_vision("Qwen2_5_VLModel", "qwen2vl")
+QWEN3 = language_model("Qwen3Model", "qwen3")
+QWEN3_VL_TEXT = language_model("Qwen3VLTextModel", "qwen3vl")
+QWEN3_VL = with_vision("Qwen3VLModel", "qwen3vl")
 # As folders name them. Their heads are never read.
 QWEN3_WITH_HEAD = NetworkClass("Qwen3ForCausalLM")
 QWEN3_VL_WITH_HEAD = NetworkClass("Qwen3VLForConditionalGeneration")
-QWEN25_VL_WITH_HEAD = NetworkClass("Qwen2_5_VLForConditionalGeneration")
-_WITHOUT_HEAD = {
-    QWEN3_WITH_HEAD.name: QWEN3.name,
-    QWEN3_VL_WITH_HEAD.name: QWEN3_VL.name,
-    QWEN25_VL_WITH_HEAD.name: QWEN25_VL.name,
-}
 
 
 def open_tokenizer(repo: str) -> OpenTokenizer:
@@ -188,7 +186,9 @@ class QwenTextFamily(Family):
         return 2 * self.vae_scale(configs)
 
     def as_loaded(self, component: str, class_name: str, config: Config) -> tuple[str, Config]:
-        return _WITHOUT_HEAD.get(class_name, class_name), config
+        """Of its text encoder's classes, the last has a head, and the first is that without it."""
+        first, *_, with_head = self.networks["text_encoder"]
+        return first.name if class_name == with_head.name else class_name, config
 
     def part_fault(self, component: str, configs: Configs) -> str | None:
         transformer, part = configs["transformer"], configs[component]
@@ -196,6 +196,8 @@ class QwenTextFamily(Family):
             taken = transformer.get("in_channels")
             given = self.latents_per_token * _latent_channels(part, self.latent_channels)
             what = f"{taken} channels and the VAE gives {given}. Use {self.vae_title}."
+        elif fault := self._depth_fault(language_config(part)):
+            return fault
         else:
             taken = transformer.get(self.text_width_key)
             given = language_config(part).get("hidden_size", 0)
@@ -204,6 +206,17 @@ class QwenTextFamily(Family):
                 f"{self.text_encoder_title}."
             )
         return None if taken in (None, given) else f"The transformer takes {what}"
+
+    def _depth_fault(self, encoder: Config) -> str | None:
+        """People cut off the layers that klein never reads. These families read the last ones."""
+        depth = encoder.get("num_hidden_layers")
+        whole = _DEPTHS.get(encoder.get("hidden_size", 0), depth)
+        if depth in (None, whole):
+            return None
+        return (
+            f"The text encoder has {depth} layers, and {self.title} needs one of {whole}. Use "
+            f"{self.text_encoder_title}."
+        )
 
 
 def _latent_channels(vae: Mapping[str, int], usual: int) -> int:

@@ -70,9 +70,10 @@ def config_of(names: Shapes) -> Config:
 
 
 def _find(shapes: Shapes) -> Found:
-    """One that keeps statistics of its latents is of another class."""
-    found = with_layer(FIRST_RESNET, shapes)
-    return [(prefix, config_of(own)) for prefix, own in found if "bn.running_mean" not in own]
+    """One that keeps statistics of its latents, or has Wan's norms, is of another class."""
+    for prefix, names in with_layer(FIRST_RESNET, shapes):
+        if not names.keys() & {"bn.running_mean", "encoder.norm_out.gamma"}:
+            yield prefix, config_of(names)
 
 
 def _find_tiny(shapes: Shapes) -> Found:

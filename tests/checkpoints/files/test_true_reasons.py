@@ -92,10 +92,9 @@ def test_values_that_are_kept_in_another_way_are_refused(tmp_path, changes, word
 @pytest.mark.parametrize(
     ("marks", "words"),
     [
-        ({"txtfusion.projector.weight": (1, 12)}, "is a Krea 2 model, which is not supported"),
-        ({"txt_in.text_norm.weight": (9,)}, "is a Qwen-Image-2.1 model"),
-        ({"cap_pad_token": (1, 9)}, "is a Z-Image model"),
-        ({"blocks.0.cross_attn.q_proj.bias": (9,)}, "is no model of FLUX.1, SDXL or"),
+        ({"siglip_embedder.0.weight": (9,)}, "is Z-Image Omni, which is not supported"),
+        ({"head.modulation": (1, 2, 9)}, "is a Wan model"),
+        ({"blocks.0.cross_attn.q_proj.bias": (9,)}, "is no model of FLUX.1, SDXL,"),
     ],
 )
 def test_an_int8_file_of_another_family_is_told_of_no_other_release(tmp_path, marks, words):
@@ -121,7 +120,7 @@ def shapes_of(class_name, **config):
     [
         ("flux-dev", "bf16, int8, fp8, GGUF or NF4"),
         ("controlnet-5", "bf16, int8, fp8, GGUF or NF4"),
-        ("klein-4b-qwen3", "bf16, int8 or fp8 safetensors"),
+        ("klein-4b-qwen3", "bf16, int8, fp8 or GGUF"),
         ("t5-xxl", "fp16, int8, fp8 or GGUF"),
         ("sdxl-inpaint", "fp16"),
     ],
@@ -135,9 +134,9 @@ def test_int8_without_a_recipe_is_told_of_the_releases_that_load(tmp_path, archi
     ("class_name", "config", "words"),
     [
         ("FluxTransformer2DModel", {"in_channels": 128, "out_channels": 64}, "Canny or Depth"),
-        ("LongCatImageTransformer2DModel", {}, "is no model of FLUX.1, SDXL or"),
-        ("OvisImageTransformer2DModel", {}, "is no model of FLUX.1, SDXL or"),
-        ("BriaTransformer2DModel", {}, "is no model of FLUX.1, SDXL or"),
+        ("LongCatImageTransformer2DModel", {}, "is no model of FLUX.1, SDXL,"),
+        ("OvisImageTransformer2DModel", {}, "is no model of FLUX.1, SDXL,"),
+        ("BriaTransformer2DModel", {}, "is no model of FLUX.1, SDXL,"),
         ("HunyuanVideoTransformer3DModel", {}, "is a Hunyuan model"),
     ],
 )
@@ -173,10 +172,9 @@ def lora_on(layer, width):
 @pytest.mark.parametrize(
     ("layer", "width", "words"),
     [
-        ("diffusion_model.blocks.0.attn.wq", 6144, "Krea 2"),
         ("diffusion_model.blocks.0.cross_attn.q", 5120, "Wan"),
         ("diffusion_model.blocks.0.cross_attn.q_proj", 2048, "another model, or"),
-        ("diffusion_model.layers.0.attention.to_q", 3840, "Z-Image"),
+        ("diffusion_model.layers.0.attention.qkv", 4608, "another model, or"),
         ("diffusion_model.layers.0.attention.qkv", 2304, "another model, or"),
     ],
 )

@@ -17,6 +17,7 @@ from shardstudio.errors import ModelError
 from shardstudio.requests.tasks import WEIGHT_SUFFIXES
 
 _UNREADABLE = "has no readable safetensors header"
+_MOST_SIDES = 5
 
 
 class Entry(NamedTuple):
@@ -66,13 +67,15 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 
 class _TensorReader(gguf.GGUFReader):
-    """Steps over arrays. Parsing a text encoder's vocabulary takes seconds and hundreds of MB."""
+    """Steps over long arrays. Parsing a text encoder's vocabulary takes seconds and much memory."""
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != gguf.GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         kind = gguf.GGUFValueType(self._get(orig_offs, np.uint32)[0])
         count, end = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
+        if kind == gguf.GGUFValueType.INT32 and count <= _MOST_SIDES:
+            return super()._get_field_parts(orig_offs, raw_type)
         if kind == gguf.GGUFValueType.STRING:
             for _ in range(count):
                 end += 8 + struct.unpack_from("<Q", self.data.data, end)[0]
@@ -87,6 +90,16 @@ def _language_prefix(reader: gguf.GGUFReader) -> str:
     if architecture and any(tensor.name.startswith("blk.") for tensor in reader.tensors):
         return f"{architecture.contents()}."
     return ""
+
+
+def _true_shape(reader: gguf.GGUFReader, tensor: gguf.ReaderTensor) -> tuple[int, ...]:
+    """ComfyUI-GGUF reshapes what has too many sides or too short rows, and notes what it was."""
+    shape = tuple(tensor.shape[::-1].tolist())
+    noted = reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}")
+    if not noted or noted.types != [gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.INT32]:
+        return shape
+    sides = tuple(noted.contents())
+    return sides if math.prod(sides) == math.prod(shape) and min(sides) > 0 else shape
 
 
 def _gguf_entries(path: Path, owner: str) -> dict[str, Entry]:
@@ -106,7 +119,7 @@ def _gguf_entries(path: Path, owner: str) -> dict[str, Entry]:
     return {
         prefix + tensor.name: Entry(
             tensor.tensor_type.name,
-            tuple(tensor.shape[::-1].tolist()),
+            _true_shape(reader, tensor),
             tensor.data_offset,
             tensor.data_offset + tensor.n_bytes,
         )

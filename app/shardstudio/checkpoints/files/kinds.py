@@ -7,15 +7,18 @@ from typing import Any, NamedTuple
 from shardstudio.checkpoints import catalog
 from shardstudio.checkpoints.files.contents import Held, is_lone, networks_in
 from shardstudio.checkpoints.files.unsupported import refuse_known
+from shardstudio.checkpoints.formats import Stored
 from shardstudio.checkpoints.formats.stored import read_stored
 from shardstudio.checkpoints.hub.sources import Source
 from shardstudio.checkpoints.loras.keys import is_lora
 from shardstudio.checkpoints.loras.matching import lora_families
 from shardstudio.errors import ModelError
-from shardstudio.families import FAMILIES, NETWORK_CLASSES, family_of, titles
-from shardstudio.models.shapes import Shapes
+from shardstudio.families import FAMILIES, NETWORK_CLASSES, Family, family_of, titles
+from shardstudio.models.qwen_text import language_config
+from shardstudio.models.shapes import Shapes, under
 
 _PARTS = ("controlnet", "vae", "text_encoder", "text_encoder_2")  # that may be given alone
+_SAMPLE_BYTES = 4096
 _TITLES = {
     **{kind: title for family in FAMILIES for kind, title in family.kinds.items()},
     "controlnet": "a ControlNet",
@@ -53,6 +56,7 @@ def identify_file(path: Path) -> Identity:
         return Identity(("lora",), lora_families(path.name, shapes))
     held = held_in(path.name, shapes)
     if any(network.component == "controlnet" for network in held):
+        _refuse_faults(path, stored, held[0])
         return _as_parts([("controlnet", held[0].class_name)])
     if kinds := tuple(kind for family in FAMILIES for kind in family.kinds_of_file(shapes)):
         formats = {weight.format for weight in stored.values()}
@@ -66,11 +70,28 @@ def identify_file(path: Path) -> Identity:
     if not is_lone(held, shapes):
         return Identity()
     identity = _as_parts([(network.component, network.class_name) for network in held])
-    # Several families' VAEs share a class.
-    channels = held[0].config.get("latent_channels")
-    suited = (own.name for own in FAMILIES if own.latent_channels == channels)
+    suited = (own.name for own in FAMILIES if _has_published_size(own, held[0]))
     families = tuple(name for name in suited if name in identity.families)
     return identity._replace(families=families or identity.families)
+
+
+def _has_published_size(family: Family, part: Held) -> bool:
+    """Several families' VAEs share a class, and so do their text encoders."""
+    if part.component == "vae":
+        return family.latent_channels == part.config.get("latent_channels")
+    return language_config(part.config).get("hidden_size") in family.text_widths
+
+
+def _refuse_faults(path: Path, stored: Mapping[str, Stored], network: Held) -> None:
+    def is_zero(key: str) -> bool:
+        data = stored[network.prefix + key].data
+        with path.open("rb") as file:
+            file.seek(data.start)
+            return not any(file.read(min(data.end - data.start, _SAMPLE_BYTES)))
+
+    shapes = under(network.prefix, {key: weight.shape for key, weight in stored.items()})
+    if fault := NETWORK_CLASSES[network.class_name].fault(path.name, shapes, is_zero):
+        raise ModelError(f"{path.name} {fault}")
 
 
 def held_in(name: str, shapes: Shapes) -> list[Held]:

@@ -26,6 +26,8 @@ _MARKS = (
     ("edm_mean", "a Playground 2.5 model", _MODEL),
     ("edm_vpred.", "a CosXL model", _MODEL),
     ("lora_controlnet", "a Control-LoRA", _CONTROLNET),
+    ("control_img_in.", "a Fun ControlNet for Qwen-Image", "Use qwen-union, with Qwen-Image."),
+    ("controlnet_blocks.0.y_rms.", "DiffSynth's blockwise ControlNet", "Use qwen-union."),
     ("lllite_unet_", "a ControlNet-LLLite", _CONTROLNET),
     *(
         (mark, "a UMT5 text encoder", "Flux needs t5xxl.")
@@ -44,7 +46,7 @@ _MARKS = (
 )
 _REFINER_LABEL_WIDTH, _FLUX2_DEV_TEXT_WIDTH, _FLEX2_CHANNELS = 2560, 15360, 196
 _SDXL_LABEL_WIDTH, _SD_FIRST_WIDTH = 2816, 320
-_TINY_VAE_LAYER = 64, 64, 3, 3
+_TINY_VAE_LAYER, _RGBA_KERNEL = (64, 64, 3, 3), (4, 3, 3, 3)
 _OVER_TIME = re.compile(r"\.(temporal_\w+|time_stack|temp_attentions|motion_modules)\.")
 # What quantisers make of a weight's name, and what it was. The last is Nunchaku's.
 _RENAMED = (
@@ -113,5 +115,7 @@ def _what(names: Shapes) -> tuple[str, str] | None:
         return "one half of a tiny VAE", "Use taef1 for Flux, or taesdxl for SDXL."
     has_frames = any(len(shape) == 5 for key, shape in names.items() if key.startswith("decoder."))
     if has_frames and not networks_in(names):
-        return "the VAE of a video model", "Use the model's own."
+        first = names.get("encoder.conv1.weight") or names.get("encoder.conv_in.weight", ())
+        whose = "Qwen-Image-Layered" if first[1:] == _RGBA_KERNEL else "a video model"
+        return f"the VAE of {whose}", "Use the model's own."
     return None

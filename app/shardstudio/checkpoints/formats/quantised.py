@@ -13,6 +13,7 @@ from shardstudio.models.shapes import Config
 
 UNPACKED_AT_ONCE = 2**24  # weights, which bounds the dequantiser's own tensors
 ROUNDED_AT_ONCE = 2**22  # likewise, where they are rounded to int8 or merged with a LoRA
+_HEADS = {"lm_head.weight", "output.weight"}  # of a language model, which is never loaded
 
 
 class Rates(NamedTuple):
@@ -73,7 +74,8 @@ def measured(weights: Mapping[str, Stored], design: Blocks) -> Quantised | None:
     blocks = {path: rates(groups[path, False], groups[path, True]) for path, _ in list(groups)}
     scratch = max(format.scratch for format in formats)
     traffic = round(sum(format.traffic for format in formats.elements()) / formats.total())
-    unpacked = (w for name, w in weights.items() if name not in kept and not w.format.is_native)
+    others = weights.keys() - kept.keys() - _HEADS
+    unpacked = (weights[name] for name in others if not weights[name].format.is_native)
     unpacked_bytes = sum(2 * math.prod(weight.shape) for weight in unpacked)  # at 16 bits
     return Quantised(
         replace(formats.most_common(1)[0][0], scratch=scratch, traffic=traffic),

@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 from shardstudio.errors import ModelError
 from shardstudio.families.klein import files
-from shardstudio.models import bfl, qwen_text
+from shardstudio.models import bfl, names, qwen_text
 from shardstudio.models.family import Configs, LoraRules, Variant
 from shardstudio.models.shapes import Config, Shapes, denoiser_shapes
 
@@ -15,17 +15,11 @@ _LOADED_LAYERS = max(TEXT_LAYERS) + 1
 _TEXT_WIDTH_4B = 7680
 _MOST_BLOCKS = 8, 24  # double and single
 _PIPELINE_CLASSES = ("Flux2KleinPipeline", "Flux2KleinInpaintPipeline")
-# The ends of a word in a name such as "klein9bkvfp8" or "kleinMixKv", and none in "rebase".
-_START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?i:(?<=klein)|(?<=\db)))"
-_END = (
-    r"(?:(?![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?=[A-Z][a-z])"
-    r"|(?=(?i:(?:(?:nv|mx)?fp|bf|nf|int|q|v)\d)))"
-)
 _KV = Variant(
     "kv",
     "klein KV",
     "flux2",
-    rf"{_START}(?i:(?<!q)kv(cache)?){_END}",
+    names.word("(?<!q)kv(cache)?"),
     refusal="That variant attends to its pictures in another way, which is not supported. "
     "Use a plain klein model, such as klein-9b.",
 )
@@ -36,7 +30,8 @@ _VARIANTS = (
         "klein base",
         "flux2",
         # A model that is "distilled from base" is distilled.
-        rf"{_START}(?i:(un|de|no[nt]?)[\W_]?distill)|^(?!.*(?i:distill)).*{_START}(?i:base){_END}",
+        rf"{names.START}(?i:(un|de|no[nt]?)[\W_]?distill)|^(?!.*(?i:distill)).*"
+        + names.word("base"),
         {"is_distilled": False},
     ),
     Variant("distilled", "distilled klein", "flux2", r"(?i)distill", {"is_distilled": True}),
@@ -61,6 +56,8 @@ class Klein(bfl.BflFamily):
         {"transformer_blocks": 0.18, "single_transformer_blocks": 0.06}
     )
     latent_channels = 32
+    text_widths = (2560, 4096)
+    lookalikes = MappingProxyType({"text_encoder": qwen_text.QWEN3_LOOKALIKE})
     lora_rules = LoraRules(r"(linear1|qkv_mlp_proj) \((27648, 3072|36864, 4096)\)", "x_embedder")
 
     def kind_of_folder(self, name: str, pipeline_class: str | None, denoiser: Config) -> str:

@@ -4,17 +4,17 @@ import re
 from types import MappingProxyType
 
 from shardstudio.families.krea import files
-from shardstudio.models import qwen_text, wan_vae
+from shardstudio.models import names, qwen_text, wan_vae
 from shardstudio.models.family import Configs, LoraRules, Variant
 from shardstudio.models.shapes import Config, Shapes, denoiser_shapes
 
+_RAW = rf"^(?!.*(?i:turbo)).*{names.word('raw|base')}"
 _VARIANTS = (
-    Variant(
-        "raw", "Krea 2 Raw", "krea", r"(?i)^(?!.*turbo).*(?<!d)(raw|base)", {"is_distilled": False}
-    ),
+    Variant("raw", "Krea 2 Raw", "krea", _RAW, {"is_distilled": False}),
     Variant("turbo", "Krea 2 Turbo", "krea", r"(?i)turbo", {"is_distilled": True}),
 )
 _OWN_LAYERS = r"(txt|text_)fusion_|blocks_\d+_(attn_(w[qkvo]|(to_)?gate)|(ff|mlp)_(gate|up|down))\b"
+_NARROW_KEYS = r"_attn_to_[kv] \(1536, 6144\)"
 _WIDTH = 6144
 
 
@@ -43,7 +43,8 @@ class Krea(qwen_text.QwenTextFamily):
         {"tokenizer": qwen_text.open_tokenizer("Qwen/Qwen3-VL-4B-Instruct")}
     )
     lookalikes = MappingProxyType({"vae": wan_vae.LOOKALIKE})
-    lora_rules = LoraRules(_OWN_LAYERS)
+    lora_rules = LoraRules(f"{_OWN_LAYERS}|{_NARROW_KEYS}")
+    text_widths = (2560,)
     text_encoder_title, text_width_key = "qwen3vl_4b", "text_hidden_dim"
     vae_title, latents_per_token = "qwen_image_vae", 4
 
@@ -64,10 +65,14 @@ class Krea(qwen_text.QwenTextFamily):
         return _VARIANTS
 
     def lora_fits(self, updates: Shapes) -> bool:
-        """Its attention has common names in diffusers, but no other family is as wide."""
-        return any(
-            re.search(_OWN_LAYERS, name) or ("_attn_to_" in name and shape[1] == _WIDTH)
-            for name, shape in updates.items()
+        """Its attention has common names in diffusers. FLUX.2 dev is as wide, but has more."""
+        if any(re.search(_OWN_LAYERS, name) for name in updates):
+            return True
+        in_blocks = {name: shape for name, shape in updates.items() if "blocks_" in name}
+        return bool(in_blocks) and all(
+            re.search(r"(?<!single_)transformer_blocks_\d+_attn_to_([qkv]|out_0)$", name)
+            and shape == (_WIDTH // 4 if name.endswith(("_k", "_v")) else _WIDTH, _WIDTH)
+            for name, shape in in_blocks.items()
         )
 
     def scheduler(self, configs: Configs) -> tuple[str, Config]:

@@ -5,24 +5,34 @@ from types import MappingProxyType
 
 from shardstudio.errors import ModelError
 from shardstudio.families.qwen import files
-from shardstudio.models import qwen_text, wan_vae
+from shardstudio.models import names, qwen_text, wan_vae
 from shardstudio.models.family import Configs, LoraRules, Variant, controlnets
 from shardstudio.models.shapes import Config, Shapes, denoiser_shapes
 
 _EDIT_PIPELINE = "QwenImageEditPlusPipeline"
 _VARIANTS = (
-    Variant("edit-2509", "Qwen-Image-Edit-2509", "qwen-edit", "2509"),
+    Variant("edit-2509", "Qwen-Image-Edit-2509", "qwen-edit", r"(?<!\d)2509(?!\d)"),
+    Variant(
+        "edit-1",
+        "the first Qwen-Image-Edit",
+        "qwen-edit",
+        rf"^(?!.*2511)(?i:qwen[\W_]?image[\W_]?edit)({names.AS_PUBLISHED}|$)",
+        refusal="That release is shown its picture in another way, which is not supported. Use "
+        "Edit-2509 or Edit-2511.",
+    ),
     Variant(
         "edit-2511",
         "Qwen-Image-Edit-2511",
         "qwen-edit",
-        r"(?i)edit(?!ion)|2511",
+        r"(?i)edit(?!ion)|(?<!\d)2511(?!\d)",
         configs={"transformer": {"zero_cond_t": True}},
     ),
     Variant("plain", "Qwen-Image", "qwen", r"(?i)qwen[\W_]?image"),
 )
 _OWN_LAYERS = r"transformer_blocks_\d+_(img|txt)_(mod_1|mlp_net)"
+_ATTENTION = re.compile(r"(?<!single_)transformer_blocks_(\d{1,9})_attn_(to|add)_")
 _WIDTH, _DEPTH = 3072, 60
+_OTHERS_DEPTH = 20  # FLUX.1 has 19 such blocks, and Hunyuan 20
 
 
 class Qwen(qwen_text.QwenTextFamily):
@@ -32,11 +42,7 @@ class Qwen(qwen_text.QwenTextFamily):
     networks = MappingProxyType(
         {
             "transformer": (files.TRANSFORMER,),
-            "text_encoder": (
-                qwen_text.QWEN25_VL,
-                qwen_text.QWEN25_VL_TEXT,
-                qwen_text.QWEN25_VL_WITH_HEAD,
-            ),
+            "text_encoder": files.TEXT_ENCODERS,
             "vae": (wan_vae.QWEN_IMAGE,),
         }
     )
@@ -46,8 +52,9 @@ class Qwen(qwen_text.QwenTextFamily):
     open_tokenizers = MappingProxyType(
         {"tokenizer": qwen_text.open_tokenizer("Qwen/Qwen2.5-VL-7B-Instruct")}
     )
-    lookalikes = MappingProxyType({"vae": wan_vae.LOOKALIKE})
-    lora_rules = LoraRules(_OWN_LAYERS)
+    lookalikes = MappingProxyType({"vae": wan_vae.LOOKALIKE, "text_encoder": r"qwen.?2.vl"})
+    lora_rules = LoraRules(rf"{_OWN_LAYERS}|(?<!single_)transformer_blocks_59_attn_\w+ \(3072, ")
+    text_widths = (3584,)
     text_encoder_title, text_width_key = "qwen_2.5_vl_7b", "joint_attention_dim"
     vae_title, latents_per_token = "qwen_image_vae", 4
 
@@ -62,9 +69,9 @@ class Qwen(qwen_text.QwenTextFamily):
         return "qwen"
 
     def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:
-        if not files.has_blocks(names := denoiser_shapes(shapes)):
+        if not files.has_blocks(own := denoiser_shapes(shapes)):
             return ()
-        return ("qwen-edit",) if files.EDIT_2511_MARK in names else ("qwen", "qwen-edit")
+        return ("qwen-edit",) if files.EDIT_2511_MARK in own else ("qwen", "qwen-edit")
 
     def variants_of_file(self, shapes: Shapes) -> tuple[Variant, ...]:
         return _VARIANTS if len(self.kinds_of_file(shapes)) > 1 else ()
@@ -78,12 +85,14 @@ class Qwen(qwen_text.QwenTextFamily):
         return "qwen-image"
 
     def lora_fits(self, updates: Shapes) -> bool:
-        """FLUX.1's attention has the same names and width, in fewer blocks."""
-        return any(
-            re.search(_OWN_LAYERS, name)
-            or (f"transformer_blocks_{_DEPTH - 1}_attn_" in name and shape == (_WIDTH, _WIDTH))
-            for name, shape in updates.items()
-        )
+        """Others' attention has the same names and width, in fewer blocks or with single ones."""
+        if any(re.search(_OWN_LAYERS, name) for name in updates):
+            return True
+        in_blocks = {name: shape for name, shape in updates.items() if "blocks_" in name}
+        found = [_ATTENTION.search(name) for name in in_blocks]
+        numbers = [int(own[1]) for own in found if own]
+        is_attention = all(found) and set(in_blocks.values()) == {(_WIDTH, _WIDTH)}
+        return is_attention and _OTHERS_DEPTH <= max(numbers) < _DEPTH
 
     def check(self, configs: Configs) -> None:
         super().check(configs)

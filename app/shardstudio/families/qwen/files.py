@@ -1,5 +1,6 @@
-"""Qwen-Image's transformer and its ControlNets. Single files have diffusers' names."""
+"""Qwen-Image's transformer, text encoder and ControlNets. Single files have the usual names."""
 
+from shardstudio.models import qwen_text
 from shardstudio.models.network import Blocks, Found, NetworkClass
 from shardstudio.models.shapes import Config, Shapes, block_count, denoiser_prefix, denoiser_shapes
 
@@ -38,6 +39,11 @@ def _find_controlnet(shapes: Shapes) -> Found:
 
 TRANSFORMER = NetworkClass(
     "QwenImageTransformer2DModel", _find_transformer, quantised_releases=_RELEASES, blocks=_BLOCKS
+)
+TEXT_ENCODERS = (
+    qwen_text.with_vision("Qwen2_5_VLModel", "qwen2vl"),
+    qwen_text.language_model("Qwen2_5_VLTextModel", "qwen2vl"),
+    NetworkClass("Qwen2_5_VLForConditionalGeneration"),
 )
 CONTROLNET = NetworkClass(
     "QwenImageControlNetModel", _find_controlnet, quantised_releases=_RELEASES, blocks=_BLOCKS

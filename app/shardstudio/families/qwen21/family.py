@@ -58,6 +58,7 @@ class Qwen21(qwen_text.QwenTextFamily):
         {"processor": qwen_text.open_tokenizer("Qwen/Qwen3-VL-8B-Instruct")}
     )
     lora_rules = LoraRules(_OWN_LAYERS)
+    text_widths = (4096,)
     text_encoder_title, text_width_key = "qwen3vl_8b", "context_in_dim"
     vae_title, latents_per_token = "qwen_image_2.1_vae", 1
 

@@ -5,17 +5,19 @@ from types import MappingProxyType
 
 from shardstudio.errors import ModelError
 from shardstudio.families.z_image import files
-from shardstudio.models import qwen_text, vae
+from shardstudio.models import names, qwen_text, vae
 from shardstudio.models.family import Configs, LoraRules, Variant, controlnets
 from shardstudio.models.shapes import Config, Shapes, denoiser_shapes
 
 _TURBO_SHIFT, _BASE_SHIFT = 3.0, 6.0
+_NO_TURBO = r"^(?!.*(?i:turbo))"
+_SAYS_BASE = rf"{names.START}(?i:de[\W_]?turbo)|{_NO_TURBO}.*{names.word('base')}"
 _BASE = Variant(
     "base",
     "Z-Image base",
     "z-image",
     # The published file's name has only its precision after the model's.
-    r"(?i)de[\W_]?turbo|^(?!.*turbo)(.*(?<![a-z])base|z[\W_]?image[\W_](bf|fp|int|q)\d)",
+    rf"{_SAYS_BASE}|{_NO_TURBO}(?i:z[\W_]?image)({names.AS_PUBLISHED}|$)",
     {"is_distilled": False},
     configs={"scheduler": {"shift": _BASE_SHIFT}},
 )
@@ -28,7 +30,7 @@ _TURBO = Variant(
     configs={"scheduler": {"shift": _TURBO_SHIFT}},
 )
 _OWN_LAYERS = r"(layers|refiner)_\d+_(attention_(to_|qkv|out)|feed_forward_w|adaLN_modulation)"
-_LUMINA_WIDTH = 2304  # which has the same names
+_OTHERS_WIDTHS = {2304, 4608}  # of Lumina and Ideogram, which have the same names
 
 
 class ZImage(qwen_text.QwenTextFamily):
@@ -46,8 +48,9 @@ class ZImage(qwen_text.QwenTextFamily):
     overflows_float16 = True
     exchange_overlap = MappingProxyType({"layers": 0.2, "control_layers": 0.2})
     open_tokenizers = MappingProxyType({"tokenizer": qwen_text.open_tokenizer("Qwen/Qwen3-4B")})
-    lookalikes = MappingProxyType({"vae": vae.LOOKALIKE})
+    lookalikes = MappingProxyType({"vae": vae.LOOKALIKE, "text_encoder": qwen_text.QWEN3_LOOKALIKE})
     lora_rules = LoraRules(rf"{_OWN_LAYERS}\w* \(\d+, 3840\)")
+    text_widths = (2560,)
     text_encoder_title, text_width_key = "qwen_3_4b", "cap_feat_dim"
     vae_title, latents_per_token = "Flux's, such as ae", 1
 
@@ -61,7 +64,7 @@ class ZImage(qwen_text.QwenTextFamily):
     def options_of_folder(self, name: str, index: Config, configs: Configs) -> Config:
         """Only the scheduler tells the two apart, and a fine-tune may have borrowed that."""
         is_base = configs["scheduler"].get("shift", 1) >= _BASE_SHIFT
-        return {"is_distilled": not (is_base or re.search(_BASE.in_name, name))}
+        return {"is_distilled": not (is_base or re.search(_SAYS_BASE, name))}
 
     def kinds_of_file(self, shapes: Shapes) -> tuple[str, ...]:
         return ("z-image",) if files.is_transformer(denoiser_shapes(shapes)) else ()
@@ -77,17 +80,14 @@ class ZImage(qwen_text.QwenTextFamily):
 
     def lora_fits(self, updates: Shapes) -> bool:
         own = [shape for name, shape in updates.items() if re.search(_OWN_LAYERS, name)]
-        return bool(own) and not any(_LUMINA_WIDTH in shape for shape in own)
+        return bool(own) and all(map(_OTHERS_WIDTHS.isdisjoint, own))
 
     def check(self, configs: Configs) -> None:
         super().check(configs)
         transformer = configs["transformer"]
         for net in (configs[name] for name in controlnets(configs)):
             if net.get("add_control_noise_refiner") == "control_layers":
-                raise ModelError(
-                    "That is release 2.0 of Z-Image's ControlNet, which is not supported. Use 2.1, "
-                    "as z-image-union."
-                )
+                raise ModelError(f"That is {files.RELEASE_2_0}")
             if net.get("dim") != transformer.get("dim"):
                 raise ModelError("The ControlNet was made for a Z-Image model of another size.")
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 
 from shardstudio.models.network import Blocks, Found, NetworkClass
 from shardstudio.models.shapes import (
@@ -13,6 +14,9 @@ from shardstudio.models.shapes import (
     shape_of,
 )
 
+RELEASE_2_0 = (
+    "release 2.0 of Z-Image's ControlNet, which is not supported. Use 2.1, as z-image-union."
+)
 _RELEASES = "bf16, int8, fp8 or GGUF"
 _COMFY = {
     r"^all_(x_embedder|final_layer)\.2-1": r"\1",
@@ -21,6 +25,7 @@ _COMFY = {
     r"\.norm_([qk])$": r".\1_norm",
 }
 _PATCH_LATENTS = 4
+_CONTROL_LISTS = "control_layers", "control_noise_refiner"
 
 
 def _comfy(path: str, layout: Shapes) -> str:
@@ -54,7 +59,7 @@ def _find_transformer(shapes: Shapes) -> Found:
 def _find_controlnet(shapes: Shapes) -> Found:
     if not (first := shapes.get("control_all_x_embedder.2-1.weight")):
         return
-    config = dict(_config(shapes, "control_layers", "control_noise_refiner"))
+    config = dict(_config(shapes, *_CONTROL_LISTS))
     steers_refiner = "control_noise_refiner.0.after_proj.weight" in shapes
     refiners = [*range(config["n_refiner_layers"])]
     config |= {
@@ -66,11 +71,27 @@ def _find_controlnet(shapes: Shapes) -> Found:
     yield "", config
 
 
+def _controlnet_fault(name: str, shapes: Shapes, is_zero: Callable[[str], bool]) -> str | None:
+    """Release 2.0 has 2.1's shapes, but runs its layers in place of its untrained refiners."""
+    channels = shapes["control_all_x_embedder.2-1.weight"][1] // _PATCH_LATENTS
+    if channels % 2 == 0:  # release 1, which takes no mask beside its latents
+        return None
+    if re.search(r"(?<![\d.])2[._]0(?!\d)", name):
+        return f"is, by its name, {RELEASE_2_0}"
+    layers, refiners = (f"{own}.0.before_proj.weight" for own in _CONTROL_LISTS)
+    # A file whose weights are all zeros tells nothing.
+    is_untrained = refiners not in shapes or (
+        layers in shapes and is_zero(refiners) and not is_zero(layers)
+    )
+    return f"is {RELEASE_2_0}" if is_untrained else None
+
+
 def _controlnet_settings(template: Config, told: Config) -> Config:
-    """Every published one spreads its blocks evenly over the denoiser's."""
+    """Only the catalog's has a template. Every published one spreads its blocks evenly."""
     config, depth = dict(told), template.get("n_layers", 30)
     step = math.ceil(depth / config.pop("control_layer_count"))
-    return config | {"control_layers_places": [*range(0, depth, step)]}
+    places = template.get("control_layers_places") or [*range(0, depth, step)]
+    return config | {"control_layers_places": places}
 
 
 def _blocks(*lists: str) -> Blocks:
@@ -89,6 +110,7 @@ CONTROLNET = NetworkClass(
     _find_controlnet,
     (_comfy,),
     quantised_releases=_RELEASES,
-    blocks=_blocks("control_layers", "control_noise_refiner"),
+    blocks=_blocks(*_CONTROL_LISTS),
     settings=_controlnet_settings,
+    fault=_controlnet_fault,
 )

@@ -67,9 +67,11 @@ class Gguf(InParts):
     @classmethod
     def read(cls, weight: Stored, data: torch.Tensor, extras: Tensors) -> Values:
         shape, kind = torch.Size(weight.shape), weight.format.name
-        if len(shape) > 1:
+        if len(shape) > 1 and shape[1:].numel() % weight.block == 0:
             return cls(shape, {"data": _byte_rows(weight, data)}, kind)
-        return cls(torch.Size((1, *shape)), {"data": data[None]}, kind).dequantise(torch.float32)[0]
+        # Its blocks run on from row to row, so it cannot be cut.
+        as_row = cls(torch.Size((1, shape.numel())), {"data": data[None]}, kind)
+        return as_row.dequantise(torch.float32).view(shape)
 
     def _values(self, rows: slice, dtype: torch.dtype) -> torch.Tensor:
         kind = gguf.GGMLQuantizationType[self.kind]

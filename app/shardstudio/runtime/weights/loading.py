@@ -25,6 +25,7 @@ from shardstudio.runtime.weights.packed import Packed, PackedLinear, Values, deq
 from shardstudio.runtime.weights.upload import Slices, joined_shape, upload
 
 _META = torch.device("meta")
+_UNPACKED_ON_HOST = 2**18  # weights at once
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def fill(
             _round(layers, key, values, spot, dtype)
         else:
             if isinstance(values, Packed):
-                values = values.dequantise(torch.float32 if dtype == torch.float32 else spot.dtype)
+                values = _unpacked(values, torch.float32 if dtype == torch.float32 else spot.dtype)
             _fill_plain(layers, keys, shard(key, values) if shard else [values], spot, dtype)
         after_each()
     for key, buffer in model.named_buffers():
@@ -114,6 +115,15 @@ def fill(
             buffer = dequantised(source[key], spot.dtype).clone()
         path, _, attribute = key.rpartition(".")
         layers[path]._buffers[attribute] = buffer.to(spot.device)
+
+
+def _unpacked(weight: Packed, dtype: torch.dtype) -> torch.Tensor:
+    """A few rows at a time. Large tensors in between would leave gigabytes of holes in the heap."""
+    values = torch.empty(weight.shape, dtype=dtype)
+    step = max(1, _UNPACKED_ON_HOST // weight.shape[1:].numel())
+    for index, rows in enumerate(values.split(step)):
+        rows.copy_(weight.narrow(0, index * step, len(rows)).dequantise(dtype))
+    return values
 
 
 def _fill_packed(
@@ -173,8 +183,8 @@ def in_float32(values: Values, card: torch.device) -> torch.Tensor:
 def _fill_plain(
     layers: Layers, keys: Sequence[str], slices: Slices, spot: Spot, dtype: torch.dtype
 ) -> None:
-    # Vectors are small, and a LoRA may change them.
-    stands_in = spot.streamed and slices[0].dim() > 1
+    # Vectors and tables of a few are small, and a LoRA may change them.
+    stands_in = spot.streamed and slices[0].dim() > 1 and not keys[0].endswith("_table")
     if stands_in:
         slices = _for_streaming(slices, spot, dtype)
         values = offload.stand_in(slices, dtype)
@@ -205,7 +215,8 @@ def _random(shape: torch.Size, device: torch.device, dtype: torch.dtype) -> torc
     """Small enough that activations stay finite through any depth."""
     values = torch.empty(shape, device=device, dtype=dtype)
     if devices.is_weightless():
-        return values  # never touched, so streamed weights take no host memory either
+        # Matrices are never touched, so streamed ones take no host memory either.
+        return values if len(shape) > 1 else values.zero_()
     bound = (shape[1:].numel() if len(shape) > 1 else 100) ** -0.5
     return values.uniform_(-bound, bound)
 
