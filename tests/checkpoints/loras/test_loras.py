@@ -295,7 +295,7 @@ def test_a_full_size_lora_is_known_and_whole(architecture, family, naming):
         (
             "flux-dev",
             lambda: full_size("flux-dev", "transformer.", r"^trans.*to_q", 0, num_layers=60),
-            "made for Qwen-Image",
+            "it is for Qwen-Image",
         ),
         (
             "sdxl-inpaint",

@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shardstudio.checkpoints.loras.keys import Update, updates_in
@@ -27,7 +27,7 @@ _OTHERS = {
 _OTHER_METHODS = {".oft_": "OFT", ".a1.weight": "GLoRA", ".on_input": "IA3"}
 _DENOISER_PREFIXES = (
     *("", "lora_unet_", "lora_transformer_", "lycoris_", "lycoris_unet_", "transformer_", "unet_"),
-    *("diffusion_model_", "model_diffusion_model_"),
+    *("diffusion_model_", "model_diffusion_model_", "pipe_dit_"),
 )
 _TEXT_PREFIXES = {
     "text_encoder": ("lora_te_", "lora_te1_", "te_", "te1_", "text_encoder_"),
@@ -52,9 +52,11 @@ def lora_families(name: str, shapes: Shapes) -> tuple[str, ...]:
     named = {update.flat_name: update.shape for update in updates if update.factors}
     of_denoiser = {key: shape for key, shape in named.items() if not TEXT_PREFIX.match(key)}
     text = "\n".join(of_denoiser)
-    if not re.search(r"(blocks?|layers)_", text):  # too little to tell by
-        return tuple(family.name for family in FAMILIES)
+    sure = _sure_family(updates)
+    if not re.search(r"(blocks?|layers)_", text):  # little to tell by
+        return (sure.name,) if sure else tuple(family.name for family in FAMILIES)
     if fitting := [family for family in FAMILIES if family.lora_fits(of_denoiser)]:
+        fitting = [family for family in fitting if family == sure] or fitting
         if len(fitting) == 1 and (fault := fitting[0].lora_fault(named)):
             raise ModelError(f"LoRA {name} {fault}")
         return tuple(family.name for family in fitting)
@@ -71,7 +73,8 @@ def lora_families(name: str, shapes: Shapes) -> tuple[str, ...]:
 
 def _is_in_block(flat_name: str) -> bool:
     """Of a denoiser."""
-    return bool(re.search(r"block|layers_\d", flat_name)) and not TEXT_PREFIX.match(flat_name)
+    has_number = re.search(r"block|(layers|refiner)_\d", flat_name)
+    return bool(has_number) and not TEXT_PREFIX.match(flat_name)
 
 
 def _sure_family(updates: Iterable[Update]) -> Family | None:
@@ -85,14 +88,46 @@ class Target(NamedTuple):
     path: str
     origin: Origin  # the rows of the update that are this layer's
     shape: tuple[int, ...]  # of its weight
+    table: str = ""  # the name of a parameter that is no weight, if the update is for that
+
+
+Placed = list[tuple[Update, list[Target]]]
 
 
 @dataclass(frozen=True)
 class Match:
-    placed: list[tuple[Update, list[Target]]]
+    placed: Placed
     left_out: list[str]  # keys of the file
     doubt: str | None  # why it may be for another family
     rules: LoraRules
+
+
+def _targets(
+    component: str, layout: Shapes, origins: Mapping[str, list[Origin]]
+) -> Iterator[tuple[str, Target]]:
+    """With each name for it. A tool that extracts differences names whole tensors."""
+    for key, shape in layout.items():
+        path, _, attribute = key.rpartition(".")
+        for origin in origins[path] if path and attribute != "bias" else ():
+            target = Target(component, path, origin, tuple(shape))
+            if attribute != "weight":
+                yield key if origin.name == path else origin.name, target._replace(table=attribute)
+                continue
+            yield origin.name, target
+            if len(shape) == 1:
+                yield f"{origin.name}.scale", target
+
+
+def _without_repeats(placed: Placed) -> tuple[Placed, list[str]]:
+    """Some files have each update twice: under diffusers' name, and under the original one."""
+    own = {t[:2] for u, targets in placed for t in targets if u.factors and t.origin.name == t.path}
+    kept, repeated = [], list[str]()
+    for update, targets in placed:
+        if update.factors and all(t[:2] in own and t.origin.name != t.path for t in targets):
+            repeated += update.keys.values()
+        else:
+            kept.append((update, targets))
+    return kept, repeated
 
 
 class Layers:
@@ -107,10 +142,8 @@ class Layers:
             network = NETWORK_CLASSES[stack.networks[component].class_name]
             usual = _TEXT_PREFIXES.get(component, _DENOISER_PREFIXES)
             self._prefixes[component] = (*usual, *network.lora_prefixes)
-            for path, own in network.origins(layout).items():
-                for origin in own if f"{path}.weight" in layout else ():
-                    target = Target(component, path, origin, tuple(layout[f"{path}.weight"]))
-                    named[origin.name.replace(".", "_")].append(target)
+            for layer, target in _targets(component, layout, network.origins(layout)):
+                named[layer.replace(".", "_")].append(target)
             self._named[component] = dict(named)
 
     def match(self, name: str, shapes: Shapes) -> Match:
@@ -119,11 +152,12 @@ class Layers:
         updates, left_out = updates_in(shapes)
         if self._family.name not in families and (family := _sure_family(updates)):
             raise self._refusal(name, f"it is for {family.title}")
-        placed = []
+        placed: Placed = []
         for update in updates:
             targets = next(self._candidates(update.flat_name), None)
             if targets and self._fits(name, update, targets[0], shapes):
-                placed.append((update, targets))
+                is_table = bool(targets[0].table)  # which is changed as a vector is
+                placed.append((replace(update, factors=()) if is_table else update, targets))
             # Only blocks count: a LoRA for dev suits schnell, which has no guidance embedding.
             elif not targets and _is_in_block(update.flat_name):
                 raise self._unknown_layer(name, update.name)
@@ -133,7 +167,11 @@ class Layers:
             raise self._unknown_layer(name, f"for {left_out[0]}, nor for the rest")
         layers = {targets[0].path: targets[0].shape for _, targets in placed}
         doubt = self._family.lora_doubt(layers) if len(families) > 1 else None
-        return Match(placed, left_out, doubt, self._family.lora_rules)
+        if self._family.name not in families:
+            others = titles(tuple(family for family in FAMILIES if family.name in families))
+            doubt = f"changes only layers that {others} has too"
+        placed, repeated = _without_repeats(placed)
+        return Match(placed, left_out + repeated, doubt, self._family.lora_rules)
 
     def _candidates(self, flat_name: str) -> Iterator[list[Target]]:
         for component, named in self._named.items():
@@ -144,6 +182,9 @@ class Layers:
     def _fits(self, name: str, update: Update, target: Target, shapes: Shapes) -> bool:
         """False for a layer that takes no such update. A wrong shape refuses the whole file."""
         rows, columns = target.origin.total_rows, math.prod(target.shape[1:])
+        if target.table:
+            diff = shapes[update.keys["diff"]] if update.keys.keys() == {"diff"} else ()
+            return math.prod(diff) == math.prod(target.shape)
         has_bias = f"{target.path}.bias" in self._layouts[target.component]
         is_embedding = any(
             word in target.path for word in ("embeddings.", "shared", "embed_tokens")

@@ -11,7 +11,12 @@ from shardstudio.checkpoints.loras.matching import Match, Target
 from shardstudio.models.family import LoraRules
 
 # The modules that the planner's pieces are made of: a block, or a child of the model.
-_MODULE = re.compile(r"(?:down|up)_blocks\.\d+\.\w+\.\d+|\D+\.\d+\b|\w+")
+_MODULE = re.compile(
+    r"(?:(?:down|up)_blocks\.\d+|mid_block)\.\w+\.\d+"
+    r"|all_\w+\.[^.]+"  # Z-Image has one for each size of patch
+    r"|(?:(?:text_model|encoder|language_model|visual)\.)*"
+    r"(?:\w*(?:blocks?|layers|refiner|merger_list)\.\d+|\w+)"
+)
 
 
 class LoraSize(NamedTuple):
@@ -81,7 +86,9 @@ def _size(update: Update, target: Target, rules: LoraRules) -> LoraSize:
             divisible += factor.rank * divided_side
         else:
             total, divisible = total + rows * columns, divisible + rows * columns
-    if "magnitude" in update.keys or not update.factors:
+    if target.table:
+        total += 2 * rows * columns
+    elif "magnitude" in update.keys or not update.factors:
         total += max(rows, columns) if update.factors else 2 * rows
     merged = 0 if update.is_low_rank or not update.factors else rows * columns
     return LoraSize(

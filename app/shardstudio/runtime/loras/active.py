@@ -28,7 +28,7 @@ from shardstudio.runtime.weights.upload import upload
 
 @dataclass
 class _Vector:
-    """A bias or a norm's weight. It is small, so its changes are simply added to it."""
+    """A bias, a norm's weight or a table. It is small, so its changes are simply added to it."""
 
     own: torch.Tensor
     changes: list[tuple[int, torch.Tensor]] = field(default_factory=list)  # with the LoRA's place
@@ -157,12 +157,14 @@ class Loras:
     ) -> Mapping[str, torch.Tensor]:
         roles = {"up_bias": "bias", "diff_bias": "bias"}
         if not update.factors:
-            roles |= {"diff": "weight", "new_weight": "weight"}
+            roles |= {"diff": target.table or "weight", "new_weight": "weight"}
         division, changes = self._networks.divisions.get(target.component), {}
         for role in roles.keys() & update.keys.keys():
             name = roles[role]
             own = self._vectors.setdefault((layer, name), _Vector(layer._parameters[name])).own
-            values = taken(file.tensor(update.keys[role]), target.origin.rows, 0)
+            values = file.tensor(update.keys[role])
+            values = values.view(own.shape) if target.table else values
+            values = taken(values, target.origin.rows, 0)
             if division:
                 (values,) = division.shard(f"{target.path}.{name}", values)
             change = upload([values], own.device, own.dtype)
