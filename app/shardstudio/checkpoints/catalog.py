@@ -37,7 +37,7 @@ class Entry:
     files: Mapping[str, HubFile] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)  # as its folder would give them
     gated: bool = False
-    parameter_bytes: int = 2  # in its files
+    parameter_bytes: int | Mapping[str, int] = 2  # in its files, or by component where not 2
     # By component: those in its files that are never loaded, but are downloaded.
     unloaded_parameters: Mapping[str, int] = field(default_factory=dict)
     demo: bool = False
@@ -52,6 +52,10 @@ class Entry:
     @property
     def usual_map(self) -> str:
         return next(iter(self.controls))
+
+    def size_bytes(self, component: str, parameters: int) -> int:
+        each = self.parameter_bytes
+        return parameters * (each if isinstance(each, int) else each.get(component, 2))
 
     def control(self, preprocess: str) -> tuple[float, float]:
         return self.controls.get(preprocess) or self.controls[self.usual_map]

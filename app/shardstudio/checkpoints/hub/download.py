@@ -84,18 +84,19 @@ def _has_helpers(entry: catalog.Entry, family: Family) -> bool:
 
 
 def _not_cached_bytes(entry: catalog.Entry, component: str, parameters: int) -> int:
-    expected = parameters * entry.parameter_bytes
+    expected = entry.size_bytes(component, parameters)
     folder = f"{component}/" if len(entry.architecture) > 1 else ""
     source = cached_source(entry.repo)
     if not source or f"{folder}config.json" not in source.sizes:
         return expected
-    cached = sum(
-        size
+    sizes = {
+        file: size
         for file, size in source.sizes.items()
         if file.endswith(".safetensors") and file[: file.rfind("/") + 1] == folder
-    )
+    }
+    cached, is_sharded = sum(sizes.values()), any("-of-" in file for file in sizes)
     # A whole file in 16 bits is enough, whatever the catalog expects.
-    return 0 if cached >= 2 * parameters else expected - cached
+    return 0 if cached >= 2 * parameters and not is_sharded else max(0, expected - cached)
 
 
 def free_disk_bytes() -> int:
