@@ -36,7 +36,9 @@ def grid(
     for row, label in enumerate(rows):
         pen.multiline_text((_GAP, top + row * down + (down - _GAP) / 2), label, "black", font, "lm")
     for (row, column), path in cells.items():
-        cell = ImageOps.pad(read_picture(path).flattened(), (width, height), color="white")
+        cell = ImageOps.pad(read_picture(path).in_srgb(), (width, height), color="white")
+        if cell.mode == "RGBA" and sheet.mode == "RGB":
+            sheet.putalpha(255)  # the labels keep their white
         x = left + column * across + (across - _GAP - width) // 2
         y = top + row * down + (down - _GAP - height) // 2
         sheet.paste(cell, (x, y))

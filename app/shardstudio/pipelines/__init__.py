@@ -4,7 +4,7 @@ from typing import Any
 
 from shardstudio.checkpoints import Stack, catalog
 from shardstudio.errors import BadInput
-from shardstudio.families import FAMILIES
+from shardstudio.families import FAMILIES, family_of
 from shardstudio.pipelines.pipeline import Pipeline
 from shardstudio.requests.tasks import Request
 
@@ -40,11 +40,16 @@ def request_type(command: object) -> type[Request]:
 
 def summary_of(command: str) -> str:
     default = catalog.default(*kinds_of(command))
-    return f"{request_type(command).summary} The default model is {default.name}."
+    summary = request_type(command).summary
+    if command not in tasks():
+        own = next(own for own in PIPELINES if own.command == command)
+        summary = summary if "controls" in own.options else "Draw from text."
+    terms = family.terms if (family := family_of(default.kind)) else ""
+    return f"{summary} The default model is {default.name}. {terms}".strip()
 
 
 def kinds_of(command: str) -> tuple[str, ...]:
-    """The kinds of model that can do a task, or those of the one pipeline that a word names."""
+    """The kinds of model that can do a task, or those of the pipelines that a word names."""
     named = (own for own in PIPELINES if command in (own.request_type.kind, own.command))
     return tuple(kind for pipeline in named for kind in pipeline.kinds)
 

@@ -21,6 +21,9 @@ _NEAREST_MODE = {"soft-edge": "canny", "line-art": "canny", "blur": "tile"}
 
 class Drawing(Pipeline[DrawRequest, DrawInputs]):
     request_type = DrawRequest
+    takes_second_control = True
+    takes_control_range = True  # a control's start and end
+    takes_init_with_control = True
 
     @abstractmethod
     def steps_run(self, steps: int, strength: float) -> int:
@@ -28,6 +31,12 @@ class Drawing(Pipeline[DrawRequest, DrawInputs]):
 
     def notices(self, request: DrawRequest, stack: Stack) -> Iterator[str]:
         yield from super().notices(request, stack)
+        has_range = any(c.is_on and (c.start, c.end or 1) != (0, 1) for c in request.controls)
+        if has_range and not self.takes_control_range:
+            yield (
+                f"{stack.family.title}'s ControlNet steers every step, so its start and end are "
+                "left out."
+            )
         request = self.complete(request, stack)
         steps = self.steps_run(given_or(request.steps, 1), given_or(request.strength, 1.0))
         for control in request.controls:
@@ -41,9 +50,11 @@ class Drawing(Pipeline[DrawRequest, DrawInputs]):
                 )
 
     def complete(self, request: DrawRequest, stack: Stack) -> DrawRequest:
+        self._check_controls(request, stack.family.title)
         loaded = dict(zip(request.controlnets, stack.controlnets, strict=True))
         controls = []
-        for control in request.controls:
+        for typed in request.controls:
+            control = typed if self.takes_control_range else replace(typed, start=0.0, end=1.0)
             net = loaded.get(control.controlnet or "") if control.is_on else None
             modes = stack.family.mode_count(stack.networks[net].config) if net else None
             controls.append(_completed(control, stack.family, modes))
@@ -53,6 +64,15 @@ class Drawing(Pipeline[DrawRequest, DrawInputs]):
         return replace(
             super().complete(request, stack), controls=tuple(controls), strength=strength
         )
+
+    def _check_controls(self, request: DrawRequest, title: str) -> None:
+        count = sum(control.is_on for control in request.controls)
+        if count > 1 and not self.takes_second_control:
+            raise BadInput(f"{title} takes one control. Leave the second out.")
+        if count and request.init_image is not None and not self.takes_init_with_control:
+            raise BadInput(
+                f"{title} takes an init image or a control, but not both. Leave one out."
+            )
 
     def prepare(self, request: DrawRequest, stack: Stack, make_map: MakeMap) -> DrawInputs:
         start = request.init_image and read_picture(request.init_image, "init image")

@@ -40,11 +40,7 @@ class Editing(Pipeline[EditRequest, EditInputs]):
         return EditInputs(**self.basics(request, size), references=references, reference_side=side)
 
     def _as_shown(self, picture: Picture) -> Image.Image:
-        if not (self.keeps_alpha and picture.alpha):
-            return picture.flattened()
-        return Image.merge(
-            "RGBA", (*replace(picture, alpha=None).flattened().split(), picture.alpha)
-        )
+        return picture.in_srgb() if self.keeps_alpha else picture.flattened()
 
     def automatic_size(self, shape: Size, side: int, multiple: int) -> Size:
         """That of the first picture's reference, so that the result lines up with it."""
@@ -93,6 +89,5 @@ def size_by_area(shape: Size, side: int) -> Size:
     """As Qwen's pipelines work it out, to the last rounding."""
     ratio = shape[0] / shape[1]
     width = math.sqrt(side * side * ratio)
-    return round(width / _SEEN_MULTIPLE) * _SEEN_MULTIPLE, round(
-        width / ratio / _SEEN_MULTIPLE
-    ) * _SEEN_MULTIPLE
+    across, down = round(width / _SEEN_MULTIPLE), round(width / ratio / _SEEN_MULTIPLE)
+    return across * _SEEN_MULTIPLE, down * _SEEN_MULTIPLE

@@ -9,13 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from shardstudio.checkpoints import Stack, catalog
-from shardstudio.errors import BadInput
 from shardstudio.pipelines.drawing import Drawing, steps_rounded_up
 from shardstudio.pipelines.inpainting import Inpainting
 from shardstudio.pipelines.pipeline import MakeMap, Pipeline
 from shardstudio.planning import Workload
 from shardstudio.requests.prepared import InpaintInputs
-from shardstudio.requests.tasks import DrawRequest
 
 _TOKEN_GRAIN = 32  # so that prompts of about one length share a forecast
 
@@ -45,16 +43,10 @@ class Guided(Pipeline[Any, Any]):
 
 
 class GuidedDrawing(Guided, Drawing):
+    takes_init_with_control = False  # diffusers has no pipeline for both
+
     def steps_run(self, steps: int, strength: float) -> int:
         return steps_rounded_up(steps, strength)
-
-    def complete(self, request: DrawRequest, stack: Stack) -> DrawRequest:
-        if request.init_image is not None and any(control.is_on for control in request.controls):
-            raise BadInput(
-                f"{stack.family.title} takes an init image or a control, but not both. Leave one "
-                "out."
-            )
-        return super().complete(request, stack)
 
 
 class GuidedInpainting(Guided, Inpainting):

@@ -40,6 +40,8 @@ class Pipeline(ABC, Generic[R, P]):
     is_default = False  # of its task
     command: str | None = None  # a word for its task, with one of its own models as the default
     unused_options: tuple[str, ...] = ()  # of its task; the page hides them
+    # A pattern for what gives its family away in another tool's picture. See Foreign.marks.
+    foreign_mark = "(?!)"
 
     @property
     def options(self) -> set[str]:

@@ -28,10 +28,15 @@ _SEEN_TOKENS = 224  # of a picture as the text encoder sees it, at most, with th
 class _Qwen(Guided):
     """No header tells a Lightning model or LoRA, so its name does."""
 
+    foreign_mark = r"^qwen[_-]image$|qwen[\W_]?2\.5[\W_]?vl"
+
     def notices(self, request: Any, stack: Stack) -> Iterator[str]:
         yield from super().notices(request, stack)
         if name := _lightning(request):
             yield f"{name} is taken as Lightning, by its name, so the schedule has a shift of 3."
+            if (request.guidance or 1) > 1:
+                steps = self.advice(request, stack).steps
+                yield f"Lightning is made for guidance 1 and {steps} steps, so set those."
 
     def advice(self, request: Any, stack: Stack) -> catalog.Entry:
         entry = super().advice(request, stack)

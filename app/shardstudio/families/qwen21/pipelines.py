@@ -13,6 +13,7 @@ from shardstudio.pipelines.guided import Guided
 class _Qwen21(Guided):
     kinds = ("qwen-2.1",)
     call = "shardstudio.families.qwen21.runtime:call"
+    foreign_mark = r"qwen[\W_]?image[\W_]?2[\W_]?1|qwen[\W_]?3[\W_]?vl[\W_]8b"
 
     def notices(self, request: Any, stack: Stack) -> Iterator[str]:
         yield from super().notices(request, stack)
@@ -29,7 +30,7 @@ class _Qwen21(Guided):
 class Qwen21Text(_Qwen21, FromText):
     command = "qwen"
     unused_options = (*FromText.PICTURE_OPTIONS, *Guided.unused_options)
-    init_remedy = "Use the Edit tab, or `generate edit`."
+    init_remedy = "Use the Edit tab or `generate edit`, or choose another model."
 
 
 class Qwen21Edit(_Qwen21, SeenEditing):

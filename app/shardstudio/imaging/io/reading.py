@@ -39,6 +39,11 @@ class Picture:
             return rgb
         return Image.composite(rgb, Image.new("RGB", rgb.size, background), self.alpha)
 
+    def in_srgb(self) -> Image.Image:
+        """With its alpha, if it has one."""
+        rgb = icc.to_srgb(self.rgb, self.icc_profile)
+        return rgb if self.alpha is None else Image.merge("RGBA", (*rgb.split(), self.alpha))
+
     def image(self) -> Image.Image:
         """With its own values, its alpha and its profile."""
         image = (

@@ -25,13 +25,22 @@ class Foreign:
     strength: object = None  # None if it started from noise alone
     has_mask: bool = False
     has_controls: bool = False
+    has_references: bool = False  # pictures that its text encoder was shown
     model: str = ""
     hides_model: bool = False  # it had one, and a note says why that cannot be told
     kind: str | None = None  # of the model, as far as the other settings tell
+    encoder_node: str = ""  # the class of ComfyUI's node that read the prompt
+    family: str = ""  # in that tool's own word
     # Each name, with the kinds of part that it may be.
     parts: list[tuple[str, tuple[str, ...]]] = field(default_factory=list)
     loras: list[tuple[str, object]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def marks(self) -> list[str]:
+        """What may tell its family, the surest first. Several families share a tool's word."""
+        files = " ".join(name[-_MOST_SHOWN:] for name, _ in self.parts[:_MOST_LISTED])
+        return [mark.lower() for mark in (self.encoder_node, files, self.family[:_MOST_SHOWN])]
 
     def lacks(self, feature: str) -> None:
         self.notes.append(f"{feature} is left out, as Shard Studio has no such setting.")

@@ -12,13 +12,20 @@ TOOL = "InvokeAI"
 UNREAD = ("invokeai_graph", "invokeai_workflow", "sd-metadata", "Dream")
 _MOST_LETTERS = 2**20
 _KINDS = {"sdxl": "sdxl", "flux": "flux", "flux2": "flux2"}  # by its model's base
-_ENCODER_KEYS = ("t5_encoder", "clip_embed_model", "qwen3_encoder")
+_VAE_KEYS = ("vae", "qwen_image_vae")
+_ENCODER_KEYS = (
+    *("t5_encoder", "clip_embed_model"),
+    *("qwen3_encoder", "qwen3_vl_encoder", "qwen_image_qwen_vl_encoder"),
+)
 _FEATURES = {
     "refiner_model": "The refiner",
     "hrf_enabled": "Hires fix",
     "ipAdapters": "IP-Adapter",
     "ref_images": "A reference picture",
     "cfg_rescale_multiplier": "CFG rescaling",
+    "z_image_seed_variance_enabled": "Seed variance",
+    "krea2_seed_variance_enabled": "Seed variance",
+    "krea2_rebalance_enabled": "Rebalancing the prompt",
     "seamless_x": "Seamless tiling",
     "seamless_y": "Seamless tiling",
 }
@@ -44,7 +51,7 @@ def read_metadata(text: str) -> Foreign | None:
     _read_prompts(found, fields)
     _read_sampling(found, fields)
     for key, feature in _FEATURES.items():
-        if fields.get(key):
+        if fields.get(key) and not (key == "ref_images" and found.has_references):
             found.lacks(feature)
     if any(fields.get(key) for key in ("controlnets", "t2iAdapters", "control_layers")):
         found.had_controls()
@@ -62,8 +69,11 @@ def _name(model: object) -> str:
 
 def _read_models(found: Foreign, fields: Mapping[str, Any]) -> None:
     found.model = _name(fields.get("model"))
-    found.kind = _KINDS.get(_text(fields.get("model"), "base", "base_model"))
-    parts = {"vae": ("vae",), **dict.fromkeys(_ENCODER_KEYS, ENCODERS)}
+    found.family = _text(fields.get("model"), "base", "base_model")
+    found.kind = _KINDS.get(found.family)
+    # For the others, a reference is an IP-Adapter's or Redux's.
+    found.has_references = found.family.startswith("qwen") and bool(fields.get("ref_images"))
+    parts = dict.fromkeys(_VAE_KEYS, ("vae",)) | dict.fromkeys(_ENCODER_KEYS, ENCODERS)
     found.parts = [
         (name, kinds) for key, kinds in parts.items() if (name := _name(fields.get(key)))
     ]
@@ -76,8 +86,10 @@ def _read_prompts(found: Foreign, fields: Mapping[str, Any]) -> None:
     prompt, negative = _text(fields, "positive_prompt"), _text(fields, "negative_prompt")
     if _text(fields, "positive_style_prompt") not in ("", prompt):
         found.lacks("The separate style prompt")
-    if found.kind in ("flux", "flux2"):  # which read no weights
-        found.prompt, found.negative_prompt = re.sub(r"[\\()\[\]]", r"\\\g<0>", prompt), negative
+    if found.family and not found.family.startswith("sd"):  # only those read weights
+        found.prompt, found.negative_prompt = (
+            re.sub(r"[\\()\[\]]", r"\\\g<0>", text) for text in (prompt, negative)
+        )
         return
     found.prompt, found.negative_prompt = _with_our_weights(prompt), _with_our_weights(negative)
     if re.search(r"\)\.(and|blend|swap)\(", prompt + negative):

@@ -13,15 +13,15 @@ _SCHEDULE_TYPES = {"normal": "Uniform", "karras": "Karras", "sgm_uniform": "SGM 
 def parameters_text(record: Mapping[str, Any]) -> str:
     components = record.get("run", {}).get("dtypes", {})
     is_sdxl = "unet" in components if components else record["pipeline"] == "inpaint"
-    is_klein = bool(components) and "text_encoder_2" not in components
-    is_distilled = not (is_sdxl or is_klein)
+    # FLUX.1, the one transformer with two text encoders. For all others, guidance is real CFG.
+    is_distilled = not is_sdxl and (not components or "text_encoder_2" in components)
     sampler, schedule = _sdxl_sampler(record.get("sampler")) if is_sdxl else ("Euler", "Simple")
     clip_skip = record.get("clip_skip", USUAL_CLIP_SKIP)
     fields = {
         "Steps": record["steps"],
         "Sampler": sampler,
         "Schedule type": schedule,
-        "CFG scale": 1 if is_distilled else record["guidance"],
+        "CFG scale": 1 if is_distilled else max(1, record["guidance"]),  # below 1 it is off
         "Distilled CFG Scale": record["guidance"] if is_distilled else None,
         "Seed": record["seed"],
         "Size": "{}x{}".format(*record["size"]),

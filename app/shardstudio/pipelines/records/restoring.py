@@ -101,10 +101,14 @@ class _Translation:
             self._record["model"] = model.name or self._stand_in(model.fault)
 
     def _likeliest(self, suited: list[Pipeline[Any, Any]], model: _File) -> Pipeline[Any, Any]:
-        """The first task, unless the picture had a mask or no model here can do that task."""
+        """The first task, unless it had a mask or references, or no model here can do that one."""
+        if self._found.has_references:
+            suited = [own for own in suited if "images" in own.options] or suited
         usual = catalog.default(self._kind).name
         is_here = model.name or self._look_up(usual, (self._kind,), None).name
-        if self._found.has_mask or not is_here:
+        if self._found.has_mask:
+            suited = [own for own in suited if "mask" in own.options] or suited
+        if not is_here:
             suited = [own for own in suited if own.is_default and "mask" in own.options] or suited
         return min(suited, key=lambda own: list(tasks()).index(own.request_type.kind))
 
@@ -123,6 +127,8 @@ class _Translation:
         self._take_strength()
         if found.has_controls and "controls" in self._options:
             self._losses["controls"] = "It was made with a ControlNet, whose picture it lacks."
+        if found.has_references and "images" not in self._options:
+            self._notes.append("It had reference pictures, which drawing does not take.")
         notes = list(dict.fromkeys(self._notes + found.notes))
         if len(notes) > _MOST_NOTES:
             notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more notes are not shown."]
@@ -167,15 +173,22 @@ class _Translation:
         if self._kind == "flux" and "schnell" in name.lower():
             model = self._look_up("flux-schnell", ("flux",), None).name or None
         elif self._family != family_of(kinds_of(self._task)[0]):
-            model = (
-                self._look_up(catalog.default(self._kind).name, (self._kind,), None).name or None
-            )
+            model = self._look_up(self._nearest_entry().name, (self._kind,), None).name or None
         cause = "Its model is not known" if self._found.hides_model else "The file names no model"
         cause = f"The model '{shown(name)}' {fault}" if name else cause
         self._notes.append(f"{cause}, so {model or 'the default'} is chosen.")
         if name or self._found.hides_model:
             self._losses["model"] = f"{cause}."
         return model
+
+    def _nearest_entry(self) -> catalog.Entry:
+        """A distilled model and its base would each be spoilt by the other's steps and guidance."""
+        name, cfg = _file_name(self._found), self._found.cfg
+        if re.search(r"(?<!de)(?<!de[\W_])turbo", name):
+            return catalog.alike("", self._kind, {"is_distilled": True})
+        if isinstance(cfg, int | float) and cfg > 1:
+            return catalog.alike("", self._kind, {"is_distilled": False})
+        return catalog.default(self._kind)
 
     def _take_size(self) -> None:
         size, multiple = self._found.size, self._family.usual_size_multiple
@@ -202,24 +215,28 @@ class _Translation:
         negative, tags = split_tags(found.negative_prompt or "")
         if tags:
             self._notes.append("LoRA tags in the negative prompt have no effect, and are left out.")
-        title = self._family.title
-        if "negative_prompt" in self._options:
+        if "emphasis" in self._options:
             self._take("emphasis", True)
-            self._take("negative_prompt", negative.strip())
+        if "negative_prompt" in self._options:
+            self._take("negative_prompt", self._as_read(negative))
             if found.negative_prompt is None:
                 self._losses["negative_prompt"] = "Its negative prompt could not be read."
-        else:
-            if negative.strip():
-                self._notes.append(f"{title} takes no negative prompt, so it is left out.")
-            if found.tool == comfy.TOOL and " BREAK " in prompt:
-                self._notes.append("The prompt's parts were encoded apart, and are one text here.")
-                prompt = prompt.replace(" BREAK ", " ")
-            if re.search(r":\s*+[\d.]++\s*+\)|\bBREAK\b", prompt):
-                self._notes.append(
-                    f"{title} reads weights such as (word:1.3), and BREAK, as words."
-                )
-            prompt = re.sub(r"\\([\\()\[\]])", r"\1", prompt)
-        self._take("prompt", prompt.strip())
+        elif negative.strip():
+            title = self._family.title
+            self._notes.append(f"{title} takes no negative prompt, so it is left out.")
+        self._take("prompt", self._as_read(prompt))
+
+    def _as_read(self, prompt: str) -> str:
+        """Without Automatic1111's syntax, for a model that does not read it."""
+        if "emphasis" in self._options:
+            return prompt.strip()
+        if self._found.tool == comfy.TOOL and " BREAK " in prompt:
+            self._notes.append("The prompt's parts were encoded apart, and are one text here.")
+            prompt = prompt.replace(" BREAK ", " ")
+        if re.search(r":\s*+[\d.]++\s*+\)|\bBREAK\b", prompt):
+            title = self._family.title
+            self._notes.append(f"{title} reads weights such as (word:1.3), and BREAK, as words.")
+        return re.sub(r"\\([\\()\[\]])", r"\1", prompt).strip()
 
     def _take_parts(self) -> None:
         for name, kinds in self._found.parts[:_MOST_LOOKUPS]:
@@ -333,14 +350,34 @@ def _usual_kind() -> str:
     return next(with_samplers, PIPELINES[0]).kinds[-1]
 
 
+def _file_name(found: Foreign) -> str:
+    return re.split(r"[/\\]", found.model.lower())[-1]
+
+
+def _has_t5(found: Foreign) -> bool:
+    return any(part.lower().startswith("t5") for part, _ in found.parts)
+
+
 def _likely_kind(found: Foreign) -> str | None:
+    """Marks come first, since Qwen's workflows borrow nodes that are named for Flux."""
+    marked = (own for mark in found.marks for own in PIPELINES if re.search(own.foreign_mark, mark))
+    pipeline = None if found.kind in ("flux2", "sdxl") or _has_t5(found) else next(marked, None)
+    kind = pipeline.kinds[0] if pipeline else _stated_kind(found)
+    if (family := family_of(kind or "")) is None:
+        return None
+    if found.has_references:
+        editors = (own for own in PIPELINES if "images" in own.options)
+        return next((k for own in editors for k in own.kinds if k in family.kinds), kind)
+    return (pipeline and family.kind_by_name(_file_name(found))) or kind
+
+
+def _stated_kind(found: Foreign) -> str | None:
     """A Flux node or a T5 tells only that it is some Flux, so then the name says which."""
-    has_t5 = any(part.lower().startswith("t5") for part, _ in found.parts)
-    stated = found.kind or ("flux" if has_t5 else None)
-    name = re.split(r"[/\\]", found.model.lower())[-1]
+    stated = found.kind or ("flux" if _has_t5(found) else None)
+    name = _file_name(found)
     if found.kind in (None, "flux"):
         name = f"flux {name}" if stated else name
         named = (family.kind_by_name(name) for family in FAMILIES)
         in_folder = "flux" if re.search("flux|schnell", found.model.lower()) else None
         stated = next(filter(None, named), stated or in_folder)
-    return stated if stated in _KINDS else None
+    return stated

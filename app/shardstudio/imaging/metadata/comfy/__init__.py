@@ -29,9 +29,10 @@ _LORA_WEIGHTS = ("strength_model", "lora_model_strength", "lora_strength", "stre
 _MASKERS = {"InpaintModelConditioning", "SetLatentNoiseMask", "VAEEncodeForInpaint"}
 # These need no note, though no value is read from them.
 _PLAIN = re.compile(
-    r"(Save|Preview|Load)Image(Mask|Output)?|VAE(De|En)code.*|CheckpointLoader.*|Reroute"
+    r"(Save|Preview|Load)Image(Mask|Output|Advanced)?|VAE(De|En)code.*|CheckpointLoader.*|Reroute"
     r"|ConditioningZeroOut|InpaintModelConditioning|SetLatentNoiseMask|ReferenceLatent"
-    r"|FluxKontextImageScale|(Basic|CFG)Guider|SamplerCustom.*|.*ControlNet.*"
+    r"|FluxKontextImageScale|(Basic|CFG)Guider|SamplerCustom.*|.*Control[Nn]et.*"
+    r"|QwenImage21Cache|ModelAttentionBackend"
 )
 _SAMPLING = re.compile(
     r"KSampler(Advanced|( Adv\.)? \(Efficient\))?|SamplerCustom(Advanced)?|(Random|Disable)Noise"
@@ -209,6 +210,10 @@ class _Reader:
             found.clip_skip = -layer
         family = self._text((node for node in clips if node.has("clip_name", "clip_name1")), "type")
         has_references = any(node.class_type == "ReferenceLatent" for node in positive)
+        found.family = family or ""
+        if encoder:
+            found.encoder_node = encoder.class_type
+            found.has_references = any(name.startswith("image") for name in encoder.links)
         if family == "flux2" or any("Flux2" in node.class_type for node in self._used):
             found.kind = "flux2"
             if has_references:
@@ -217,6 +222,8 @@ class _Reader:
             found.kind = "sdxl"
         elif family == "flux" or any("Flux" in node.class_type for node in positive):
             found.kind = "flux-kontext" if has_references else "flux"
+        else:
+            found.has_references |= has_references
 
     def _prompt(self, path: Path, subject: str) -> str | None:
         kept = list(
@@ -253,6 +260,8 @@ class _Reader:
             self._stops_at(path.end, subject)
             return None
         names = ("text_g",) if encoder.values.get("with_SDXL") else TEXTS  # smZ's has both
+        if encoder.class_type == paths.BOTH_PROMPTS and path.slot:
+            names = ("negative_prompt",)
         if (text := self._text([encoder], *names)) is None:
             return None
         if (second := self._text([encoder], "clip_l", "text_l")) and text and second != text:
@@ -299,7 +308,7 @@ class _Reader:
         if start and paths.has_own_size(start):
             width, height = (number(self._value([start], side)) for side in ("width", "height"))
             found.size = None if width is None or height is None else (width, height)
-        elif is_empty:
+        elif is_empty and not (found.has_references and _sizes_as_we_do(start)):
             self._stops_at(start, "The size")
         steps, first = found.steps, self._value([sampler], "start_at_step")
         if is_empty:
@@ -323,8 +332,9 @@ class _Reader:
                 f"The picture went through {len(self._passes)} samplers, as for a hires fix or a "
                 "refiner. Only the first is restored."
             )
-        if any("ControlNet" in node.class_type for node in self._used):
+        if nets := [node for node in self._used if re.search("Control[Nn]et", node.class_type)]:
             found.had_controls()
+            self._understood.update(filter(None, (net.source("model_patch") for net in nets)))
         # A later pass has its own prompts, noise and so on, which the note above covers.
         later = set(upstream(self._passes[:-1])) - set(first_pass)
         known = {node.class_type for node in self._understood | later}
@@ -335,6 +345,13 @@ class _Reader:
 
 def _nodes(path: Path) -> list[Node]:
     return [*path.passed, *filter(None, [path.end])]
+
+
+def _sizes_as_we_do(start: Node | None) -> bool:
+    """A megapixel in the shape of the first picture, which is an edit's automatic size."""
+    if start is None or start.class_type != paths.BOTH_PROMPTS:
+        return False
+    return start.values.get("resolution") == 1024
 
 
 def _names_a_lora(node: Node) -> bool:

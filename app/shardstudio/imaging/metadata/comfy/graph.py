@@ -6,6 +6,7 @@ cannot be told. A walk along the links ends in any graph.
 
 import functools
 import json
+import math
 import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
@@ -144,6 +145,8 @@ class _Tracer:
         node, kind = output.node, output.node.class_type
         if kind in _OUTPUTS:
             return self._from_bundle(output)
+        if kind == "ResolutionSelector":
+            return self._selected_side(output)
         if output.slot != 0:
             return output
         names = sorted({*node.values, *node.links} - {"control_after_generate"})
@@ -167,6 +170,22 @@ class _Tracer:
                 and sum(map(len, texts)) < _MOST_TEXT_LETTERS
             ):
                 return "".join(texts)
+        return output
+
+    def _selected_side(self, output: _Output) -> Any:
+        """The width or the height. Custom nodes of this name have other inputs."""
+        node = output.node
+        inputs = {name: self.input(node, name) for name in (*node.values, *node.links)}
+        match {"multiple": 8} | inputs:
+            case {
+                "aspect_ratio": str(shape),
+                "megapixels": int() | float() as megapixels,
+                "multiple": int(multiple),
+                **others,
+            } if others.keys() <= {"preview"} and 0 < megapixels <= 256 and 0 < multiple <= 256:
+                if output.slot in (0, 1) and (sides := re.match(r"([1-9]\d?):([1-9]\d?) ", shape)):
+                    ratio = int(sides[1 + output.slot]) / int(sides[2 - output.slot])
+                    return round(math.sqrt(megapixels * 2**20 * ratio) / multiple) * multiple
         return output
 
     def _switched(self, output: _Output) -> Any:

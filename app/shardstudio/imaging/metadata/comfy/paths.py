@@ -14,6 +14,7 @@ _MODEL_PATCHES = (
     r"|(Perturbed|Self)AttentionGuidance|SkipLayerGuidance\w+|DifferentialDiffusion|TomePatchModel"
     r"|PatchModelAddDownscale|TorchCompileModel\w*|(Easy|Lazy|Tea|FluxKV)Cache|ApplyFBCacheOnModel"
     r"|PathchSageAttentionKJ|IPAdapter(Advanced|FaceID|UnifiedLoader\w*)?|ApplyPulid(Flux)?"
+    r"|QwenImage21Cache|ModelAttentionBackend|(QwenImageDiffsynth|ZImageFun)Controlnet"
 )
 _CLIP_PATCHES = r"CLIPSetLastLayer|T5TokenizerOptions|CLIPAttentionMultiply|OverrideCLIPDevice"
 # A pattern of classes, and for each of their outputs the input that it comes from.
@@ -44,6 +45,8 @@ _ENCODERS = re.compile(
     r"|TextEncode(QwenImageEdit(Plus)?|ZImageOmni)|BNK_CLIPTextEncode(SDXL)?Advanced"
     r"|AdvancedCLIPTextEncodeWithBreak"
 )
+# It has both prompts, and its third output is an empty latent in the shape of its first picture.
+BOTH_PROMPTS = "TextEncodeQwenImage21"
 _SIZE_PICKERS = re.compile(r"CR (SDXL |SD1\.5 )?Aspect Ratio")
 
 
@@ -81,6 +84,8 @@ def encoder_of(path: Path) -> Node | None:
         return None
     if node.class_type == "ImpactWildcardEncode":
         return node if path.slot == 2 else None
+    if node.class_type == BOTH_PROMPTS:
+        return node if path.slot in (0, 1) else None
     return node if _ENCODERS.fullmatch(node.class_type) and path.slot == 0 else None
 
 
