@@ -55,6 +55,8 @@ def run(options: Namespace, settings: Settings) -> int:
         contextlib.closing(Printer(batch.pictures)) as printer,
     ):
         job = engine.submit(batch, folder=options.out, update=printer.show)
+        if terms := job.needs.stack.family.terms:
+            printer.say(f"note: {terms}")
         saves_maps = getattr(options, "save_control", False)
         if saves_maps and batch.variants == 1:
             _save_maps(engine, job, 0, printer)

@@ -93,7 +93,7 @@ def parser() -> argparse.ArgumentParser:
 
     root = _Parser(
         prog="shardstudio",
-        description="Drawing, inpainting and editing with Flux and SDXL, sharded over your GPUs.",
+        description="Drawing, inpainting and editing with image models, sharded over your GPUs.",
     )
     root.add_argument("--version", action="version", version=__version__)
     _settings_flags(root, serving=True)

@@ -28,7 +28,7 @@ def run(options: Namespace, settings: Settings) -> int:
     if options.assume_ram is not None:
         host = replace(host, memory_bytes=_ram_bytes(options.assume_ram))
     subject = plans.subject(Resolver(settings), options.task, values, typical=True)
-    for notice in subject.notices:
+    for notice in filter(None, (subject.stack.family.terms, *subject.notices)):
         shared.say_note(notice)
     if subject.selection.base and not subject.stack.networks[subject.stack.denoiser].single_file:
         shared.say_note("--base has no effect, as only a single-file model takes one.")

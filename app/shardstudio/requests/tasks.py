@@ -37,7 +37,7 @@ Lookup = Callable[[str | None, str | None], str]  # from a name and a kind, to a
 _Side = Annotated[Whole, Field(ge=16, le=16384)]
 _Margin = Annotated[Whole, Field(ge=0, le=8192)]
 _NegativePrompt = Annotated[
-    Text, Field(description="what not to draw, for a model that is guided by a second pass")
+    Text, Field(description="what not to draw, at a guidance above 1; not for FLUX.1 or klein")
 ]
 _Sampler = Annotated[
     SamplerName,
@@ -132,7 +132,8 @@ class Request(Options):
     ] = None
     # From 66, Flux overflows float16.
     guidance: Annotated[
-        Number | None, Field(ge=0, le=50, description="how closely to follow the prompt")
+        Number | None,
+        Field(ge=0, le=50, description="how closely to follow the prompt; as CFG, 1 is off"),
     ] = None
     seed: Annotated[
         Whole | None,
@@ -142,7 +143,7 @@ class Request(Options):
     text_encoder: Annotated[
         str | None,
         Model("text_encoder"),
-        Field(description="CLIP-L, or klein's Qwen3, in place of the model's own"),
+        Field(description="CLIP-L, or the model's Qwen encoder, in place of the model's own"),
     ] = None
     text_encoder_2: Annotated[
         str | None,
@@ -154,7 +155,7 @@ class Request(Options):
         Shown("variant", "NAME"),
         Field(
             description="what a single file is, where its shapes do not tell: dev or kontext; "
-            "distilled, base or kv"
+            "distilled, base or kv; turbo, raw or base; plain, edit-2509 or edit-2511"
         ),
     ] = None
 
@@ -321,7 +322,7 @@ class DrawRequest(Request):
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class InpaintRequest(Request):
     kind = "inpaint"
-    summary = "Repaint where the mask is white, with SDXL or with Flux."
+    summary = "Repaint where the mask is white, with SDXL, FLUX.1, Qwen-Image or Z-Image."
     endpoint = "sdxl_inpaint"
 
     image: Annotated[PictureSource, Field(description="the picture to repaint")]
@@ -382,7 +383,7 @@ class InpaintRequest(Request):
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class EditRequest(Request):
     kind = "edit"
-    summary = "Change one to three pictures as an instruction says, with klein or Kontext."
+    summary = "Change one to three pictures as an instruction says, with klein, Kontext or Qwen."
     endpoint = "edit"
 
     images: Annotated[

@@ -18,7 +18,11 @@ def completed(
     if precision.is_lacking(host.selected(hardware), asked.dtype):
         notices.append(f"These GPUs lack {asked.dtype}, so the picture will differ a little.")
         asked = replace(asked, dtype=None)
-    return replace(_servers_rendering(stack, host, hardware), **asked.given), notices
+    rendering = replace(_servers_rendering(stack, host, hardware), **asked.given)
+    # A plan would refuse it too, but only once the model's first files were fetched.
+    if rendering.dtype == "float16" and (reason := precision.obstacle(stack, host, "float16")):
+        raise BadInput(reason)
+    return rendering, notices
 
 
 def hardware_for(rendering: Rendering, hardware: Hardware, stack: Stack, host: Host) -> Hardware:
