@@ -194,7 +194,7 @@ class Viewer {
     const before = this.isComparing ? this.current?.before : null;
     setPressed(this.compare, Boolean(before));
     this.before.hidden = this.divider.hidden = !before;
-    const attributes = { alt: "Before", onload: () => this.place() };
+    const attributes = { alt: "Before", class: "chequered", onload: () => this.place() };
     this.original = before && new InputImage(before.digest, this.settings.screenSide, attributes);
     this.before.replaceChildren(this.original?.element ?? "");
     this.compareAt(this.split);

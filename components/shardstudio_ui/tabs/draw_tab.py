@@ -1,5 +1,6 @@
 """The Draw tab: a picture from text, which controls may steer and an init image may start."""
 
+import contextlib
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
@@ -10,12 +11,14 @@ from urllib.parse import quote
 import gradio as gr
 from PIL import Image
 
+from shardstudio import pipelines
 from shardstudio.checkpoints import catalog
+from shardstudio.engine.intake.resolve import Chosen
 from shardstudio.errors import StudioError, without_secrets
 from shardstudio.families import FAMILIES, titles
-from shardstudio.pipelines.drawing import USUAL_STRENGTH
+from shardstudio.pipelines.drawing import USUAL_STRENGTH, Drawing
 from shardstudio.pipelines.picture_work import control_region
-from shardstudio.requests.tasks import Control, DrawRequest
+from shardstudio.requests.tasks import Control, DrawRequest, EditRequest
 from shardstudio_ui.studio import PRIVATE, Form, is_owner, on, visitor_of
 from shardstudio_ui.tabs.forecasts import Question, subject_of
 from shardstudio_ui.tabs.form.common_settings import VARIANT
@@ -39,6 +42,9 @@ _SLOTS = dict(zip(_BOXES, ("controls.0.image", "controls.1.image", "init_image")
 _PICTURE_NAMES = {_CONTROL: "a control picture", _INIT: "an init image"}
 _SHARED_NET = "The first control's"
 _FITS = {"crop": "Crop", "pad": "Pad"}
+# What a model may lack, beside whole options.
+_SECOND, _RANGE, _MODE = "second control", "control range", "control mode"
+_BOTH, _EDITS = "init image with a control", "edits"
 
 
 class DrawTab(TaskTab):
@@ -87,25 +93,43 @@ class DrawTab(TaskTab):
                 self._maps = gr.HTML(elem_id="flux-maps", apply_default_css=False)
                 box = picture_box("Init image", "Optional", "flux-init", "init image")
                 fields.add("init_image", box)
+            with self._while_used(_BOTH, is_used=False):
+                text = "This model takes a control picture or an init image, but not both."
+                gr.HTML(f'<p class="hint">{text}</p>', elem_id="flux-either")
             self._map_and_scale(first, usual)
             fields.slider(
                 "strength", "Strength", USUAL_STRENGTH, step=0.01, elem_id="flux-strength"
             )
         with self._while_used("controls", is_used=False):
-            text = "This model draws from text alone here. To give it pictures, use the Edit tab."
-            gr.HTML(f'<p class="hint">{text}</p>', elem_id="flux-text-only")
+            with self._while_used(_EDITS):
+                text = (
+                    "This model draws from text alone here. To give it pictures, use the Edit tab."
+                )
+                gr.HTML(f'<p class="hint">{text}</p>', elem_id="flux-text-only")
+            with self._while_used(_EDITS, is_used=False):
+                gr.HTML('<p class="hint">This model draws from text alone.</p>')
         self._steps_and_loras()
         self._negative_prompt_and_sampler()
         with self._while_used("controls"):
             with fold("Control"):
                 self._control(first, usual)
                 fields.choice("fit", gr.Radio, "If a picture has another shape", _FITS)
-            with fold("Second control"):
+            with self._while_used(_SECOND), fold("Second control"):
                 self.form["second"] = gr.Checkbox(label="Use a second control")
                 hint = "Without one, it uses the first control's"
                 second.add("image", picture_box("Its picture", hint, "flux-image-2"))
                 self._map_and_scale(second, usual)
                 self._control(second, usual, blank=_SHARED_NET)
+
+    def _unused(self, chosen: Chosen) -> tuple[str, ...]:
+        pipeline, stack = chosen.pipeline, chosen.stack
+        uses = {_EDITS: stack.kind in pipelines.kinds_of(EditRequest.kind)}
+        if isinstance(pipeline, Drawing):
+            uses[_SECOND] = pipeline.takes_second_control
+            uses[_RANGE] = pipeline.takes_control_range
+            uses[_BOTH] = pipeline.takes_init_with_control
+            uses[_MODE] = bool(stack.family.control_modes)
+        return *super()._unused(chosen), *(name for name, is_used in uses.items() if not is_used)
 
     def _usual_control(self) -> Control:
         family, demo = self._start.stack.family.name, self._studio.settings.demo
@@ -128,17 +152,19 @@ class DrawTab(TaskTab):
         fields.model(
             "controlnet", self._studio, "controlnet", "ControlNet", family=self._family, **blank
         )
-        fields.slider("start", "Control start")
-        fields.slider("end", "Control end", usual.end)
+        with self._while_used(_RANGE):
+            fields.slider("start", "Control start")
+            fields.slider("end", "Control end", usual.end)
         fields.slider("canny_low", "Canny low")
         fields.slider("canny_high", "Canny high")
-        mode = gr.Dropdown(
-            _modes(self._family.value),
-            value="",
-            label="Mode",
-            info="Only some Union ControlNets have modes.",
-            allow_custom_value=True,
-        )
+        with self._while_used(_MODE):
+            mode = gr.Dropdown(
+                _modes(self._family.value),
+                value="",
+                label="Mode",
+                info="Only some Union ControlNets have modes.",
+                allow_custom_value=True,
+            )
         fields.add("mode", mode)
 
     def _wire(self) -> None:
@@ -204,7 +230,9 @@ class DrawTab(TaskTab):
     def _read(self, values: Form) -> dict[str, Any]:
         first, second = (control.read(values) for control in self._controls)
         shared = {name: first[name] for name in ("image", "controlnet") if name in first}
-        controls = [first, shared | second] if values["second"] else [first]
+        controls = [first, shared | second] if _has_second(values) else [first]
+        if _RANGE in values["unused"]:
+            controls = [control | {"start": 0.0, "end": 1.0} for control in controls]
         fields = super()._read(values) | {"controls": [c for c in controls if "image" in c]}
         return fields if "init_image" in fields else fields | {"strength": None}
 
@@ -219,7 +247,8 @@ class DrawTab(TaskTab):
         chosen, net = self._chosen(values, request), values[self._controls[0].key("controlnet")]
         suits = net and self._suits(net, chosen.stack.family.name, is_owner(request))
         if suits and "controls" in chosen.pipeline.options:
-            chosen = self._chosen(values, request, controls=[{"controlnet": net}])
+            with contextlib.suppress(StudioError):  # the forecast says so, once the net is used
+                chosen = self._chosen(values, request, controls=[{"controlnet": net}])
         return self._as_advised(chosen)
 
     def _maps_html(self, values: Form, request: gr.Request) -> str:
@@ -249,6 +278,10 @@ class DrawTab(TaskTab):
             )
 
 
+def _has_second(values: Form) -> bool:
+    return values["second"] and _SECOND not in values["unused"]
+
+
 def _picture_notice(values: Form, request: gr.Request) -> tuple[str, Any]:
     """Every picture is optional, so Generate cannot refuse one that is missing or unused."""
     given = {key for key in _BOXES if picture_in(values[key])}
@@ -258,9 +291,13 @@ def _picture_notice(values: Form, request: gr.Request) -> tuple[str, Any]:
         if given & {_CONTROL, _INIT}:
             steered = tuple(family for family in FAMILIES if family.controlnets)
             text = f"Your picture is not used. To use it, choose a model of {titles(steered)}."
+    elif _BOTH in values["unused"] and {_CONTROL, _INIT} <= given:
+        text = "This model cannot use both pictures. Remove the control picture or the init image."
     elif missing:
         names = " and ".join(_PICTURE_NAMES[key] for key in missing)
         text = f"The restored settings were used with {names}. Add what is missing to match them."
+    elif values["second"] and not _has_second(values):
+        text = "This model takes one control, so the second is not used."
     elif values["second"] and _SECOND_CONTROL in given:
         text = "The second control uses its own picture, under Second control."
     elif values["second"] and _CONTROL not in given:

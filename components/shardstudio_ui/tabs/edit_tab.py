@@ -44,6 +44,7 @@ class EditTab(TaskTab):
                 self.form[key] = picture_box(label, "Optional", f"edit-image-{number}")
         self._model_size_and_seed()
         self._steps_and_loras()
+        self._negative_prompt_and_sampler()
 
     def _stage(self) -> Results:
         hint = "Add a picture, say what should change, and press Generate."

@@ -11,6 +11,7 @@ from typing import Any
 import gradio as gr
 
 from shardstudio.engine.intake.loras import MOST_LORAS
+from shardstudio.errors import StudioError
 from shardstudio.imaging.metadata.png_record import Record, read_record
 from shardstudio.pipelines.records import request_records, restoring
 from shardstudio.requests.tasks import Request
@@ -96,6 +97,7 @@ class Filler:
         request = restored.request
         if (tab := self._tabs.get(request.kind)) is None:
             raise error(f"The page has no tab for {request.kind}. Use the command line for it.")
+        request = self._advised(request, is_owner(caller)) if restored.tool else request
         record = {} if restored.tool else read_record(path)
         digests = {} if restored.tool else request_records.input_digests(record, request)
         find_input = functools.partial(engine.store.inputs.find, visitor)
@@ -111,6 +113,15 @@ class Filler:
         restored = replace(restored, notes=(*restored.notes, *notes))
         gr.Info(_restored_text(record, sum(map(bool, inputs.values())), len(digests)))
         return restored, tab.updates(values) | self.switch_to(tab.kind)
+
+    def _advised(self, request: Request, owner: bool) -> Request:
+        """What the picture does not tell is its model's, and not that of the tab's first model."""
+        told = {name: getattr(request, name) for name in ("model", "steps", "guidance")}
+        try:
+            advised = self._studio.engine.recommended(request.kind, told, owner).request
+        except StudioError:  # the forecast says what is wrong with the model
+            return request
+        return replace(request, steps=advised.steps, guidance=advised.guidance)
 
     def _servers_settings(self, record: Record, request: Request, owner: bool) -> Form:
         """The values for what the picture got from its server, and not from its request."""

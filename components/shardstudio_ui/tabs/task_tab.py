@@ -5,6 +5,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
+from html import escape
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -50,7 +51,7 @@ class TaskTab(ABC):
         self._studio, self.kind, self._frame = studio, self.task.kind, frame
         self._start = self._first_model()
         frame.label = self._title_for(self._start)
-        self.form: Form = {"unused": gr.State(self._start.pipeline.unused_options)}
+        self.form: Form = {"unused": gr.State(self._unused(self._start))}
         self._family = gr.State(self._start.stack.family.name)
         self.fields = Fields(self.task, self.form)
         # Parts of the layout, each with its option, and whether it shows while that is in use.
@@ -176,6 +177,9 @@ class TaskTab(ABC):
 
     def _model_size_and_seed(self) -> None:
         self.fields.model("model", self._studio, self.kind, "Model")
+        self._terms = gr.HTML(
+            _terms_html(self._start), elem_id=f"{self.kind}-terms", apply_default_css=False
+        )
         self._variant = common_settings.ModelVariant(self._studio, self.kind, self.form)
         common_settings.size_and_seed(self._studio, self.kind, self.fields)
 
@@ -184,8 +188,15 @@ class TaskTab(ABC):
         self.form["loras"] = common_settings.lora_rows(self._studio, self.kind, self._family)
 
     def _negative_prompt_and_sampler(self) -> None:
-        with self._while_used("sampler"), fold("Negative prompt and sampler"):
-            self.fields.text("negative_prompt", "Negative prompt")
+        ending = " and sampler" if "sampler" in self.fields.options else ""
+        with self._while_used("negative_prompt"), fold("Negative prompt", ending):
+            hint = "It counts at a guidance above 1"
+            self.fields.text("negative_prompt", "Negative prompt", placeholder=hint)
+            if ending:
+                self._sampler()
+
+    def _sampler(self) -> None:
+        with self._while_used("sampler"):
             info = "Reads (word:1.3), (word), [word] and BREAK, as Forge and ComfyUI do."
             self.fields.checkbox("emphasis", "Emphasis", info=info)
             self.fields.choice("sampler", gr.Dropdown, "Sampler", {})
@@ -193,14 +204,21 @@ class TaskTab(ABC):
             self.fields.slider("clip_skip", "Clip skip", info=info)
 
     def _more_settings(self) -> None:
-        common_settings.model_parts(self._studio, self.kind, self.fields, self._family)
+        common_settings.model_parts(
+            self._studio, self.kind, self.fields, self._family, self._while_used
+        )
         batch_fold.lay_out(self._studio, self.task, self.form, self.fields, self.batch_uses)
         with gr.Row(elem_classes="examples"):
             self._tries = [gr.Button(f"Try: {prompt}", size="sm") for prompt in self._examples]
 
+    def _unused(self, chosen: Chosen) -> tuple[str, ...]:
+        """The options that the form hides for a model. A tab may add names of its own."""
+        lacking = (name for name in common_settings.PARTS if name not in chosen.stack.networks)
+        return *chosen.pipeline.unused_options, *lacking
+
     def _while_used(self, name: str, is_used: bool = True) -> Any:
         """A column that shows only while the model uses an option, or only while it does not."""
-        unused = self._start.pipeline.unused_options
+        unused = self._unused(self._start)
         column = gr.Column(elem_classes=_shown_if((name not in unused) == is_used), min_width=0)
         self._dependent.append((column, name, is_used))
         return column
@@ -237,11 +255,11 @@ class TaskTab(ABC):
         def adapt(values: Form, request: gr.Request) -> Any:
             try:
                 chosen = self._chosen(values, request)
-                unused, family = chosen.pipeline.unused_options, chosen.stack.family.name
-                title = self._title_for(chosen)
+                unused, family = self._unused(chosen), chosen.stack.family.name
+                title, terms = self._title_for(chosen), _terms_html(chosen)
             except StudioError:  # the forecast says what is wrong with the model
-                unused, family, title = (), None, self.title
-            updates = {self.form["unused"]: unused, self._family: family}
+                unused, family, title, terms = (), None, self.title, ""
+            updates = {self.form["unused"]: unused, self._family: family, self._terms: terms}
             updates[self._frame] = gr.update(label=title)
             for column, name, is_used in self._dependent:
                 updates[column] = gr.update(elem_classes=_shown_if((name not in unused) == is_used))
@@ -254,13 +272,18 @@ class TaskTab(ABC):
         self._bar.tags.follow(self.form["prompt"], self._family, self._bar.generate)
         triggers = [widget.change for widget in inputs.values()]
         columns = (column for column, _, _ in self._dependent)
-        outputs = [self.form["unused"], self._family, self._frame, *columns]
+        outputs = [self.form["unused"], self._family, self._terms, self._frame, *columns]
         on(triggers, adapt, inputs, outputs, trigger_mode="always_last")
 
 
 def _shown_if(is_shown: bool) -> list[str]:
     """Classes, since the widgets of an invisible column would not exist in the browser."""
     return ["dependent"] if is_shown else ["dependent", "unused"]
+
+
+def _terms_html(chosen: Chosen) -> str:
+    terms = chosen.stack.family.terms
+    return f'<p class="notice">{escape(terms)}</p>' if terms else ""
 
 
 def _prompts(values: Form) -> tuple[str, ...]:

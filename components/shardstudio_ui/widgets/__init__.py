@@ -55,10 +55,14 @@ def hidden(value: Any = None) -> Any:
 
 
 @contextlib.contextmanager
-def fold(title: str) -> Iterator[None]:
-    """Unlike gr.Accordion's, its fields exist while it is closed, and so report their changes."""
+def fold(title: str, ending: str = "") -> Iterator[None]:
+    """Unlike gr.Accordion's, its fields exist while it is closed, and so report their changes.
+
+    The title loses its ``ending`` while the model does not use a part of the fold.
+    """
+    words = f'<span>{escape(title)}<span class="ending">{escape(ending)}</span></span>'
     with gr.Column(elem_classes="fold", min_width=0):
-        button = f'<button type="button" class="fold-title" aria-expanded="false">{escape(title)}'
+        button = f'<button type="button" class="fold-title" aria-expanded="false">{words}'
         gr.HTML(f"{button}</button>", js_on_load=None, apply_default_css=False)
         with gr.Column(elem_classes="fold-body", min_width=0):
             yield

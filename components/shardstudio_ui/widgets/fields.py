@@ -57,8 +57,8 @@ class Fields:
         label = label or _sentence(option).rstrip(".")
         return self.add(name, gr.Checkbox(label=label, **{"value": option.default} | look))
 
-    def text(self, name: str, label: str) -> Any:
-        return self.add(name, gr.Textbox(self.options[name].default, label=label))
+    def text(self, name: str, label: str, **look: Any) -> Any:
+        return self.add(name, gr.Textbox(self.options[name].default, label=label, **look))
 
     def choice(
         self, name: str, widget: Any, label: str, titles: Mapping[str, str], **look: Any

@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
@@ -20,7 +20,7 @@ from shardstudio_ui.widgets.pictures import parsed
 
 PARTS = {
     "vae": "VAE",
-    "text_encoder": "Text encoder (CLIP-L, Qwen3)",
+    "text_encoder": "Text encoder (CLIP-L, Qwen)",
     "text_encoder_2": "Second text encoder (T5, CLIP-G)",
 }
 _SIZES = ("1024x1024", "1216x832", "832x1216", "1344x768", "768x1344", "768x768", "512x512")
@@ -55,11 +55,14 @@ def steps_and_guidance(studio: Studio, fields: Fields, advice: Request) -> None:
         fields.slider("guidance", "Guidance", advice.guidance, step=0.1, info=None)
 
 
-def model_parts(studio: Studio, kind: str, fields: Fields, family: Any) -> None:
+def model_parts(
+    studio: Studio, kind: str, fields: Fields, family: Any, while_used: Callable[[str], Any]
+) -> None:
     """``family`` is the state that holds the family of the tab's model."""
     with fold("Model parts"):
         for name, label in PARTS.items():
-            fields.model(name, studio, name, label, family=family, blank="The model's own")
+            with while_used(name):
+                fields.model(name, studio, name, label, family=family, blank="The model's own")
         info = "Supplies what a single-file model lacks."
         fields.model("base", studio, kind, "Base", blank="Automatic", info=info, single_files=False)
 

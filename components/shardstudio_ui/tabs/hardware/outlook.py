@@ -94,7 +94,7 @@ def job_text(engine: Engine, subject: Resolved) -> str:
     models, work = title(subject.selection.model), subject.work
     if nets := subject.selection.controlnets:
         models += f" with {' and '.join(map(title, nets))}"
-    elif "controls" in subject.request.options():
+    elif "controls" in subject.pipeline.options:
         models += " without a control"
     return f"{models}, {work.width}x{work.height}, {counted(subject.inputs.steps, 'step')}"
 
