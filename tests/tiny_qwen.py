@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from shardstudio.runtime.qwen_text import picture_processor
+from shardstudio.runtime.qwen_prompts import picture_processor
 from tests import tiny
 
 SIZE = 64

@@ -11,7 +11,7 @@ from shardstudio.requests.prepared import Prepared
 from shardstudio.runtime import wan_vae
 from shardstudio.runtime.families import Tensors
 from shardstudio.runtime.pipelines import Call
-from shardstudio.runtime.qwen_text import QwenTextRuntime
+from shardstudio.runtime.qwen_prompts import QwenTextRuntime
 
 
 def call(stack: Stack, inputs: Prepared) -> Call:

@@ -14,7 +14,7 @@ from shardstudio.runtime import wan_vae
 from shardstudio.runtime.controlnets import control_arguments, skip_idle_controls
 from shardstudio.runtime.families import Tensors
 from shardstudio.runtime.pipelines import Call
-from shardstudio.runtime.qwen_text import QwenTextRuntime, picture_processor
+from shardstudio.runtime.qwen_prompts import QwenTextRuntime, picture_processor
 
 
 def _call(cls: type, stack: Stack, inputs: Prepared, **arguments: Any) -> Call:

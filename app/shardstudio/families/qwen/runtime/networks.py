@@ -1,4 +1,4 @@
-"""How Qwen-Image's transformer and its ControlNets are fused, traced and cut."""
+"""How Qwen-Image's transformer, its ControlNets and Qwen2.5-VL are fused, traced and cut."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ from shardstudio.runtime.network import (
     with_ends,
 )
 
+_SEEN_SIDE = 14  # in tokens, of a picture as Qwen-Image-Edit shows it to the text encoder
 _CUTS = (
     Cut(r"transformer_blocks\.0", ("hidden_states", "encoder_hidden_states")),
     Cut(r"transformer_blocks\.\d+", by_token={"image_rotary_emb": 0, "modulate_index": 1}),
@@ -71,8 +72,16 @@ def _controlnet_arguments(model: Any, example: Example) -> dict[str, Any]:
     return _arguments(model, example) | {"controlnet_cond": control}
 
 
+def _with_a_small_picture(model: Any, example: Example) -> dict[str, Any]:
+    text = example.subject.text_tokens + example.tokens
+    return qwen_text.with_a_picture(model, example, text, (_SEEN_SIDE, _SEEN_SIDE))
+
+
 NETWORKS = {
-    **qwen_text.NETWORKS,
+    "Qwen2_5_VLTextModel": qwen_text.LANGUAGE,
+    "Qwen2_5_VLModel": Network(
+        qwen_text.units_with_vision, _with_a_small_picture, fuse=qwen_text.only_last_state
+    ),
     "AutoencoderKLQwenImage": wan_vae.NETWORK,
     "QwenImageTransformer2DModel": Network(
         _units,

@@ -13,7 +13,7 @@ from shardstudio.requests.prepared import EditInputs, Prepared
 from shardstudio.runtime import wan_vae
 from shardstudio.runtime.families import Tensors
 from shardstudio.runtime.pipelines import Call
-from shardstudio.runtime.qwen_text import QwenTextRuntime, picture_processor
+from shardstudio.runtime.qwen_prompts import QwenTextRuntime, picture_processor
 
 # The pipeline has sized the pictures, and the vision tower must see them at just that size.
 _SEEN = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "do_resize": False}

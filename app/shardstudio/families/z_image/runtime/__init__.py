@@ -11,7 +11,7 @@ from shardstudio.families.z_image.runtime.networks import NETWORKS, lend
 from shardstudio.requests.prepared import DrawInputs, InpaintInputs, Prepared
 from shardstudio.runtime.families import Tensors
 from shardstudio.runtime.pipelines import Call
-from shardstudio.runtime.qwen_text import QwenTextRuntime
+from shardstudio.runtime.qwen_prompts import QwenTextRuntime
 
 
 class _ControlNetPipeline(diffusers.ZImageControlNetPipeline):
