@@ -21,7 +21,16 @@ if TYPE_CHECKING:
     from shardstudio.engine.fleet.deployment import Deployment
 
 _MOST_NOTICES = 50
-_MOST_OF = ("controls", "guided", "previews", "encodes", "passes", "prompt_parts", "prompt_tokens")
+_MOST_OF = (
+    "controls",
+    "guided",
+    "previews",
+    "encodes",
+    "passes",
+    "control_passes",
+    "prompt_parts",
+    "prompt_tokens",
+)
 
 
 @dataclass(frozen=True)
