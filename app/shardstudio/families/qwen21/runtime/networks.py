@@ -88,6 +88,8 @@ def _one_modulation(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _fuse(model: Any) -> None:
     give_rotations_from_host(model.pos_embed)
+    # Its pipeline transposes the latents, for which torch would take a slower, batched product.
+    model.img_in.register_forward_pre_hook(lambda _, args: args[0].contiguous())
     for block in model.transformer_blocks:
         block.attn.set_processor(_CausalProcessor())
         block.register_forward_pre_hook(_one_modulation, with_kwargs=True)
