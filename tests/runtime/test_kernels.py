@@ -78,6 +78,16 @@ def test_the_self_test_passes_a_sound_kernel_and_names_each_fault(machine, kerne
     assert "no compiled code" in fault(lambda *args: torch.stack([kernel.fused(*args)] * 5)[0])
 
 
+@pytest.mark.parametrize("words", ["CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED"])
+def test_a_full_card_is_no_fault_of_a_kernel(machine, words):
+    def without_room(*_):
+        raise RuntimeError(words)
+
+    kernel = replace(kernels.int8_linear, fused=without_room)
+    with pytest.raises(RuntimeError, match=words):
+        selftest.fault_of(kernel, torch.device("vgpu:0"), torch.float16)
+
+
 WRONG_ON_GPU_1 = """
 from shardstudio.runtime import kernels
 fields = vars(kernels.modulated_norm)

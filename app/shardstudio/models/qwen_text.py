@@ -219,5 +219,15 @@ class QwenTextFamily(Family):
         )
 
 
+def only_attention(updates: Shapes, width: int, key_width: int) -> bool:
+    """Whether a LoRA changes nothing in blocks but attention of this size, by diffusers' names."""
+    in_blocks = {name: shape for name, shape in updates.items() if "blocks_" in name}
+    return bool(in_blocks) and all(
+        re.search(r"(?<!single_)transformer_blocks_\d+_attn_to_([qkv]|out_0)$", name)
+        and shape == (key_width if name.endswith(("_k", "_v")) else width, width)
+        for name, shape in in_blocks.items()
+    )
+
+
 def _latent_channels(vae: Mapping[str, int], usual: int) -> int:
     return vae.get("z_dim") or vae.get("latent_channels") or usual

@@ -87,8 +87,10 @@ def ceiling_notes(ceiling_bytes: Mapping[int, int]) -> list[str]:
 
 def _once_notes(footprint: Footprint, rank: Arrangement) -> Iterator[str]:
     text = (p for unit in footprint.text for p in unit.pieces if p.name in rank.streamed)
+    has_several = len(footprint.stack.family.text_encoders) > 1
+    encoders = "text encoders" if has_several else "text encoder's weights"
     sizes = {
-        "text encoders": sum(map(footprint.weights.streamed_bytes, text)),
+        encoders: sum(map(footprint.weights.streamed_bytes, text)),
         "modulation layers": sum(map(footprint.weights.modulation_file_bytes, footprint.pieces)),
     }
     if parts := [f"{name} ({memory_text(size)})" for name, size in sizes.items() if size]:

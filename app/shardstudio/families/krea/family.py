@@ -68,12 +68,7 @@ class Krea(qwen_text.QwenTextFamily):
         """Its attention has common names in diffusers. FLUX.2 dev is as wide, but has more."""
         if any(re.search(_OWN_LAYERS, name) for name in updates):
             return True
-        in_blocks = {name: shape for name, shape in updates.items() if "blocks_" in name}
-        return bool(in_blocks) and all(
-            re.search(r"(?<!single_)transformer_blocks_\d+_attn_to_([qkv]|out_0)$", name)
-            and shape == (_WIDTH // 4 if name.endswith(("_k", "_v")) else _WIDTH, _WIDTH)
-            for name, shape in in_blocks.items()
-        )
+        return qwen_text.only_attention(updates, _WIDTH, _WIDTH // 4)
 
     def scheduler(self, configs: Configs) -> tuple[str, Config]:
         config = {"use_dynamic_shifting": True, "max_image_seq_len": 6400}

@@ -85,12 +85,7 @@ class Qwen21(qwen_text.QwenTextFamily):
         """Its attention has common names. Of the others as wide, each has layers for the text."""
         if any(re.search(_OWN_LAYERS, name) for name in updates):
             return True
-        in_blocks = {name: shape for name, shape in updates.items() if "blocks_" in name}
-        return all(
-            re.search(r"(?<!single_)transformer_blocks_\d+_attn_to_([qkv]|out_0)$", name)
-            and shape == (_WIDTH, _WIDTH)
-            for name, shape in in_blocks.items()
-        ) and bool(in_blocks)
+        return qwen_text.only_attention(updates, _WIDTH, _WIDTH)
 
     def scheduler(self, configs: Configs) -> tuple[str, Config]:
         config = _SHIFTED | {"max_image_seq_len": 8192, "max_shift": 0.9}
