@@ -52,13 +52,21 @@ def main(connection: Connection, setup: protocol.Setup) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends us
     logs.start(settings.log_file())
     _log.info("A worker starts: %s", type(setup).__name__)
-    sending = threading.Lock()
+    sending, reporting = threading.Lock(), threading.Lock()
+    last_report: protocol.Report | None = None
     stops: dict[int, threading.Event] = {}
     tasks: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
 
     def send(task_id: int, message: object) -> None:
         with sending, contextlib.suppress(OSError):
             connection.send((task_id, message))
+
+    def report() -> None:
+        nonlocal last_report
+        with reporting:  # or an older reading could arrive after a newer one
+            if (current := service.report()) != last_report:
+                send(SETUP, current)
+                last_report = current
 
     def listen() -> None:
         try:
@@ -84,19 +92,15 @@ def main(connection: Connection, setup: protocol.Setup) -> None:
         stops.pop(task_id, None)
         try:
             service.after_task()
-            if report := service.report():
-                send(SETUP, report)
+            report()
         except Exception as error:  # after a fault, CUDA fails at every call
             if not isinstance(outcome, protocol.Failure):
                 outcome = failure_of(error, _cards(setup))
         send(task_id, outcome)
 
     def keep_reporting() -> None:
-        last = None
         while True:
-            if (report := service.report()) != last:
-                send(SETUP, report)
-                last = report
+            report()
             time.sleep(_REPORT_SECONDS)
 
     threading.Thread(target=listen, daemon=True).start()

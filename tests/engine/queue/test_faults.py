@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import signal
+import time
 from dataclasses import replace
 
 import psutil
@@ -294,6 +295,26 @@ def test_fifty_switches_leak_nothing(engines, both_fit):
         assert late[1] <= early[1] + 1, "threads; a picture's may still be ending"
         assert late[2] <= early[2] + 20 * 2**20, "host memory"
     assert held[0] == held[1]
+
+
+def test_a_reading_from_mid_picture_never_replaces_a_later_one(engines, in_workers):
+    in_workers(
+        "import threading, time\n"
+        "from shardstudio.worker import main, runner\n"
+        "main._REPORT_SECONDS, read = 0.01, runner.Runner.report\n"
+        "def slow(self):\n"
+        "    report = read(self)\n"
+        "    time.sleep(0.1 * ('keep_reporting' in threading.current_thread().name))\n"
+        "    return report\n"
+        "runner.Runner.report = slow\n"
+    )
+    engine = engines(1)
+    pictures(engine.submit(jobs.flux(steps=8)))
+    (loaded,), readings = engine.fleet.deployments, set()
+    for _ in range(20):
+        readings.add(loaded.groups[0].reports[0].memory[0].allocated_bytes)
+        time.sleep(0.02)
+    assert len(readings) == 1
 
 
 def test_messages_lose_paths_and_tokens_but_not_links():
