@@ -167,6 +167,12 @@ def test_forge_neo(read, fields, expected):
     assert any("Shift" in note for note in result.notes) == ("Shift" in fields)
 
 
+@pytest.mark.parametrize("vae", ["", ", Module 2: full_encoder_small_decoder"])
+def test_kleins_name_outweighs_the_encoder_that_it_shares_with_z_image(read, vae):
+    text = f"a\nSteps: 4, Model: flux-2-klein-4b, Module 1: qwen_3_4b{vae}"
+    assert read(parameters=text).request.model == "klein-4b"
+
+
 def test_a_t5_outweighs_a_vae_that_is_named_for_z_image(read):
     text = "a\nSteps: 9, Model: tuned, Module 1: zImage_vae, Module 2: t5xxl_fp16"
     assert read(parameters=text).request.model is None  # the default, which is FLUX.1

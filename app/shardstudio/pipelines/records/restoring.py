@@ -361,8 +361,10 @@ def _has_t5(found: Foreign) -> bool:
 def _likely_kind(found: Foreign) -> str | None:
     """Marks come first, since Qwen's workflows borrow nodes that are named for Flux."""
     marked = (own for mark in found.marks for own in PIPELINES if re.search(own.foreign_mark, mark))
-    pipeline = None if found.kind in ("flux2", "sdxl") or _has_t5(found) else next(marked, None)
-    kind = pipeline.kinds[0] if pipeline else _stated_kind(found)
+    stated = _stated_kind(found)
+    is_settled = stated == "flux2" or found.kind == "sdxl" or _has_t5(found)
+    pipeline = None if is_settled else next(marked, None)
+    kind = pipeline.kinds[0] if pipeline else stated
     if (family := family_of(kind or "")) is None:
         return None
     if found.has_references:
