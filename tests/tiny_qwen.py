@@ -211,6 +211,16 @@ def qwen_union():
     return lively(47, lambda: diffusers.QwenImageControlNetModel(**_QWEN, num_layers=2))
 
 
+def _keep_picture_marks(pipe):
+    """diffusers drops the processor's marks of a picture's tokens, which give them positions."""
+
+    def marked(_, args, kwargs):
+        marks = pipe.processor.create_mm_token_type_ids(kwargs["input_ids"])
+        return args, kwargs | {"mm_token_type_ids": torch.tensor(marks)}
+
+    pipe.text_encoder.register_forward_pre_hook(marked, with_kwargs=True)
+
+
 def qwen(cls=diffusers.QwenImagePipeline):
     is_edit, parts = "Edit" in cls.__name__, {}
     if is_edit:
@@ -226,8 +236,10 @@ def qwen(cls=diffusers.QwenImagePipeline):
         transformer=lively(46, lambda: diffusers.QwenImageTransformer2DModel(**config)),
         **parts,
     )
-    for block in pipe.transformer.transformer_blocks if is_edit else ():
-        block.attn.norm_added_k.weight.mul_(3)  # or a megapixel's tokens would drown the prompt
+    if is_edit:
+        _keep_picture_marks(pipe)
+        for block in pipe.transformer.transformer_blocks:
+            block.attn.norm_added_k.weight.mul_(3)  # or a megapixel's tokens would drown the prompt
     return tiny.quiet(pipe)
 
 
@@ -280,6 +292,7 @@ def save_all(root):
     for name in ("krea", "qwen21", "qwen", "z-image"):
         weights = tiny.lora(pipes[name], 1)
         own = {k: v for k, v in weights.items() if re.match(r"transformer\..*(blocks|layers)\.", k)}
+        own = {key: 2 * values for key, values in own.items()}  # to show in a small mask too
         save_file(own, root / f"{name}-lora-1.safetensors")
     for name, net in (("qwen-net", qwen_union()), ("z-net", z_union()), ("z-net-1", z_union(1))):
         net.save_pretrained(root / name)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from shardstudio import pipelines
 from shardstudio.checkpoints import Selection, describe
-from shardstudio.errors import BadInput, DoesNotFit
+from shardstudio.errors import BadInput, DoesNotFit, StopRequested
 from shardstudio.events import Notice
 from shardstudio.planning import Workload, assumed, named_host
 from shardstudio.protocol import Draw
@@ -170,6 +170,33 @@ def test_fp8_leaves_a_blocks_table_of_modulations_alone(models):
     block = runner.pipelines[0].networks.models["transformer"].transformer_blocks[0]
     assert block.ff.up.weight.dtype == torch.float8_e4m3fn
     assert block.scale_shift_table.dtype == torch.float32
+
+
+def test_kreas_norms_stay_as_wide_as_diffusers_keeps_them(models):
+    runner, resolved = started(models, CASES["krea"].request, dtype="bfloat16")
+    ours = runner.pipelines[0].networks.models["transformer"]
+    stock = type(ours).from_pretrained(models / "krea/transformer", torch_dtype=torch.bfloat16)
+    dtypes = {key: weight.dtype for key, weight in ours.named_parameters()}
+    assert dtypes == {key: weight.dtype for key, weight in stock.named_parameters()}
+    assert set(dtypes.values()) == {torch.bfloat16, torch.float32}
+    assert drawn(runner, resolved).std() > 1
+
+
+@torch.no_grad()
+def test_an_edits_encoder_knows_the_rows_and_columns_of_a_picture(models):
+    runner, resolved = started(models, CASES["qwen-edit"].request)
+    pipeline, positions = runner.pipelines[0], []
+    rotary = pipeline.networks.models["text_encoder"].language_model.rotary_emb
+
+    def record(_, args):
+        positions.append(args[1].cpu())
+        raise StopRequested  # a megapixel's steps would take seconds
+
+    rotary.register_forward_pre_hook(record)
+    with pytest.raises(StopRequested):
+        drawn(runner, resolved)
+    times, rows, columns = positions[0][:, 0]
+    assert (rows - times).max() == (columns - times).max() == 13  # of 14 x 14 tokens
 
 
 def test_a_short_prompt_costs_less_than_a_padded_one(models):

@@ -87,13 +87,16 @@ def fill(
         names.setdefault(parameter, []).append(key)
     layers = dict(model.named_modules(remove_duplicate=False))
     kept_wide = getattr(model, "_keep_in_fp32_modules", None) or ()
+    is_diffusers = isinstance(model, diffusers.ModelMixin)
     for empty, keys in names.items():
         key, spot = keys[0], spot_of(keys[0])
         dtype = spot.dtype
         # Vectors are small and sensitive, and so is a table of a few.
         if spot.format.dtype and empty.dim() > 1 and key.endswith("weight"):
             dtype = getattr(torch, spot.format.dtype)
-        if dtype == torch.float16 and any(step in kept_wide for step in key.split(".")):
+        # diffusers keeps them wide beside any precision, and transformers only beside float16.
+        is_wide = any(step in kept_wide for step in key.split("."))
+        if is_wide and (is_diffusers or dtype == torch.float16):
             dtype = torch.float32
         values = source[key] if source else empty
         is_linear = isinstance(layers.get(key.removesuffix(".weight")), nn.Linear)

@@ -27,8 +27,8 @@ class KreaRuntime(QwenTextRuntime):
         self, pipe: Any, stack: Stack, texts: dict[str, str | None], inputs: Prepared
     ) -> Tensors:
         encoded: Tensors = {}
+        length = max(self.padded_length(pipe, stack, text) for text in texts.values())
         for name, text in texts.items():
-            length = self.padded_length(pipe, stack, text)
             embeds, mask = pipe.encode_prompt(text, max_sequence_length=length)
             encoded |= {f"{name}_embeds": embeds, f"{name}_embeds_mask": mask}
         return encoded

@@ -77,10 +77,24 @@ def _with_a_small_picture(model: Any, example: Example) -> dict[str, Any]:
     return qwen_text.with_a_picture(model, example, text, (_SEEN_SIDE, _SEEN_SIDE))
 
 
+def _mark_pictures(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The pipeline drops these marks, without which a picture's tokens lose their rows and columns.
+
+    See https://github.com/huggingface/diffusers/issues/14194.
+    """
+    is_picture = kwargs["input_ids"] == model.config.image_token_id
+    return args, kwargs | {"mm_token_type_ids": is_picture.long()}
+
+
+def _fuse_encoder(model: Any) -> None:
+    qwen_text.only_last_state(model)
+    model.register_forward_pre_hook(_mark_pictures, with_kwargs=True)
+
+
 NETWORKS = {
     "Qwen2_5_VLTextModel": qwen_text.LANGUAGE,
     "Qwen2_5_VLModel": Network(
-        qwen_text.units_with_vision, _with_a_small_picture, fuse=qwen_text.only_last_state
+        qwen_text.units_with_vision, _with_a_small_picture, fuse=_fuse_encoder
     ),
     "AutoencoderKLQwenImage": wan_vae.NETWORK,
     "QwenImageTransformer2DModel": Network(
