@@ -185,7 +185,9 @@ def test_doctor_reports_without_the_token(cli, monkeypatch):
     monkeypatch.setattr("shardstudio.cli.doctor._STEPS", 2)
     code, out, _ = cli("doctor", "--virtual-gpus", "3")
     assert (code, out.count(": correct")) == (0, 6)
-    assert out.count("3 pictures in flight: differs from one device by 0 of 255") == 2
+    # Flux's fused layers round otherwise than stock's, which on some CPUs moves a pixel by one.
+    of_flux, of_sdxl = re.findall(r"3 pictures in flight: differs from one device by (\d+) ", out)
+    assert int(of_flux) <= 1 and int(of_sdxl) == 0
     for check in (
         "in bfloat16: differs",
         "in float16: differs",

@@ -185,9 +185,9 @@ def test_block_caching_changes_the_picture_only_when_it_skips(engines, strategy)
             {"strategy": "replicas", "pin": {"vae": 0}},
             'replicas strategy cannot be used with "Pins" (--pin)',
         ),
-        ("flux", {"strategy": "guidance"}, "for SDXL only"),
+        ("flux", {"strategy": "guidance"}, "not for FLUX.1, whose guidance has no halves"),
         ("inpaint", {"strategy": "tensor"}, "for FLUX.1 only"),
-        ("inpaint", {"strategy": "sequence"}, "for Flux only"),
+        ("inpaint", {"strategy": "sequence"}, "not for SDXL. Use auto or guidance"),
         ("flux", {"compile": True}, "no compiler"),
     ],
 )

@@ -57,13 +57,16 @@ def assert_pieces_are_whole(stack):
 
 def test_every_catalog_model_can_be_described_offline(hub):
     hub.down = True
-    nets = [entry.name for entry in catalog.CATALOG.values() if entry.kind == "controlnet"]
-    nets.remove("sdxl-union")
-    depths = [
-        describe(Selection("flux-dev", (net,))).networks["controlnet"].config["num_layers"]
-        for net in nets[:-1]
-    ]
-    assert depths == [6, 5, 5, 2, 5]
+    nets = [own for own in catalog.CATALOG.values() if own.kind == "controlnet" and not own.demo]
+    models = {
+        "flux": "flux-dev",
+        "sdxl": "sdxl-base",
+        "qwen": "qwen-image",
+        "z_image": "z-image-turbo",
+    }
+    stacks = [describe(Selection(models[net.family], (net.name,))) for net in nets]
+    of_flux = (stack.networks["controlnet"] for stack in stacks if stack.family.name == "flux")
+    assert [net.config["num_layers"] for net in of_flux] == [6, 5, 5, 2, 5]
     assert not describe(Selection("realvisxl-inpaint")).networks["vae"].config["force_upcast"]
 
 

@@ -67,7 +67,7 @@ def test_a_plan_keeps_its_budgets_and_places_every_piece_once(
     try:
         plan = planner(stack, host, side, pictures, strategy=strategy, fp8=fp8).plan()
     except DoesNotFit as refusal:
-        assert re.search("is missing|needs|only", str(refusal))
+        assert re.search("is missing|needs|only|is not for", str(refusal))
         return
     for gpu, card in zip(plan.gpus, host.cards, strict=True):
         assert gpu.weights_bytes <= gpu.peak_bytes <= gpu.needed_bytes <= gpu.budget_bytes

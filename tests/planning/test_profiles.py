@@ -37,7 +37,13 @@ def parameters(profile):
 
 def test_every_catalog_model_has_its_profiles_shipped(shipped):
     classes = {config["_class_name"] for config in catalog.architectures().values()}
-    assert {subject.class_name for subject in shipped} >= classes - {"Qwen3ForCausalLM"}
+    loaded_without_heads = {
+        "Qwen3ForCausalLM": "Qwen3Model",
+        "Qwen3VLForConditionalGeneration": "Qwen3VLModel",
+        "Qwen2_5_VLForConditionalGeneration": "Qwen2_5_VLModel",
+    }
+    loaded = {loaded_without_heads.get(name, name) for name in classes}
+    assert {subject.class_name for subject in shipped} >= loaded
 
 
 def test_the_shipped_profiles_are_what_the_tracer_gives_today(shipped):
