@@ -6,6 +6,7 @@ import pytest
 import torch
 from diffusers.loaders import single_file_utils as converters
 
+from shardstudio import pipelines
 from shardstudio.checkpoints import Selection, describe
 from shardstudio.checkpoints.files.headers import read_entries
 from shardstudio.checkpoints.files.kinds import identify_file
@@ -164,6 +165,18 @@ def test_a_gguf_vocabulary_is_stepped_over(tmp_path):
     file.write_bytes(file.read_bytes().partition(b"caf")[0])
     with pytest.raises(ModelError, match="has no readable GGUF header"):
         read_entries(file)
+
+
+@pytest.mark.parametrize(
+    ("model", "task", "instead"),
+    [
+        ("qwen-image-edit-2511", "flux", "qwen-image"),
+        ("qwen-image", "edit", "qwen-image-edit-2511"),
+    ],
+)
+def test_a_model_for_another_task_is_answered_with_one_of_its_family(model, task, instead):
+    with pytest.raises(ModelError, match=rf"such as {instead}\.$"):
+        describe(Selection(model, kinds=pipelines.kinds_of(task)))
 
 
 def test_a_klein_file_is_not_taken_for_flux(tmp_path):

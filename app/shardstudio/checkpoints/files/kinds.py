@@ -159,8 +159,10 @@ def accepted_kind(name: str, found: Sequence[str], wanted: Sequence[str]) -> str
             return kind
     what = f"is {_TITLES[found[0]]}, not" if found else "is not in a format that can be loaded as"
     listed = " or ".join(_TITLES[kind] for kind in wanted)
-    examples = [entry.name for entry in catalog.CATALOG.values() if entry.kind in wanted]
-    remedy = f"Choose another, such as {examples[0]}." if examples else "Choose another."
+    usable = [entry for entry in catalog.CATALOG.values() if entry.kind in wanted]
+    related = [entry for entry in usable if found and family_of(entry.kind) == family_of(found[0])]
+    examples = related or usable
+    remedy = f"Choose another, such as {examples[0].name}." if examples else "Choose another."
     if "vae" in wanted:  # none in the catalog suits every family
         remedy = "Choose another, or leave it out to use the model's own."
     raise ModelError(f"{name} {what} {listed}. {remedy}")
