@@ -68,7 +68,7 @@ def test_pieces_hold_every_parameter_exactly_once(selection):
     ("names", "cards", "sizes", "job", "options"),
     [
         (["krea-2-turbo"], "4x12GiB", [(2048, 2048), SQUARE], from_text, {}),
-        (["krea-2-turbo"], "3x16GiB", [SQUARE, (512, 512)], wordy, {}),
+        (["krea-2-turbo"], "3x16GiB", [SQUARE, (512, 512), (256, 256)], wordy, {}),
         (["krea-2-turbo"], "24GiB", [SQUARE], from_text, {"int8": True}),
         (["qwen-image-2.1"], "4x16GiB", [SQUARE], partial(counting.editing, pictures=3), {}),
         (["qwen-image-2.1"], "2x24GiB", [(2048, 2048), SQUARE], from_text, {}),

@@ -230,6 +230,7 @@ def _add_pipeline_tensors(
     latents = denoiser.port_bytes(arguments) - prompt
     held = _INPUT_COPIES * latents + _PREDICTION_COPIES * prediction
     held += _INPUT_COPIES * passes * prompt * denoiser.prompt_scale  # each pass has its own
+    held += prompt * (denoiser.prompt_scale - 1)  # a call may copy it, to drop the padding
     held /= denoiser.share  # a rank holds all of them, although it runs a part
     shared = {port.name for port in arguments}
     for net in controlnets:
