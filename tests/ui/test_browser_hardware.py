@@ -87,7 +87,7 @@ def test_other_cards_get_the_answer_of_the_plan_command(page, capsys):
 
 def test_applied_choices_reach_the_forecast_and_outlast_a_restart(page):
     open_hardware(page)
-    expect(page.locator("#hardware-plan")).to_contain_text("The guidance strategy is for SDXL only")
+    expect(page.locator("#hardware-plan")).to_contain_text("guidance strategy is not for FLUX.1")
     for strategy in ("replicas", "stages"):
         page.locator("#hardware-strategy").get_by_text(strategy).click()
         expect(page.locator("#hardware-applied")).to_have_text("")
@@ -150,6 +150,7 @@ def test_fast_arithmetic_is_offered_applied_and_kept_over_a_reload(page, studio)
     expect(plan).to_contain_text("rounded to int8 as they load")
     apply(page, "Applied")
     page.reload()
+    expect(plan).to_be_visible()  # the page returns to the tab that was open
     page.get_by_role("tab", name="Flux").click()
     enter(page, "Size", "32x32")
     field(page, "Prompt").fill("a red circle")
