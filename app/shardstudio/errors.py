@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping
 
 # Only torch's allocator raises OutOfMemoryError. The driver, cuBLAS, cuDNN and NCCL take memory
-# themselves, and their failures are plain RuntimeErrors.
+# themselves, and their failures are plain RuntimeErrors. WSL's driver says "device not ready".
 OUT_OF_MEMORY = re.compile(
     r"out of memory|_STATUS_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|Failed to CUDA calloc"
+    r"|device not ready"
 )
 
 

@@ -1,7 +1,8 @@
 """The plain data that the engine and its workers exchange."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Literal
 
@@ -111,12 +112,17 @@ class Load:
     plan: Plan
     group: int = 0
     rank: int = 0
-    store: Path | None = None  # where the ranks of a group find each other
+    store: Path | None = None  # where ranks that use NCCL find each other
+    pipes: Mapping[int, Connection] = field(default_factory=dict)  # or else, to each other rank
 
     @property
     def ranks(self) -> list[int]:
         """Those that this process runs."""
         return [*range(len(self.plan.groups[self.group]))] if self.plan.in_threads else [self.rank]
+
+    @property
+    def shares(self) -> list[float]:
+        return [rank.share for rank in self.plan.groups[self.group]]
 
     @property
     def cards(self) -> list[int]:

@@ -27,9 +27,10 @@ from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.engine.wording import counted
 from shardstudio.errors import KernelsFailed, StudioError, without_secrets
 from shardstudio.events import Notice
-from shardstudio.machine import monitor, ram
+from shardstudio.machine import monitor, ram, system
 from shardstudio.machine.builds import Build
 from shardstudio.planning import Card, Host, notes, precision
+from shardstudio.planning.plan import Transport
 from shardstudio.planning.strategies import STRATEGIES
 from shardstudio.protocol import Baseline, Draw, Update
 from shardstudio.requests.tasks import Control, DrawRequest, InpaintRequest, Request
@@ -77,6 +78,7 @@ def _report(settings: Settings, host: Host, build: Build) -> Iterator[Line]:
         f"torch {build.version}, CUDA {build.cuda or 'none'}, kernels: {kernels}",
         f"Driver: {monitor.driver_version() or 'NVML is not available'}",
         f"Host memory: {memory_text(ram.available_bytes())} available",
+        *_commit_room(host),
         f"Hub token: {'set' if huggingface_hub.get_token() else 'not set'}",
         f"Workers' log: {_from_home(log_file())}",
         "",
@@ -100,10 +102,20 @@ def _report(settings: Settings, host: Host, build: Build) -> Iterator[Line]:
     measured = measurements.applied_to(host).selected(hardware)
     yield from _cards(measured, measurements.doubted)
     yield from _links(measured, measurements.doubted, hardware.via_host)
+    if len(usable) > 1 and all(card.measured for card in measured.cards):
+        rate = measured.exchange_speed(usable, "threads")
+        yield f"Through host memory, the GPUs exchange at {rate / 1e9:.1f} GB/s", True
     if not host.no_collectives:
         yield from _collectives(measurements, host, hardware)
+    elif len(usable) > 1:
+        yield f"Only the tensor strategy needs NCCL, and {host.no_collectives}.", True
     yield "", True
     yield from _demo_checks(replace(settings, hardware=hardware), measurements.applied_to(host))
+
+
+def _commit_room(host: Host) -> Iterator[str]:
+    if host.commit_room_bytes is not None:
+        yield f"With the page file: {memory_text(host.commit_room_bytes)}, for the GPUs' memory too"
 
 
 def _models(library: Library) -> Iterator[str]:
@@ -121,7 +133,8 @@ def _faults(updates: list[Update]) -> Iterator[Line]:
 
 def _from_home(path: Path) -> Path:
     """Without the user's name."""
-    return "~" / path.relative_to(Path.home()) if path.is_relative_to(Path.home()) else path
+    home = "%USERPROFILE%" if system.name() == "windows" else "~"
+    return home / path.relative_to(Path.home()) if path.is_relative_to(Path.home()) else path
 
 
 def _cards(host: Host, doubted: Container[int]) -> Iterator[Line]:
@@ -131,6 +144,9 @@ def _cards(host: Host, doubted: Container[int]) -> Iterator[Line]:
             name += ", capability {}.{}".format(*card.capability)
         free, total = memory_text(card.total_bytes - card.used_bytes), memory_text(card.total_bytes)
         start = f"GPU {card.index}: {name}, {free} free of {total}"
+        if card.driver_bytes:
+            source = "" if card.adapter else "an estimated "
+            start += f" (Windows allows {source}{memory_text(card.driver_bytes)})"
         if card.index in doubted:
             advice = "Close other programs that use it, and run doctor again"
             yield f"{start}. No such card has the speed measured, so it is not kept. {advice}", True
@@ -215,23 +231,28 @@ class _Demo:
         self._in_flight = min(3, len(host.cards) + 1)
         self._stock = functools.cache(self._draw_stock)
 
-    def checks(self, title: str, half: str, *collectives: str) -> Iterator[Line]:
+    def checks(self, title: str, half: str, *with_ranks: str) -> Iterator[Line]:
         count = len(self._host.cards)
         start = f"Demo {title} on {counted(count, 'GPU')}"
         at_once = self._in_flight
         yield self._check(f"{start}, {at_once} pictures in flight", "stages", "float32", at_once)
         yield self._check(f"{start}, in {half}", "stages", half, 1)
-        for collective in collectives if count > 1 and not self._host.no_collectives else ():
-            yield self._check(f"Demo {title}, with {collective}", collective, "float32", 1)
-            if 1 < count <= STRATEGIES[collective].most_threads:
-                start = f"Demo {title}, with {collective} through host memory"
-                yield self._check(start, collective, "float32", 1, in_threads=True)
+        hardware = self._settings.hardware
+        for name in with_ranks if count > 1 else ():
+            for transport in STRATEGIES[name].usable_transports(self._host, hardware):
+                way = " through host memory" if transport == "threads" else ""
+                yield self._check(f"Demo {title}, with {name}{way}", name, "float32", 1, transport)
 
     def _check(
-        self, start: str, strategy: str, dtype: str, pictures: int, *, in_threads: bool = False
+        self,
+        start: str,
+        strategy: str,
+        dtype: str,
+        pictures: int,
+        transport: Transport | None = None,
     ) -> Line:
         try:
-            sharded = self._draw_sharded(strategy, dtype, pictures, in_threads)
+            sharded = self._draw_sharded(strategy, dtype, pictures, transport)
             differences = np.abs(sharded - self._stock(dtype)[:pictures])
         except StudioError as error:
             return f"{start}: {without_secrets(str(error))}", False
@@ -242,11 +263,11 @@ class _Demo:
         return f"{start}: differs from one device by {mean:.2f} on average", mean <= _TOLERANCE
 
     def _draw_sharded(
-        self, strategy: str, dtype: str, pictures: int, in_threads: bool
+        self, strategy: str, dtype: str, pictures: int, transport: Transport | None
     ) -> np.ndarray:
         hardware = replace(self._settings.hardware, strategy=strategy, dtype=dtype, reserve=0)
         plan = profiles.planner(self._stack, self._resolved.work, self._host, hardware).plan()
-        plan = replace(plan, groups=plan.groups[:1], in_threads=in_threads)
+        plan = replace(plan, groups=plan.groups[:1], transport=transport)
         deployment = Deployment(self._resolved.selection, self._stack, self._host, hardware, plan)
         with contextlib.closing(deployment), ThreadPoolExecutor(pictures) as pool:
             deployment.load(self._settings.hang_seconds)

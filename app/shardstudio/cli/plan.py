@@ -15,6 +15,7 @@ from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.engine.wording import download_text
 from shardstudio.errors import BadInput
 from shardstudio.planning import Host, Plan, Planner, Workload, report
+from shardstudio.planning.hardware.systems import on_system
 from shardstudio.settings import Settings
 from shardstudio.units import parse_bytes
 
@@ -25,6 +26,8 @@ def run(options: Namespace, settings: Settings) -> int:
     shared.announce_variant(task.kind, values, options.variant, settings)
     if (host := shared.assumed_gpus(options)) is None:
         settings, host = shared.find_gpus(settings)
+    if options.assume_os:
+        host = on_system(host, options.assume_os)
     if options.assume_ram is not None:
         host = replace(host, memory_bytes=_ram_bytes(options.assume_ram))
     subject = plans.subject(Resolver(settings), options.task, values, typical=True)

@@ -102,6 +102,12 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="free host memory to plan for (default: this machine's, or enough for other cards)",
     )
+    parser.add_argument(
+        "--assume-os",
+        type=str.lower,
+        choices=("windows", "linux"),
+        help="the system to plan for (default: this one, or Linux for a Spaces tier)",
+    )
     parser.add_argument("--blocks", action="store_true", help="also list where each block goes")
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
 

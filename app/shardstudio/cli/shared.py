@@ -14,6 +14,7 @@ from shardstudio.engine.fleet.processes import Workers
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import BadInput
 from shardstudio.events import Notice
+from shardstudio.machine import system
 from shardstudio.planning import Host, named_host
 from shardstudio.protocol import Baseline, Update
 from shardstudio.requests.prompts.prompt_lists import read_prompts
@@ -37,7 +38,9 @@ def say_notice(update: Update) -> None:
 def assumed_gpus(options: Namespace) -> Host | None:
     if options.assume_link and not options.assume_gpus:
         raise BadInput("--assume-link needs cards to link. Add --assume-gpus, such as 2x3090.")
-    return named_host(options.assume_gpus, options.assume_link) if options.assume_gpus else None
+    if not options.assume_gpus:
+        return None
+    return named_host(options.assume_gpus, options.assume_link, system.name())
 
 
 def find_gpus(settings: Settings) -> tuple[Settings, Host]:

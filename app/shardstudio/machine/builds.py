@@ -1,10 +1,9 @@
 """Why an installed torch cannot use the GPUs, and the command that installs one that can."""
 
-import shlex
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+
+from shardstudio.machine import system
 
 Capability = tuple[int, int]
 
@@ -20,17 +19,23 @@ class Build:
 
 
 @dataclass(frozen=True)
-class _Wheel:
+class Wheel:
     tag: str
     driver: int
     oldest: Capability
     newest: Capability
 
+    def served(self, capabilities: Sequence[Capability]) -> int:
+        return sum(self.oldest <= capability <= self.newest for capability in capabilities)
+
+    def runs_on(self, driver: str | None) -> bool:
+        return driver is None or _major(driver) >= self.driver
+
 
 _DRIVERS = {"12": 525, "13": 580}  # the least that each major version of CUDA needs
 _WHEELS = (
-    _Wheel("cu130", _DRIVERS["13"], (7, 5), (99, 0)),
-    _Wheel("cu126", _DRIVERS["12"], (5, 0), (9, 0)),
+    Wheel("cu130", _DRIVERS["13"], (7, 5), (99, 0)),
+    Wheel("cu126", _DRIVERS["12"], (5, 0), (9, 0)),
 )
 
 
@@ -70,26 +75,25 @@ def unseen_gpus(
     )
 
 
+def best_wheel(driver: str | None, capabilities: Sequence[Capability]) -> Wheel:
+    """That which serves the most cards, even if it needs a newer driver."""
+    return max(_WHEELS, key=lambda wheel: (wheel.served(capabilities), wheel.runs_on(driver)))
+
+
 def _remedy(build: Build, driver: str | None, capabilities: Sequence[Capability]) -> str:
-    def cards_served(wheel: _Wheel) -> int:
-        return sum(wheel.oldest <= capability <= wheel.newest for capability in capabilities)
-
-    def runs_now(wheel: _Wheel) -> bool:
-        return driver is None or _major(driver) >= wheel.driver
-
-    wheel = max(_WHEELS, key=lambda wheel: (cards_served(wheel), runs_now(wheel)))
-    if capabilities and not cards_served(wheel):
+    wheel = best_wheel(driver, capabilities)
+    if capabilities and not wheel.served(capabilities):
         return "No build of this torch supports so old a card."
     version = build.version.partition("+")[0]
     command = (
-        f"`{_python()} -m pip install torch=={version}+{wheel.tag} "
+        f"`{system.python_text()} -m pip install torch=={version}+{wheel.tag} "
         f"--index-url https://download.pytorch.org/whl/{wheel.tag}`"
     )
-    if not runs_now(wheel):
+    if not wheel.runs_on(driver):
         update = f"The driver is {driver}: update it to {wheel.driver} or later"
         installed = f"cu{build.cuda}".replace(".", "") == wheel.tag
         return f"{update}." if installed else f"{update}, then run {command}"
-    if not runs_now(_WHEELS[0]):
+    if not _WHEELS[0].runs_on(driver):
         older = f"Driver {driver} is older than the {_WHEELS[0].driver} that the usual build needs"
         return f"{older}, so install the CUDA 12.6 build: {command}"
     return f"Install a build that can: {command}"
@@ -97,11 +101,3 @@ def _remedy(build: Build, driver: str | None, capabilities: Sequence[Capability]
 
 def _major(driver: str) -> int:
     return int(driver.partition(".")[0])
-
-
-def _python() -> str:
-    """This interpreter, since `make run` does not activate its environment."""
-    path = Path(sys.executable)
-    if path.is_relative_to(Path.cwd()):
-        path = path.relative_to(Path.cwd())
-    return shlex.quote(path.as_posix())

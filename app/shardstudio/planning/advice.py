@@ -42,7 +42,19 @@ class Advice:
 
     @functools.cached_property
     def notes(self) -> list[str]:
-        return [*self._smaller_weights(), *self._monitors()]
+        return [*self._larger_page_file(), *self._smaller_weights(), *self._monitors()]
+
+    def _larger_page_file(self) -> Iterator[str]:
+        host = self._planner.host
+        if not self._plan or host.commit_room_bytes is None:
+            return
+        free = _planned(self._planner.instead(host=replace(host, commit_room_bytes=None)))
+        if free and self._gain(free) >= _WORTH_A_CHANGE:
+            memory = replace(free.host, commit_room_bytes=host.commit_room_bytes)
+            yield (
+                f"With a larger page file: an estimated {self._time(free)} a picture. "
+                + notes.page_file_text(memory)
+            )
 
     def _smaller_weights(self) -> Iterator[str]:
         planner, plan = self._planner, self._plan

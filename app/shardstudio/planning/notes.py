@@ -127,7 +127,23 @@ def ways_to_more_room(hardware: Hardware) -> str:
     return f"{', or '.join(remedies)}."
 
 
+def page_file_text(memory: HostForecast) -> str:
+    room_bytes = memory.commit_room_bytes or 0
+    return (
+        f"Windows backs the GPUs' memory with RAM or its page file. That takes "
+        f"{memory_text(memory.commit_bytes)}, and {memory_text(room_bytes)} is left. Run "
+        "`SystemPropertiesPerformance`, and under Advanced make the virtual memory at least "
+        f"{memory_text(memory.commit_bytes - room_bytes)} larger, on a disk that has the space."
+    )
+
+
 def host_shortfall(forecasts: list[HostForecast], hardware: Hardware) -> DoesNotFit:
+    if in_ram := [forecast for forecast in forecasts if forecast.fits_in_ram]:
+        least = min(in_ram, key=lambda forecast: forecast.commit_bytes)
+        return DoesNotFit(
+            f"The GPUs have room, but the page file is too small. {page_file_text(least)} Or "
+            f"use less of each GPU, with {setting_text('cap')}."
+        )
     least = min(forecasts, key=lambda forecast: forecast.private_bytes)
     remedies = ["Close other programs", "raise the container's memory limit"]
     if hardware.strategy not in ("auto", STAGES.name):

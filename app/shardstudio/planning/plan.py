@@ -4,8 +4,13 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Literal
 
 from shardstudio.planning.cost.graph import Mode, Piece
+
+# How a group's ranks exchange tensors: as processes with NCCL, as threads of one process through
+# pinned host memory, or as processes through pipes.
+Transport = Literal["nccl", "threads", "pipes"]
 
 
 class MemorySaving(IntEnum):
@@ -65,14 +70,22 @@ class HostForecast:
     available_bytes: int | None
     step_cache_bytes: int = 0  # the part of the cache that every step reads
     pinned_bytes: int = 0  # among the private ones
+    # Windows sets aside room in RAM or the page file for the private bytes, and for the GPUs' too.
+    commit_bytes: int = 0
+    commit_room_bytes: int | None = None
 
     @property
     def total_bytes(self) -> int:
         return self.private_bytes + self.cache_bytes
 
     @property
-    def fits(self) -> bool:
+    def fits_in_ram(self) -> bool:
         return self.available_bytes is None or self.private_bytes <= self.available_bytes
+
+    @property
+    def fits(self) -> bool:
+        room_bytes = self.commit_room_bytes
+        return self.fits_in_ram and (room_bytes is None or self.commit_bytes <= room_bytes)
 
 
 @dataclass(frozen=True)
@@ -105,7 +118,7 @@ class Plan:
     batch_seconds: float  # estimated, for each picture of the batch, or of a long one
     # What a real step is held against. None if Python sets the pace, as with the demo models.
     uncorrected_step_seconds: float | None = None
-    in_threads: bool = False  # a group's ranks share a process, and exchange through host memory
+    transport: Transport | None = None  # None without ranks
     encodes_ahead: bool = False  # one picture in flight draws, while the next one's prompt is read
     notes: tuple[str, ...] = ()
     reason: str = ""
@@ -119,9 +132,13 @@ class Plan:
         return self.picture_seconds if prefer == "latency" else self.batch_seconds
 
     @property
+    def in_threads(self) -> bool:
+        return self.transport == "threads"
+
+    @property
     def collective_groups(self) -> list[frozenset[int]]:
-        """The cards of each group that has several processes."""
-        return [cards_of(group) for group in self.groups if len(group) > 1 and not self.in_threads]
+        """The cards of each group that uses NCCL."""
+        return [cards_of(group) for group in self.groups if self.transport == "nccl"]
 
     @property
     def cards_per_picture(self) -> int:

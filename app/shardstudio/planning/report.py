@@ -68,6 +68,7 @@ def as_json(
         **estimates(outcome),
         "host_bytes": outcome.host.total_bytes,
         "host_cache_bytes": outcome.host.cache_bytes,
+        "host_commit_bytes": outcome.host.commit_bytes,
         "host_pinned_bytes": outcome.host.pinned_bytes,
         "host_available_bytes": host.memory_bytes,
         "cuts": [vars(crossing) for crossing in outcome.crossings],
@@ -108,6 +109,9 @@ def host_text(memory: HostForecast) -> str:
         text += f", of which {memory_text(memory.cache_bytes)} is file cache for streamed weights"
     if memory.available_bytes is not None:
         text += f"; {memory_text(memory.available_bytes)} is available"
+    if memory.commit_bytes:
+        size = memory_text(memory.commit_bytes)
+        text += f". With the GPUs' memory, RAM and the page file must have room for {size}"
     return f"{text}."
 
 
@@ -128,6 +132,8 @@ def assumptions_text(host: Host) -> str:
     if host.memory_bytes is not None:
         memory = f"{memory_text(host.memory_bytes)} free"
     text = f"Link: {link}. Host memory: {memory}."
+    if host.system == "windows" and not is_real:
+        text = f"On Windows. {text}"
     if is_real or not any(card.name.startswith(("RTX", "Assumed")) for card in host.cards):
         return text
     cap_gib = max(1, (host.cards[0].total_bytes - DESKTOP_BYTES) // GIB)
@@ -182,7 +188,7 @@ def _precision_text(plan: Plan) -> str:
 
 
 def _traffic_text(plan: Plan) -> str:
-    way = ", through host memory" if plan.in_threads else ""
+    way = ", through host memory" if plan.transport in ("threads", "pipes") else ""
     size = transfer_text(plan.traffic_bytes)
     return f"Between GPUs: {size} a step{way}." if plan.traffic_bytes else ""
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Literal
 
@@ -9,6 +10,7 @@ from shardstudio.checkpoints import Stack
 from shardstudio.errors import BadInput
 from shardstudio.planning.cost.graph import Workload
 from shardstudio.planning.hardware.cards import Card, Host
+from shardstudio.planning.plan import Transport
 from shardstudio.settings import COMPONENT_LABELS, Hardware, StrategyName, setting_text
 
 Feature = Literal["LoRA", "fp8", "int8", "streaming", "compile", "block cache", "pin"]
@@ -35,10 +37,23 @@ class Strategy(ABC):
     least_cards = 2
     least_groups = 1
     most_groups: int | None = None
-    has_ranks = False  # each card of a group has a process or a thread, and they exchange tensors
-    most_threads = 0  # so many ranks may be threads of one process
+    transports: tuple[Transport, ...] = ()  # that its ranks can use; the first wins a tie
     splits_batch = False  # each rank runs its share of the denoiser's batch
     splits_tokens = False  # or of its tokens and of the VAE's rows, by its card's speed
+
+    @property
+    def has_ranks(self) -> bool:
+        """Whether each card of a group has a process or a thread, and they exchange tensors."""
+        return bool(self.transports)
+
+    def usable_transports(self, host: Host, hardware: Hardware) -> list[Transport]:
+        works = {
+            "nccl": not host.no_collectives,
+            # Compiling is not thread-safe, and cores have no host memory to exchange through.
+            "threads": not hardware.compile and host.backend != "cpu",
+            "pipes": True,
+        }
+        return [transport for transport in self.transports if works[transport]]
 
     @abstractmethod
     def group_sizes(self, stack: Stack, cards: int) -> Sequence[int]:
@@ -65,17 +80,29 @@ class Strategy(ABC):
             "auto or stages."
         )
 
-    def conflict(self, hardware: Hardware, cards: int) -> str | None:
-        """Why it cannot keep to these settings, whatever the model."""
-        return self._too_few(cards) or (self.refusal("pin") if hardware.pin else None)
+    def conflict(self, host: Host, hardware: Hardware) -> str | None:
+        """Why it cannot keep to these settings on these cards, whatever the model."""
+        pinned = self.refusal("pin") if hardware.pin else None
+        return self._too_few(len(host.cards)) or pinned or self._no_transport(host, hardware)
+
+    def _no_transport(self, host: Host, hardware: Hardware) -> str | None:
+        if not self.has_ranks or self.usable_transports(host, hardware):
+            return None
+        if self.usable_transports(host, replace(hardware, compile=False)):
+            return (
+                f"With {setting_text('compile')}, the {self.name} strategy needs NCCL, and "
+                f"{host.no_collectives}. Switch that off, or use auto."
+            )
+        return f"The {self.name} strategy needs NCCL, and {host.no_collectives}. Use auto."
 
     def _too_few(self, cards: int) -> str | None:
         if cards < self.least_cards:
             return f"The {self.name} strategy needs at least two GPUs. Use auto or stages."
         return None
 
-    def obstacle(self, stack: Stack, hardware: Hardware, cards: int) -> str | None:
+    def obstacle(self, stack: Stack, host: Host, hardware: Hardware) -> str | None:
         """Why it cannot run this model with these settings, if it cannot."""
+        cards = len(host.cards)
         if reason := self._too_few(cards):
             return reason
         used: dict[Feature, object] = {
@@ -86,7 +113,8 @@ class Strategy(ABC):
             "pin": hardware.pin.keys() & stack.networks.keys(),
         }
         refusals = (self.refusal(feature) for feature, is_used in used.items() if is_used)
-        return self.unsuited(stack, cards) or next(filter(None, refusals), None)
+        reasons = self.unsuited(stack, cards), *refusals, self._no_transport(host, hardware)
+        return next(filter(None, reasons), None)
 
 
 class Stages(Strategy):
@@ -121,7 +149,8 @@ class Guidance(Strategy):
             "pin": "each half needs every component",
         }
     )
-    has_ranks = True
+    # Only a prediction crosses, and SDXL's many small kernels need an interpreter for each card.
+    transports = ("pipes",)
     splits_batch = True
 
     def group_sizes(self, stack: Stack, cards: int) -> list[int]:
@@ -152,7 +181,7 @@ class Tensor(Strategy):
             "pin": "each GPU needs every component",
         }
     )
-    has_ranks = True
+    transports = ("nccl",)
 
     def group_sizes(self, stack: Stack, cards: int) -> list[int]:
         return [size for size in _by_heads(stack, cards) if not self._indivisible(stack, size)]
@@ -200,8 +229,7 @@ class SequenceParallel(Strategy):
     summary = "Each GPU draws a share of one picture. Ordinary PCIe is enough."
     hooks = "sequence:ShareOfTokens"
     refused = MappingProxyType({"pin": "each GPU needs every component"})
-    has_ranks = True
-    most_threads = 3
+    transports = ("nccl", "threads")
     splits_tokens = True
 
     def group_sizes(self, stack: Stack, cards: int) -> range:
@@ -221,6 +249,6 @@ STRATEGIES: dict[str, Strategy] = {
 
 def check_strategy(host: Host, hardware: Hardware) -> None:
     """Raises BadInput if the strategy that is named cannot keep to the other settings."""
-    strategy, cards = STRATEGIES.get(hardware.strategy), len(host.selected(hardware).cards)
-    if strategy and (reason := strategy.conflict(hardware, cards)):
+    strategy, host = STRATEGIES.get(hardware.strategy), host.selected(hardware)
+    if strategy and (reason := strategy.conflict(host, hardware)):
         raise BadInput(reason)

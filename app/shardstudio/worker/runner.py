@@ -8,8 +8,9 @@ from shardstudio.events import Drawn, Progress, Tell
 from shardstudio.planning.plan import cards_of
 from shardstudio.protocol import LINKING, Draw, Load, Report, Share
 from shardstudio.runtime import devices
+from shardstudio.runtime.parallel.nccl import NcclPeers
 from shardstudio.runtime.parallel.peers import Peers
-from shardstudio.runtime.parallel.processes import ProcessPeers
+from shardstudio.runtime.parallel.pipes import PipePeers
 from shardstudio.runtime.parallel.threads import RankThreads
 from shardstudio.runtime.planned import PlannedPipeline
 from shardstudio.worker.service import Channel, Service
@@ -31,15 +32,19 @@ class Runner(Service):
         if self._setup.plan.in_threads:
             self._start_threads(channel)
             return
-        (pipeline,), peers = self.pipelines, None
-        if self._setup.store:
+        setup, (pipeline,) = self._setup, self.pipelines
+        peers: Peers | None = None
+        if setup.plan.transport == "pipes":
+            peers = PipePeers(setup.rank, setup.shares, setup.pipes)
+        elif setup.plan.transport == "nccl":
+            devices.finish(pipeline.home)  # opens its context, which is no part of the test's time
             channel.send(Progress(LINKING))
-            peers = connect(self._setup, pipeline.home)
+            peers = connect(setup, pipeline.home)
+            channel.send(Progress("Loading"))
         pipeline.load(peers, channel.send)
 
     def _start_threads(self, channel: Channel) -> None:
-        shares = [rank.share for rank in self._setup.plan.groups[self._setup.group]]
-        self._threads = RankThreads(shares, [pipeline.home for pipeline in self.pipelines])
+        self._threads = RankThreads(self._setup.shares, [each.home for each in self.pipelines])
         # The newest card first, for the kernels' self-test.
         for peers in sorted(self._threads.peers, key=self._capability, reverse=True):
             self.pipelines[peers.rank].build(peers, _teller(channel, peers.rank))
@@ -89,9 +94,8 @@ def _teller(channel: Channel, rank: int) -> Tell:
     return (lambda update: None) if rank else channel.send
 
 
-def connect(setup: Load, device: torch.device) -> ProcessPeers:
+def connect(setup: Load, device: torch.device) -> NcclPeers:
     assert setup.store is not None
     group = setup.plan.groups[setup.group]
     peer_access = setup.host.allows_peer_access(cards_of(group), setup.hardware.via_host)
-    shares = [rank.share for rank in group]
-    return ProcessPeers(setup.store, setup.rank, shares, device, peer_access)
+    return NcclPeers(setup.store, setup.rank, setup.shares, device, peer_access)

@@ -15,6 +15,7 @@ import pydantic
 from shardstudio import pipelines
 from shardstudio.engine import plans
 from shardstudio.errors import BadInput
+from shardstudio.machine import system
 from shardstudio.planning import LINKS, Host, named_host
 from shardstudio.requests.options import CONFIG, Options, Switch, Text, Whole
 from shardstudio.requests.tasks import DrawRequest, is_no_controlnet
@@ -181,7 +182,8 @@ def _assumed_gpus(query: _PlanQuery) -> Host | None:
     if query.assume_link and query.assume_link not in LINKS:
         raise BadInput(f"The link '{query.assume_link}' is unknown. Use {', '.join(LINKS)}.")
     try:
-        return named_host(query.assume_gpus, query.assume_link) if query.assume_gpus else None
+        cards = query.assume_gpus
+        return named_host(cards, query.assume_link, system.name()) if cards else None
     except BadInput as cause:
         raise BadInput(f"In assume_gpus: {cause}") from None
 

@@ -177,7 +177,7 @@ def test_a_corrupt_link_between_ranks_switches_peer_access_off(monkeypatch, corr
     host = Host(tuple(Card(i, "x", 2**36) for i in range(3)), links={corrupt: Link(False, 1e9)})
     hardware = Hardware(strategy="tensor", gpus=(0, 1))
     plan = profiles.planner(FLUX, Workload(512, 512), host, hardware).plan()
-    monkeypatch.setattr(runner, "ProcessPeers", lambda *arguments: arguments[-1])
+    monkeypatch.setattr(runner, "NcclPeers", lambda *arguments: arguments[-1])
     assert runner.connect(Load(FLUX, host, hardware, plan, store="store"), None) is peer_access
 
 
@@ -254,12 +254,12 @@ def test_a_measurement_that_is_cancelled_is_made_for_the_next_job():
 def test_a_failed_self_test_is_tried_again_without_peer_access(engines, in_workers, fault, words):
     in_workers(
         "import os\n"
-        "from shardstudio.runtime.parallel.processes import ProcessPeers\n"
-        "def broken(self, test=ProcessPeers._self_test):\n"
+        "from shardstudio.runtime.parallel.nccl import NcclPeers\n"
+        "def broken(self, test=NcclPeers._self_test):\n"
         "    if os.environ.get('NCCL_P2P_DISABLE') != '1':\n"
         f"        {fault}\n"
         "    return test(self)\n"
-        "ProcessPeers._self_test = broken\n"
+        "NcclPeers._self_test = broken\n"
     )
     host = replace(HOST, backend="cpu")
     links = {(a, b): Link(True, 1e9) for a in range(3) for b in range(3) if a != b}

@@ -1,17 +1,21 @@
 """A plan that is loaded: its groups, their pictures in flight, and its share of the cards."""
 
+import contextlib
+import itertools
+import multiprocessing
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from shardstudio.checkpoints import Selection, Stack
 from shardstudio.engine.fleet.processes import Abandoned, Workers, ignore, never
 from shardstudio.errors import StudioError
-from shardstudio.machine import ram
+from shardstudio.machine import ram, windows
 from shardstudio.planning import Host, Plan
 from shardstudio.protocol import Load, Share, Update
 from shardstudio.settings import Hardware
@@ -101,17 +105,10 @@ class Deployment:
                 failed = True
                 raise
 
-        for index, ranks in enumerate(self.plan.groups):
-            store, processes = None, 1 if self.plan.in_threads else len(ranks)
-            if processes > 1:
-                self._stores = self._stores or Path(tempfile.mkdtemp(prefix="shardstudio-"))
-                store = self._stores / str(index)
-            setups = [
-                Load(self.stack, self.host, self.hardware, self.plan, index, rank, store)
-                for rank in range(processes)
-            ]
-            virtual = self.host.backend == "vgpu"
-            self.groups.append(Workers(setups, hang_seconds, virtual=virtual, abandon=abandon))
+        virtual = self.host.backend == "vgpu"
+        for index in range(len(self.plan.groups)):
+            with self._setups(index) as setups:
+                self.groups.append(Workers(setups, hang_seconds, virtual=virtual, abandon=abandon))
         self.in_flight = {group: [] for group in self.groups}
         with ThreadPoolExecutor(len(self.groups)) as pool:
             try:
@@ -120,6 +117,25 @@ class Deployment:
                 failed = True
                 raise
         self.ready = True
+
+    @contextlib.contextmanager
+    def _setups(self, group: int) -> Iterator[list[Load]]:
+        """One for each process. Our ends of their pipes then close, so each sees another's end."""
+        ranks = range(1 if self.plan.in_threads else len(self.plan.groups[group]))
+        store, pipes = None, [dict[int, Any]() for _ in ranks]
+        if self.plan.transport == "nccl":
+            self._stores = self._stores or Path(tempfile.mkdtemp(prefix="shardstudio-"))
+            store = self._stores / str(group)
+        with contextlib.ExitStack() as ends:
+            if self.plan.transport == "pipes":
+                for one, other in itertools.combinations(ranks, 2):
+                    pipes[one][other], pipes[other][one] = map(
+                        ends.enter_context, multiprocessing.Pipe()
+                    )
+            yield [
+                Load(self.stack, self.host, self.hardware, self.plan, group, r, store, pipes[r])
+                for r in ranks
+            ]
 
     def free_group(self, picture: InFlight) -> Workers | None:
         def has_room(group: Workers) -> bool:
@@ -156,6 +172,9 @@ def held_bytes(deployments: Sequence[Deployment], card: int) -> int:
 def fit_together(plan: Plan, others: Sequence[Deployment], *, is_loaded: bool) -> bool:
     counts_host = not is_loaded and plan.host.available_bytes is not None
     if counts_host and plan.host.private_bytes > ram.available_bytes():
+        return False
+    room_bytes = None if is_loaded else windows.commit_room_bytes()
+    if room_bytes is not None and plan.host.commit_bytes > room_bytes:
         return False
     return all(
         gpu.needed_bytes + held_bytes(others, gpu.index) <= gpu.budget_bytes

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from shardstudio.engine.fleet.processes import ask_once, never
-from shardstudio.machine import builds, monitor, ram
-from shardstudio.planning import Host, assumed
+from shardstudio.machine import builds, monitor, ram, system, windows
+from shardstudio.planning import Card, Host, assumed
+from shardstudio.planning.hardware.systems import on_system, usual_driver_bytes
 from shardstudio.protocol import Found, Probe
 from shardstudio.settings import Settings
 from shardstudio.settings.forms import VIRTUAL_GPU_BYTES
@@ -28,7 +29,7 @@ def detect(
             return settings, with_free_memory(host)
         fault = _fault(found, settings.visible_gpus)
         settings = replace(settings, virtual_gpus=(fallback_bytes,) * 2, demo=True)
-    virtual = assumed(settings.virtual_gpus, "vgpu")
+    virtual = on_system(assumed(settings.virtual_gpus, "vgpu"), system.name())
     return settings, replace(virtual, memory_bytes=ram.available_bytes(), fault=fault)
 
 
@@ -43,13 +44,20 @@ def _fault(found: Found, visible: str | None) -> str | None:
 
 def with_free_memory(host: Host, occupied: frozenset[int] = frozenset()) -> Host:
     """Cards that our own workers occupy keep their earlier figure, as NVML cannot tell us apart."""
-    cards = []
-    for card in host.cards:
-        free = None if card.index in occupied else monitor.read(card.uuid).free_bytes
-        cards.append(
-            card if free is None else replace(card, used_bytes=max(0, card.total_bytes - free))
-        )
-    memory = host.memory_bytes
-    if memory is not None:  # what our workers hold comes back when they make way
+    cards = tuple(card if card.index in occupied else _read(card, host) for card in host.cards)
+    memory, room = host.memory_bytes, windows.commit_room_bytes()
+    # What our workers hold comes back when they make way.
+    if memory is not None:
         memory = max(ram.available_bytes(), memory if occupied else 0)
-    return replace(host, cards=tuple(cards), memory_bytes=memory)
+    if room is not None and occupied:
+        room = max(room, host.commit_room_bytes or 0)
+    return replace(host, cards=cards, memory_bytes=memory, commit_room_bytes=room)
+
+
+def _read(card: Card, host: Host) -> Card:
+    if (free := monitor.read(card.uuid).free_bytes) is not None:
+        card = replace(card, used_bytes=max(0, card.total_bytes - free))
+    if host.backend != "cuda":
+        return card
+    budget = windows.budget_bytes(card.adapter) if card.adapter else None
+    return replace(card, driver_bytes=budget or usual_driver_bytes(card, host.system))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from shardstudio.engine.fleet.processes import WorkerFailed, Workers, ask_once, ignore, never
 from shardstudio.engine.fleet.speeds import Speeds, load_speeds, save_speeds, speeds_file
-from shardstudio.errors import StudioError, without_secrets
+from shardstudio.errors import without_secrets
 from shardstudio.events import Notice
 from shardstudio.machine import monitor
 from shardstudio.planning import Card, Host, Plan
@@ -163,12 +163,12 @@ class Measurements:
             self._remember(Speeds(corrections={trial: ratio}))
 
     def untimed_group(self, plan: Plan, hardware: Hardware) -> frozenset[int] | None:
-        """The cards of a collective that `auto` chose by a guess at its speed."""
+        """The cards on which NCCL was chosen over another way, by a guess at its speed."""
         host = self.applied_to(self._host, hardware.via_host)
-        exchanges_much = plan.divided or STRATEGIES[plan.strategy].splits_tokens
-        is_chosen = hardware.strategy == "auto"
+        transports = STRATEGIES[plan.strategy].usable_transports(host, hardware)
+        is_chosen = hardware.strategy == "auto" or len(transports) > 1
         is_real = all(card.uuid for card in host.cards)
-        if not (exchanges_much and plan.collective_groups and is_chosen and is_real):
+        if not (plan.collective_groups and is_chosen and is_real):
             return None
         cards = cards_of(plan.groups[0])
         return None if cards in host.collectives else cards
@@ -208,9 +208,8 @@ class Measurements:
     ) -> Iterator[None]:
         """Round a start of ranks. If they fail a self-test, the caller should plan again.
 
-        A kernel that fails is left out. Collectives go without peer access, and if that fails too,
-        `auto` does without them.
-        ``groups`` has the cards of each group that runs collectives.
+        A kernel that fails is left out. NCCL goes without peer access, and if that fails too, later
+        plans do without it. ``groups`` has the cards of each group that uses it.
         """
         try:
             yield
@@ -226,16 +225,15 @@ class Measurements:
             with self._keeping:
                 self._speeds = replace(self._speeds, no_peer_access=direct)
             self._retrying = direct
-            reason = f"The GPUs' processes failed their self-test: {without_secrets(str(error))}."
+            cause = without_secrets(str(error))
+            reason = f"NCCL failed its self-test: {cause}."
             if direct:
                 update(Notice(f"{reason} Trying again without peer access between the GPUs."))
                 return
             if "shm" in str(error).lower() or "shared memory" in str(error):
                 reason += " Enlarge /dev/shm (Docker's --shm-size), or set NCCL_SHM_DISABLE=1."
-            if hardware.strategy != "auto":
-                raise StudioError(f"{reason} The stages strategy does without it.") from None
-            update(Notice(f"{reason} Falling back to stages."))
-            self._no_collectives = str(error)
+            update(Notice(f"{reason} From now on, the GPUs exchange through host memory."))
+            self._no_collectives = f"that failed its self-test ({cause})"
         else:
             if groups and self._retrying:
                 self._retrying = False

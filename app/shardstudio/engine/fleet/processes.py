@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from concurrent import futures
 from typing import Any
 
@@ -19,6 +19,7 @@ from shardstudio.engine.fleet import launching
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.events import Progress
 from shardstudio.families import FAMILIES
+from shardstudio.machine import monitor, system
 from shardstudio.protocol import (
     SETUP,
     Failure,
@@ -33,8 +34,9 @@ from shardstudio.protocol import (
 from shardstudio.worker import entry
 
 _POLL_SECONDS = 0.05
-_LINK_TEST_SECONDS = 120
+_LINK_TEST_SECONDS = 6  # for each rank, once all have begun. NCCL takes longer to start on many.
 _OTHER_RANKS_SECONDS = 1.0  # for which a failure waits for theirs
+_WSL_EXPANDING_DRIVER = 615
 _PRELOADED = [
     *(module for family in FAMILIES for module in family.preloaded),
     "gguf",
@@ -65,12 +67,19 @@ def _context(virtual: bool) -> Any:
     os.environ["USE_HUB_KERNELS"] = "NO"  # transformers would download compiled code
     for library in ("TRANSFORMERS", "DIFFUSERS"):  # while importing; later they write to the log
         os.environ.setdefault(f"{library}_VERBOSITY", "error")
-    if sys.platform == "linux":
+    if sys.platform == "linux" and has_expandable_segments():
         use_expandable_segments(os.environ)
     if virtual and "forkserver" in multiprocessing.get_all_start_methods():
         multiprocessing.set_forkserver_preload(_PRELOADED)
         return multiprocessing.get_context("forkserver")
     return multiprocessing.get_context("spawn")
+
+
+def has_expandable_segments() -> bool:
+    """Under WSL, older drivers fail with them on some cards."""
+    if system.name() != "wsl":
+        return True
+    return int((monitor.driver_version() or "0").partition(".")[0]) >= _WSL_EXPANDING_DRIVER
 
 
 def use_expandable_segments(environment: MutableMapping[str, str]) -> None:
@@ -234,7 +243,8 @@ class Workers:
         self, task_id: int, update: Callable[[Update], None], check: Callable[[], None]
     ) -> list[Any] | None:
         outcomes: dict[int, Outcome] = {}
-        heard, linking = time.monotonic(), False
+        linking: dict[int, bool] = {}  # by rank, once it has been heard: whether it is in the test
+        heard = time.monotonic()
         try:
             while len(outcomes) < len(self.reports):
                 check()
@@ -247,10 +257,10 @@ class Workers:
                 heard = time.monotonic()
                 if isinstance(message, Failure):
                     raise WorkerFailed(self._first_cause(task_id, message))
+                linking[rank] = isinstance(message, Progress) and message.stage == protocol.LINKING
                 if isinstance(message, (Result, Stopped)):
                     outcomes[rank] = message
                 elif rank == 0:
-                    linking = isinstance(message, Progress) and message.stage == protocol.LINKING
                     update(message)
         except WorkerFailed as error:
             # The other ranks would wait for the failed one, or pair up with its next task.
@@ -296,11 +306,13 @@ class Workers:
             is_loss=True,
         )
 
-    def _check_alive(self, dead: bool, silent_seconds: float, linking: bool) -> None:
+    def _check_alive(self, dead: bool, silent_seconds: float, linking: Mapping[int, bool]) -> None:
+        ranks, in_test = len(self.reports), any(linking.values())
         if dead:
             crash = Failure("one crashed; the log that `doctor` names may say why", "collectives")
-            raise WorkerFailed(self._loss(crash if linking else None))
-        if linking and silent_seconds > min(_LINK_TEST_SECONDS, self._hang_seconds):
+            raise WorkerFailed(self._loss(crash if in_test else None))
+        test_seconds = min(ranks * _LINK_TEST_SECONDS, self._hang_seconds)
+        if in_test and len(linking) == ranks and silent_seconds > test_seconds:
             raise WorkerFailed(Failure("they did not answer each other", "collectives"))
         if silent_seconds > self._hang_seconds:
             raise WorkerFailed(

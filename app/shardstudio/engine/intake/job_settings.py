@@ -40,7 +40,7 @@ def hardware_for(rendering: Rendering, hardware: Hardware, stack: Stack, host: H
         )
     strategy, chosen = STRATEGIES.get(own.strategy), host.selected(own)
     if own != hardware and strategy:
-        reason = strategy.obstacle(stack, own, len(chosen.cards))
+        reason = strategy.obstacle(stack, chosen, own)
         if reason or precision.obstacle(stack, chosen, own.dtype):
             own = replace(own, strategy="auto")
     return own

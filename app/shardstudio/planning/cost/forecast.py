@@ -17,6 +17,7 @@ from shardstudio.planning.plan import (
     HostForecast,
     MemorySaving,
     Plan,
+    Transport,
     cards_of,
 )
 from shardstudio.planning.precision import SIZES
@@ -97,14 +98,13 @@ def assemble(
     groups: Sequence[Group],
     footprints: Sequence[Sequence[Footprint]],
     budgets: Mapping[int, int],
-    *,
-    in_threads: bool,
+    transport: Transport | None,
 ) -> Plan:
     """The Plan for given arrangements. The VAE is tiled only if they do not fit otherwise.
 
     ``footprints`` has one for each rank of each group.
     """
-    footprint = footprints[0][0]
+    footprint, in_threads = footprints[0][0], transport == "threads"
     by_card = {
         card: (own, rank, rank is group[0] or own.strategy.splits_tokens)
         for group, owns in zip(groups, footprints, strict=True)
@@ -149,7 +149,7 @@ def assemble(
         pair for each in zip(footprints, groups, strict=True) for pair in zip(*each, strict=True)
     ]
     memory = _host_memory(ranks, len(groups) if in_threads else len(ranks), gpus, in_flight)
-    traffic = [_traffic(footprint, *pair, in_threads) for pair in zip(groups, stages, strict=True)]
+    traffic = [_traffic(footprint, *pair, transport) for pair in zip(groups, stages, strict=True)]
     drawing = 1 if encodes_ahead else most_in_flight
     timings = [
         timing.group_timing(owns, group, memory, strategy, seconds, drawing, in_threads=in_threads)
@@ -173,7 +173,7 @@ def assemble(
         picture_seconds=timings[0].picture_seconds,
         batch_seconds=timing.batch_seconds(timings, footprint.work.pictures),
         uncorrected_step_seconds=timings[0].uncorrected_step_seconds,
-        in_threads=in_threads,
+        transport=transport,
         encodes_ahead=encodes_ahead and most_in_flight > 1,
         notes=tuple(plan_notes(footprints[0], groups, tiled, memory)),
     )
@@ -221,19 +221,18 @@ def _gpu(index: int, budget: int, need: Needs, in_flight: int) -> GpuForecast:
 
 
 def _traffic(
-    footprint: Footprint, group: Group, stages: Stages, in_threads: bool
+    footprint: Footprint, group: Group, stages: Stages, transport: Transport | None
 ) -> tuple[int, float]:
     """The bytes between a group's cards in a step, and the seconds that they take."""
     host, ranks, exchanged = footprint.host, len(group), footprint.step.exchanged_bytes
     if footprint.strategy.splits_tokens:
         # The rank with the largest share sends the most, and no rank receives more than that.
         busiest = exchanged * (ranks - 1) * max(rank.share for rank in group)
-        through_host = min(host.card(rank.home).pinned_bytes_per_second for rank in group)
-        speed = through_host if in_threads else host.collective_speed(cards_of(group))
+        speed = host.exchange_speed(cards_of(group), transport)
         return int(exchanged * (ranks - 1)), busiest / speed
     if ranks > 1:
         size = int(exchanged * 2 * (ranks - 1))
-        return size, size / ranks / host.collective_speed(cards_of(group))
+        return size, size / ranks / host.exchange_speed(cards_of(group), transport)
     size, seconds = 0, 0.0
     for position, (segment, card) in enumerate(stages):
         incoming = int(footprint.segments.incoming_bytes[segment])
@@ -278,4 +277,11 @@ def _host_memory(
         else:
             cached += footprint.weights.file_bytes(piece)  # once, as the processes share the file
             each_step += footprint.weights.file_bytes(piece) if piece.is_block else 0
-    return HostForecast(private, cached, host.memory_bytes, each_step, pinned)
+    memory = HostForecast(private, cached, host.memory_bytes, each_step, pinned)
+    if host.system != "windows" or host.backend != "cuda":
+        return memory
+    reserve_bytes = host.reserve_bytes(footprint.hardware)
+    on_cards = sum(gpu.needed_bytes + reserve_bytes for gpu in gpus if gpu.peak_bytes)
+    return replace(
+        memory, commit_bytes=private + on_cards, commit_room_bytes=host.commit_room_bytes
+    )

@@ -14,10 +14,13 @@ from shardstudio.settings import COMPONENT_LABELS, Hardware, setting_text
 from shardstudio.units import GIB
 
 Backend = Literal["cuda", "vgpu", "cpu"]  # with "cpu" a card is a core, for benchmarks
+System = Literal["linux", "windows", "wsl"]
 Trial = tuple[str, str, frozenset[int]]
 Measured = Annotated[float, Field(gt=0, allow_inf_nan=False)]  # checked when it is read back
 DEFAULT_RESERVE_BYTES = GIB
 INT8_KERNEL = "int8_linear"
+NO_NCCL = "torch has none for Windows"
+_PIPE_BYTES_PER_SECOND = 3e8  # an estimate, with the pickling and the copies to and from a card
 _TURING_WITHOUT_TENSOR_CORES = re.compile(r"GTX|\bMX|\bT\d{3}")
 
 
@@ -36,6 +39,8 @@ class Card:
     measured: bool = False  # all of its speeds
     failed_kernels: tuple[tuple[str, str], ...] = ()  # the name of each, and its fault
     drives_monitor: bool = False
+    driver_bytes: int | None = None  # what Windows lets one process keep on it
+    adapter: int | None = None  # its LUID, by which Windows knows it
     # Its other speeds, in relation to `flops`.
     attention_share: float = 0.86
     float32_share: float = 0.26
@@ -116,8 +121,11 @@ class Host:
     # Bytes a second that each of these cards sends in an all-reduce, where that was timed.
     collectives: Mapping[frozenset[int], float] = field(default_factory=dict)
     no_peer_access: bool = False  # NCCL failed its self-test with it
-    no_collectives: str | None = None  # why `auto` must not use several processes for a picture
+    no_collectives: str | None = None  # why NCCL cannot be used, as a clause
+    system: System = "linux"
+    has_triton: bool = True
     memory_bytes: int | None = None  # of host memory, that workers may take; None if unknown
+    commit_room_bytes: int | None = None  # what Windows will still back with RAM or its page file
     fault: str | None = None  # why torch cannot use this machine's real GPUs, with the remedy
     left_out: tuple[int, ...] = ()  # by `selected`; a cap may still name them
     simulated: bool = False  # virtual cards without values, on a clock that has these speeds
@@ -139,6 +147,11 @@ class Host:
         group = frozenset(cards)
         copies = itertools.starmap(self.link_speed, itertools.permutations(group, 2))
         return self.collectives.get(group) or min(copies)
+
+    def exchange_speed(self, cards: Iterable[int], transport: str | None) -> float:
+        if transport == "threads":
+            return min(self.card(index).pinned_bytes_per_second for index in cards)
+        return _PIPE_BYTES_PER_SECOND if transport == "pipes" else self.collective_speed(cards)
 
     def card(self, index: int) -> Card:
         return next(card for card in self.cards if card.index == index)
@@ -175,6 +188,7 @@ class Host:
     def budget_bytes(self, card: Card, hardware: Hardware) -> int:
         """A cap bounds all that the app takes on a card, so the reserve comes out of it."""
         free = card.total_bytes - card.used_bytes
+        free = min(free, card.driver_bytes or free)
         return max(0, min(free, hardware.cap.get(card.index, free)) - self.reserve_bytes(hardware))
 
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shardstudio.errors import BadInput
-from shardstudio.planning.hardware.cards import Card, CardSpeeds, Host, assumed
+from shardstudio.planning.hardware.cards import Card, CardSpeeds, Host, System, assumed
+from shardstudio.planning.hardware.systems import on_system
 from shardstudio.units import MIB, counted_items, parse_cards
 
 _MEMORY_SHARE = 0.8  # of the data sheet's bandwidth, that kernels reach
@@ -79,10 +80,11 @@ LINKS = {
 }
 
 
-def named_host(text: str, link: str | None = None) -> Host:
+def named_host(text: str, link: str | None = None, system: System = "linux") -> Host:
     """A Spaces tier, or a list of cards by name or by size: ``2x3090``, ``4090,12GiB``."""
-    host = PRESETS.get(text.strip()) or _listed(text)
-    return _linked(host, link) if link else host
+    tier = PRESETS.get(text.strip())
+    host = tier or _listed(text)
+    return on_system(_linked(host, link) if link else host, "linux" if tier else system)
 
 
 def _linked(host: Host, name: str) -> Host:

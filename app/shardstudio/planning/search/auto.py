@@ -15,8 +15,7 @@ def candidates(builder: Builder, savings: Savings) -> list[Plan]:
     plans: list[Plan | None] = []
     differs = builder.ranked() != builder.ranked(by_room=True)
     for by_room in (False, True) if differs else (False,):
-        if not builder.host.no_collectives:
-            plans += _with_ranks(builder, savings, by_room)
+        plans += _with_ranks(builder, savings, by_room)
         plans += _in_stages(builder, savings, by_room)
     alone = (plan for plan in plans if plan and plan.cards_per_picture == 1)
     if len(builder.cards) > 1 and next((plan.saving for plan in alone), True):

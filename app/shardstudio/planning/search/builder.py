@@ -13,13 +13,22 @@ from shardstudio.planning.cost.forecast import assemble
 from shardstudio.planning.cost.graph import Mode, TokenShare, Workload
 from shardstudio.planning.cost.profile import Profiles, stack_profiles
 from shardstudio.planning.hardware.cards import Card, Host
-from shardstudio.planning.plan import Arrangement, Group, HostForecast, MemorySaving, Plan, cards_of
+from shardstudio.planning.plan import (
+    Arrangement,
+    Group,
+    HostForecast,
+    MemorySaving,
+    Plan,
+    Transport,
+    cards_of,
+)
 from shardstudio.planning.search.staging import Stager
 from shardstudio.planning.strategies import STAGES, Strategy
 from shardstudio.settings import Hardware, setting_text
 from shardstudio.units import memory_text
 
 TIE = 1.045  # closer than this, the estimates cannot tell two plans apart
+_MOST_THREADS = 3  # beside NCCL. More would compete for host memory, which is not estimated.
 _PLAIN, _WHOLE = Mode(), TokenShare()
 
 
@@ -128,10 +137,15 @@ class Builder:
         )
 
     def obstacle(self, strategy: Strategy) -> str | None:
-        if reason := strategy.obstacle(self.stack, self.hardware, len(self.cards)):
+        if reason := strategy.obstacle(self.stack, self._own_host, self.hardware):
             return reason
         if self.hardware.compile and self.host.backend == "vgpu":
             return f"Virtual GPUs have no compiler. Switch {setting_text('compile')} off."
+        if self.hardware.compile and not self.host.has_triton:
+            return (
+                f"{setting_text('compile')} needs Triton, which is not installed. Switch that off, "
+                "or install the version that is made for your torch: on Windows, of triton-windows."
+            )
         return precision.obstacle(self.stack, self._own_host, self.hardware.dtype)
 
     def ranked(self, by_room: bool = False) -> list[Card]:
@@ -217,17 +231,17 @@ class Builder:
         strategy: Strategy,
         groups: Sequence[Group],
         mode: Mode,
-        in_threads: bool | None = None,
+        transport: Transport | None = None,
     ) -> Plan:
-        """Unless it is told, the ranks are threads only where that is clearly faster."""
+        """Unless it is told, ranks are threads where that is clearly faster, or the only way."""
         stagers = (self._rank_stagers(strategy, mode, [r.share for r in group]) for group in groups)
         footprints = [[stager.footprint for stager in group] for group in stagers]
         make = functools.partial(assemble, strategy.name, groups, footprints, self.budgets)
-        plan = make(in_threads=bool(in_threads))
-        # Compiling is not thread-safe, and cores have no host memory to exchange through.
-        may_share = not self.hardware.compile and self.host.backend != "cpu"
-        if in_threads is None and may_share and 1 < len(groups[0]) <= strategy.most_threads:
-            threaded = make(in_threads=True)
+        usable = strategy.usable_transports(self.host, self.hardware)
+        transports = [transport] if transport else usable
+        plan = make(transports[0] if transports else None)
+        if "threads" in transports[1:] and len(groups[0]) <= _MOST_THREADS:
+            threaded = make("threads")
             plan = threaded if TIE * threaded.step_seconds < plan.step_seconds else plan
         return replace(plan, notes=(*plan.notes, *notes.ceiling_notes(self.ceilings)))
 

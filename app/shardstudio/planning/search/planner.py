@@ -48,9 +48,15 @@ class Planner:
             if builder.dtypes != self._all.dtypes or hardware.dtype == "bfloat16":
                 self._newer = builder
 
-    def instead(self, *, stack: Stack | None = None, hardware: Hardware | None = None) -> "Planner":
+    def instead(
+        self,
+        *,
+        stack: Stack | None = None,
+        hardware: Hardware | None = None,
+        host: Host | None = None,
+    ) -> "Planner":
         stack, hardware, own = stack or self.stack, hardware or self.hardware, self._all
-        return Planner(stack, self.work, self.host, hardware, own.profiles, own.ceilings)
+        return Planner(stack, self.work, host or self.host, hardware, own.profiles, own.ceilings)
 
     def plan(self) -> Plan:
         """Raises DoesNotFit, saying what is missing and what would fit."""
@@ -98,7 +104,7 @@ class Planner:
     def refit(self, loaded: Plan) -> Plan:
         """The forecast for this request on a placement that is already loaded. It may not fit."""
         builder, strategy = self._builder_of(loaded), STRATEGIES[loaded.strategy]
-        plan = builder.assemble(strategy, loaded.groups, loaded.mode, loaded.in_threads)
+        plan = builder.assemble(strategy, loaded.groups, loaded.mode, loaded.transport)
         return replace(plan, reason=loaded.reason)
 
     @property

@@ -24,15 +24,11 @@ class Exchange:
 
 
 class Peers:
-    """A kind of rank writes the first three methods. All ranks must make the same calls."""
+    """A kind of rank writes the first two methods. All ranks must make the same calls."""
 
     def __init__(self, rank: int, shares: Sequence[float]) -> None:
         """``shares`` has each rank's part of the work."""
         self.rank, self.count, self.shares = rank, len(shares), shares
-
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Overwrites ``tensor``."""
-        raise NotImplementedError
 
     def start_gathering(self, own: torch.Tensor, counts: Sequence[int], dim: int) -> Exchange:
         """``counts`` has each rank's length along ``dim``. The current stream goes on meanwhile."""
@@ -45,6 +41,10 @@ class Peers:
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, joined along the first dimension in rank order."""
         return self.start_gathering(tensor, [len(tensor)] * self.count, dim=0).result()
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Overwrites ``tensor``."""
+        return tensor.copy_(self.gather(tensor[None]).sum(dim=0))
 
     def agree_to_stop(self, wish: bool, position: tuple[int, int]) -> bool:
         """All ranks stop together or not at all.

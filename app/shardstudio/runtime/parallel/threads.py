@@ -44,9 +44,6 @@ class ThreadPeers(Peers):
         self._device, self._queues, self._runtime = device, queues, devices.runtime(device)
         self._outward, self._inward = self._runtime.Stream(device), self._runtime.Stream(device)
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.copy_(self.gather(tensor[None]).sum(dim=0))
-
     def start_gathering(self, own: torch.Tensor, counts: Sequence[int], dim: int) -> Exchange:
         outermost = own.movedim(dim, 0).contiguous()  # so that each rank's part is contiguous
         whole = outermost.new_empty(sum(counts), *outermost.shape[1:])

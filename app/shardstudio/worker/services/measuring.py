@@ -22,7 +22,7 @@ from shardstudio.routing import link_is_sound
 from shardstudio.routing.links import transfer
 from shardstudio.runtime import devices
 from shardstudio.runtime.kernels.selftest import choose_kernels
-from shardstudio.runtime.parallel.processes import ProcessPeers
+from shardstudio.runtime.parallel.nccl import NcclPeers
 from shardstudio.runtime.weights.int8 import rounded
 from shardstudio.runtime.weights.upload import staging, upload
 from shardstudio.worker.service import Channel, Service
@@ -115,9 +115,9 @@ class CollectiveTimer(Service):
         """The bytes a second that this rank sends in an all-reduce, with all links loaded."""
         setup, count = self._setup, len(self._setup.cards)
         device = torch.device(setup.host.device(setup.cards[setup.rank]))
+        payload = _payload(device)  # first, as opening a context is no part of the test's time
         channel.send(Progress(LINKING))
-        peers = ProcessPeers(setup.store, setup.rank, [1.0] * count, device, setup.peer_access)
-        payload = _payload(device)
+        peers = NcclPeers(setup.store, setup.rank, [1.0] * count, device, setup.peer_access)
         seconds = _seconds(lambda: peers.sum(payload), device)
         return payload.nbytes * 2 * (count - 1) / count / seconds
 

@@ -1,11 +1,13 @@
 """Finds the GPUs. It opens no CUDA context, so it is quick and takes none of their memory."""
 
+import importlib.util
 import warnings
 
 import torch
 
-from shardstudio.machine import builds, monitor
+from shardstudio.machine import builds, monitor, system, windows
 from shardstudio.planning import Card, Host
+from shardstudio.planning.hardware.cards import NO_NCCL
 from shardstudio.planning.hardware.known_cards import with_usual_speeds
 from shardstudio.protocol import Found
 from shardstudio.worker.service import Channel, Service
@@ -22,9 +24,13 @@ class Prober(Service):
             complaint=str(caught[0].message).partition(" (Triggered")[0] if caught else "",
         )
         has_nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
+        is_windows = system.name() == "windows"
+        no_nccl = NO_NCCL if is_windows else "this build of torch has none"
         host = Host(
             tuple(_card(index, build) for index in range(count)),
-            no_collectives=None if has_nccl else "this torch build has no NCCL",
+            no_collectives=None if has_nccl else no_nccl,
+            system=system.name(),
+            has_triton=importlib.util.find_spec("triton") is not None,
         )
         return Found(host, build)
 
@@ -40,5 +46,6 @@ def _card(index: int, build: builds.Build) -> Card:
         uuid=str(found.uuid),
         unusable=builds.missing_kernels(found.name, capability, build, monitor.driver_version()),
         drives_monitor=monitor.drives_monitor(str(found.uuid)),
+        adapter=windows.adapter_of(index),
     )
     return with_usual_speeds(card) or card

@@ -12,6 +12,7 @@ from shardstudio.engine.engine import require_owner
 from shardstudio.engine.fleet import profiles
 from shardstudio.engine.intake.resolve import Resolved
 from shardstudio.errors import BadInput, StudioError
+from shardstudio.machine import system
 from shardstudio.planning import LINKS, PRESETS, Card, Plan, Planner, named_host
 from shardstudio.planning.strategies import STRATEGIES, check_strategy
 from shardstudio.settings import COMPONENT_LABELS, COMPONENTS, LABELS, Hardware
@@ -122,7 +123,7 @@ class HardwareTab:
         settings = self._studio.settings
         chosen = _for_any_cards(values) | {"strategy": values["other_strategy"]}
         reserve = None if settings.virtual_gpus else settings.hardware.reserve
-        host = named_host(values["assume"], values["link"])
+        host = named_host(values["assume"], values["link"], system.name())
         return profiles.planner(
             subject.stack, subject.work, host, Hardware(**chosen, reserve=reserve)
         )

@@ -1,4 +1,4 @@
-"""Ranks as processes: NCCL between real GPUs, gloo through host memory otherwise."""
+"""Ranks as processes that exchange through NCCL. Without GPUs, gloo stands in for it."""
 
 import datetime
 import os
@@ -15,11 +15,12 @@ from shardstudio.runtime import devices
 from shardstudio.runtime.parallel.peers import Exchange, Peers
 
 _TEST_ELEMENTS = 2**16
-# The engine ends a group as soon as a rank fails; this only bounds a wait that it cannot see.
+# The engine ends a group as soon as a rank fails or its self-test hangs. A rank may rightly wait
+# for long, while another loads.
 _TIMEOUT = datetime.timedelta(hours=1)
 
 
-class ProcessPeers(Peers):
+class NcclPeers(Peers):
     def __init__(
         self,
         store: Path,
@@ -34,7 +35,7 @@ class ProcessPeers(Peers):
         stand_in = devices.virtual_collectives(device)
         self._calls = stand_in or distributed
         try:
-            direct = device.type == "cuda" and distributed.is_nccl_available()
+            direct = device.type == "cuda"
             self._wire = device if direct or stand_in else torch.device("cpu")
             if sys.platform == "linux":  # the ranks share a machine, so nothing listens outside it
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -1,0 +1,30 @@
+"""Which operating system this is, and how a command is typed in it."""
+
+import platform
+import re
+import shlex
+import sys
+from pathlib import Path, PurePath, PureWindowsPath
+from typing import Literal
+
+
+def name() -> Literal["linux", "windows", "wsl"]:
+    if sys.platform == "win32":
+        return "windows"
+    return "wsl" if "microsoft" in platform.release().lower() else "linux"
+
+
+def program_text(program: PurePath, folder: PurePath) -> str:
+    """What runs it from ``folder``: on Windows, in both cmd and PowerShell."""
+    is_inside = program.is_relative_to(folder)
+    path = program.relative_to(folder) if is_inside else program
+    if not isinstance(path, PureWindowsPath):
+        return shlex.quote(str(path))
+    text = f".\\{path}" if is_inside else str(path)
+    # PowerShell runs a quoted path only after &, which cmd refuses.
+    return text if re.fullmatch(r"[\w.:\\-]+", text) else f'cmd /c call "{text}"'
+
+
+def python_text() -> str:
+    """This interpreter, whose environment need not be activated."""
+    return program_text(Path(sys.executable), Path.cwd())
