@@ -11,7 +11,7 @@ TORCH_PIN := $(shell grep '^torch==' requirements.txt)
 # gpu-check installs nothing. It takes the Python that is named, or else .venv's, or else python3.
 AT_HAND := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON))
 
-.PHONY: run test test-slow lint wheel-check gpu-check profiles torch
+.PHONY: run test test-slow lint wheel-check windows-check gpu-check profiles torch
 
 run: .venv/.run
 	$(BIN)/python app.py $(ARGS)
@@ -29,11 +29,14 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(SOURCES)
-	$(BIN)/mypy --follow-imports=silent app.py
+	$(BIN)/mypy --follow-imports=silent app.py launch.py
 	$(BIN)/lint-imports
 
 wheel-check: .venv/.dev
 	$(BIN)/python .ci/check_wheel.py
+
+windows-check:
+	.ci/wine-python -m pytest -n 2 --dist loadgroup -m "not (slow or workers)" $(ARGS)
 
 # After a change to the catalog, the tracer, or the pins of torch, diffusers or transformers.
 profiles: .venv/.run

@@ -3,7 +3,9 @@ import contextlib
 import gc
 import os
 import shutil
+import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -62,7 +64,16 @@ def pytest_configure(config):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"engines", "studio", "space"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.workers)
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("posix" if sys.platform == "win32" else "windows"):
+        pytest.skip("is for another operating system")
     if item.get_closest_marker("cuda"):
         import torch
 
@@ -172,6 +183,7 @@ def engines(tmp_path, models):
     """Makes engines on virtual GPUs, and closes them afterwards."""
     from shardstudio.engine import Engine
     from shardstudio.planning import assumed
+    from shardstudio.planning.hardware.cards import NO_NCCL
     from shardstudio.settings import Hardware, Settings
 
     with contextlib.ExitStack() as stack:
@@ -180,6 +192,10 @@ def engines(tmp_path, models):
             options = {"data_dir": tmp_path / "data", "models_dir": models} | (settings or {})
             chosen = Settings(hardware=Hardware(**{"strategy": "stages"} | hardware), **options)
             host = host or assumed([2**28] * cards, "vgpu")
+            if sys.platform == "win32":
+                host = replace(host, no_collectives=NO_NCCL)
+                if hardware.get("strategy") == "tensor":
+                    pytest.skip("needs NCCL")
             engine = Engine(chosen, host, pictures=pictures, store=store)
             stack.callback(engine.close)
             return engine

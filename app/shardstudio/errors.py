@@ -10,6 +10,14 @@ OUT_OF_MEMORY = re.compile(
     r"|device not ready"
 )
 
+# The folders of an absolute path. Their names may have spaces, and OSError doubles backslashes.
+_WINDOWS_FOLDERS = re.compile(
+    r"""(?<![\w.\\])(?:\\+\?\\+)?(?:[A-Za-z]:[\\/]+|\\+(?=[^\\\s]+\\))(?:[^\\/:*?"<>|\n]+[\\/]+)*"""
+)
+_POSIX_FOLDERS = re.compile(
+    r"""(?<![\w:/.])/(?:[^\s/"](?:[^\s/"]|(?<![.,:;']) (?=[^\s/]))*/)+(?=[^\s/])"""
+)
+
 
 class StudioError(Exception):
     """A job could not be done."""
@@ -59,5 +67,4 @@ def without_tokens(text: str) -> str:
 
 def without_secrets(text: str) -> str:
     """Libraries put paths, and sometimes tokens, into their errors, and visitors read these."""
-    text = without_tokens(text)
-    return re.sub(r"(?<![\w:/.])(?:[A-Za-z]:)?(?:[/\\][^\s/\\'\"]+)+[/\\](?=[^\s/\\])", "", text)
+    return _POSIX_FOLDERS.sub("", _WINDOWS_FOLDERS.sub("", without_tokens(text)))

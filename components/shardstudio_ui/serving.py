@@ -6,6 +6,7 @@ import gc
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -30,8 +31,8 @@ _FIRST_RUN_BYTES = 16 * MIB  # small enough that the demo models show on the bar
 
 def serve(settings: Settings) -> int:
     with running(settings):
-        threading.Event().wait()  # until Ctrl-C or SIGTERM
-    return 0
+        while True:  # until a signal, which on Windows cannot end a wait for a lock
+            time.sleep(0.5)
 
 
 def _warn(text: str) -> None:
@@ -73,7 +74,7 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
                 from shardstudio_ui.server.guard import Guard
                 from shardstudio_ui.studio import Studio
 
-                settings, host = finding.result()
+                settings, host = processes.result_of(finding)
             finally:
                 over.set()
         if host.fault:
@@ -117,6 +118,7 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
                 footer_links=["api"],
                 **page.look(),
                 prevent_thread_lock=True,
+                inbrowser=settings.open_browser,
                 quiet=True,
                 _frontend=False,  # or it exits unless the page answers it within three seconds
             )

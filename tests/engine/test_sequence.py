@@ -28,15 +28,15 @@ def modulation_once(monkeypatch):
     monkeypatch.setattr(Builder, "_mode", lambda *_: Mode(modulation_once=True))
 
 
-@pytest.fixture(params=[False, True], ids=["processes", "threads"])
+@pytest.fixture(params=[pytest.param("nccl", marks=pytest.mark.posix), "threads"])
 def in_threads(request, monkeypatch):
     """The small models wait for Python, and so would never get threads."""
 
     def assemble(builder, strategy, groups, mode, _=None, real=Builder.assemble):
-        return real(builder, strategy, groups, mode, request.param and len(groups[0]) > 1)
+        return real(builder, strategy, groups, mode, request.param if len(groups[0]) > 1 else None)
 
     monkeypatch.setattr(Builder, "assemble", assemble)
-    return request.param
+    return request.param == "threads"
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def in_threads(models, request, host, **hardware):
             replace(rank, streamed=rank.streamed | set(choose.sample(blocks, 2)))
             for rank in plan.groups[0]
         )
-        return replace(plan, groups=(tuple(ranks),), in_threads=True)
+        return replace(plan, groups=(tuple(ranks),), transport="threads")
 
     runner, resolved = loaded(models, request, host, Hardware(**hardware), arranged)
     runner.start(SILENT)

@@ -51,7 +51,7 @@ def test_threads_exchange_where_that_is_faster_and_stay_when_the_plan_is_refitte
     slow_link = planner("2x3090", "pcie3", FLUX, int8=True)
     assert (plan := slow_link.plan()).in_threads and not plan.collective_groups
     assert plan.host.cache_bytes == 0  # the second rank leaves T5 in its file, and never reads it
-    assert not slow_link.refit(replace(plan, in_threads=False)).in_threads
+    assert not slow_link.refit(replace(plan, transport="nccl")).in_threads
     for cards, link, hardware in (("2x3090", "nvlink", {}), ("2x3090", "pcie3", {"compile": True})):
         other = planner(cards, link, FLUX, int8=True, strategy="sequence", **hardware)
         assert not other.plan().in_threads

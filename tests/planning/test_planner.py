@@ -151,7 +151,7 @@ def test_stages_by_name_uses_every_card(stack):
         (FLUX, "3x24GiB", {"pictures": 8, "prefer": "throughput"}, ("replicas", 1, 3)),
         (FLUX, PRESETS["a100x4"], {}, ("sequence", 4, 1)),
         (FLUX, PRESETS["a100x4"], {"pictures": 8, "prefer": "throughput"}, ("replicas", 1, 4)),
-        (FLUX, replace(PRESETS["a100x4"], no_collectives="no NCCL"), {}, ("stages", 2, 1)),
+        (FLUX, replace(PRESETS["a100x4"], no_collectives="no NCCL"), {}, ("sequence", 2, 1)),
         (SDXL, "4x24GiB", {"pictures": 8}, ("guidance", 2, 2)),
         (SDXL, "4x24GiB", {"pictures": 8, "prefer": "throughput"}, ("replicas", 1, 4)),
     ],

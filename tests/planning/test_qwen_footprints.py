@@ -106,7 +106,7 @@ def test_the_forecast_of_ranks_that_split_the_tokens(models, names, job):
     host = replace(assumed([48 * GIB] * 2, "vgpu"), simulated=True)
     hardware = Hardware(strategy="sequence", dtype="bfloat16")
     planner = traced.planner(stack, counting.workload(stack, request), host, hardware)
-    plan = replace(planner.plan(), in_threads=True)
+    plan = replace(planner.plan(), transport="threads")
     runner = Runner(Load(stack, host, hardware, plan))
     runner.start(counting.SILENT)
     virtual.machine.reset_counters()

@@ -14,6 +14,17 @@ from tests.jobs import wait_until
 
 ROOT = Path(__file__).parents[2]
 
+# Windows sends Ctrl-C only to a whole console, so the server has its own, and this joins it.
+_CONSOLE = getattr(subprocess, "CREATE_NO_WINDOW", 0)
+_PRESS_CTRL_C = """
+import ctypes, sys
+kernel = ctypes.windll.kernel32
+kernel.FreeConsole()
+assert kernel.AttachConsole(int(sys.argv[1]))
+kernel.SetConsoleCtrlHandler(None, True)
+assert kernel.GenerateConsoleCtrlEvent(0, 0)
+"""
+
 
 def running(process):
     with contextlib.suppress(psutil.NoSuchProcess):
@@ -42,23 +53,41 @@ class Server:
                 env=os.environ | settings | environment,
                 stdout=log,
                 stderr=log,
+                creationflags=_CONSOLE,
             )
+
+    @property
+    def output(self):
+        return self.log.read_text("utf-8")
 
     def __enter__(self):
         wait_until(
-            lambda: "Shard Studio is at" in self.log.read_text() or self.process.poll() is not None
+            lambda: "Shard Studio is at" in self.output or self.process.poll() is not None, 180
         )
-        assert self.process.poll() is None, self.log.read_text()
+        assert self.process.poll() is None, self.output
         return self
 
     def __exit__(self, *_):
         if self.process.poll() is None:
-            self.stop(signal.SIGTERM)
+            self.terminate()
 
-    def stop(self, sent):
+    def terminate(self):
+        self._stop(self.process.terminate)
+
+    def kill(self):
+        self._stop(self.process.kill)
+
+    def interrupt(self):
+        if sys.platform == "win32":
+            command = [sys.executable, "-c", _PRESS_CTRL_C, str(self.process.pid)]
+            self._stop(lambda: subprocess.check_call(command))
+        else:
+            self._stop(lambda: self.process.send_signal(signal.SIGINT))
+
+    def _stop(self, send):
         """Fails if any process outlives the server."""
         workers = self.descendants()
-        self.process.send_signal(sent)
+        send()
         self.process.wait(30)
         wait_until(lambda: not any(map(running, workers)), 30)
 

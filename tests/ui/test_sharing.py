@@ -5,12 +5,12 @@ import functools
 import json
 import os
 import re
-import signal
 import threading
 from dataclasses import replace
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError
@@ -409,8 +409,8 @@ def test_who_needs_a_password(tmp_path, flags, environment, shared, login):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_login_is_enforced_and_no_worker_outlives_the_server(tmp_path, sent):
+@pytest.mark.parametrize("stop", [Server.interrupt, Server.terminate, Server.kill])
+def test_a_login_is_enforced_and_no_worker_outlives_the_server(tmp_path, stop):
     environment = {"SPACE_ID": "a/b", "TMPDIR": str(tmp_path.parent)}
     flags = "--auth", "team:word", "--demo", "--virtual-gpus", "2"
     with Server(tmp_path, *flags, **environment) as server:
@@ -421,8 +421,9 @@ def test_a_login_is_enforced_and_no_worker_outlives_the_server(tmp_path, sent):
         ) as client:
             job = client.submit(image=SHAPES, steps=150, api_name="/flux_controlnet")
             wait_until(lambda: any("Step" in output[1]["status"] for output in job.outputs()))
-            assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
-            server.stop(sent)
+            mapped = psutil.Process(server.process.pid).memory_maps()
+            assert not any("torch_cpu" in each.path for each in mapped)
+            stop(server)
 
 
 @pytest.mark.slow
@@ -434,7 +435,7 @@ def test_a_killed_server_goes_on_and_makes_each_picture_once(tmp_path):
                 options = {"seed": seed, "count": 8, "steps": 4, "wait": False}
                 client.predict(image=SHAPES, **options, api_name="/flux_controlnet")
         wait_until(lambda: len(server.pictures()) >= 3, 120)
-        server.stop(signal.SIGKILL)
+        server.kill()
     assert len(server.pictures()) < 16
     with Server(tmp_path, *flags, **environment) as server:
         assert "Jobs from the last run go on" in server.log.read_text()

@@ -14,7 +14,7 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 
-from shardstudio import __version__
+from shardstudio import __version__, system
 from shardstudio.checkpoints import catalog, resolve
 from shardstudio.checkpoints.library import Library
 from shardstudio.cli.shared import stock_worker
@@ -27,7 +27,7 @@ from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.engine.wording import counted
 from shardstudio.errors import KernelsFailed, StudioError, without_secrets
 from shardstudio.events import Notice
-from shardstudio.machine import monitor, ram, system
+from shardstudio.machine import monitor, ram
 from shardstudio.machine.builds import Build
 from shardstudio.planning import Card, Host, notes, precision
 from shardstudio.planning.plan import Transport

@@ -6,6 +6,7 @@ What is slow to import is imported inside ``main``, so that an early Ctrl-C is q
 import argparse
 import contextlib
 import importlib
+import io
 import os
 import signal
 import sys
@@ -23,7 +24,7 @@ _COMMANDS = {
     "doctor": "check the GPUs, and print a report",
     "bench": "time the strategies against stock diffusers",
 }
-_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+_STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGBREAK")]
 _INTERRUPTED, _READER_GONE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
@@ -52,6 +53,7 @@ def _settings_flags(parser: argparse.ArgumentParser, serving: bool) -> None:
 
 
 def _bench_flags(parser: argparse.ArgumentParser) -> None:
+    from shardstudio.checkpoints.hub.sources import local_path
     from shardstudio.cli.request_flags import add_link_flag
 
     sizes = parser.add_mutually_exclusive_group()
@@ -82,7 +84,7 @@ def _bench_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out",
         metavar="FILE",
-        type=Path,
+        type=local_path,
         default=Path("outputs/bench.json"),
         help="where to save the results as JSON (default: %(default)s)",
     )
@@ -110,10 +112,11 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    # Either one removes temporary files. A shell's background job starts with SIGINT ignored.
+    # Each one removes temporary files. A shell's background job starts with SIGINT ignored.
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)
     _open_closed_streams()
+    _print_any_path()
     try:
         return _run(arguments)
     except StudioError as error:
@@ -165,6 +168,13 @@ def _open_closed_streams() -> None:
             descriptor = os.open(os.devnull, os.O_RDWR)  # the lowest that is free
             os.set_inheritable(descriptor, True)
             setattr(sys, name, os.fdopen(descriptor, mode))
+
+
+def _print_any_path() -> None:
+    """On Windows a pipe or a file would get the ANSI code page, which lacks most characters."""
+    for stream, errors in ((sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=sys.getfilesystemencoding(), errors=errors)
 
 
 def _flush_streams() -> None:

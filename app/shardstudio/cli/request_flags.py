@@ -1,11 +1,15 @@
 """The flags of ``generate`` and ``plan``, made from the fields of each task's request."""
 
 import argparse
+import glob
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from shardstudio import pipelines
+from shardstudio.checkpoints.hub.sources import local_path
+from shardstudio.errors import BadInput
 from shardstudio.planning import LINKS
 from shardstudio.requests.batches.sources import one_or_many
 from shardstudio.requests.batches.sweeps import sweepable
@@ -15,12 +19,28 @@ from shardstudio.requests.tasks import Request
 
 class _Pictures(argparse.Action):
     def __call__(self, parser: Any, flags: Any, paths: Any, flag: str | None = None) -> None:
-        setattr(flags, self.dest, one_or_many(paths))
+        setattr(flags, self.dest, one_or_many(_expanded(paths)))
 
 
 class _AppendPictures(argparse.Action):
     def __call__(self, parser: Any, flags: Any, paths: Any, flag: str | None = None) -> None:
-        setattr(flags, self.dest, [*(getattr(flags, self.dest) or ()), one_or_many(paths)])
+        earlier = getattr(flags, self.dest) or ()
+        setattr(flags, self.dest, [*earlier, one_or_many(_expanded(paths))])
+
+
+def _expanded(paths: list[Path]) -> list[Path]:
+    """cmd and PowerShell leave * and ? to the program. Brackets are only part of a name there."""
+    found = []
+    for path in paths:
+        if os.path.lexists(path) or not {"*", "?"} & set(str(path)):
+            found.append(path)
+        elif matches := sorted(glob.glob(str(path).replace("[", "[[]"))):  # noqa: PTH207
+            found += map(Path, matches)
+        else:
+            raise BadInput(
+                f"No file matches {path.name!r} in {path.parent}. Check the folder and the ending."
+            )
+    return found
 
 
 def add_tasks(
@@ -48,7 +68,10 @@ def _add_request_flags(
     prompts = parser.add_mutually_exclusive_group()
     _add_flag(prompts, options.pop("prompts"), "--prompt", repeats=False)
     prompts.add_argument(
-        "--prompts", metavar="FILE", type=Path, help="a text file with one prompt on each line"
+        "--prompts",
+        metavar="FILE",
+        type=local_path,
+        help="a text file with one prompt on each line",
     )
     for option in options.values():
         if group := _flag_group(option):
@@ -64,7 +87,7 @@ def _add_generate_flags(parser: argparse.ArgumentParser, task: type[Request]) ->
     parser.add_argument(
         "--out",
         metavar="DIR",
-        type=Path,
+        type=local_path,
         default=Path("outputs"),
         help="the folder to write to (default: outputs)",
     )
@@ -80,7 +103,7 @@ def _add_generate_flags(parser: argparse.ArgumentParser, task: type[Request]) ->
         "--from",
         dest="repeated",
         metavar="PICTURE",
-        type=Path,
+        type=local_path,
         help="repeat this picture, also one of Forge, ComfyUI or InvokeAI; other flags change its "
         "settings",
     )
@@ -142,9 +165,12 @@ def _add_flag(
     if option.is_picture and takes_many:
         action = _AppendPictures if repeats else _Pictures
         text = f"{option.description}; several files or a folder make a batch"
-        parser.add_argument(flag, action=action, nargs="+", type=Path, metavar="FILE", help=text)
+        parser.add_argument(
+            flag, action=action, nargs="+", type=local_path, metavar="FILE", help=text
+        )
         return
     value_type = str if option.shown.as_text else option.value_type
+    value_type = local_path if option.is_picture else value_type
     parser.add_argument(
         flag,
         action="append" if repeats else "store",

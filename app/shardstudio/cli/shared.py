@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shardstudio import pipelines
+from shardstudio import pipelines, system
 from shardstudio.cli.request_flags import request_values
 from shardstudio.engine.fleet import hosts
 from shardstudio.engine.fleet.measurements import Measurements
@@ -14,7 +14,6 @@ from shardstudio.engine.fleet.processes import Workers
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import BadInput
 from shardstudio.events import Notice
-from shardstudio.machine import system
 from shardstudio.planning import Host, named_host
 from shardstudio.protocol import Baseline, Update
 from shardstudio.requests.prompts.prompt_lists import read_prompts

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardstudio.machine import system
+from shardstudio import system
 
 Capability = tuple[int, int]
 

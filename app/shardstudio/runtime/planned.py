@@ -136,10 +136,11 @@ class PlannedPipeline:
         gpus = (device for device in self._devices.values() if device.type != "cpu")
         faults = (staging(device).fault for device in gpus)
         if fault := next(filter(None, faults), None):
+            limit = ", or raise the limit on locked memory (ulimit -l)"
             tell(
                 Notice(
                     f"Host memory cannot be pinned ({fault}), so weights load and stream more "
-                    "slowly. Free some memory, or raise the limit on locked memory (ulimit -l)."
+                    f"slowly. Free some memory{limit if self._host.system == 'linux' else ''}."
                 )
             )
 

@@ -211,6 +211,9 @@ class Settings(_Group):
         SERVE_ONLY,
         Field(ge=1, le=65535, description="the port to listen on"),
     ] = 7860
+    open_browser: Annotated[bool, SERVE_ONLY, Field(description="open the page in a browser")] = (
+        False
+    )
     share: Annotated[bool, SERVE_ONLY, Field(description="open a Gradio share link")] = False
     auth: Annotated[
         tuple[str, str] | None, forms.LOGIN, SERVE_ONLY, Field(description="require this login")

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardstudio import drafts
+from shardstudio.checkpoints.hub.sources import Version, version_of
 from shardstudio.imaging.io.reading import read_picture
 from shardstudio.requests.options import PictureSource
 from shardstudio.units import GIB
@@ -38,13 +39,13 @@ def _is_whole(copy: Path) -> bool:
     """A power cut or a bad disk may have emptied it, or changed it."""
     try:
         found = copy.stat()
-        return _digest_of_version(copy, found.st_size, found.st_ctime_ns) == copy.parent.name
+        return _digest_of_version(copy, version_of(found)) == copy.parent.name
     except OSError:
         return False
 
 
 @functools.lru_cache(maxsize=2**13)
-def _digest_of_version(path: Path, size_bytes: int, changed_ns: int) -> str:
+def _digest_of_version(path: Path, version: Version) -> str:
     return digest_of(path)
 
 

@@ -8,6 +8,7 @@ import pkgutil
 import queue
 import re
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -50,6 +51,8 @@ _SERVICES = {
 
 def main(connection: Connection, setup: protocol.Setup) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends us
+    if sys.platform == "win32":
+        signal.signal(signal.SIGBREAK, signal.SIG_IGN)
     logs.start(settings.log_file())
     _log.info("A worker starts: %s", type(setup).__name__)
     sending, reporting = threading.Lock(), threading.Lock()

@@ -12,10 +12,9 @@ from typing import Annotated, Any
 import gradio as gr
 import pydantic
 
-from shardstudio import pipelines
+from shardstudio import pipelines, system
 from shardstudio.engine import plans
 from shardstudio.errors import BadInput
-from shardstudio.machine import system
 from shardstudio.planning import LINKS, Host, named_host
 from shardstudio.requests.options import CONFIG, Options, Switch, Text, Whole
 from shardstudio.requests.tasks import DrawRequest, is_no_controlnet

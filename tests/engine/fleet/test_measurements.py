@@ -181,6 +181,7 @@ def test_a_corrupt_link_between_ranks_switches_peer_access_off(monkeypatch, corr
     assert runner.connect(Load(FLUX, host, hardware, plan, store="store"), None) is peer_access
 
 
+@pytest.mark.posix
 def test_auto_times_the_collective_and_plans_with_that(engines):
     # By these copies and cards `tensor` wins, but gloo on loopback is below its 4 GB/s.
     links = {(a, b): Link(True, 1e12) for a in range(3) for b in range(3) if a != b}
@@ -264,8 +265,8 @@ def test_a_failed_self_test_is_tried_again_without_peer_access(engines, in_worke
     host = replace(HOST, backend="cpu")
     links = {(a, b): Link(True, 1e9) for a in range(3) for b in range(3) if a != b}
     save_speeds(speeds_file(host), Speeds(dict.fromkeys(range(3), speeds(1e9)), links))
-    engine = engines(host=host, strategy="guidance", pictures=1)
-    events = list(engine.submit(jobs.inpaint()).events())
+    engine = engines(host=host, strategy="tensor", gpus=(0, 1), pictures=1)
+    events = list(engine.submit(jobs.flux()).events())
     [notice] = [event.text for event in events if isinstance(event, Notice)]
     assert words in notice
     assert "without peer access" in notice

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -14,8 +15,10 @@ from shardstudio.engine.fleet.deployment import Deployment
 from shardstudio.engine.helpers.picture_pool import PicturePool
 from shardstudio.engine.helpers.small_models import Selector
 from shardstudio.events import Failed
+from shardstudio.requests.tasks import Lora
 from shardstudio.settings import Settings
 from tests import jobs, tiny
+from tests.engine.test_pictures import pids
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
@@ -102,3 +105,16 @@ def test_a_click_is_answered_by_the_new_weights(tmp_path):
         assert selector.select(photo, (40.0, 20.0)) == before
         overwrite(tmp_path / "sam/model.safetensors", in_place=False)
         assert selector.select(photo, (40.0, 20.0)) != before
+
+
+def test_no_file_stays_open_while_its_weights_are_on_the_cards(engines, own, models):
+    """Windows would refuse a trainer's new file."""
+    engine, lora = engines(), shutil.copy(models / "flux-lora-1.safetensors", own)
+    controls = (jobs.control(controlnet=str(own / "plain")),)
+    jobs.pictures(
+        engine.submit(jobs.flux(model=str(own / "flux"), controls=controls, loras=(Lora(lora),)))
+    )
+    users = [psutil.Process(), *map(psutil.Process, pids(engine))]
+    held = [file.path for user in users for file in (*user.memory_maps(), *user.open_files())]
+    assert len(users) == 2
+    assert [path for path in held if path.startswith(str(own)) and "safetensors" in path] == []

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -36,7 +35,7 @@ def test_heavy_work_runs_in_a_helper_that_ends_when_idle(pool, tmp_path):
     with pytest.raises(BadInput, match=r"'gone\.png' cannot be opened"):
         pool.run(HEAVY, views.thumbnail, tmp_path / "gone.png")
     assert pool.run(HEAVY, os.getpid) == first
-    os.kill(first, signal.SIGKILL)
+    psutil.Process(first).kill()
     for helper in pool._helpers:
         helper.idle_seconds = 0.1
     second = pool.run(HEAVY, os.getpid)

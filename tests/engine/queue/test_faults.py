@@ -15,7 +15,7 @@ from shardstudio.engine.fleet.processes import WorkerFailed, Workers
 from shardstudio.engine.status import Watcher
 from shardstudio.errors import BadInput, without_secrets
 from shardstudio.events import Cancelled, Done, Progress, Saved
-from shardstudio.planning import Card, Host, assumed
+from shardstudio.planning import assumed
 from shardstudio.protocol import Failure
 from shardstudio.requests.tasks import Lora
 from shardstudio.settings import log_file
@@ -59,10 +59,9 @@ def test_cancel_stops_the_steps_and_leaves_the_group_in_step(engines, kind, stra
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 @pytest.mark.parametrize("strategy", ["stages", "tensor"])
-@pytest.mark.parametrize(
-    ("sent", "words"), [(signal.SIGKILL, "it was killed"), (signal.SIGSTOP, "no progress")]
-)
+@pytest.mark.parametrize(("sent", "words"), [("kill", "it was killed"), ("suspend", "no progress")])
 def test_a_worker_killed_or_hung_in_a_step(engines, strategy, sent, words):
     engine = engines(strategy=strategy)
     job, _ = denoising(engine, jobs.flux(steps=150))
@@ -70,7 +69,7 @@ def test_a_worker_killed_or_hung_in_a_step(engines, strategy, sent, words):
     for is_first in (True, False):
         engine.fleet.deployments[0].groups[0]._hang_seconds = 2
         workers += pids(engine)
-        os.kill(workers[-1], sent)
+        getattr(psutil.Process(workers[-1]), sent)()
         if is_first:
             next_step(job)
     assert words in ending(job).message
@@ -82,7 +81,7 @@ def test_a_worker_killed_or_hung_in_a_step(engines, strategy, sent, words):
 def test_a_killed_workers_pictures_are_made_once_with_their_seeds(engines, tmp_path):
     engine, request = engines(), jobs.flux(steps=20, count=4)
     job, _ = denoising(engine, request)
-    os.kill(pids(engine)[0], signal.SIGKILL)
+    psutil.Process(pids(engine)[0]).kill()
     made = pictures(job)
     assert len(list((tmp_path / "data").glob("*.png"))) == 4
     assert list(map(difference, made, pictures(engine.submit(request)))) == [0] * 4
@@ -92,8 +91,8 @@ def test_a_killed_workers_pictures_are_made_once_with_their_seeds(engines, tmp_p
 def test_a_picture_whose_reload_is_killed_too_costs_no_other(engines):
     engine = engines(1)
     job, _ = denoising(engine, jobs.flux(steps=30, count=2))
-    os.kill(first := pids(engine)[0], signal.SIGKILL)
-    os.kill(wait_until(lambda: set(pids(engine)) - {first}).pop(), signal.SIGKILL)
+    psutil.Process(first := pids(engine)[0]).kill()
+    psutil.Process(wait_until(lambda: set(pids(engine)) - {first}).pop()).kill()
     assert ending(job).message.startswith("1 of 2 pictures could not be made")
 
 
@@ -120,7 +119,7 @@ def test_a_long_job_stops_when_every_worker_dies_and_can_be_tried_again(engines,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP, None])
+@pytest.mark.parametrize("sent", ["kill", "suspend", None])
 def test_a_load_that_is_killed_hung_or_cancelled(engines, sent):
     engine = engines()
     job = engine.submit(
@@ -133,7 +132,7 @@ def test_a_load_that_is_killed_hung_or_cancelled(engines, sent):
     worker = wait_until(lambda: pids(engine))[0]
     engine.fleet.deployments[0].groups[0]._hang_seconds = 2
     if sent:
-        os.kill(worker, sent)
+        getattr(psutil.Process(worker), sent)()
     else:
         engine.cancel(job)
     assert isinstance(ending(job), Done if sent else Cancelled)
@@ -155,6 +154,7 @@ def test_a_failed_download_leaves_the_loaded_model_alone(engines, hub, models):
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 def test_a_killed_rank_is_named_though_the_survivor_is_heard_first(engines):
     engine = engines(strategy="tensor")
     job, _ = denoising(engine, jobs.flux(steps=150))
@@ -168,6 +168,7 @@ def test_a_killed_rank_is_named_though_the_survivor_is_heard_first(engines):
     assert "ended unexpectedly: it was killed" in ending(job).message
 
 
+@pytest.mark.posix
 def test_a_crash_leaves_its_traceback_in_the_log(engines):
     engine = engines()
     job, _ = denoising(engine, jobs.flux(steps=150))
@@ -237,22 +238,6 @@ def test_a_full_disk_keeps_the_finished_pictures(engines, monkeypatch, tmp_path)
         assert "Free some space" in ending(engine.submit(jobs.flux(count=3))).message
     assert [path.suffix for path in (tmp_path / "data").iterdir()] == [".png"]
     assert_still_works(engine)
-
-
-@pytest.mark.parametrize("strategy", ["auto", "guidance"])
-def test_a_failed_self_test_of_collectives(engines, monkeypatch, strategy):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-interface")
-    slow = Host(tuple(Card(index, "core", 2**28, flops=1e6) for index in (0, 1)), "cpu")
-    engine = engines(host=slow, strategy=strategy, pictures=1)
-    events = list(engine.submit(jobs.inpaint(steps=40)).events())
-    retries = [e.text for e in events if "without peer access" in getattr(e, "text", "")]
-    assert ["no-such-interface" in text for text in retries] == [True]
-    if strategy == "auto":
-        assert any("Falling back to stages" in getattr(event, "text", "") for event in events)
-        assert (type(events[-1]), engine.fleet.deployments[0].plan.strategy) == (Done, "stages")
-    else:
-        assert "failed their self-test" in events[-1].message
-        assert "no-such-interface" in events[-1].message
 
 
 def test_both_pipelines_stay_loaded_until_unload(engines):

@@ -2,10 +2,8 @@
 
 import contextlib
 import os
-import pty
 import re
 import shutil
-import termios
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -136,14 +134,17 @@ def test_from_finds_the_inputs_that_a_server_stored_and_tells_of_others(engines,
     assert "'scene-mask.png' is not the file that" in errors
 
 
+@pytest.mark.posix
 def test_a_terminal_gets_a_bar_in_place_of_a_line_for_each_step(cli, tmp_path):
+    import termios
+
     def read_to_the_end():
         shown = b""
         while b"Done in" not in shown:
             shown += os.read(ours, 4096)
         return shown
 
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
     flags = *DEMO, "--count", "2", "--steps", "6", "--out", tmp_path
     with ThreadPoolExecutor(1) as pool, os.fdopen(theirs, "w") as terminal:

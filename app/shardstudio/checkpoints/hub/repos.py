@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
+from shardstudio import system
 from shardstudio.errors import ModelError, StudioError, without_tokens
 
 REPO_PATTERN = r"\w[\w.-]*/\w[\w.-]*"
@@ -77,7 +78,8 @@ def _explained(repo: str, error: Exception) -> StudioError:
     if isinstance(answer, hub_errors.GatedRepoError):
         return ModelError(
             f"{repo} is gated.{said} Accept its licence at https://huggingface.co/{repo}, then "
-            "set HF_TOKEN to a token of that account (or run `hf auth login`) and start again."
+            "set HF_TOKEN to a token of that account (or run "
+            f"`{system.tool_text('hf')} auth login`) and start again."
         )
     if over_quota or status == 403:
         remedy = (

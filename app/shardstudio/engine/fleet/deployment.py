@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from shardstudio.checkpoints import Selection, Stack
-from shardstudio.engine.fleet.processes import Abandoned, Workers, ignore, never
+from shardstudio.engine.fleet.processes import Abandoned, Workers, ignore, never, result_of
 from shardstudio.errors import StudioError
 from shardstudio.machine import ram, windows
 from shardstudio.planning import Host, Plan
@@ -112,7 +112,8 @@ class Deployment:
         self.in_flight = {group: [] for group in self.groups}
         with ThreadPoolExecutor(len(self.groups)) as pool:
             try:
-                list(pool.map(start, self.groups))
+                for starting in [pool.submit(start, group) for group in self.groups]:
+                    result_of(starting)
             except KeyboardInterrupt:  # or the pool would wait for the whole load
                 failed = True
                 raise

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from shardstudio import system
 from shardstudio.engine.fleet.processes import ask_once, never
-from shardstudio.machine import builds, monitor, ram, system, windows
+from shardstudio.machine import builds, monitor, ram, windows
 from shardstudio.planning import Card, Host, assumed
 from shardstudio.planning.hardware.systems import on_system, usual_driver_bytes
 from shardstudio.protocol import Found, Probe

@@ -11,15 +11,15 @@ import threading
 import time
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from concurrent import futures
-from typing import Any
+from typing import Any, TypeVar
 
-from shardstudio import protocol
+from shardstudio import protocol, system
 from shardstudio.checkpoints.hub.download import remove_abandoned_parts
 from shardstudio.engine.fleet import launching
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.events import Progress
 from shardstudio.families import FAMILIES
-from shardstudio.machine import monitor, system
+from shardstudio.machine import monitor
 from shardstudio.protocol import (
     SETUP,
     Failure,
@@ -33,6 +33,7 @@ from shardstudio.protocol import (
 )
 from shardstudio.worker import entry
 
+_Value = TypeVar("_Value")
 _POLL_SECONDS = 0.05
 _LINK_TEST_SECONDS = 6  # for each rank, once all have begun. NCCL takes longer to start on many.
 _OTHER_RANKS_SECONDS = 1.0  # for which a failure waits for theirs
@@ -97,12 +98,12 @@ def warm_up() -> None:
         launching.fork_server()
 
 
-def _wait_for_fork_server(abandon: Callable[[], bool]) -> None:
-    ready = launching.fork_server()
-    while not futures.wait([ready], _POLL_SECONDS).done:
+def result_of(future: futures.Future[_Value], abandon: Callable[[], bool] = never) -> _Value:
+    """It polls, since on Windows Ctrl-C cannot end a wait for a lock."""
+    while not futures.wait([future], _POLL_SECONDS).done:
         if abandon():
             raise Abandoned
-    ready.result()
+    return future.result()
 
 
 class Workers:
@@ -118,7 +119,7 @@ class Workers:
     ) -> None:
         context = _context(virtual)
         if context.get_start_method() == "forkserver":
-            _wait_for_fork_server(abandon)
+            result_of(launching.fork_server(), abandon)
         self.reports: list[Report | None] = [None] * len(setups)
         self.dead = False
         self._has_ranks = len(setups) > 1 or (

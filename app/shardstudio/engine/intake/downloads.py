@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import huggingface_hub
 
-from shardstudio import pipelines
+from shardstudio import pipelines, system
 from shardstudio.checkpoints import catalog
 from shardstudio.checkpoints.hub import repos
 from shardstudio.checkpoints.hub.download import free_disk_bytes, missing_bytes, missing_helpers
@@ -77,7 +77,7 @@ def _gated_text(entry: catalog.Entry, has_token: bool) -> str:
         return f"{entry.title} is gated: your account must have accepted its licence at {address}."
     return (
         f"{entry.title} is gated, and there is no token. Accept its licence at {address}, then "
-        "set HF_TOKEN (or run `hf auth login`) and start again."
+        f"set HF_TOKEN (or run `{system.tool_text('hf')} auth login`) and start again."
     )
 
 

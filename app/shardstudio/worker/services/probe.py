@@ -5,7 +5,8 @@ import warnings
 
 import torch
 
-from shardstudio.machine import builds, monitor, system, windows
+from shardstudio import system
+from shardstudio.machine import builds, monitor, windows
 from shardstudio.planning import Card, Host
 from shardstudio.planning.hardware.cards import NO_NCCL
 from shardstudio.planning.hardware.known_cards import with_usual_speeds

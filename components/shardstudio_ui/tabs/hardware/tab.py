@@ -6,13 +6,12 @@ from typing import Any
 
 import gradio as gr
 
-from shardstudio import pipelines
+from shardstudio import pipelines, system
 from shardstudio.engine import plans
 from shardstudio.engine.engine import require_owner
 from shardstudio.engine.fleet import profiles
 from shardstudio.engine.intake.resolve import Resolved
 from shardstudio.errors import BadInput, StudioError
-from shardstudio.machine import system
 from shardstudio.planning import LINKS, PRESETS, Card, Plan, Planner, named_host
 from shardstudio.planning.strategies import STRATEGIES, check_strategy
 from shardstudio.settings import COMPONENT_LABELS, COMPONENTS, LABELS, Hardware

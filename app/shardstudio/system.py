@@ -4,6 +4,7 @@ import platform
 import re
 import shlex
 import sys
+import sysconfig
 from pathlib import Path, PurePath, PureWindowsPath
 from typing import Literal
 
@@ -28,3 +29,10 @@ def program_text(program: PurePath, folder: PurePath) -> str:
 def python_text() -> str:
     """This interpreter, whose environment need not be activated."""
     return program_text(Path(sys.executable), Path.cwd())
+
+
+def tool_text(name: str) -> str:
+    """One of this environment's programs. Visitors may read it, so it names no outer folder."""
+    if Path(sys.prefix).parent != Path.cwd():
+        return name
+    return program_text(Path(sysconfig.get_path("scripts"), name), Path.cwd())
