@@ -13,8 +13,7 @@ from tests.engine.test_pictures import pids
 from tests.engine.test_sequence import unequal
 from tests.jobs import difference, ending, pictures, wait_until
 
-SLOW = unequal(1e-4, 1e-4)  # so that a second card pays, even for a small model
-SLOW = replace(SLOW, link_bytes_per_second=1e12)
+SLOW = unequal(1e-6, 1e-6)  # so that a second card pays, even for a small model
 
 
 def transport(engine):

@@ -73,7 +73,7 @@ def test_the_gpus_memory_counts_against_the_page_file():
     free = planner(FLUX).plan()
     assert free.host.commit_bytes > sum(gpu.peak_bytes for gpu in free.gpus) > 36 * GIB
     tight = planner(FLUX, replace(TWO, commit_room_bytes=30 * GIB))
-    assert (plan := tight.plan()).cards_per_picture == 1
+    assert (plan := tight.plan()).strategy == "stages" and plan.host.commit_bytes < 30 * GIB
     assert "With a larger page file" in Advice(tight, plan).notes[0]
     with pytest.raises(DoesNotFit, match=r"page file is too small.* 12.0 GiB is left"):
         planner(FLUX, replace(TWO, commit_room_bytes=12 * GIB)).plan()
