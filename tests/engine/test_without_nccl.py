@@ -7,13 +7,14 @@ import pytest
 
 from shardstudio.engine.fleet import processes
 from shardstudio.events import Failed
+from shardstudio.planning import Card, Host
 from tests import jobs
 from tests.engine.queue.test_faults import denoising
 from tests.engine.test_pictures import pids
-from tests.engine.test_sequence import unequal
 from tests.jobs import difference, ending, pictures, wait_until
 
-SLOW = unequal(1e-6, 1e-6)  # so that a second card pays, even for a small model
+# Only their arithmetic takes time, so sharing it pays even for a small model.
+SLOW = Host(tuple(Card(i, "card", 2**28, flops=1e6, flops_per_byte=0.01) for i in (0, 1)), "vgpu")
 
 
 def transport(engine):
