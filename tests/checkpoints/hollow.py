@@ -1,8 +1,11 @@
 """Full-size single files that hold no data: their names and shapes come from the real classes."""
 
+import ctypes
 import functools
 import json
 import math
+import os
+import sys
 
 import torch
 
@@ -11,6 +14,7 @@ from shardstudio.families import NETWORK_CLASSES
 from shardstudio.runtime.weights import files, loading
 
 _BYTES = {"F32": 4, "F16": 2, "F8_E4M3": 1, "U8": 1, "I8": 1}
+_SET_SPARSE = 0x900C4
 
 
 def write(path, shapes, dtype=lambda key: "F16", **metadata):
@@ -21,8 +25,22 @@ def write(path, shapes, dtype=lambda key: "F16", **metadata):
     text = json.dumps(header).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
+        file.write(len(text).to_bytes(8, "little") + text)
+        add_hole(file, end)
     return path
+
+
+def add_hole(file, size_bytes):
+    """Zeros that take no room on the disk. On Windows, truncate() would write them all."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        handle, written = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())), ctypes.c_uint32()
+        arguments = handle, _SET_SPARSE, None, 0, None, 0, ctypes.byref(written), None
+        assert ctypes.windll.kernel32.DeviceIoControl(*arguments), "this disk has no sparse files"
+    if size_bytes:
+        file.seek(size_bytes - 1, os.SEEK_CUR)
+        file.write(b"\0")
 
 
 @functools.cache

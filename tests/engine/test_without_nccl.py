@@ -12,6 +12,7 @@ from tests import jobs
 from tests.engine.queue.test_faults import denoising
 from tests.engine.test_pictures import pids
 from tests.jobs import difference, ending, pictures, wait_until
+from tests.pipelines.cases import CASES
 
 # Only their arithmetic takes time, so sharing it pays even for a small model.
 SLOW = Host(tuple(Card(i, "card", 2**28, flops=1e6, flops_per_byte=0.01) for i in (0, 1)), "vgpu")
@@ -21,14 +22,14 @@ def transport(engine):
     return engine.fleet.deployments[0].plan.transport
 
 
-@pytest.mark.parametrize(("kind", "expected"), [("flux", "threads"), ("inpaint", "pipes")])
-def test_auto_shares_a_picture_with_no_torch_distributed(engines, in_workers, kind, expected):
+@pytest.mark.parametrize(("name", "expected"), [("text", "threads"), ("sdxl-text", "pipes")])
+def test_auto_shares_a_picture_with_no_torch_distributed(engines, in_workers, name, expected):
     in_workers("import torch\ndel torch.distributed.init_process_group\n")
     host = replace(SLOW, no_collectives="there is none")
     engine = engines(host=host, strategy="auto", pictures=1)
-    (made,) = pictures(engine.submit(getattr(jobs, kind)()))
+    (made,) = pictures(engine.submit(CASES[name].request))
     assert transport(engine) == expected
-    assert difference(made, jobs.usual(kind)) <= 1
+    assert difference(made, CASES[name].stock()) <= 1
 
 
 @pytest.mark.posix
@@ -36,12 +37,12 @@ def test_auto_shares_a_picture_with_no_torch_distributed(engines, in_workers, ki
 def test_threads_stand_in_after_a_failed_self_test(engines, monkeypatch, strategy):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-interface")
     engine = engines(host=SLOW, strategy=strategy, pictures=1)
-    job = engine.submit(jobs.flux())
+    job = engine.submit(CASES["text"].request)
     if strategy == "tensor":
         assert isinstance(failure := ending(job), Failed)
         assert "needs NCCL" in failure.message and "no-such-interface" in failure.message
     else:
-        assert difference(pictures(job)[0], jobs.usual()) <= 1
+        assert difference(pictures(job)[0], CASES["text"].stock()) <= 1
         assert transport(engine) == "threads"
     retry, last = (text for text in job.notices if "no-such-interface" in text)
     assert "without peer access" in retry and "through host memory" in last

@@ -15,7 +15,7 @@ def test_reading_weights_takes_no_private_memory(tmp_path, single_file):
     header = json.dumps({"double_blocks.0.img_attn.qkv.weight": entry}).encode().ljust(120)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(8 + len(header) + size)
+        hollow.add_hole(file, size)
 
     def private_bytes():
         memory = psutil.Process().memory_info()

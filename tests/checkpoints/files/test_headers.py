@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from shardstudio.checkpoints.files.headers import read_entries, read_shapes
 from shardstudio.errors import ModelError
+from tests.checkpoints import hollow
 
 
 def file_of(header, data_bytes):
@@ -59,7 +60,8 @@ def test_a_damaged_file_says_what_became_of_it(tmp_path, content, words):
 def test_a_file_larger_than_memory_is_read_without_torch(tmp_path, pytestconfig):
     header = {"weight": {"dtype": "BF16", "shape": [2**37], "data_offsets": [0, 2**38]}}
     with (tmp_path / "hollow.safetensors").open("wb") as file:
-        file.truncate(file.write(file_of(header, 0)) + 2**38)
+        file.write(file_of(header, 0))
+        hollow.add_hole(file, 2**38)
     script = (
         "import pathlib, sys; from shardstudio.checkpoints.files.headers import read_shapes\n"
         "print(read_shapes(pathlib.Path(sys.argv[1])), 'torch' in sys.modules)"
