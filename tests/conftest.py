@@ -26,8 +26,9 @@ if "TRACED_PROFILES" not in os.environ:
     os.environ["TRACED_PROFILES"] = tempfile.mkdtemp(prefix="studio-profiles-")
     atexit.register(shutil.rmtree, os.environ["TRACED_PROFILES"], ignore_errors=True)
 Path(_state, "shardstudio").mkdir()
-with contextlib.suppress(OSError):  # Windows may allow no links
+with contextlib.suppress(OSError):  # Windows may allow no links, and Wine silently makes none
     Path(_state, "shardstudio/profiles").symlink_to(os.environ["TRACED_PROFILES"])
+_has_links = Path(_state, "shardstudio/profiles").exists()
 _root = Path(__file__).parents[1]
 os.environ.update(
     # The processes that tests start must run this checkout, whatever is installed.
@@ -39,6 +40,7 @@ os.environ.update(
     XDG_CONFIG_HOME=_config,  # the settings file
     WIN_PD_OVERRIDE_LOCAL_APPDATA=_config,  # all three, on Windows
     SSL_CERT_DIR=_state,  # none is needed, and each HTTP client would read them all
+    HF_HUB_DISABLE_SYMLINKS=str(not _has_links),
     HF_HUB_DISABLE_XET="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     USE_HUB_KERNELS="NO",
@@ -94,6 +96,12 @@ def _no_stored_settings():
     """What one test's page has stored must not reach the next test's server."""
     yield
     shutil.rmtree(Path(_config, "shardstudio"), ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def _links_or_skip(monkeypatch):
+    if not _has_links:
+        monkeypatch.setattr(Path, "symlink_to", lambda *_: pytest.skip("needs symbolic links"))
 
 
 @pytest.fixture(autouse=True)

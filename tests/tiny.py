@@ -332,7 +332,10 @@ def save_all(root):
     vae(seed=30, force_upcast=False).save_pretrained(root / "vae")
     # The published CLIP files predate transformers dropping this prefix.
     file = root / "inpaint/text_encoder/model.safetensors"
-    weights = {f"text_model.{k.removeprefix('text_model.')}": v for k, v in load_file(file).items()}
+    weights = {
+        f"text_model.{k.removeprefix('text_model.')}": v
+        for k, v in load_file(file, backend="pread").items()
+    }
     save_file({key: value.clone() for key, value in weights.items()}, file, {"format": "pt"})
     for name, pipe in (("flux", flux()), ("inpaint", inpaint())):
         for seed in (1, 2):

@@ -79,6 +79,7 @@ def test_only_the_owner_hears_why_a_named_file_cannot_be_used(tmp_path):
     assert library.named("sd15", ["sdxl"], owner=False) == library_module.Lookup(None)
 
 
+@pytest.mark.posix
 def test_a_name_that_is_not_utf_8_is_listed_as_text(tmp_path):
     hollow.write(tmp_path / os.fsdecode(b"caf\xe9.sft"), LORA)
     reason = "caf\ufffd.sft has a name that is not UTF-8. Rename it."

@@ -159,6 +159,8 @@ def test_plan_works_offline_as_json_and_as_a_table(cli, hub):
         "flux",
         "--assume-gpus",
         "2x22731MiB",
+        "--assume-os",
+        "linux",
         "--count",
         8,
         "--strategy",

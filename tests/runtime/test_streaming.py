@@ -70,6 +70,7 @@ def mapped_ranges():
 @pytest.mark.parametrize(
     ("dtype", "strategy"), [("float32", "stages"), ("float16", "stages"), ("float16", "tensor")]
 )
+@pytest.mark.posix
 def test_streamed_weights_stay_in_their_file_and_give_the_resident_picture(
     models, tmp_path, dtype, strategy
 ):

@@ -6,9 +6,11 @@ import pytest
 from shardstudio.checkpoints import Part
 from shardstudio.checkpoints.hub.sources import open_source
 from shardstudio.runtime.weights import files as weights
+from tests.checkpoints import hollow
 
 
 @pytest.mark.parametrize("single_file", [False, True])
+@pytest.mark.posix
 def test_reading_weights_takes_no_private_memory(tmp_path, single_file):
     size, path = 3 * 2**27, tmp_path / "hollow.safetensors"
     entry = {"dtype": "BF16", "shape": [3 * 2**13, 2**13], "data_offsets": [0, size]}

@@ -170,11 +170,11 @@ def _add_flag(
         )
         return
     value_type = str if option.shown.as_text else option.value_type
-    value_type = local_path if option.is_picture else value_type
+    convert = local_path if option.is_picture else value_type
     parser.add_argument(
         flag,
         action="append" if repeats else "store",
-        type=option.shown.spelling if option.choices else value_type,
+        type=option.shown.spelling if option.choices else convert,
         choices=option.choices or None,
         metavar=option.metavar,
         help=option.help,

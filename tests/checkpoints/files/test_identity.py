@@ -159,8 +159,7 @@ def test_a_gguf_vocabulary_is_stepped_over(tmp_path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    (tensor,) = gguf.GGUFReader(file).tensors
-    start = tensor.data_offset
+    start = gguf.GGUFReader(file).tensors[0].data_offset
     assert read_entries(file) == {"weight": ("F32", (2, 3), start, start + 24)}
     file.write_bytes(file.read_bytes().partition(b"caf")[0])
     with pytest.raises(ModelError, match="has no readable GGUF header"):

@@ -27,7 +27,8 @@ def overwrite(path, in_place=True):
     """As `cp -p` or rsync would. Returns the new tensors."""
     generator, before = torch.Generator().manual_seed(path.stat().st_ctime_ns), path.stat()
     tensors = {
-        k: v + 0.05 * torch.randn(v.shape, generator=generator) for k, v in load_file(path).items()
+        k: v + 0.05 * torch.randn(v.shape, generator=generator)
+        for k, v in load_file(path, backend="pread").items()
     }
     save_file(tensors, draft := path.with_name("draft"), {"format": "pt"})
     assert draft.stat().st_size == before.st_size

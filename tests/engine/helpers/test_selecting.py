@@ -166,7 +166,7 @@ def test_a_wrong_model_is_refused_each_time_until_it_is_mended(selectors, sam, p
 @pytest.mark.parametrize("replacement", [{}, {"mask_decoder.iou_token.weight": torch.ones(2, 2)}])
 def test_a_weight_that_is_missing_or_misshapen_is_not_made_up(sam, tmp_path, replacement):
     shutil.copytree(sam, tmp_path / "mine")
-    weights = load_file(sam / "model.safetensors")
+    weights = load_file(sam / "model.safetensors", backend="pread")
     del weights["mask_decoder.iou_token.weight"]
     save_file(weights | replacement, tmp_path / "mine/model.safetensors", {"format": "pt"})
     with pytest.raises(ModelError, match=r"mask_decoder\.iou_token\.weight is missing or of"):

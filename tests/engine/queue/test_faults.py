@@ -218,7 +218,7 @@ def test_values_that_are_not_finite_name_their_stage(engines, models, tmp_path, 
     file = next(
         (shutil.copytree(models / "inpaint", tmp_path / "bad") / part).glob("*.safetensors")
     )
-    weights = {name: weight.clone() for name, weight in load_file(file).items()}
+    weights = {name: weight.clone() for name, weight in load_file(file, backend="pread").items()}
     weights[key].fill_(float("nan"))
     save_file(weights, file)
     message = ending(engines().submit(jobs.inpaint(model=str(tmp_path / "bad")))).message

@@ -1,16 +1,14 @@
 """What a safetensors or GGUF file holds, without its weights, and whether it is whole."""
 
-import functools
-import json
 import math
-import re
 import struct
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import gguf
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from pydantic import Field, TypeAdapter
 
 from shardstudio.checkpoints.hub.sources import incomplete
 from shardstudio.errors import ModelError
@@ -18,6 +16,28 @@ from shardstudio.requests.tasks import WEIGHT_SUFFIXES
 
 _UNREADABLE = "has no readable safetensors header"
 _MOST_SIDES = 5
+_MOST_HEADER_BYTES = 10**8  # the format's own limit
+_BITS = {
+    "F4": 4,
+    **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 8),
+    **dict.fromkeys(("F8_E4M3FNUZ", "F8_E5M2FNUZ"), 8),
+    **dict.fromkeys(("U16", "I16", "F16", "BF16"), 16),
+    **dict.fromkeys(("U32", "I32", "F32"), 32),
+    **dict.fromkeys(("U64", "I64", "F64", "C64"), 64),
+}
+_Count = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+
+
+@dataclass
+class _Tensor:
+    dtype: Annotated[str, Field(pattern=f"^({'|'.join(_BITS)})$")]
+    shape: tuple[_Count, ...]
+    data_offsets: tuple[_Count, _Count]
+
+
+_HEADER, _TENSORS = TypeAdapter(dict[str, Any]), TypeAdapter(dict[str, _Tensor])
+_NOTES = TypeAdapter[dict[str, str] | None](dict[str, str] | None)
 
 
 class Entry(NamedTuple):
@@ -39,31 +59,47 @@ def read_entries(path: Path, owner: str | None = None) -> dict[str, Entry]:
         )
     if path.suffix.lower() == ".gguf":
         return _gguf_entries(path, owner or path.name)
-    try:
-        # "numpy" imports no torch, and names every dtype as long as no tensor is read.
-        with safe_open(path, framework="numpy", backend="pread") as file:
-            slices = {key: file.get_slice(key) for key in file.offset_keys()}
-            tensors = {key: (s.get_dtype(), tuple(s.get_shape())) for key, s in slices.items()}
-        file_bytes = path.stat().st_size
-    except (OSError, SafetensorError) as error:
-        raise incomplete(owner or path.name, f"{path.name} {_fault(path, error)}") from None
-    if not tensors:
-        raise incomplete(owner or path.name, f"{path.name} {_UNREADABLE}")
-    # The library gives no offsets, but has checked that the tensors fill the file to its end.
-    start = file_bytes - sum(_size_bytes(*tensor) for tensor in tensors.values())
-    entries = {}
-    for key, (dtype, shape) in tensors.items():
-        entries[key] = Entry(dtype, shape, start, start + _size_bytes(dtype, shape))
-        start = entries[key].end
-    return entries
+    return _safetensors_header(path, owner or path.name)[0]
 
 
 def read_metadata(path: Path) -> dict[str, str]:
     """The notes that a trainer or a converter has left in a whole safetensors file."""
-    if path.suffix.lower() == ".gguf":
-        return {}
-    with safe_open(path, framework="numpy", backend="pread") as file:
-        return file.metadata() or {}
+    return {} if path.suffix.lower() == ".gguf" else _safetensors_header(path, path.name)[1]
+
+
+def _safetensors_header(path: Path, owner: str) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The library would map the file copy-on-write, for which Windows commits its whole size."""
+
+    def damaged(fault: str) -> ModelError:
+        return incomplete(owner, f"{path.name} {fault}")
+
+    try:
+        with path.open("rb") as file:
+            if (opening := file.read(8)) == b"version ":
+                raise damaged("is a Git LFS pointer (run `git lfs pull`)")
+            if (length := int.from_bytes(opening, "little")) > _MOST_HEADER_BYTES:
+                raise damaged(_UNREADABLE)
+            header = _HEADER.validate_json(file.read(length))
+        file_bytes = path.stat().st_size
+        notes = _NOTES.validate_python(header.pop("__metadata__", None)) or {}
+        tensors = _TENSORS.validate_python(header)
+    except (OSError, ValueError):
+        raise damaged(_UNREADABLE) from None
+    entries, end = {}, 8 + length
+    for key, tensor in sorted(tensors.items(), key=lambda item: item[1].data_offsets):
+        entry = Entry(tensor.dtype, tensor.shape, *(8 + length + n for n in tensor.data_offsets))
+        if entry.start != end:
+            raise damaged(_UNREADABLE)
+        if 8 * (entry.end - entry.start) != math.prod(entry.shape) * _BITS[entry.dtype]:
+            raise damaged("has a tensor whose size does not match its shape")
+        entries[key], end = entry, entry.end
+    if not entries:
+        raise damaged(_UNREADABLE)
+    if file_bytes > end:
+        raise damaged(f"has {file_bytes - end:,} bytes after its last tensor")
+    if file_bytes < end:
+        raise damaged(f"has {file_bytes:,} of its {end:,} bytes")
+    return entries, notes
 
 
 class _TensorReader(gguf.GGUFReader):
@@ -125,32 +161,3 @@ def _gguf_entries(path: Path, owner: str) -> dict[str, Entry]:
         )
         for tensor in tensors
     }
-
-
-@functools.lru_cache(maxsize=1024)
-def _size_bytes(dtype: str, shape: tuple[int, ...]) -> int:
-    bits = re.search(r"\d+", dtype)  # BF16, F8_E4M3; only BOOL has no number
-    return math.prod(shape) * (int(bits[0]) if bits else 8) // 8
-
-
-def _fault(path: Path, error: Exception) -> str:
-    """The library refuses a file without saying what became of it."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(8)
-            if start == b"version ":
-                return "is a Git LFS pointer (run `git lfs pull`)"
-            if "invalid shape" in str(error):
-                return "has a tensor whose size does not match its shape"
-            if "not fully covered" not in str(error):
-                return _UNREADABLE
-            # The header itself was found sound, and only it knows how long the file should be.
-            header = json.loads(file.read(int.from_bytes(start, "little")))
-            header.pop("__metadata__", None)
-            whole = file.tell() + max(entry["data_offsets"][1] for entry in header.values())
-        size = path.stat().st_size
-    except (OSError, ValueError):
-        return _UNREADABLE
-    if size > whole:
-        return f"has {size - whole:,} bytes after its last tensor"
-    return f"has {size:,} of its {whole:,} bytes"

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+from shardstudio import system
 from shardstudio.checkpoints import Stack, synthetic
 from shardstudio.cli.bench.timed_rows import SELECTIONS, STEPS, Result, task_for
 from shardstudio.cli.shared import assumed_gpus, say, stock_worker
@@ -36,7 +37,7 @@ class Run:
 
 def _rig(cards: str, link: str, *, pictures: int = 1, host_gb: int | None = None) -> Run:
     title = f"{cards}, {link}" + (f", {host_gb} GB host" if host_gb else "")
-    host = replace(named_host(cards, link), memory_bytes=host_gb and host_gb * 10**9)
+    host = replace(named_host(cards, link, system.name()), memory_bytes=host_gb and host_gb * 10**9)
     return Run(title, host, pictures=pictures)
 
 
