@@ -7,6 +7,7 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import pytest
+from huggingface_hub import constants
 from safetensors.numpy import save
 
 from shardstudio.checkpoints import Part, Selection, describe, resolve
@@ -165,6 +166,7 @@ def test_a_failed_download_from_a_new_commit_leaves_the_ref(hub, models):
     assert (hub_cache.repo_folder(REPO) / "refs" / "main").read_text() == COMMIT
 
 
+@pytest.mark.skipif(constants.HF_HUB_DISABLE_SYMLINKS, reason="without links no blob is kept")
 def test_files_whose_content_is_cached_are_not_missing(hub, cached):
     shutil.rmtree(hub_cache.repo_folder(REPO) / "snapshots")
     hub.commit(REPO, {"README.md": b"new"})
