@@ -9,7 +9,7 @@ powershell -NoProfile -ExecutionPolicy Bypass -Command "irm https://astral.sh/uv
 
 :run
 if "%~1"=="" goto serve
-call uv run "%~dp0launch.py" %*
+uv run "%~dp0launch.py" %*
 exit /b %errorlevel%
 
 :serve

@@ -7,6 +7,7 @@ uv run launch.py [the app's arguments]
 uv run launch.py test [pytest's arguments]
 """
 
+import ctypes
 import os
 import re
 import shutil
@@ -18,6 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 PYTHON = ROOT / ".venv" / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 _QUERY = "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"
+_RUNTIME = "https://aka.ms/vs/17/release/vc_redist.x64.exe"
 _TESTS = "-m", "pytest", "-n", "2", "--dist", "loadgroup", "-m", "not slow"
 
 
@@ -48,7 +50,19 @@ def install(package: str) -> None:
             sys.exit("The installation failed, as uv says above. Run this again to go on with it.")
 
 
-def main(arguments: list[str]) -> int:
+def run_on_windows(command: list[str]) -> int:
+    try:
+        ctypes.CDLL("msvcp140.dll")
+    except OSError:
+        sys.exit(
+            f"torch needs Microsoft's Visual C++ runtime. Install {_RUNTIME}, and start again."
+        )
+    for name in ("SIGINT", "SIGBREAK"):  # they reach the app too, which then ends
+        signal.signal(signal.Signals[name], signal.SIG_IGN)
+    return subprocess.call(command)
+
+
+def main(arguments: list[str]) -> None:
     sys.path.insert(0, str(ROOT / "app"))
     if arguments[:1] == ["test"]:
         install(".[dev]")
@@ -57,14 +71,13 @@ def main(arguments: list[str]) -> int:
     else:
         install(".")
         command = [str(PYTHON), str(ROOT / "app.py"), *arguments]
-    if sys.platform != "win32":
-        os.execv(PYTHON, command)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the app too, which then ends
-    return subprocess.call(command)
+    if sys.platform == "win32":
+        sys.exit(run_on_windows(command))
+    os.execv(PYTHON, command)
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(main(sys.argv[1:]))
+        main(sys.argv[1:])
     except KeyboardInterrupt:
         sys.exit(130)

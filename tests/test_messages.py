@@ -8,7 +8,7 @@ NAMES = ("torch", "diffusers", "klein", "fp8", "bfloat16", "float16")  # which a
 
 
 def openings(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ERRORS and node.args:
             text = node.args[0]
             first = text.values[0] if isinstance(text, ast.JoinedStr) else text

@@ -10,13 +10,13 @@ OUT_OF_MEMORY = re.compile(
     r"|device not ready"
 )
 
-# The folders of an absolute path. Their names may have spaces, and OSError doubles backslashes.
-_WINDOWS_FOLDERS = re.compile(
-    r"""(?<![\w.\\])(?:\\+\?\\+)?(?:[A-Za-z]:[\\/]+|\\+(?=[^\\\s]+\\))(?:[^\\/:*?"<>|\n]+[\\/]+)*"""
-)
-_POSIX_FOLDERS = re.compile(
-    r"""(?<![\w:/.])/(?:[^\s/"](?:[^\s/"]|(?<![.,:;']) (?=[^\s/]))*/)+(?=[^\s/])"""
-)
+# The folders of an absolute path. Prose has slashes too, so a name before one has few words, and
+# goes no further than a file's suffix or a comma. OSError doubles backslashes.
+_BEFORE_SLASH = r"""(?:[^\s/\\".,:;]+\.? ){0,3}[^\s/\\"]+(?<!')/"""
+_BEFORE_BACKSLASH = r"""[^\\/:*?"<>|\n]+\\+"""
+_DRIVE_OR_HOST = r"(?<![\w.\\])(?:\\+\?\\+)?(?:[A-Za-z]:[\\/]+|\\+(?=[^\\\s]+\\))"
+_WINDOWS_FOLDERS = re.compile(rf"{_DRIVE_OR_HOST}(?:{_BEFORE_BACKSLASH})*(?:{_BEFORE_SLASH})*")
+_POSIX_FOLDERS = re.compile(rf"""(?<![\w:/.])//?[^\s/"]+/(?:{_BEFORE_SLASH})*(?=[^\s/])""")
 
 
 class StudioError(Exception):

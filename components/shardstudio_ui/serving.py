@@ -96,6 +96,7 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
         uploads = Uploads(files, settings.limits.max_visitor_uploads, engine.is_new)
         guard = Middleware(Guard, rules, files, uploads, Account(rules, store))
         gradio_patches.start_without_time_limit()
+        gradio_patches.keep_first_upload()
         try:
             _, address, link = blocks.launch(
                 server_name=settings.host,

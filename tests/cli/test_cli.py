@@ -182,6 +182,7 @@ def test_plan_works_offline_as_json_and_as_a_table(cli, hub):
     assert (refusal["fits"], "is missing" in refusal["reason"]) == (False, True)
 
 
+@pytest.mark.posix
 def test_doctor_reports_without_the_token(cli, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secretsecretsecret")
     monkeypatch.setattr("shardstudio.cli.doctor._STEPS", 2)
@@ -206,6 +207,16 @@ def test_doctor_reports_without_the_token(cli, monkeypatch):
     assert "secret" not in out
 
 
+@pytest.mark.workers
+def test_doctor_tries_only_what_runs_without_nccl(cli, monkeypatch):
+    monkeypatch.setattr("shardstudio.cli.doctor._STEPS", 2)
+    monkeypatch.setattr("shardstudio.system.name", lambda: "windows")
+    code, out, _ = cli("doctor", "--virtual-gpus", "2")
+    assert (code, "gloo" in out, "Only the tensor strategy needs NCCL" in out) == (0, False, True)
+    assert re.findall(r", with (.*): differs", out) == ["sequence through host memory", "guidance"]
+
+
+@pytest.mark.workers
 def test_bench_saves_what_it_prints(cli, tmp_path, monkeypatch):
     from shardstudio.checkpoints import synthetic
 
@@ -248,7 +259,9 @@ def test_the_readme_table_is_what_plan_says(cli):
         )
         return f"`{plan['strategy']}`{step}"
 
-    rows = re.findall(r"^\| `(\w+)` \| (.*) \|$", (ROOT / "README.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| `(\w+)` \| (.*) \|$", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE
+    )
     assert len(rows) > 5
     for cards, cells in rows:
         planned = [cell(cards, kind, count) for kind in ("flux", "inpaint") for count in (1, 8)]

@@ -198,7 +198,7 @@ def test_what_cannot_work_is_refused_by_name(engines, kind, options, words):
 
 
 def test_the_documented_table_is_the_enforced_one():
-    page = (Path(__file__).parents[2] / "docs/speed.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/speed.md").read_text("utf-8")
     assert f"| Strategy | {' | '.join(get_args(Feature))} |" in page
     for strategy in STRATEGIES:
         cells = (

@@ -19,7 +19,7 @@ EACH_FAMILY = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: fam
 
 
 def words_in(files):
-    return {word for file in files for word in re.findall(r"\w+", file.read_text())}
+    return {word for file in files for word in re.findall(r"\w+", file.read_text("utf-8"))}
 
 
 def classes_of(family):

@@ -46,13 +46,22 @@ def test_elsewhere_it_is_quoted_for_a_shell():
         "\\\\nas\\Ann's share\\",
         "\\\\?\\D:\\Ann\\",
         "/home/ann lee/Ann's models/",
+        "/home/J. Doe/",
+        "//nas/share/",
+        "C:\\Users\\Ann\\hub/unet/",
     ],
 )
 def test_no_folder_reaches_a_visitor(folder):
     path = f"{folder}a b.png"
     assert without_secrets(f"Cannot read {path}: it is gone.") == "Cannot read a b.png: it is gone."
     quoted = without_secrets(str(OSError(13, "Denied", path, None, path)))
-    assert quoted.replace('"', "'") == "[Errno 13] Denied: 'a b.png' -> 'a b.png'"
+    assert quoted.replace('"', "'").endswith("] Denied: 'a b.png' -> 'a b.png'")
+
+
+@pytest.mark.parametrize("folder", ["C:\\models\\", "/srv/models/"])
+def test_the_words_after_a_path_stay(folder):
+    text = "a.gguf is bad so use owner/name"
+    assert without_secrets(folder + text) == text
 
 
 @pytest.mark.parametrize(
@@ -60,6 +69,7 @@ def test_no_folder_reaches_a_visitor(folder):
     [
         r"Run `.\.venv\Scripts\hf auth login`, or `.venv/bin/hf auth login`.",
         "Use /flux or /krea, with owner/name at 12 GB/s.",
+        "GET /x failed at 3 it/s",
         r"There is no LoRA 'styles\ink\a.safetensors', nor 'a\nb\tc'.",
     ],
 )

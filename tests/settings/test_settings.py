@@ -295,10 +295,12 @@ def test_every_command_has_config_and_explains_its_settings():
 
 
 def test_every_setting_is_documented():
-    page = (ROOT / "docs/settings.md").read_text()
+    page = (ROOT / "docs/settings.md").read_text("utf-8")
     assert [option.flag for option in OPTIONS.values() if f"| `{option.flag}" not in page] == []
 
 
 def test_the_documented_example_loads(file):
-    example = (ROOT / "docs/settings.md").read_text().split("```toml\n")[1].partition("```")[0]
+    example = (
+        (ROOT / "docs/settings.md").read_text("utf-8").split("```toml\n")[1].partition("```")[0]
+    )
     assert from_file(file, example).hardware.cap == {0: 20 * GIB}

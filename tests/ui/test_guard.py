@@ -10,14 +10,14 @@ from pathlib import Path
 import httpx
 import pytest
 import uvicorn
-from gradio import http_server
+from gradio import http_server, routes
 from gradio.exceptions import ServerFailedToStartError
 from PIL import Image
 
 from shardstudio.engine import OWNER
 from shardstudio.settings import ASSETS
 from shardstudio_ui.files import Files
-from shardstudio_ui.server import access, gradio_patches
+from shardstudio_ui.server import access, gradio_patches, guard
 
 
 @pytest.fixture
@@ -116,6 +116,28 @@ def test_a_call_of_the_wrong_shape_is_told_why(http):
 def files():
     with contextlib.closing(Files()) as cache:
         yield cache
+
+
+def test_gradios_own_files_are_served_but_no_name_that_windows_reads_as_a_drive(http):
+    assert http.get("/static/img/logo.svg").status_code == 200
+    folder = Path(routes.STATIC_TEMPLATE_LIB, "frontend")
+    own = [f"/{p.relative_to(folder).as_posix()}" for p in folder.glob("*/**/*") if p.is_file()]
+    assert len(own) > 100 and all(map(guard._PAGES.fullmatch, own))
+    for name in ("C:Users/a.txt", "D:../a.txt", r"\\host\share\a"):
+        assert not any(guard._PAGES.fullmatch(f"/{at}/{name}") for at in ("static", "assets"))
+
+
+def test_a_repeated_upload_is_not_written_over_the_first(tmp_path, monkeypatch):
+    monkeypatch.setattr(routes, "move_uploaded_files_to_cache", None)
+    gradio_patches.keep_first_upload()
+    first, new, *arrived = (tmp_path / name for name in ("first", "new", "a", "b"))
+    for file in (first, *arrived):
+        file.write_text(file.name)
+    routes.move_uploaded_files_to_cache(arrived, [first, new])
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {
+        "first": "first",
+        "new": "b",
+    }
 
 
 def test_a_foreign_path_is_refused_without_a_look_at_the_disk(files, monkeypatch):

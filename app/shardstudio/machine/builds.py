@@ -95,8 +95,8 @@ def _remedy(build: Build, driver: str | None, capabilities: Sequence[Capability]
         return f"{update}." if installed else f"{update}, then run {command}"
     if not _WHEELS[0].runs_on(driver):
         older = f"Driver {driver} is older than the {_WHEELS[0].driver} that the usual build needs"
-        return f"{older}, so install the CUDA 12.6 build: {command}"
-    return f"Install a build that can: {command}"
+        return f"{older}, so stop the app and install the CUDA 12.6 build: {command}"
+    return f"Stop the app, and install a build that can: {command}"
 
 
 def _major(driver: str) -> int:

@@ -10,7 +10,7 @@ from shardstudio.planning.hardware.cards import INT8_KERNEL, Card
 from shardstudio.planning.plan import Arrangement, Group, HostForecast, cards_of
 from shardstudio.planning.strategies import STAGES
 from shardstudio.settings import COMPONENT_LABELS, Hardware, setting_text
-from shardstudio.units import memory_text, seconds_text
+from shardstudio.units import MIB, memory_text, seconds_text
 
 _NOTICEABLE_SECONDS = 0.05
 
@@ -132,8 +132,9 @@ def page_file_text(memory: HostForecast) -> str:
     return (
         f"Windows backs the GPUs' memory with RAM or its page file. That takes "
         f"{memory_text(memory.commit_bytes)}, and {memory_text(room_bytes)} is left. Run "
-        "`SystemPropertiesPerformance`, and under Advanced make the virtual memory at least "
-        f"{memory_text(memory.commit_bytes - room_bytes)} larger, on a disk that has the space."
+        "`SystemPropertiesPerformance`, and under Advanced let the virtual memory grow to at least "
+        f"{memory.commit_bytes // MIB + 1} MB, on a disk that has the space. If it already "
+        "can, close other programs."
     )
 
 

@@ -5,6 +5,7 @@ import faulthandler
 import logging
 import os
 import re
+import sys
 from pathlib import Path
 
 from shardstudio.errors import without_tokens
@@ -34,7 +35,8 @@ def start(path: Path) -> None:
     # NCCL prints to standard output, which belongs to the command line's results.
     os.dup2(descriptor, 1)
     faulthandler.enable(descriptor)
-    stream = os.fdopen(descriptor, "w", encoding="utf-8", errors="backslashreplace")
+    stream = os.fdopen(descriptor, "w", encoding="utf-8", errors="backslashreplace", buffering=1)
+    sys.stdout = stream  # on Windows the old one can write only to a console
     handler = logging.StreamHandler(stream)
     handler.setFormatter(_Formatter("%(asctime)s %(process)d %(levelname)s %(name)s: %(message)s"))
     logging.basicConfig(handlers=[handler], force=True)

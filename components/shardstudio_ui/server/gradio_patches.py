@@ -1,5 +1,6 @@
 """All that reaches inside Gradio's server, where it has no public way. Check it after upgrades."""
 
+import shutil
 import threading
 import time
 from collections.abc import Callable
@@ -77,6 +78,20 @@ def without_deep_links(blocks: Any) -> None:
     Only deep links read those descriptions, and the guard closes their route.
     """
     blocks.default_config.__class__ = _Config
+
+
+def keep_first_upload() -> None:
+    """On Windows, Gradio would write a repeated upload over the first while that is being read."""
+    routes.move_uploaded_files_to_cache = _move_new_uploads
+
+
+def _move_new_uploads(files: list[str], targets: list[str]) -> None:
+    for file, target in zip(files, targets, strict=True):
+        if Path(target).exists():  # its folder is named by the content
+            Path(file).unlink()
+            Path(target).touch()  # it counts as new
+        else:
+            shutil.move(file, target)
 
 
 def start_without_time_limit() -> None:

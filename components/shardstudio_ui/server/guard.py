@@ -30,7 +30,8 @@ from shardstudio_ui.server.routes import LIVE_PATH, PREFIX, is_logged_out, read_
 
 # Only these are served, so a route that a later Gradio adds is closed until it is listed.
 _PAGES = re.compile(
-    r"/(|config/?|login/?|theme\.css|favicon\.ico|robots\.txt|manifest\.json|(assets|static|svelte)/.*)"
+    r"/(|config/?|login/?|theme\.css|favicon\.ico|robots\.txt|manifest\.json"
+    r"|(assets|static|svelte)/[\w./@-]+)"  # on Windows, Gradio would serve C:name from that drive
 )
 _PLAIN = re.compile(
     r"info/?|openapi\.json|app_id/?|user/?|login_check/?|startup-events|upload_progress"

@@ -214,11 +214,12 @@ def test_a_server_leaves_what_doctor_has_measured_since():
     assert stored.cards[1] == anew != speeds(1.0)
 
 
-def test_going_without_peer_access_is_remembered_only_once_it_has_worked():
+@pytest.mark.parametrize("hung", [False, True])
+def test_going_without_peer_access_is_remembered_once_it_has_mended_an_error(hung):
     measurements, pair = Measurements(HOST, 60), [frozenset({0, 1})]
     with measurements.self_test(pair, Hardware(), print):
-        raise WorkerFailed(Failure("they did not answer", "collectives"))
-    for groups, remembered in (([], False), (pair, True)):
+        raise WorkerFailed(Failure("it failed", "collectives", is_loss=hung))
+    for groups, remembered in (([], False), (pair, not hung)):
         with measurements.self_test(groups, Hardware(), print):
             pass
         assert Measurements(HOST, 60).applied_to(HOST).no_peer_access is remembered

@@ -156,6 +156,8 @@ def test_a_strangers_record_costs_only_its_wrong_values_and_names_no_path():
         {"pipeline": "flux", "model": r"\\host\a\m", "loras": loras}
     )
     assert (request.model, request.loras[0].source) == ("m", "b.safetensors")
+    for name in (r"\\?\unc\host\share\m", "//?/unc/host/share/m", r" \\host\share\m"):
+        assert request_records.request_of({"pipeline": "flux", "model": name}).model in (None, "m")
 
 
 def test_restore_keeps_a_part_that_is_not_here_and_the_job_is_refused(engines):

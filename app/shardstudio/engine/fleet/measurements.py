@@ -224,7 +224,8 @@ class Measurements:
             direct = any(host.allows_peer_access(cards, hardware.via_host) for cards in groups)
             with self._keeping:
                 self._speeds = replace(self._speeds, no_peer_access=direct)
-            self._retrying = direct
+            # A test that was given up may only have been slow, so the next start tries anew.
+            self._retrying = direct and not error.failure.is_loss
             cause = without_secrets(str(error))
             reason = f"NCCL failed its self-test: {cause}."
             if direct:

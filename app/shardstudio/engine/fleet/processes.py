@@ -314,7 +314,9 @@ class Workers:
             raise WorkerFailed(self._loss(crash if in_test else None))
         test_seconds = min(ranks * _LINK_TEST_SECONDS, self._hang_seconds)
         if in_test and len(linking) == ranks and silent_seconds > test_seconds:
-            raise WorkerFailed(Failure("they did not answer each other", "collectives"))
+            raise WorkerFailed(
+                Failure("the GPUs did not answer each other", "collectives", is_loss=True)
+            )
         if silent_seconds > self._hang_seconds:
             raise WorkerFailed(
                 Failure(

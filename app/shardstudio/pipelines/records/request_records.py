@@ -102,8 +102,11 @@ def table(record: Record, key: str) -> Record:
 
 def _name(model: Any) -> Any:
     """We store no path. One from a stranger could make Windows log in to the host that it names."""
-    is_path = isinstance(model, str) and PureWindowsPath(model).root
-    return PureWindowsPath(model).name or None if is_path else model
+    if not isinstance(model, str):
+        return model
+    path = PureWindowsPath(model.strip())
+    is_path = path.root or path.drive.startswith("\\")  # \\?\unc\host\share has no root
+    return path.name or None if is_path else model
 
 
 def input_digests(record: Record, request: Request) -> dict[str, str | None]:
