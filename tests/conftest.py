@@ -76,6 +76,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("posix" if sys.platform == "win32" else "windows"):
         pytest.skip("is for another operating system")
+    if item.get_closest_marker("links") and not _has_links:
+        pytest.skip("needs symbolic links")
     if item.get_closest_marker("cuda"):
         import torch
 
@@ -95,13 +97,27 @@ def pytest_collection_finish():
 def _no_stored_settings():
     """What one test's page has stored must not reach the next test's server."""
     yield
-    shutil.rmtree(Path(_config, "shardstudio"), ignore_errors=True)
+    for path in Path(_config, "shardstudio").glob("*"):
+        if not path.is_dir():
+            path.unlink()
+        elif path.name not in ("Cache", "Logs"):  # which Windows keeps beside them
+            shutil.rmtree(path)
 
 
 @pytest.fixture(autouse=True)
-def _links_or_skip(monkeypatch):
-    if not _has_links:
-        monkeypatch.setattr(Path, "symlink_to", lambda *_: pytest.skip("needs symbolic links"))
+def _traced_here(request, monkeypatch):
+    """Windows cannot fork, and would spawn a worker for each small model."""
+    if sys.platform == "win32" and not {"workers", "spawns"} & set(request.keywords):
+        from shardstudio.engine.fleet import profiles
+        from tests.planning import traced
+
+        monkeypatch.setattr(profiles, "ask_once", traced.answer)
+
+
+@pytest.fixture
+def empty_cache(monkeypatch, tmp_path):
+    for name in ("XDG_CACHE_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
+        monkeypatch.setenv(name, str(tmp_path / "cache"))
 
 
 @pytest.fixture(autouse=True)

@@ -37,6 +37,7 @@ def test_the_flag_repeats_on_either_side_of_the_command(tmp_path):
     assert load({"config": str(file)}, {}).models_dir == (folders[0], folders[2])
 
 
+@pytest.mark.links
 def test_two_folders_keep_their_files_apart_and_links_are_followed(tmp_path):
     first = hollow.write(tmp_path / "comfy/loras/x.safetensors", LORA)
     second = hollow.write(tmp_path / "forge/loras/x.safetensors", LORA)
@@ -93,6 +94,7 @@ def test_an_offer_may_be_the_end_of_a_name_or_a_path(tmp_path):
     assert offered == ["loras/a.sft", "loras/c.sft"]
 
 
+@pytest.mark.links
 def test_what_cannot_be_used_is_listed_with_its_reason(tmp_path, cli):
     hollow.write(tmp_path / "sd15.safetensors", {"input_blocks.0.0.weight": (1,)})
     hollow.write(tmp_path / "other.safetensors", {"a": (1,)})

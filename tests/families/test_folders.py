@@ -41,6 +41,7 @@ def test_nothing_outside_its_folder_names_its_classes(family):
 
 
 @EACH_FAMILY
+@pytest.mark.links
 def test_without_its_folder_and_its_line_the_app_still_works(family, tmp_path):
     for name in ("app", "components"):
         shutil.copytree(ROOT / name, tmp_path / name)

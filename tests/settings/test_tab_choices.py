@@ -126,6 +126,7 @@ def test_other_commands_are_not_changed_by_the_tab(cli):
     assert (sources.load({}, {}).hardware, sources.load({}, {}).given) == (Hardware(), set())
 
 
+@pytest.mark.links
 def test_saving_keeps_comments_line_ends_links_and_later_edits(file, tmp_path):
     target = tmp_path / "dotfile.toml"
     target.write_bytes(b"\xef\xbb\xbf# mine\r\n[hardware_tab]\r\ndtype = 'float32'  # why\r\n")

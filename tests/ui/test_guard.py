@@ -140,6 +140,7 @@ def test_a_repeated_upload_is_not_written_over_the_first(tmp_path, monkeypatch):
     }
 
 
+@pytest.mark.links
 def test_a_foreign_path_is_refused_without_a_look_at_the_disk(files, monkeypatch):
     own = Path(files.show("one", Image.new("RGB", (1, 1))))
     (link := own.with_name("link.png")).symlink_to(ASSETS / "examples/scene.png")

@@ -120,6 +120,7 @@ def test_klein_takes_qwen3_among_them(resolver):
     assert chosen.found == {"text_encoder": "qwen_3_4b.safetensors"}
 
 
+@pytest.mark.links
 def test_a_lookalike_is_not_taken_though_there_is_no_other(folder, tmp_path):
     for name in ("z_image_turbo_bf16", "krea2_turbo_bf16", "qwen_4b_ace15", "wan_2.1_vae"):
         (tmp_path / f"{name}.sft").symlink_to(folder / f"{name}.safetensors")
@@ -178,6 +179,7 @@ NAMES = {
 
 
 @pytest.mark.parametrize("file", NAMES)
+@pytest.mark.links
 def test_a_files_name_tells_its_variant(folder, tmp_path, file):
     for variant, names in NAMES[file].items():
         for name in names:
@@ -195,6 +197,7 @@ def test_flux_krea_is_flux(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen_image_edit_fp8_e4m3fn", "Qwen_Image_Edit-Q4_K_M"])
+@pytest.mark.links
 def test_the_first_qwen_image_edit_is_not_taken_for_a_later_one(folder, tmp_path, name):
     (link := tmp_path / f"{name}.safetensors").symlink_to(folder / "qwen_image_bf16.safetensors")
     with pytest.raises(ModelError, match=r"the first Qwen-Image-Edit.*Use Edit-2509 or Edit-2511"):

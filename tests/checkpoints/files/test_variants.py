@@ -82,6 +82,7 @@ def test_a_file_is_refused_until_it_is_corrected(cli, tmp_path, architecture, na
         assert (code, errors.splitlines()[0].endswith("as it was set.")) == (0, True)
 
 
+@pytest.mark.links
 def test_a_correction_holds_for_that_file_alone(tmp_path):
     def taken(file):
         return assumption_of(Selection(str(file))).taken.name

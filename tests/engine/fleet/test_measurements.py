@@ -34,9 +34,7 @@ def speeds(flops):
 
 
 @pytest.fixture(autouse=True)
-def driver(nvml, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-
+def driver(nvml, empty_cache):
     def install(version="580.65", **options):
         nvml(version, [("card", (8, 6))] * 3, **options)
 

@@ -35,6 +35,7 @@ def test_a_residual_that_is_sent_before_it_is_ready_is_caught(models, monkeypatc
         flux.draw()
 
 
+@pytest.mark.links
 def test_blocks_whose_residuals_no_block_takes_do_not_run(models, tmp_path):
     """The small transformer has four single blocks. It reads four of this net's six."""
     (tmp_path / "flux").symlink_to(models / "flux")

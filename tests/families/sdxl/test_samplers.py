@@ -113,6 +113,7 @@ def test_a_dpm_sampler_gives_a_gaussian_its_spread(name):
     assert sample.std() == pytest.approx(0.8, abs=0.055)
 
 
+@pytest.mark.links
 def test_a_lightning_model_is_told_its_sampler(models, tmp_path):
     (tmp_path / "Juggernaut_Lightning").symlink_to(models / "inpaint")
     resolver = Resolver(Settings(models_dir=tmp_path), virtual=True)
