@@ -14,6 +14,7 @@ from shardstudio.planning import assumed
 PASSED = {"doctor": {"exit_code": 0}, "tests": {"exit_code": 0}}
 
 
+@pytest.mark.posix
 def test_rows_put_forecasts_beside_peaks_and_a_low_one_is_a_fault(monkeypatch):
     monkeypatch.setattr(
         synthetic,

@@ -84,6 +84,7 @@ def test_a_machine_whose_cards_all_lack_kernels_still_starts():
     assert (chosen.demo, host.backend, host.fault) == (True, "vgpu", "no kernels")
 
 
+@pytest.mark.posix
 def test_make_installs_the_named_build_before_the_rest(tmp_path):
     for name in ("Makefile", "pyproject.toml", "requirements.txt"):
         (tmp_path / name).write_bytes((Path(__file__).parents[2] / name).read_bytes())

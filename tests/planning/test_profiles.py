@@ -1,6 +1,7 @@
 """Where profiles come from. After a failure of the first two, run `make profiles`."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -93,8 +94,7 @@ def with_unet(**changes):
     return replace(stack, networks={**stack.networks, "unet": changed})
 
 
-def test_a_new_model_is_traced_once_and_again_if_its_file_is_damaged(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_a_new_model_is_traced_once_and_again_if_its_file_is_damaged(monkeypatch, empty_cache):
     asked, ask_once = [], profiles.ask_once
 
     def counting(setup, *args, **options):
@@ -126,13 +126,14 @@ def test_what_cannot_be_traced_is_an_error_and_not_a_guess(changes, message):
         profiles.planner(with_unet(**changes), Workload(64, 64), VIRTUAL, Hardware())
 
 
+@pytest.mark.workers
 def test_the_wait_for_a_trace_can_be_abandoned():
     stack = with_unet(layers_per_block=4)
     with pytest.raises(Abandoned):
         profiles.planner(stack, Workload(64, 64), VIRTUAL, Hardware(), abandon=lambda: True)
 
 
-def test_a_catalog_plan_starts_no_process_and_imports_no_torch(pytestconfig, tmp_path):
+def test_a_catalog_plan_starts_no_process_and_imports_no_torch(pytestconfig, tmp_path, empty_cache):
     code = (
         "import sys; from shardstudio.cli.main import main; "
         "main(['plan', 'flux', '--assume-gpus', '2x24GiB', '--json']); "
@@ -141,7 +142,7 @@ def test_a_catalog_plan_starts_no_process_and_imports_no_torch(pytestconfig, tmp
     done = subprocess.run(
         [sys.executable, "-c", code],
         cwd=pytestconfig.rootpath,
-        env={"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"},
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},
         capture_output=True,
         check=True,
     )

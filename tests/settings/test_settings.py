@@ -42,6 +42,7 @@ WRITTEN = {
     "data_dir": ("~/pictures", "'~/pictures'", Path.home() / "pictures"),
     "host": ("::1", "'::1'", "::1"),
     "port": ("7931", "7931", 7931),
+    "open_browser": ("1", "true", True),
     "share": ("0", "false", False),
     "auth": ("team:a:b", "'team:a:b'", ("team", "a:b")),
     "public": ("1", "true", True),
@@ -123,7 +124,7 @@ def test_the_file_comes_last_and_a_table_is_replaced_whole(file):
 def test_the_file_is_the_flags_or_the_variables_or_the_default_one(tmp_path):
     default = settings.default_config_file()
     assert default.parents[1].name.startswith("studio-config-")  # not the real user's
-    default.parent.mkdir()
+    default.parent.mkdir(exist_ok=True)
     for port, path in enumerate((default, tmp_path / "variable", tmp_path / "flag"), 1):
         path.write_text(f"port = {port}")
     variable = {"SHARD_CONFIG": str(tmp_path / "variable")}
@@ -158,7 +159,11 @@ def test_a_file_as_notepad_saves_it(file):
         ("host = 5", "host 5 is not valid. Use text"),
         ("data_dir = 2026-01-01", "data_dir is not valid"),
         ("models_dir = 'nowhere'", "is not a folder"),
-        ("models_dir = '~nobodyx/m'", "key models_dir: the home folder '~nobodyx'"),
+        pytest.param(
+            "models_dir = '~nobodyx/m'",
+            "key models_dir: the home folder '~nobodyx'",
+            marks=pytest.mark.posix,
+        ),
         ("reserve = 2", "key reserve: '2' is not an amount of memory"),
         ("[cap]\nfirst = '1GiB'", "cap is not valid. Use GPU numbers with sizes"),
         ("[pin]\ndecoder = 1", "pin 'decoder' is unknown"),
@@ -194,9 +199,18 @@ def test_a_bad_file_exits_2_with_one_message_and_no_secret(cli, file, content, w
 @pytest.mark.parametrize(
     ("flag", "text", "words"),
     [
-        ("--models-dir", "~nobodyx/m", "--models-dir: the home folder '~nobodyx' was not found"),
-        ("--data-dir", "~nobodyx/m", "--data-dir: the home folder"),
-        ("--config", "~nobodyx/m", "--config: the home folder"),
+        pytest.param(
+            "--models-dir",
+            "~nobodyx/m",
+            "--models-dir: the home folder '~nobodyx' was not found",
+            marks=pytest.mark.posix,
+        ),
+        pytest.param(
+            "--data-dir", "~nobodyx/m", "--data-dir: the home folder", marks=pytest.mark.posix
+        ),
+        pytest.param(
+            "--config", "~nobodyx/m", "--config: the home folder", marks=pytest.mark.posix
+        ),
         ("--models-dir", "m" * 5000, "is not a folder"),
         ("--reserve", "9" * 400 + "GiB", "too much memory"),
         ("--cap", "0=99999999999999GiB", "too much memory"),

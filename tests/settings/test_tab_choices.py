@@ -31,7 +31,7 @@ EVERYTHING = Hardware(
 @pytest.fixture
 def file():
     path = settings.default_config_file()
-    path.parent.mkdir()
+    path.parent.mkdir(exist_ok=True)
     return path
 
 
@@ -43,7 +43,8 @@ def start(cards=3, warn=pytest.fail, **flags):
 def test_choices_are_kept_over_a_restart_in_a_private_file():
     save_hardware(start(), EVERYTHING)
     assert start().hardware == EVERYTHING
-    assert settings.default_config_file().stat().st_mode & 0o077 == 0
+    if os.name == "posix":  # on Windows the folder keeps others out
+        assert settings.default_config_file().stat().st_mode & 0o077 == 0
 
 
 def test_the_stored_sample_opens_whole_and_is_what_is_written(file):

@@ -31,6 +31,7 @@ def paused(engines, tmp_path):
     return start
 
 
+@pytest.mark.posix
 def test_a_file_is_synced_before_it_gets_its_name_and_its_folders_after(tmp_path, monkeypatch):
     path, synced = tmp_path / "new/file", []
     monkeypatch.setattr(os, "fsync", lambda d: synced.append((os.fstat(d).st_ino, path.exists())))
@@ -162,6 +163,7 @@ def test_visitors_results_have_a_quota_that_a_new_cookie_does_not_renew(paused, 
         engine.submit(request, "newer")
 
 
+@pytest.mark.posix
 def test_the_stored_jobs_are_there_after_a_start_on_a_full_disk(paused, tmp_path):
     (engine := paused()).submit(jobs.flux())
     engine.close()

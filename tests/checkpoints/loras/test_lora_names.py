@@ -14,6 +14,9 @@ FLUX |= {"lora_unet_single_blocks_30_linear2.lora_up.weight": (3072, 1)}
 SDXL = {key.replace("single_blocks", "input_blocks"): shape for key, shape in FLUX.items()}
 
 
+pytestmark = pytest.mark.links
+
+
 @pytest.fixture
 def resolver(tmp_path):
     for name in ("a/twin", "b/twin", "flux/style", "a/linked"):
