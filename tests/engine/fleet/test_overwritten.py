@@ -49,7 +49,9 @@ def own(models, tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("in_place", [True, False], ids=["in place", "by rename"])
+@pytest.mark.parametrize(
+    "in_place", [pytest.param(True, marks=pytest.mark.posix), False], ids=["in place", "by rename"]
+)
 def test_a_stack_differs_once_any_of_its_files_is_overwritten(own, in_place):
     selection = Selection(str(own / "flux"), (str(own / "plain"),), str(own / "vae" / WEIGHTS))
     files = [*own.glob("flux/t*/*.safetensors"), own / "plain" / WEIGHTS, own / "vae" / WEIGHTS]
@@ -70,6 +72,7 @@ def test_a_trainers_log_beside_the_weights_unloads_nothing(own):
     assert loaded.covers(resolve(selection))
 
 
+@pytest.mark.posix  # Windows does not say when a file with its old date was changed
 def test_the_next_picture_has_the_new_weights(engines, own, monkeypatch):
     engine, pipe, file = engines(), tiny.flux(), own / "plain" / WEIGHTS
     request = jobs.flux(controls=(jobs.control(controlnet=str(file.parent)),))

@@ -1,5 +1,6 @@
 """Pictures as people save them read as a clean PNG does."""
 
+import os
 import struct
 import zlib
 
@@ -35,7 +36,8 @@ def error(path, expected=CLEAN):
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 def test_every_format_in_every_orientation_under_a_wrong_name(tmp_path, kind, orientation):
     stored = CLEAN.transpose(Image.Transpose[STORED_AS[orientation]]) if orientation > 1 else CLEAN
-    exif, path = Image.Exif(), tmp_path / "фото <1> & 'x'.gif"
+    name = "фото [1] & 'x'.gif" if os.name == "nt" else "фото <1> & 'x'.gif"
+    exif, path = Image.Exif(), tmp_path / name
     exif[0x0112] = orientation
     stored.save(
         path,
