@@ -83,6 +83,7 @@ def test_sizes_that_do_not_fit_cost_only_their_own_pictures(engines):
     )
 
 
+@pytest.mark.posix  # a name has a line break
 def test_a_folder_goes_on_past_a_bad_file_and_results_are_named_after_theirs(cli, tmp_path):
     photos, masks = tmp_path / "photos", tmp_path / "masks"
     photos.mkdir(), masks.mkdir()

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import multiprocessing
+import multiprocessing.connection
 import os
 import queue
 import signal
@@ -214,7 +215,10 @@ class Workers:
         self._processes.append(process)
         self._outboxes.append(outbox := queue.SimpleQueue[Any]())
         # Writing has its own thread, since a hung worker would block it.
-        for target, args in ((self._read, (rank, ours)), (self._write, (outbox, ours))):
+        for target, args in (
+            (self._read, (rank, ours, process.sentinel)),
+            (self._write, (outbox, ours)),
+        ):
             self._threads.append(threading.Thread(target=target, args=args, daemon=True))
             self._threads[-1].start()
 
@@ -227,9 +231,10 @@ class Workers:
             for item in iter(outbox.get, None):
                 connection.send(item)
 
-    def _read(self, rank: int, connection: Any) -> None:
+    def _read(self, rank: int, connection: Any, ended: int) -> None:
         with contextlib.suppress(EOFError, OSError):
-            while True:
+            # On Windows, the pipe of a worker that ends before it has taken its end stays open.
+            while connection in multiprocessing.connection.wait([connection, ended]):
                 task_id, message = connection.recv()
                 if isinstance(message, Report):
                     self.reports[rank] = message
