@@ -42,11 +42,12 @@ def install(package: str) -> None:
     """It takes a moment, and needs no connection, once all is there."""
     if not (uv := os.environ.get("UV") or shutil.which("uv")):
         sys.exit("This needs uv, from https://docs.astral.sh/uv/. Then run: uv run launch.py")
-    commands = [[uv, "pip", "install", "--python", str(PYTHON), "-e", package, *torch_arguments()]]
+    commands = [[uv, "pip", "install", "--python", str(PYTHON), "-r", "-", *torch_arguments()]]
     if not PYTHON.exists():  # with pip, which the app's remedies name
         commands.insert(0, [uv, "venv", "--python", "3.11", "--seed", ".venv"])
     for command in commands:
-        if subprocess.call(command, cwd=ROOT):
+        # Named as an argument, the project would be built and resolved anew at each start.
+        if subprocess.run(command, cwd=ROOT, input=f"-e {package}\n", text=True).returncode:
             sys.exit("The installation failed, as uv says above. Run this again to go on with it.")
 
 

@@ -26,7 +26,7 @@ def launch(tmp_path):
     def run(*arguments, cards=None, uv_code=0):
         program("python", 'echo python "$@"; exit 7')
         makes = f"/bin/mkdir -p .venv/bin; /bin/cp python {PYTHON}"
-        program("uv", f'echo uv "$@"; {makes}; exit {uv_code}')
+        program("uv", f'read wanted; echo uv "$@" "<$wanted"; {makes}; exit {uv_code}')
         if cards:
             program("nvidia-smi", f"printf '{cards}'")
         command = [sys.executable, "-S", tmp_path / "launch.py", *arguments]  # without packages
@@ -37,8 +37,8 @@ def launch(tmp_path):
 
 
 def test_the_environment_is_made_once_and_the_app_gets_the_arguments(launch):
-    each_time = [f"uv pip install --python {PYTHON} -e .", "python app.py doctor"]
-    assert launch("doctor") == (7, ["uv venv --python 3.11 --seed .venv", *each_time])
+    each_time = [f"uv pip install --python {PYTHON} -r - <-e .", "python app.py doctor"]
+    assert launch("doctor") == (7, ["uv venv --python 3.11 --seed .venv <-e .", *each_time])
     assert launch("doctor") == (7, each_time)
 
 
@@ -48,11 +48,11 @@ def test_the_environment_is_made_once_and_the_app_gets_the_arguments(launch):
         (r"591.44, 8.6\n591.44, 12.0\n", "torch==2.13.0+cu130 --torch-backend cu130"),
         (r"566.36, 8.9\n", "torch==2.13.0+cu126 --torch-backend cu126"),
         (r"580.65.06, 8.6\n580.65.06, 6.1\n", "torch==2.13.0+cu126 --torch-backend cu126"),
-        ("NVIDIA-SMI has failed", "-e ."),
+        ("NVIDIA-SMI has failed", "-r -"),
     ],
 )
 def test_the_torch_fits_the_driver_and_the_cards(launch, cards, ending):
-    assert launch(cards=cards)[1][1].endswith(ending)
+    assert launch(cards=cards)[1][1].endswith(f"{ending} <-e .")
 
 
 def test_the_tests_get_their_tools(launch):
@@ -62,4 +62,4 @@ def test_the_tests_get_their_tools(launch):
 
 
 def test_nothing_runs_after_a_failed_installation(launch):
-    assert launch(uv_code=1) == (1, ["uv venv --python 3.11 --seed .venv"])
+    assert launch(uv_code=1) == (1, ["uv venv --python 3.11 --seed .venv <-e ."])
