@@ -76,6 +76,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("posix" if sys.platform == "win32" else "windows"):
         pytest.skip("is for another operating system")
+    if item.get_closest_marker("measures") and sys.platform == "win32":
+        pytest.skip("int8 is too slow on this CPU torch")
     if item.get_closest_marker("links") and not _has_links:
         pytest.skip("needs symbolic links")
     if item.get_closest_marker("cuda"):

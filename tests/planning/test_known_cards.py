@@ -53,7 +53,7 @@ def test_a_3060_gets_a_small_share_beside_a_4090(strategy):
 
 
 def test_plan_starts_with_the_time_and_the_gain_and_compares_the_strategies(cli):
-    flags = "plan", "flux", "--assume-gpus", "2x3090", "--assume-link"
+    flags = "plan", "flux", "--assume-os", "linux", "--assume-gpus", "2x3090", "--assume-link"
     slow, quick = (json.loads(cli(*flags, link, "--json")[1]) for link in ("pcie3", "nvlink"))
     tensor = [plan["strategies"]["tensor"]["estimated_step_seconds"] for plan in (slow, quick)]
     assert tensor[0] > 1.5 * tensor[1]

@@ -108,6 +108,7 @@ def test_a_worker_leaves_out_a_wrong_kernel_and_the_plan_and_the_log_say_so(engi
     assert "The kernel adaln fails on GPU 1" in log_file().read_text()
 
 
+@pytest.mark.measures
 def test_measuring_finds_it_too_and_times_int8(in_workers, nvml, empty_cache):
     nvml()
     in_workers(WRONG_ON_GPU_1)

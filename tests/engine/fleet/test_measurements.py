@@ -48,7 +48,7 @@ def briefly(monkeypatch):
         monkeypatch.setattr(measuring, name, seconds)
 
 
-@pytest.mark.workers
+@pytest.mark.measures
 def test_only_the_chosen_cards_are_measured_and_the_next_start_remembers(driver):
     first = Measurements(HOST, 60)
     assert not first.applied_to(HOST).selected(CHOSEN).measured
@@ -65,7 +65,7 @@ def test_only_the_chosen_cards_are_measured_and_the_next_start_remembers(driver)
     assert Measurements(HOST, 60).are_missing(CHOSEN)
 
 
-@pytest.mark.workers
+@pytest.mark.measures
 def test_speeds_taken_beside_a_busy_program_are_not_remembered(driver):
     driver(busy_percent=95)
     (first := Measurements(HOST, 60)).measure(CHOSEN)
@@ -200,7 +200,7 @@ def test_auto_times_the_collective_and_plans_with_that(engines):
     assert list(Measurements(HOST, 60).applied_to(HOST).collectives) == [frozenset({0, 1})]
 
 
-@pytest.mark.workers
+@pytest.mark.measures
 def test_a_server_leaves_what_doctor_has_measured_since():
     path = speeds_file(HOST)
     save_speeds(path, Speeds({1: speeds(1.0)}, {(0, 1): Link(False, 1.0)}, no_peer_access=True))
@@ -227,7 +227,7 @@ def test_going_without_peer_access_is_remembered_once_it_has_mended_an_error(hun
 
 
 @pytest.mark.usefixtures("briefly")
-@pytest.mark.workers
+@pytest.mark.measures
 def test_with_via_host_no_direct_copy_is_made_and_no_link_is_remembered(machine):
     found = measuring.Measurer(Measure(HOST.selected(CHOSEN), via_host=True)).start(SILENT)
     assert set(found.links) == {(0, 2), (2, 0)}
