@@ -1,15 +1,20 @@
-"""Which operating system this is, and how a command is typed in it."""
+"""Which operating system this is, and how a command is typed and stopped in it."""
 
 import platform
 import re
 import shlex
+import signal
 import sys
 import sysconfig
 from pathlib import Path, PurePath, PureWindowsPath
 from typing import Literal
 
+System = Literal["linux", "windows", "wsl"]
+# Ctrl-C, and on Windows Ctrl-Break. They reach every process of the console.
+KEYBOARD_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGBREAK")]
 
-def name() -> Literal["linux", "windows", "wsl"]:
+
+def name() -> System:
     if sys.platform == "win32":
         return "windows"
     return "wsl" if "microsoft" in platform.release().lower() else "linux"

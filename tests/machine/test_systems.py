@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from shardstudio import system
-from shardstudio.cli import main
+from shardstudio.cli import doctor, main
 from shardstudio.engine.fleet import hosts, processes
 from shardstudio.errors import BadInput, without_secrets
 from shardstudio.machine import windows
@@ -142,7 +142,10 @@ def test_the_structures_have_the_sizes_of_windows_own():
 def test_the_drivers_budget_is_asked_for_or_else_estimated(monkeypatch, name, adapter, expected):
     monkeypatch.setattr(windows, "budget_bytes", {7: 9 * GIB}.get)
     host = Host((Card(0, "card", 12 * GIB, adapter=adapter),), system=name)
-    assert hosts.with_free_memory(host).cards[0].driver_bytes == expected
+    host = hosts.with_free_memory(host)
+    assert host.cards[0].driver_bytes == expected
+    line, _ = next(doctor._cards(host, doubted=()))
+    assert ("Windows allows an estimated" in line) == (expected == 11 * GIB)
 
 
 @pytest.mark.posix

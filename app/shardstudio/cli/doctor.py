@@ -30,6 +30,7 @@ from shardstudio.events import Notice
 from shardstudio.machine import monitor, ram
 from shardstudio.machine.builds import Build
 from shardstudio.planning import Card, Host, notes, precision
+from shardstudio.planning.hardware.systems import usual_driver_bytes
 from shardstudio.planning.plan import Transport
 from shardstudio.planning.strategies import STRATEGIES
 from shardstudio.protocol import Baseline, Draw, Update
@@ -145,7 +146,8 @@ def _cards(host: Host, doubted: Container[int]) -> Iterator[Line]:
         free, total = memory_text(card.total_bytes - card.used_bytes), memory_text(card.total_bytes)
         start = f"GPU {card.index}: {name}, {free} free of {total}"
         if card.driver_bytes:
-            source = "" if card.adapter else "an estimated "
+            is_usual = card.driver_bytes == usual_driver_bytes(card, host.system)
+            source = "an estimated " if is_usual else ""
             start += f" (Windows allows {source}{memory_text(card.driver_bytes)})"
         if card.index in doubted:
             advice = "Close other programs that use it, and run doctor again"

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from shardstudio import __version__
 from shardstudio.errors import BadInput, StudioError
+from shardstudio.system import KEYBOARD_SIGNALS
 
 _COMMANDS = {
     "serve": "open the page (the default)",
@@ -24,7 +25,7 @@ _COMMANDS = {
     "doctor": "check the GPUs, and print a report",
     "bench": "time the strategies against stock diffusers",
 }
-_STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGBREAK")]
+_STOP_SIGNALS = (*KEYBOARD_SIGNALS, signal.SIGTERM)
 _INTERRUPTED, _READER_GONE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 

@@ -29,7 +29,7 @@ class Wheel:
         return sum(self.oldest <= capability <= self.newest for capability in capabilities)
 
     def runs_on(self, driver: str | None) -> bool:
-        return driver is None or _major(driver) >= self.driver
+        return driver is None or major(driver) >= self.driver
 
 
 _DRIVERS = {"12": 525, "13": 580}  # the least that each major version of CUDA needs
@@ -65,7 +65,7 @@ def unseen_gpus(
     remedy = _remedy(build, driver, [capability for _, capability in cards if capability])
     if build.cuda is None:
         return f"{start} it was built without CUDA. {remedy}"
-    if _major(driver) < (needed := _DRIVERS.get(build.cuda.partition(".")[0], 0)):
+    if major(driver) < (needed := _DRIVERS.get(build.cuda.partition(".")[0], 0)):
         return f"{start} its CUDA {build.cuda} needs driver {needed} or later. {remedy}"
     if visible is not None:
         return f"{start} CUDA_VISIBLE_DEVICES is {visible!r}. Correct it, or unset it."
@@ -99,5 +99,5 @@ def _remedy(build: Build, driver: str | None, capabilities: Sequence[Capability]
     return f"Stop the app, and install a build that can: {command}"
 
 
-def _major(driver: str) -> int:
+def major(driver: str) -> int:
     return int(driver.partition(".")[0])

@@ -8,7 +8,6 @@ import pkgutil
 import queue
 import re
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from typing import Any
 
 import tqdm
 
-from shardstudio import protocol, settings
+from shardstudio import protocol, settings, system
 from shardstudio.errors import (
     OUT_OF_MEMORY,
     BadInput,
@@ -50,9 +49,8 @@ _SERVICES = {
 
 
 def main(connection: Connection, setup: protocol.Setup) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends us
-    if sys.platform == "win32":
-        signal.signal(signal.SIGBREAK, signal.SIG_IGN)
+    for number in system.KEYBOARD_SIGNALS:  # they reach the parent too, which ends us
+        signal.signal(number, signal.SIG_IGN)
     logs.start(settings.log_file())
     _log.info("A worker starts: %s", type(setup).__name__)
     sending, reporting = threading.Lock(), threading.Lock()

@@ -20,7 +20,7 @@ from shardstudio.engine.fleet import launching
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.events import Progress
 from shardstudio.families import FAMILIES
-from shardstudio.machine import monitor
+from shardstudio.machine import builds, monitor
 from shardstudio.protocol import (
     SETUP,
     Failure,
@@ -81,7 +81,7 @@ def has_expandable_segments() -> bool:
     """Under WSL, older drivers fail with them on some cards."""
     if system.name() != "wsl":
         return True
-    return int((monitor.driver_version() or "0").partition(".")[0]) >= _WSL_EXPANDING_DRIVER
+    return builds.major(monitor.driver_version() or "0") >= _WSL_EXPANDING_DRIVER
 
 
 def use_expandable_segments(environment: MutableMapping[str, str]) -> None:

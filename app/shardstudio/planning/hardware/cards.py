@@ -11,10 +11,10 @@ from pydantic import Field
 
 from shardstudio.errors import BadInput
 from shardstudio.settings import COMPONENT_LABELS, Hardware, setting_text
+from shardstudio.system import System
 from shardstudio.units import GIB
 
 Backend = Literal["cuda", "vgpu", "cpu"]  # with "cpu" a card is a core, for benchmarks
-System = Literal["linux", "windows", "wsl"]
 Trial = tuple[str, str, frozenset[int]]
 Measured = Annotated[float, Field(gt=0, allow_inf_nan=False)]  # checked when it is read back
 DEFAULT_RESERVE_BYTES = GIB

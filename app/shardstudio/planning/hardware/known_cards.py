@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shardstudio.errors import BadInput
-from shardstudio.planning.hardware.cards import Card, CardSpeeds, Host, System, assumed
+from shardstudio.planning.hardware.cards import Card, CardSpeeds, Host, assumed
 from shardstudio.planning.hardware.systems import on_system
+from shardstudio.system import System
 from shardstudio.units import MIB, counted_items, parse_cards
 
 _MEMORY_SHARE = 0.8  # of the data sheet's bandwidth, that kernels reach

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from shardstudio.planning.hardware.cards import NO_NCCL, Card, Host, System
+from shardstudio.planning.hardware.cards import NO_NCCL, Card, Host
+from shardstudio.system import System
 from shardstudio.units import GIB
 
 _KEPT_SHARE = 0.05  # of a card, an estimate of what Windows keeps back. It is at least a GiB.
