@@ -66,6 +66,7 @@ def test_neither_it_nor_its_tests_need_gradio():
     assert "tests/cuda/test_cuda.py::" in done.stdout
 
 
+@pytest.mark.posix
 @pytest.mark.spawns
 def test_a_worker_that_hangs_is_ended_at_the_deadline(monkeypatch, in_workers):
     # A failure shows as the test's own time limit.

@@ -10,6 +10,7 @@ from shardstudio.cli.bench import simulated
 from shardstudio.engine.fleet.fleet import serves_as_well
 from shardstudio.planning import Workload, named_host
 from shardstudio.planning.cost import timing
+from shardstudio.planning.hardware.systems import on_system
 from shardstudio.planning.plan import cards_of
 from shardstudio.settings import Hardware, Settings
 from shardstudio.units import GIB
@@ -65,15 +66,17 @@ def test_bench_simulates_two_named_cards(cli, tmp_path, monkeypatch):
     assert f"{one['step_seconds']:.3f}" in out
 
 
+@pytest.mark.parametrize("system", ["linux", "windows"])
 @pytest.mark.parametrize("run", simulated.PUBLISHED, ids=lambda run: run.title)
-def test_auto_is_within_5_percent_of_the_best_strategy(run):
+def test_auto_is_within_5_percent_of_the_best_strategy(run, system):
     prefer, time = ("throughput", "batch") if run.pictures > 1 else ("latency", "picture")
-    found = planner(FLUX, run.host, pictures=run.pictures, prefer=prefer)
+    found = planner(FLUX, on_system(run.host, system), pictures=run.pictures, prefer=prefer)
     plans = [found.plan(), *(p for p in found.compare().values() if not isinstance(p, str))]
     chosen, *named = (getattr(plan, f"{time}_seconds") for plan in plans)
     assert chosen <= 1.05 * min(named)
     assert not plans[0].tile_vae
-    assert plans[0].host.total_bytes <= (run.host.memory_bytes or 32 * GIB)
+    if system == "linux":  # Windows keeps part of each card, so more streams
+        assert plans[0].host.total_bytes <= (run.host.memory_bytes or 32 * GIB)
 
 
 def test_where_a_short_picture_ties_auto_takes_the_quicker_step():

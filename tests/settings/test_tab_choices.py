@@ -147,10 +147,11 @@ def test_a_failed_save_leaves_the_file_as_it_was(file, monkeypatch):
         raise OSError(28, "No space left on device")
 
     file.write_text("port = 7931\n")
+    before = set(file.parent.iterdir())
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(StudioError, match=r"config\.toml cannot be written: No space.*--config"):
         save_hardware(start(), EVERYTHING)
-    assert (file.read_text(), list(file.parent.iterdir())) == ("port = 7931\n", [file])
+    assert (file.read_text(), set(file.parent.iterdir())) == ("port = 7931\n", before)
 
 
 def test_a_file_that_was_spoilt_meanwhile_is_not_overwritten(file):
