@@ -18,6 +18,7 @@ from PIL import Image
 from shardstudio import drafts
 from shardstudio.engine import OWNER
 from shardstudio.errors import BadInput, StudioError
+from shardstudio.removal import remove_file
 from shardstudio.units import GIB, MIB, memory_text
 
 _SWEEP_SECONDS = 300
@@ -72,7 +73,7 @@ class Files:
         uploaders.discard(visitor)
         if not uploaders:
             self._uploaders.pop(real, None)
-            path.unlink(missing_ok=True)
+            remove_file(path)
 
     def publish(self, visitor: str, path: Path) -> str:
         """A copy that this visitor may fetch."""
@@ -147,7 +148,7 @@ class Files:
 
     def _remove(self, path: Path) -> None:
         with self._removing, contextlib.suppress(OSError):
-            path.unlink()
+            remove_file(path)
             if path.parent != self.root:
                 path.parent.rmdir()
 

@@ -111,6 +111,7 @@ def test_an_open_job_keeps_what_it_needs_until_it_ends(engine, photos):
     assert job.batch.request.image.exists()
     assert [result.picture for result in engine.store.jobs.results(job.id)] == [0]  # not made again
     engine._scheduler.decide(job, Cancelled())
+    wait_until(lambda: not job.batch.request.image.exists())  # reading it would keep it on Windows
     wait_until(lambda: not traces(engine, "zebrasecret", photos[0]))
 
 

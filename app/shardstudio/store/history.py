@@ -16,6 +16,7 @@ from cachetools import LRUCache
 
 from shardstudio import drafts
 from shardstudio.errors import BadInput, StudioError
+from shardstudio.removal import remove_file
 from shardstudio.store import indexing
 from shardstudio.store.database import Database
 
@@ -85,7 +86,7 @@ class Thumbnails:
     def remove(self, picture: Path) -> None:
         """Before the picture itself."""
         with contextlib.suppress(OSError):
-            self._path(picture).unlink()
+            remove_file(self._path(picture))
 
     def prune(self) -> None:
         for path in self._root.glob("*"):

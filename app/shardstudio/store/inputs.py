@@ -16,6 +16,7 @@ from typing import NamedTuple
 from shardstudio import drafts
 from shardstudio.checkpoints.hub.sources import Version, version_of
 from shardstudio.imaging.io.reading import read_picture
+from shardstudio.removal import remove_folder
 from shardstudio.requests.options import PictureSource
 from shardstudio.units import GIB
 
@@ -137,7 +138,7 @@ class Inputs:
         folder = self._root / visitor / digest
         with self._lock:
             if not self._held[folder]:
-                shutil.rmtree(folder, ignore_errors=True)
+                remove_folder(folder)
 
     def share(self, visitor: str, other: str) -> None:
         """Lets ``other`` find all that this visitor has stored so far. Raises OSError."""
@@ -162,7 +163,7 @@ class Inputs:
                 if self._held[folder]:
                     continue
                 if is_over or time.time() - used > KEPT_DAYS * 86400:
-                    shutil.rmtree(folder, ignore_errors=True)
+                    remove_folder(folder)
                     continue
             total += size_bytes
             by_visitor[visitor] += size_bytes
