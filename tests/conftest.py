@@ -124,10 +124,11 @@ def empty_cache(monkeypatch, tmp_path):
 
 @pytest.fixture(autouse=True)
 def _forked_workers(request, monkeypatch):
-    """Not where there is a driver, as CUDA cannot survive a fork."""
+    """Not on Windows, nor where there is a driver, as CUDA cannot survive a fork."""
     from tests import forking
 
-    if not (request.node.get_closest_marker("spawns") or shutil.which("nvidia-smi")):
+    can_fork = hasattr(os, "fork") and not shutil.which("nvidia-smi")
+    if can_fork and not request.node.get_closest_marker("spawns"):
         forking.fork_all(monkeypatch)
 
 

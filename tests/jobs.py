@@ -1,6 +1,7 @@
 """Requests for the small checkpoints, and what stock diffusers makes of the same."""
 
 import functools
+import sys
 import time
 
 import numpy as np
@@ -15,6 +16,7 @@ from tests import tiny
 from tests.routing.helpers import run
 
 SHARED = {"prompts": ("a cat",), "steps": 2, "guidance": 3.5, "seed": 0}
+_PATIENCE_SECONDS = 240 if sys.platform == "win32" else 60  # under Wine, workers start slowly
 
 
 def control(**options):
@@ -80,7 +82,7 @@ def ending(job):
     return list(job.events())[-1]
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=_PATIENCE_SECONDS):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"

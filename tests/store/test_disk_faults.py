@@ -50,7 +50,8 @@ def test_an_accepted_job_is_on_the_disk_with_all_that_it_reads(paused, monkeypat
     spec = engine.submit(jobs.inpaint(loras=("inpaint-lora-1.safetensors",))).spec
     files = [*(file for _, file in spec.batch.files()), *spec.lora_copies.values()]
     assert len(files) == 3
-    assert {p.stat().st_ino for file in files for p in (file, *file.parents[:2])} <= synced
+    depth = 0 if sys.platform == "win32" else 2  # Windows syncs no folder
+    assert {p.stat().st_ino for file in files for p in (file, *file.parents[:depth])} <= synced
     assert engine.store._database.run("PRAGMA synchronous")[0][0] == 2  # FULL
 
 

@@ -72,6 +72,7 @@ def test_the_other_strategies_shares(engines):
     assert [sum(own.values()) for own in staged.values()] == pytest.approx([1] * len(staged))
 
 
+@pytest.mark.posix
 def test_the_forecast_is_the_loaded_plan_while_a_job_would_keep_that(engines):
     engine, subject, planner = planned(engines, "2xa100", link="nvlink", strategy="auto")
     fleet, hardware, fresh = engine.fleet, engine.hardware, planner.plan().strategy
@@ -101,14 +102,18 @@ def test_the_forecast_names_no_strategy_that_measuring_may_change(engines):
         assert plan.strategy == strategy
 
 
+def with_nccl(*values):
+    return pytest.param(*values, marks=pytest.mark.posix)
+
+
 @pytest.mark.parametrize(
     ("choices", "words"),
     [
         ({"strategy": "tensor", "pin": {"vae": 0}}, "tensor strategy cannot be used with"),
         ({"strategy": "replicas", "pin": {"unet": 1}}, "replicas strategy cannot be used with"),
         ({"strategy": "sequence", "gpus": (1,)}, "needs at least two GPUs"),
-        ({"strategy": "tensor", "compile": True}, "No job could run.*exchange results"),
-        ({"strategy": "tensor", "block_cache": 0.1}, "No job could run.*skipping a step"),
+        with_nccl({"strategy": "tensor", "compile": True}, "No job could run.*exchange results"),
+        with_nccl({"strategy": "tensor", "block_cache": 0.1}, "No job could run.*skipping a step"),
         ({"cap": {0: 2**20, 1: 2**20}}, "No job could run.*does not fit"),
         ({"strategy": "guidance", "block_cache": 0.1}, None),  # SDXL runs
         ({"strategy": "stages", "pin": {"vae": 1}}, None),

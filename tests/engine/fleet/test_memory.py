@@ -154,6 +154,7 @@ def test_a_second_pipeline_replaces_the_first_when_the_host_has_room_for_one(eng
     assert not pids(engine)
 
 
+@pytest.mark.posix
 def test_a_workers_private_memory_is_within_the_forecast(engines):
     engine = engines(settings={"demo": True})
     pictures(engine.submit(jobs.inpaint(model="demo-inpaint", size=(256, 256), steps=2)))

@@ -265,15 +265,14 @@ def test_both_pipelines_stay_loaded_until_unload(engines):
 def test_fifty_switches_leak_nothing(engines, both_fit):
     engine = engines(1, cap={} if both_fit else {0: 1_100_000})
     requests, readings, held = [jobs.flux(steps=1), jobs.inpaint(steps=2)], [], []
+    handles = psutil.Process.num_handles if psutil.WINDOWS else psutil.Process.num_fds
     for switch in range(50):
         pictures(engine.submit(requests[switch % 2]))
         assert len(engine.fleet.deployments) == 1 + (both_fit and switch > 0)
         if switch in (9, 49):
             processes = [psutil.Process(pid) for pid in (os.getpid(), *pids(engine))]
             reports = [loaded.groups[0].reports[0] for loaded in engine.fleet.deployments]
-            readings.append(
-                [(p.num_fds(), p.num_threads(), p.memory_info().rss) for p in processes]
-            )
+            readings.append([(handles(p), p.num_threads(), p.memory_info().rss) for p in processes])
             held.append([report.memory[0].allocated_bytes for report in reports])
     for early, late in zip(*readings, strict=True):
         assert late[0] <= early[0], "file handles"
