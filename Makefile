@@ -36,7 +36,7 @@ wheel-check: .venv/.dev
 	$(BIN)/python .ci/check_wheel.py
 
 windows-check:
-	.ci/wine-python -m pytest -n 2 --dist loadgroup -m "not (slow or workers or hypothesis)" $(ARGS)
+	.ci/wine-python -m pytest -n 2 --dist loadgroup --timeout 900 -m "not (slow or workers)" $(ARGS)
 
 # After a change to the catalog, the tracer, or the pins of torch, diffusers or transformers.
 profiles: .venv/.run

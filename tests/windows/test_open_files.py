@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -41,9 +42,9 @@ def test_a_thumbnail(tmp_path):
 
 def test_an_upload_and_a_pages_copy():
     with contextlib.closing(Files()) as files:
-        upload = shutil.copy(SCENE, files.root)
-        files.uploaded("visitor", upload)
-        with open(upload, "rb"), open(files.publish("visitor", SCENE), "rb"):
+        upload = shutil.copyfile(SCENE, files.root / "upload.png")
+        files.uploaded("visitor", str(upload))
+        with upload.open("rb"), Path(files.publish("visitor", SCENE)).open("rb"):
             files.remove_copies("visitor", [SCENE])
         assert len(list(files.root.rglob("*.png"))) == 2
         files.sweep()
