@@ -212,7 +212,8 @@ def test_doctor_tries_only_what_runs_without_nccl(cli, monkeypatch):
     monkeypatch.setattr("shardstudio.cli.doctor._STEPS", 2)
     monkeypatch.setattr("shardstudio.system.name", lambda: "windows")
     code, out, _ = cli("doctor", "--virtual-gpus", "2")
-    assert (code, "gloo" in out, "Only the tensor strategy needs NCCL" in out) == (0, False, True)
+    assert code == 0, out
+    assert "gloo" not in out and "Only the tensor strategy needs NCCL" in out
     assert re.findall(r", with (.*): differs", out) == ["sequence through host memory", "guidance"]
 
 
@@ -227,8 +228,10 @@ def test_bench_saves_what_it_prints(cli, tmp_path, monkeypatch):
     )
     saved = json.loads((tmp_path / "bench.json").read_text())
     assert (code, saved["figures"]) == (0, "measured on the CPU, on virtual GPUs")
-    assert [f"{row['median_seconds']:.3f}" in out for row in saved["rows"]] == [True] * 10
-    for row in saved["rows"]:
+    rows = [row for row in saved["rows"] if "none for Windows" not in row.get("skipped", "")]
+    assert len(rows) == (9 if sys.platform == "win32" else 10)
+    for row in rows:
+        assert f"{row['median_seconds']:.3f}" in out, row
         assert row["reserved_peak_bytes"]["0"] >= row["peak_bytes"]["0"] > 0
         assert row["allocator_retries"]["0"] == 0
 
