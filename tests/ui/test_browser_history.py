@@ -38,6 +38,8 @@ def test_restore_brings_the_servers_settings_back_and_delete_leaves_nothing(page
     page.once("dialog", lambda question: question.accept())
     press(page, "Delete")
     expect(page.get_by_text("Another job still uses")).to_be_visible()
+    # A key is dropped if its row changes meanwhile, so the deleted picture's row must be gone.
+    expect(page.locator("#queue .job", has_text="zebrasecret")).to_have_count(1)
     page.once("dialog", lambda question: question.accept())
     page.locator("#queue .job", has_text="zebrasecret").filter(has_text="Cancelled").get_by_role(
         "button", name="Remove"
