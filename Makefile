@@ -54,8 +54,9 @@ torch: | $(BIN)/python
 
 # After the chosen torch, so that the default one is not downloaded as well. The app itself is
 # installed too, for `from shardstudio import shard` in the user's own scripts.
-.venv/.run: requirements.txt pyproject.toml | $(BIN)/python $(if $(TORCH),torch)
+.venv/.run: requirements.txt requirements-no-deps.txt pyproject.toml | $(BIN)/python $(if $(TORCH),torch)
 	$(BIN)/pip install --requirement requirements.txt --editable .
+	$(BIN)/pip install --no-deps --requirement requirements-no-deps.txt
 	touch $@
 
 .venv/.dev: .venv/.run

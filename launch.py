@@ -42,7 +42,11 @@ def install(package: str) -> None:
     """It takes a moment, and needs no connection, once all is there."""
     if not (uv := os.environ.get("UV") or shutil.which("uv")):
         sys.exit("This needs uv, from https://docs.astral.sh/uv/. Then run: uv run launch.py")
-    commands = [[uv, "pip", "install", "--python", str(PYTHON), "-r", "-", *torch_arguments()]]
+    adding = [uv, "pip", "install", "--python", str(PYTHON)]
+    commands = [
+        [*adding, "-r", "-", *torch_arguments()],
+        [*adding, "--no-deps", "-r", "requirements-no-deps.txt"],
+    ]
     if not PYTHON.exists():  # with pip, which the app's remedies name
         commands.insert(0, [uv, "venv", "--python", "3.11", "--seed", ".venv"])
     # Named as an argument, the project would be built and resolved anew at each start.

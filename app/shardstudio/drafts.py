@@ -31,6 +31,12 @@ def draft_in(folder: Path, mode: int = 0o666) -> Iterator[Path]:
             draft.unlink()
 
 
+def free_name(path: Path) -> Path:
+    """The path itself, or a like one if that is taken."""
+    is_taken = os.path.lexists(path)
+    return path.with_stem(f"{path.stem}-{uuid.uuid4().hex[:8]}") if is_taken else path
+
+
 def is_draft(path: Path) -> bool:
     return bool(re.fullmatch(rf"\.[0-9a-f]{{32}}\{SUFFIX}", path.name))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 _PROGRESS_SECONDS = 0.2
+TILES = "Tiles"  # the stage whose figures count them
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from PIL import Image
 
@@ -15,6 +15,9 @@ from shardstudio.planning import Host, Plan
 from shardstudio.planning.cost.profile import Design, Subject
 from shardstudio.requests.prepared import Prepared
 from shardstudio.settings import Hardware
+
+if TYPE_CHECKING:  # a worker that draws has no use for OpenCV
+    from shardstudio.imaging.tiles import TileFolder
 
 SETUP = 0  # the task id of a worker's start-up
 LINKING = "Testing the links"  # the stage in which a group's ranks try their collectives
@@ -81,6 +84,26 @@ class Depth:
 
 
 @dataclass(frozen=True)
+class Poses:
+    """Serve people's joints on the CPU. A task is a picture."""
+
+    person_model: str
+    pose_model: str
+
+
+@dataclass(frozen=True)
+class Enlarge:
+    """Enlarge a photo with a model on one card, cut it into tiles, and exit."""
+
+    model: Path
+    photo: Path
+    folder: "TileFolder"
+    host: Host
+    card: int
+    limit_bytes: int
+
+
+@dataclass(frozen=True)
 class Select:
     """Serve Segment Anything on the CPU. A task is a Click, and its answer a list of outlines."""
 
@@ -130,8 +153,8 @@ class Load:
         return sorted({card for rank in self.ranks for card in group[rank].cards.values()})
 
 
-_Helper = Depth | Select | Pictures
-Setup = Probe | Measure | TimeCollectives | Fetch | Outline | Trace | _Helper | Baseline | Load
+_Once = Probe | Measure | TimeCollectives | Fetch | Outline | Trace | Enlarge
+Setup = _Once | Depth | Poses | Select | Pictures | Baseline | Load
 
 
 @dataclass(frozen=True)

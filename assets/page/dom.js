@@ -22,6 +22,7 @@ const ICONS = {
   redo: "m16 5 5 5-5 5M21 10H9a5 5 0 0 0 0 10h3",
   fullscreen: "M4 9V4h5M15 4h5v5M20 15v5h-5M9 20H4v-5",
   download: "M12 4v11M7 10l5 5 5-5M4 20h16",
+  more: "m7 10 5 5 5-5",
   close: "m6 6 12 12M18 6 6 18",
   picture: "M3 5h18v14H3zM3 16l5-5 5 5 3-3 5 5M16 9h.1",
 };

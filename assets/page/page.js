@@ -1,6 +1,7 @@
 // What belongs to the whole page: keys, drops and pastes, folds, and the height of the workspace.
 
 import { isShown, isTyping } from "./dom.js";
+import { openDownload } from "./download.js";
 import { fillingStarts, forgetClick, guardGenerate } from "./pending.js";
 import { store, stored } from "./storage.js";
 import * as typedChoices from "./typed-choices.js";
@@ -56,13 +57,15 @@ function clicked({ target }) {
   const fold = target.closest(".fold-title, #fold-side");
   if (fold) toggle(fold);
   if (target.closest("#history-actions button")) fillingStarts();
+  const picture = target.closest("[data-download]")?.dataset.download;
+  if (picture) openDownload(picture);
   target.closest(".dismiss")?.parentElement.setAttribute("hidden", "");
 }
 
 function generateOnEnter(event) {
   if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey) || event.isComposing) return;
   const button = workspace()?.querySelector(".generate");
-  if (!button) return;
+  if (!button || event.target.closest("dialog")) return;
   event.preventDefault();
   event.stopPropagation();
   if (event.repeat) return;

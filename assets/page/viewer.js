@@ -46,9 +46,10 @@ class Viewer {
     this.caption = make("p", { class: "caption" });
     this.compare = toolButton("Compare", () => this.toggleCompare(), { key: "C" });
     this.download = make("a", { "aria-label": "Download", title: "Download" }, icon("download"));
+    this.downloadAs = toolButton("Download as", null, { image: "more", hint: "Download as JPEG or WebP, under another name, or as a zip" });
     this.sends = Object.entries(sends).map(([task, label]) => toolButton(label, () => this.send(task)));
     const left = make("div", { class: "group" }, ...this.sends);
-    const right = make("div", { class: "group" }, this.compare, this.download, ...this.viewport.buttons());
+    const right = make("div", { class: "group" }, this.compare, this.download, this.downloadAs, ...this.viewport.buttons());
     const toolbar = make("div", { class: "toolbar" }, left, right);
     this.canvasTile = this.tile("Canvas", icon("brush"), () => this.choose(CANVAS));
     this.previewTile = this.tile("Drawing", make("img", { alt: "" }), () => this.choose(null));
@@ -170,6 +171,8 @@ class Viewer {
     for (const button of this.sends) button.disabled = !picture.name;
     Object.assign(this.download, { href: picture.source, download: picture.name ?? "" });
     this.download.hidden = Boolean(picture.isPreview);
+    this.downloadAs.dataset.download = picture.name ?? "";
+    this.downloadAs.hidden = !picture.name;
     this.compare.hidden = !picture.before;
     this.showBefore();
   }

@@ -24,7 +24,8 @@ from shardstudio.units import GIB, MIB, memory_text
 _SWEEP_SECONDS = 300
 _KEPT_SECONDS = 24 * 3600  # an open page still needs its uploads
 _KEPT_BYTES = 10 * GIB
-_SHOWN = "shown-"
+_SHOWN, _OF_SEVERAL = "shown-", "several"
+_KEPT_FORMS = 2  # of one picture, and of zips
 _SPARED_SECONDS = 600  # a form may still need it
 _LEAST_BYTES = 64 * 2**10  # so that tiny files count too
 _NEW_SHARES = 2  # of one visitor's quota, for all new visitors together
@@ -90,19 +91,31 @@ class Files:
                     drafts.commit(draft, target)
         return str(target)
 
+    def offer(self, visitor: str, draft: Path, name: str, original: Path | None) -> str:
+        """Publishes a draft that was made of one picture, or of several. Only the latest stay."""
+        mark = self._copy_of(visitor, original).parent.name if original else _OF_SEVERAL
+        target = self._folder(visitor) / f"{mark}-{time.time_ns()}" / name
+        with self._removing:
+            drafts.commit(draft, target)
+        for path in self._made_of(visitor, mark)[:-_KEPT_FORMS]:
+            self._remove(path)
+        return str(target)
+
     def remove_copies(self, visitor: str, originals: Sequence[Path]) -> None:
         """Of a result or a stored input that is about to be deleted, and what was made of it."""
         uploads = [Path(path) for path, who in self._uploaders.copy().items() if visitor in who]
         own = list(self._folder(visitor).rglob("*"))
+        # Nothing says which pictures a zip or a control map is of. A page has those it shows.
+        doomed = [*self._folder(visitor).glob(f"{_SHOWN}*"), *self._made_of(visitor, _OF_SEVERAL)]
         for original in originals:
             for upload in uploads:
                 if _is_same(upload, original):
                     self.withdraw(visitor, upload)
+            with contextlib.suppress(OSError):
+                doomed += self._made_of(visitor, self._copy_of(visitor, original).parent.name)
             views = (self.view_of(visitor, original, suffix) for suffix in ("png", "webp"))
-            for path in (*views, *(path for path in own if _is_same(path, original))):
-                self._remove(path)
-        # Nothing says which picture a control map is of. A page has those that it shows.
-        for path in self._folder(visitor).glob(f"{_SHOWN}*"):
+            doomed += [*views, *(path for path in own if _is_same(path, original))]
+        for path in doomed:
             self._remove(path)
 
     def view_of(self, visitor: str, stored_input: Path, suffix: str) -> Path:
@@ -123,10 +136,12 @@ class Files:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.touch()  # a sweep removes empty folders
             yield path
-        except OSError as error:
+        except Exception as error:
             with contextlib.suppress(OSError):
                 path.unlink()
-            raise no_room("A picture", error.strerror) from None
+            if isinstance(error, OSError):
+                raise no_room("A picture", error.strerror) from None
+            raise
 
     def sweep(self) -> None:
         """Remove what is old, and then the oldest of what is too much."""
@@ -158,6 +173,10 @@ class Files:
 
     def _folder(self, visitor: str) -> Path:
         return self.root / "for" / visitor
+
+    def _made_of(self, visitor: str, mark: str) -> list[Path]:
+        """Oldest first."""
+        return sorted(self._folder(visitor).glob(f"{mark}-*/*"))
 
     def _copy_of(self, visitor: str, path: Path) -> Path:
         """Two files may have one name, at once or one after the other."""

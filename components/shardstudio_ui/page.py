@@ -12,7 +12,7 @@ from shardstudio_ui.api import endpoints
 from shardstudio_ui.frame import banner_html, lay_out_side
 from shardstudio_ui.queue_view import QueueView
 from shardstudio_ui.server import gradio_patches
-from shardstudio_ui.server.routes import canvas_routes, picture_routes
+from shardstudio_ui.server.routes import canvas_routes, download_route, picture_routes
 from shardstudio_ui.studio import PRIVATE, Studio, is_owner
 from shardstudio_ui.tabs.draw_tab import DrawTab
 from shardstudio_ui.tabs.edit_tab import EditTab
@@ -23,10 +23,11 @@ from shardstudio_ui.tabs.history_tab import HistoryTab, follow_form_inputs
 from shardstudio_ui.tabs.inpaint_tab import InpaintTab
 from shardstudio_ui.tabs.models_tab import ModelsTab
 from shardstudio_ui.tabs.task_tab import TaskTab
+from shardstudio_ui.tabs.upscale_tab import UpscaleTab
 from shardstudio_ui.widgets import live, widget
 from shardstudio_ui.widgets.fields import keep_form
 
-_TASK_TABS: tuple[type[TaskTab], ...] = (DrawTab, InpaintTab, EditTab)
+_TASK_TABS: tuple[type[TaskTab], ...] = (DrawTab, InpaintTab, EditTab, UpscaleTab)
 
 
 def look() -> dict[str, Any]:
@@ -106,7 +107,12 @@ def build(studio: Studio) -> tuple[Any, list[Route]]:
     gradio_patches.load_tree_script()
     blocks.queue(api_open=False, default_concurrency_limit=None)
     gradio_patches.poll_less_often(blocks)
-    return blocks, [*picture_routes(studio), *canvas_routes(studio), feed.route()]
+    return blocks, [
+        *picture_routes(studio),
+        *canvas_routes(studio),
+        download_route(studio),
+        feed.route(),
+    ]
 
 
 def _tab(title: str, name: str) -> Any:
@@ -132,7 +138,7 @@ def _for_the_owner(studio: Studio, blocks: Any, tabs: dict[str, TaskTab], notice
 def _licences(studio: Studio) -> str:
     by_licence: dict[str, list[str]] = {}
     for entry in catalog.CATALOG.values():
-        if entry.demo == studio.settings.demo or entry.kind in ("depth", "select"):
+        if entry.demo == studio.settings.demo or entry.family is None:
             by_licence.setdefault(entry.licence, []).append(entry.title)
     items = (
         f"<b>{escape(name)}</b>: {escape(', '.join(titles))}."

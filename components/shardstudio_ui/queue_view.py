@@ -271,6 +271,9 @@ def _row(job: Summary, is_first: bool) -> str:
     elif job.state != "done":
         actions = ["retry"]
     buttons = "".join(button(action, row.id, _ACTIONS[action]) for action in actions)
+    if row.last_name and row.made > 1 and not job.is_open:
+        name = escape(row.last_name)
+        buttons += f'<button type="button" data-download="{name}">Download…</button>'
     if not (job.is_open or row.last_name):
         question = "Remove this job for good, with its prompt and its input pictures?"
         buttons += button("remove", row.id, "Remove", data_question=question)

@@ -13,6 +13,7 @@ from shardstudio.engine import OWNER, Engine
 from shardstudio.engine.status import Watcher
 from shardstudio.errors import StudioError, without_secrets
 from shardstudio.settings import Settings
+from shardstudio_ui.downloads import Downloads
 from shardstudio_ui.files import Files
 from shardstudio_ui.stored_pictures import StoredPictures
 
@@ -34,6 +35,10 @@ class Studio:
     @functools.cached_property
     def pictures(self) -> StoredPictures:
         return StoredPictures(self.engine, self.files)
+
+    @functools.cached_property
+    def downloads(self) -> Downloads:
+        return Downloads(self.engine, self.files)
 
     def choices(
         self, kind: str, owner: bool = False, family: str | None = None

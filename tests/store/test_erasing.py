@@ -11,8 +11,8 @@ from starlette.requests import Request
 from shardstudio.engine.queue.job import Job
 from shardstudio.errors import BadInput
 from shardstudio.events import Cancelled, Done
+from shardstudio.imaging.io.writing import write_draft
 from shardstudio.imaging.masks import painting
-from shardstudio.imaging.metadata.png_record import write_draft
 from shardstudio.pipelines.records import request_records
 from shardstudio.requests.batches import Batch
 from shardstudio.store import OWNER, Store

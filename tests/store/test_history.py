@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from shardstudio.errors import BadInput
-from shardstudio.imaging.metadata.png_record import write_png
+from shardstudio.imaging.io.writing import write_png
 from shardstudio.store import OWNER, Store
 from shardstudio.store.history import Query
 from tests.released.test_release import HERE as RELEASED

@@ -9,7 +9,8 @@ import pytest
 from PIL import Image, PngImagePlugin
 from playwright.sync_api import expect
 
-from shardstudio.imaging.metadata.png_record import read_record, write_png
+from shardstudio.imaging.io.writing import write_png
+from shardstudio.imaging.metadata.png_record import read_record
 from shardstudio.settings import ASSETS
 from tests.checkpoints import hollow
 from tests.imaging.metadata.test_metadata import STORED

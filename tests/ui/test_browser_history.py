@@ -3,7 +3,8 @@
 from PIL import Image
 from playwright.sync_api import expect
 
-from shardstudio.imaging.metadata.png_record import read_record, write_png
+from shardstudio.imaging.io.writing import write_png
+from shardstudio.imaging.metadata.png_record import read_record
 from shardstudio.store.inputs import digest_of
 from tests import tiny
 from tests.jobs import wait_until

@@ -27,7 +27,7 @@ class HubFile(NamedTuple):
 class Entry:
     name: str
     family: str | None  # None if it serves them all
-    kind: str  # one of a family's kinds, or controlnet, vae, depth or select
+    kind: str  # one of a family's kinds, or controlnet, vae, or that of a small model
     title: str
     repo: str  # a Hub id, or a demo model's folder in the assets
     licence: str

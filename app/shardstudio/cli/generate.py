@@ -1,4 +1,4 @@
-"""``generate``: each PNG's path goes to standard output, and progress to standard error."""
+"""``generate``: each file's path goes to standard output, and progress to standard error."""
 
 import contextlib
 from argparse import Namespace
@@ -9,6 +9,7 @@ from shardstudio import pipelines
 from shardstudio.checkpoints import catalog
 from shardstudio.cli.printer import Printer
 from shardstudio.cli.repeating import rendering_from, sweeps_from, values_from
+from shardstudio.cli.request_flags import output_of
 from shardstudio.cli.shared import announce_variant, find_gpus, say_note, values_of
 from shardstudio.engine import Engine, Job
 from shardstudio.engine.intake.resolve import Resolver
@@ -42,7 +43,8 @@ def run(options: Namespace, settings: Settings) -> int:
             say_note(note)
     if settings.demo and not options.repeated and _has_only_examples(task, values):
         values = _demo_values(task, values, settings)
-    batch = batch_of(task, values, sweeps)  # reports a slip before the GPUs are sought
+    # A slip is reported before the GPUs are sought.
+    batch = replace(batch_of(task, values, sweeps), output=output_of(options))
     settings, host = find_gpus(settings)
     if options.repeated:
         batch = replace(batch, rendering=rendering_from(options.repeated, settings))
@@ -54,7 +56,10 @@ def run(options: Namespace, settings: Settings) -> int:
         contextlib.closing(Engine(settings, host, pictures=batch.pictures)) as engine,
         contextlib.closing(Printer(batch.pictures)) as printer,
     ):
-        job = engine.submit(batch, folder=options.out, update=printer.show)
+        job = engine.submit(
+            batch, folder=options.out, skip_existing=options.skip_existing, update=printer.show
+        )
+        printer.count_as_made(job.skipped)
         if terms := job.needs.stack.family.terms:
             printer.say(f"note: {terms}")
         saves_maps = getattr(options, "save_control", False)

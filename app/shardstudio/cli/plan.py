@@ -35,7 +35,10 @@ def run(options: Namespace, settings: Settings) -> int:
         shared.say_note(notice)
     if subject.selection.base and not subject.stack.networks[subject.stack.denoiser].single_file:
         shared.say_note("--base has no effect, as only a single-file model takes one.")
-    pictures = subject.request.pictures
+    if not subject.work.tiles:
+        print(json.dumps(plans.NO_PLAN, indent=2) if options.json else plans.NO_PLAN["reason"])
+        return 0
+    pictures = subject.request.pictures * subject.work.tiles
     if pictures > 1 and "prefer" not in settings.given:
         settings = replace(settings, hardware=replace(settings.hardware, prefer="throughput"))
     work = replace(subject.work, pictures=pictures)

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+from collections.abc import Collection
 
 from tqdm import tqdm
 
@@ -44,6 +45,12 @@ class Printer:
             self._advance(event.picture, event.done / (event.total + 1), progress_text(event))
         elif isinstance(event, Progress):
             self._log(event)
+
+    def count_as_made(self, numbers: Collection[int]) -> None:
+        """Pictures that were there before. They take none of the bar."""
+        self._made += sum(number < self._pictures for number in numbers)
+        if self._bar is not None:
+            self._bar.total = max(1, self._pictures - self._made)
 
     def say(self, text: str) -> None:
         with self._bar_hidden():

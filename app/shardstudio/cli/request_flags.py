@@ -3,6 +3,7 @@
 import argparse
 import glob
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from shardstudio.planning import LINKS
 from shardstudio.requests.batches.sources import one_or_many
 from shardstudio.requests.batches.sweeps import sweepable
 from shardstudio.requests.options import Option, Options
+from shardstudio.requests.output import Output
 from shardstudio.requests.tasks import Request
 
 
@@ -90,6 +92,14 @@ def _add_generate_flags(parser: argparse.ArgumentParser, task: type[Request]) ->
         type=local_path,
         default=Path("outputs"),
         help="the folder to write to (default: outputs)",
+    )
+    files = parser.add_argument_group("the files")
+    for option in Output.options().values():
+        _add_flag(files, option, option.flag, repeats=False)
+    files.add_argument(
+        "--skip-existing",
+        action="store_true",
+        help="make only the pictures whose files are not in --out yet",
     )
     parser.add_argument(
         "--sweep",
@@ -203,6 +213,13 @@ def request_values(flags: argparse.Namespace) -> dict[str, Any]:
         if value is not None:
             values[name] = [value] if name == "prompts" else value
     return values
+
+
+def output_of(flags: argparse.Namespace) -> Output:
+    given = {name: value for name in Output.options() if (value := vars(flags)[name]) is not None}
+    if quoted := re.fullmatch("'(.*)'", given.get("name", "")):  # cmd passes these quotes on
+        given["name"] = quoted[1]
+    return Output(**given)
 
 
 def _items(lists: dict[str, list[Any] | None]) -> Iterator[dict[str, Any]]:

@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from cachetools import LRUCache
 
 from shardstudio import pipelines
 from shardstudio.engine import plans
+from shardstudio.engine.exporting import Exporter
 from shardstudio.engine.fleet.fleet import Fleet
 from shardstudio.engine.fleet.processes import ignore
 from shardstudio.engine.helpers.picture_pool import PicturePool
@@ -21,11 +22,12 @@ from shardstudio.engine.intake.admission import Admission, ResultQuota
 from shardstudio.engine.intake.intake import Intake
 from shardstudio.engine.intake.preparing import Preparer
 from shardstudio.engine.intake.resolve import Chosen, Resolved, Resolver
-from shardstudio.engine.queue import faults, summaries
+from shardstudio.engine.queue import faults, naming, summaries
 from shardstudio.engine.queue.job import Job, Needs
 from shardstudio.engine.queue.saving import Saver
 from shardstudio.engine.queue.scheduler import Scheduler
 from shardstudio.engine.queue.summaries import Counts, Summary
+from shardstudio.engine.queue.tiled import Tiler
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.events import Cancelled, Done, Failed, Notice, Progress, Queued
 from shardstudio.imaging.metadata.png_record import read_record
@@ -38,7 +40,7 @@ from shardstudio.requests.tasks import Request, Values
 from shardstudio.settings import Hardware, Settings
 from shardstudio.store import OWNER, Store
 from shardstudio.store.erasing import Kept
-from shardstudio.store.jobs import KEPT_DAYS, JobRow, Spec
+from shardstudio.store.jobs import KEPT_DAYS, JobRow, Result, Spec
 
 _STOPPING = Failed("The server is stopping. The job goes on when it starts again.")
 _LAST_SAVES_SECONDS = 5
@@ -69,6 +71,7 @@ class Engine:
         self._intake = Intake(
             self.resolver, self.fleet, self.store, self.pool, self.control_maps, self.preparer
         )
+        self.exporter = Exporter(self.store, self.pool)
         self._known: LRUCache[str, bool] = LRUCache(10_000)
         public_name = self.resolver.library.public_name
         self._scheduler = Scheduler(
@@ -76,6 +79,7 @@ class Engine:
             self.fleet,
             self.preparer,
             Saver(self.store, self.pool, None if settings.no_metadata else public_name),
+            Tiler(self.store.root / "tiles", self.pool, self.fleet),
             self.store.jobs,
             self.is_new,
             self._release,
@@ -94,18 +98,37 @@ class Engine:
         visitor: str = OWNER,
         *,
         folder: Path | None = None,
+        skip_existing: bool = False,
         previews: bool = False,
         update: Callable[[Update], None] = ignore,
     ) -> Job:
-        """Raises BadInput for a request that is wrong or over a limit."""
+        """Raises BadInput for a request that is wrong or over a limit.
+
+        With a ``folder``, the files go there as the batch's output says, and not into History.
+        """
         batch = request if isinstance(request, Batch) else Batch(request)
+        if skip_existing:
+            naming.check_repeatable(batch)
         with self._admission.place(visitor) as joined:
             hardware = self.hardware
             spec, needs = self._intake.accept(batch, visitor, hardware, previews, update)
             job = self._job(secrets.token_hex(8), visitor, spec, needs.notices, folder)
             with self._adding_to_queue(job, needs, hardware, joined):
+                there = naming.existing(job.names, batch, folder) if folder else set()
                 self.store.jobs.add(job.id, visitor, spec, job.rank, job.notices)
+                if skip_existing and there:
+                    self._skip(job, there)
         return job
+
+    def _skip(self, job: Job, numbers: set[int]) -> None:
+        """They count as its results, so that a grid has them too."""
+        pictures = job.batch.pictures
+        for number in numbers:
+            seed = job.batch.seed(number) if number < pictures else None
+            self.store.jobs.add_result(job.id, Result(number, job.names[number].name, seed))
+        job.skip(numbers)
+        skipped = pictures - len(job.pending)
+        job.emit(Notice(f"Skipped, as they are there already: {skipped} of {pictures} pictures."))
 
     def retry(self, job_id: object, visitor: str) -> Job:
         """Makes the pictures that a failed or cancelled job lacks, with its seeds and settings."""
@@ -169,7 +192,7 @@ class Engine:
         counts: dict[str, Counts] = {}
         for job in self.jobs():
             jobs, pictures = counts.get(job.visitor, (0, 0))
-            counts[job.visitor] = Counts(jobs + 1, pictures + len(job.pending) + job.running)
+            counts[job.visitor] = Counts(jobs + 1, pictures + job.pictures_left)
         return counts
 
     def cancel(self, job: Job) -> None:
@@ -216,11 +239,11 @@ class Engine:
         return plans.recommended(self.resolver, task, values, owner)
 
     def subject(
-        self, task: str, values: Values, owner: bool, depth_model: str | None = None
+        self, task: str, values: Values, owner: bool, map_models: Mapping[str, str] | None = None
     ) -> Resolved:
         """What to plan for, from the fields of a request that may lack its pictures."""
         return plans.subject(
-            self.resolver, task, values, owner, typical=True, depth_model=depth_model
+            self.resolver, task, values, owner, typical=True, map_models=map_models
         )
 
     def planner(self, subject: Resolved, hardware: Hardware, host: Host | None = None) -> Planner:
@@ -239,10 +262,9 @@ class Engine:
             stack = self.recommended(task, values, owner).stack
         except StudioError:  # its model is not here
             return rendering
-        depth_model = self.resolver.library.public_name(self.settings.depth_model)
-        return job_settings.differences(
-            rendering, self.hardware, stack, self.fleet.host, depth_model
-        )
+        public_name = self.resolver.library.public_name
+        models = {kind: public_name(model) for kind, model in self.settings.map_models.items()}
+        return job_settings.differences(rendering, self.hardware, stack, self.fleet.host, models)
 
     def set_hardware(self, hardware: Hardware, visitor: str = OWNER) -> None:
         """For jobs submitted from now on."""
@@ -292,8 +314,9 @@ class Engine:
         notices: Sequence[str],
         folder: Path | None = None,
     ) -> Job:
-        folder = folder or self.store.history.folder(visitor)
-        job = Job(job_id, visitor, spec, self.hardware, folder)
+        history = self.store.history.folder(visitor)
+        job = Job(job_id, visitor, spec, self.hardware, folder or history)
+        job.is_for_history = folder is None
         for text in notices:
             job.emit(Notice(text))
         return job
@@ -326,7 +349,7 @@ class Engine:
         rendering, host = job.batch.rendering, self.fleet.host
         job.hardware = job_settings.hardware_for(rendering, hardware, needs.stack, host)
         if job.hardware != hardware:
-            own = job_settings.in_words(replace(rendering, depth_model=None))
+            own = job_settings.in_words(rendering.with_map_models({}))
             job.emit(Notice(f"This job has its own settings, not the server's: {own}."))
         job.known_needs = needs if job.visitor == OWNER else self._intake.measured(job.spec, needs)
 

@@ -1,5 +1,6 @@
 """Plans that are asked for without a job: by ``plan``, the API and the page."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from shardstudio.checkpoints.hub.download import download_bytes
 from shardstudio.engine.intake.resolve import Chosen, Resolved, Resolver
 from shardstudio.errors import DoesNotFit
 from shardstudio.imaging.control.maps import Size
-from shardstudio.imaging.io.reading import read_picture
+from shardstudio.imaging.io.reading import upright_size
 from shardstudio.pipelines.pipeline import no_map
 from shardstudio.planning import Plan, Planner, report
 from shardstudio.planning.advice import Advice
@@ -19,6 +20,11 @@ from shardstudio.requests.options import PictureSource
 from shardstudio.requests.tasks import Example, Request, Values
 
 _SQUARE = 16, 16
+NO_PLAN = {
+    "fits": True,
+    "tiles": 0,
+    "reason": "At strength 0 no tile is redrawn, so no model loads.",
+}
 
 
 def subject(
@@ -28,7 +34,7 @@ def subject(
     owner: bool = True,
     *,
     typical: bool = False,
-    depth_model: str | None = None,
+    map_models: Mapping[str, str] | None = None,
 ) -> Resolved:
     """A request resolved as a job's would be, with stand-ins for the pictures that it lacks.
 
@@ -43,7 +49,7 @@ def subject(
     if typical:
         values = chosen.pipeline.typical(values, stand_in)
     request = request_type(**request_type.with_examples(values, stand_in))
-    return resolver.resolve(request, owner, no_map, depth_model)
+    return resolver.resolve(request, owner, no_map, map_models)
 
 
 def recommended(resolver: Resolver, task: str, values: Values, owner: bool) -> Chosen:
@@ -58,7 +64,7 @@ def _shape_of_pictures(request: Request, given: Values) -> Size | None:
     """A picture and its mask must have one shape, whichever of them is given."""
     for name, option in request.options().items():
         if option.is_picture and not option.is_list and given.get(name) is not None:
-            return read_picture(getattr(request, name), name.replace("_", " ")).rgb.size
+            return upright_size(getattr(request, name), name.replace("_", " "))
     return None
 
 
@@ -93,4 +99,4 @@ def as_json(planner: Planner, plan: Plan | str) -> dict[str, Any]:
         answer["notes"] += advice.notes
     fast = advice.with_int8
     answer["with_int8"] = fast and {"strategy": fast.strategy, **report.estimates(fast)}
-    return answer | {"download_bytes": download_size(planner)}
+    return answer | {"download_bytes": download_size(planner), "tiles": planner.work.tiles}

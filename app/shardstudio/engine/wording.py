@@ -1,6 +1,6 @@
 """Events and figures as text, the same on the command line and in the page."""
 
-from shardstudio.events import Done, Progress, Queued
+from shardstudio.events import TILES, Done, Progress, Queued
 from shardstudio.store.jobs import JobRow
 from shardstudio.units import seconds_text, transfer_text
 
@@ -14,6 +14,8 @@ def progress_text(event: Progress | Queued, pictures: int = 1) -> str:
         text += f": {transfer_text(event.done)} of {transfer_text(event.total)}"
     elif event.total and event.picture is None:
         text += f": {event.done / event.total:.0%}"
+    elif event.stage == TILES:
+        text = f"Tile {event.done + 1} of {event.total}"
     elif event.total:
         text = f"Step {event.done} of {event.total}"
     if pictures > 1 and event.picture is not None:
@@ -42,4 +44,5 @@ def download_text(size_bytes: int, free_bytes: int) -> str:
 
 def timing_text(done: Done) -> str:
     phases = ", ".join(f"{name} {seconds_text(s)}" for name, s in done.phase_seconds.items())
-    return f"Done in {seconds_text(done.seconds)}. Summed over the pictures: {phases}."
+    summed = f" Summed over the pictures: {phases}." if phases else ""
+    return f"Done in {seconds_text(done.seconds)}.{summed}"

@@ -5,12 +5,15 @@ from typing import Any
 from shardstudio.checkpoints import Stack, catalog
 from shardstudio.errors import BadInput
 from shardstudio.families import FAMILIES, family_of
+from shardstudio.pipelines.drawing import Drawing
 from shardstudio.pipelines.pipeline import Pipeline
+from shardstudio.pipelines.upscaling import Upscaling
 from shardstudio.requests.tasks import Request
 
 _OF_THE_FAMILIES = (own for family in FAMILIES for own in family.module("pipelines").PIPELINES)
 # A task's first pipeline has its default model.
 PIPELINES: list[Pipeline[Any, Any]] = sorted(_OF_THE_FAMILIES, key=lambda own: not own.is_default)
+PIPELINES += [Upscaling(own) for own in PIPELINES if isinstance(own, Drawing)]
 
 
 def register(pipeline: Pipeline[Any, Any]) -> None:

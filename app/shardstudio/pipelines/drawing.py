@@ -134,9 +134,21 @@ def steps_rounded_up(steps: int, strength: float) -> int:
     return steps - int(steps - steps * strength)
 
 
+def _check_takes_tiles(net: str, family: Family) -> None:
+    if (entry := catalog.find(net)) and "tile" not in entry.controls:
+        own = (e for e in catalog.CATALOG.values() if e.family == family.name and not entry.demo)
+        others = "".join(f"{e.name}, or " for e in own if "tile" in e.controls)
+        raise BadInput(
+            f"{entry.title} was not trained on tiles. Choose another map, or as the ControlNet "
+            f"{others}a tile net of your own."
+        )
+
+
 def _completed(control: Control, family: Family, mode_count: int | None) -> Control:
     entry = catalog.recommended(control.controlnet or "", "controlnet", family.name)
     preprocess: str = control.preprocess or entry.usual_map
+    if preprocess == "tile" and control.is_on:
+        _check_takes_tiles(control.controlnet or "", family)
     scale, end = entry.control(preprocess)
     mode = None if control.is_on else control.mode  # nets without a mode embedding ignore it
     if mode_count:

@@ -2,7 +2,7 @@
 
 import contextlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -12,36 +12,52 @@ from shardstudio.imaging.control import maps as maps
 from shardstudio.imaging.grid import grid
 from shardstudio.imaging.io import backdrops, views
 from shardstudio.imaging.io.reading import Picture, read_picture
-from shardstudio.imaging.metadata.png_record import Record, read_record, write_draft
+from shardstudio.imaging.io.writing import Encoding, Written, write_draft, write_with_texts
+from shardstudio.imaging.metadata import embedded
+from shardstudio.imaging.metadata.photo_details import Details, keep_colour_space, read_details
+from shardstudio.imaging.metadata.png_record import KEYWORDS, Record, read_record
+from shardstudio.imaging.tiles import TileFolder
 from shardstudio.pipelines.pipeline import Pipeline
 from shardstudio.requests.batches import Grid
+from shardstudio.requests.options import PictureSource
 from shardstudio.requests.prepared import Prepared
-from shardstudio.requests.tasks import Control, Request
+from shardstudio.requests.tasks import Request, Steering
 
 # A blank map inside the inputs, the part of a picture to make it from, and its control.
-Unmade = tuple[Image.Image, Image.Image, Control]
+Unmade = tuple[Image.Image, Image.Image, Steering]
+_POSE_SIDE = 1024
+
+
+class Finished(NamedTuple):
+    format: str
+    notices: list[str]
+    thumbnail: bytes
 
 
 def control_region(
-    picture: Picture | Path, control: Control, size: maps.Size, fit: str
+    picture: Picture | PictureSource, control: Steering, size: maps.Size, fit: str
 ) -> Image.Image:
-    picture = read_picture(picture) if isinstance(picture, Path) else picture
+    picture = picture if isinstance(picture, Picture) else read_picture(picture)
     if control.preprocess in (None, "none"):
         flat = backdrops.as_map(picture)
-    elif control.preprocess in ("gray", "blur"):
+    elif control.preprocess in ("gray", "blur", "pose", "tile"):
         flat = backdrops.for_tones(picture)
     else:
         flat = backdrops.for_edges(picture)
+    if control.preprocess == "pose":  # people are sought at this size, however small the map is
+        size = maps.scaled_size(size, max(1, _POSE_SIDE / max(size)))
     return maps.fitted_region(flat, size, fit)
 
 
 def prepare(
     pipeline: Pipeline[Any, Any], request: Request, stack: Stack
 ) -> tuple[Prepared, list[Unmade]]:
-    """The maps are left to the caller, since one may need the depth model."""
+    """The maps are left to the caller, since one may need a model."""
     unmade: list[Unmade] = []
 
-    def blank_map(picture: Picture, control: Control, size: maps.Size, fit: str) -> Image.Image:
+    def blank_map(
+        picture: Picture | PictureSource, control: Steering, size: maps.Size, fit: str
+    ) -> Image.Image:
         blank = Image.new("RGB", size)
         unmade.append((blank, control_region(picture, control, size, fit), control))
         return blank
@@ -53,17 +69,23 @@ def finish(
     pipeline: Pipeline[Any, Any],
     request: Request,
     stack: Stack,
-    drawn: Image.Image,
+    drawn: Image.Image | TileFolder,
     draft: Path,
     record: Record | None,
-) -> bytes:
-    """Writes the user's picture, and returns its thumbnail."""
-    image = pipeline.finisher(request, stack)(drawn)
-    write_draft(image, draft, record)
-    return views.thumbnail(image)
+    encoding: Encoding,
+) -> Finished:
+    """Writes the user's picture."""
+    drawn = drawn.joined() if isinstance(drawn, TileFolder) else drawn
+    image, details, notices = pipeline.finisher(request, stack)(drawn), Details(), []
+    if isinstance(request.photo, Path):
+        details, notices = read_details(request.photo), keep_colour_space(image, request.photo)
+    written = write_draft(image, draft, record, details, encoding)
+    return Finished(written.format, notices + written.notices, views.thumbnail(image))
 
 
-def finish_grid(layout: Grid, files: dict[int, Path], draft: Path, sweep: Record | None) -> bytes:
+def finish_grid(
+    layout: Grid, files: dict[int, Path], sweep: Record | None, draft: Path, encoding: Encoding
+) -> Finished:
     """``files`` has those of its pictures that were made, by number.
 
     It gets the settings of the first, so that History finds it with them, and ``sweep``.
@@ -73,5 +95,12 @@ def finish_grid(layout: Grid, files: dict[int, Path], draft: Path, sweep: Record
         record = read_record(files[min(files)]) | {"grid": True, "sweep": sweep}
     cells = {place: files[number] for place, number in layout.cells.items() if number in files}
     image = grid(layout.columns, layout.rows, cells)
-    write_draft(image, draft, record)
-    return views.thumbnail(image)
+    return Finished(*write_draft(image, draft, record, encoding=encoding), views.thumbnail(image))
+
+
+def convert(picture: Path, draft: Path, encoding: Encoding) -> Written:
+    """Writes a picture of History in another form, with its settings and its details."""
+    settings = embedded.png_texts(picture, KEYWORDS)
+    return write_with_texts(
+        read_picture(picture).image(), draft, settings, read_details(picture), encoding
+    )

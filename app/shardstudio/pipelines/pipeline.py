@@ -1,5 +1,6 @@
 """A task for one family of models, without torch."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -14,12 +15,14 @@ from shardstudio.planning import Workload
 from shardstudio.requests.options import PictureSource
 from shardstudio.requests.prepared import Prepared
 from shardstudio.requests.samplers import USUAL_CLIP_SKIP
-from shardstudio.requests.tasks import Control, Example, Request, Values
+from shardstudio.requests.tasks import Example, Request, Steering, Values
 
 R = TypeVar("R", bound=Request)
 P = TypeVar("P", bound=Prepared)
 _Value = TypeVar("_Value")
-MakeMap = Callable[[Picture, Control, Size, str], Image.Image]  # the last is how to fit it
+# Its last argument is how to fit the picture.
+MakeMap = Callable[[Picture | PictureSource, Steering, Size, str], Image.Image]
+_FAR_BEYOND = 3  # times the pixels that a model is made for
 # Each with its value in a pipeline that does not use it.
 SAMPLING_OPTIONS: dict[str, Any] = {
     "negative_prompt": "",
@@ -27,6 +30,7 @@ SAMPLING_OPTIONS: dict[str, Any] = {
     "emphasis": False,
     "clip_skip": USUAL_CLIP_SKIP,
 }
+UPSCALE = "Upscale (`generate upscale`)"  # as a message points to it
 Finisher = Callable[[Image.Image], Image.Image]
 
 
@@ -66,6 +70,14 @@ class Pipeline(ABC, Generic[R, P]):
             yield f"{title} uses its own Euler sampler, not {unused['sampler']}."
         if unused.get("clip_skip", 0) > USUAL_CLIP_SKIP:
             yield f"{title} has no clip skip, so it is left out."
+        if (
+            request.size
+            and math.prod(request.size) > _FAR_BEYOND * (side := stack.native_size) ** 2
+        ):
+            yield (
+                f"The size is far beyond the {side}x{side} that this model is made for, so things "
+                f"may repeat. Draw at that size, and then use {UPSCALE}."
+            )
 
     def advice(self, request: R, stack: Stack) -> catalog.Entry:
         """The catalog entry whose recommended values suit the request's model."""
@@ -96,6 +108,10 @@ class Pipeline(ABC, Generic[R, P]):
         """How many the finisher holds. It decides whether a helper process does that work."""
         return 0
 
+    def tile_count(self, request: R, stack: Stack, size_of: Callable[[PictureSource], Size]) -> int:
+        """From its pictures' headers. Raises BadInput past a limit."""
+        return 1
+
     def finisher(self, request: R, stack: Stack) -> Finisher:
         """From the model's picture to the user's. It may hold a large photo, so it is made late."""
         return lambda drawn: drawn
@@ -111,6 +127,8 @@ def given_or(value: _Value | None, default: _Value) -> _Value:
     return default if value is None else value
 
 
-def no_map(picture: Picture, control: Control, size: Size, fit: str) -> Image.Image:
+def no_map(
+    picture: Picture | PictureSource, control: Steering, size: Size, fit: str
+) -> Image.Image:
     """Where only a map's size matters."""
     return Image.new("RGB", size)

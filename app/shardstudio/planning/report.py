@@ -158,11 +158,27 @@ def as_text(planner: Planner, outcome: Plan | str, *, blocks: bool = False) -> s
     )
     verdict = f"Fits. Strategy: {plan.strategy}. {plan.reason}"
     return _paragraphs(
-        [verdict, estimate, comparison.gain_text(plan), advice.int8_text],
+        [
+            verdict,
+            tiles_text(planner, plan),
+            estimate,
+            comparison.gain_text(plan),
+            advice.int8_text,
+        ],
         [assumptions, *plan.notes, *advice.notes],
         [_gpus_table(plan, host), host_text(plan.host), _precision_text(plan), _traffic_text(plan)],
         [comparison.as_text()],
         _blocks_lines(plan, host) if blocks else [],
+    )
+
+
+def tiles_text(planner: Planner, plan: Plan) -> str:
+    work = planner.work
+    if work.tiles == 1:
+        return ""
+    return (
+        f"It takes {work.tiles} tiles of {work.width}x{work.height}, and an estimated "
+        f"{seconds_text(work.tiles * plan.batch_seconds)} for all. Each tile counts as a picture."
     )
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from PIL import Image
 
 from shardstudio.requests.samplers import USUAL_CLIP_SKIP
-from shardstudio.requests.tasks import Lora
+from shardstudio.requests.tasks import Lora, Steering
+from shardstudio.requests.tiling import Tiling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,14 @@ class DrawInputs(Prepared):
     controls: tuple[ControlMap, ...] = ()
     init_image: Image.Image | None = None
     strength: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledInputs(DrawInputs):
+    """Those of any tile of an upscale."""
+
+    tiling: Tiling
+    steering: tuple[Steering, ...]  # how to make each control's map
 
 
 @dataclass(frozen=True, kw_only=True)

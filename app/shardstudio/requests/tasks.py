@@ -3,10 +3,10 @@
 A field left as ``None`` takes the model's recommended value.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field
 from pydantic.dataclasses import dataclass
@@ -34,20 +34,21 @@ WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
 Values = Mapping[str, Any]  # of a request's fields, before they are checked
 Example = Callable[[str], PictureSource]  # from the name of a file in assets/examples
 Lookup = Callable[[str | None, str | None], str]  # from a name and a kind, to a model
+MapName = Literal["none", "canny", "depth", "gray", "blur", "soft-edge", "line-art", "pose", "tile"]
 _Side = Annotated[Whole, Field(ge=16, le=16384)]
 _Margin = Annotated[Whole, Field(ge=0, le=8192)]
-_NegativePrompt = Annotated[
+NegativePrompt = Annotated[
     Text, Field(description="what not to draw, at a guidance above 1; not for FLUX.1 or klein")
 ]
-_Sampler = Annotated[
+Sampler = Annotated[
     SamplerName,
     Shown(spelling=by_any_name),
     Field(description='the sampler, also as Forge spells it: "DPM++ 2M Karras"; SDXL only'),
 ]
-_Emphasis = Annotated[
+Emphasis = Annotated[
     Switch, Field(description="read (word:1.3), (word), [word] and BREAK; SDXL only")
 ]
-_ClipSkip = Annotated[
+ClipSkip = Annotated[
     Whole,
     Field(ge=1, le=12, description="CLIP's layer, from the last; 1 acts as 2; SDXL only"),
 ]
@@ -95,6 +96,7 @@ class Request(Options):
     kind: ClassVar[str]  # the name of its subcommand, and of its pipeline in a PNG
     summary: ClassVar[str]
     endpoint: ClassVar[str]
+    is_tiled: ClassVar[bool] = False  # so its work grows with its picture's size
 
     prompts: Annotated[
         tuple[Text, ...],
@@ -173,6 +175,11 @@ class Request(Options):
         """Those that it needs loaded, once its models have been looked up."""
         return ()
 
+    @property
+    def photo(self) -> PictureSource | None:
+        """The picture that it changes, whose author, copyright and resolution a result keeps."""
+        return None
+
     def with_models(self, lookup: Lookup) -> Self:
         """With each name replaced by the model that it stands for."""
 
@@ -197,14 +204,15 @@ class Request(Options):
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
-class Control(Options):
+class Steering(Options):
+    """A control, without its picture."""
+
     label: ClassVar[str] = "control "
-    image: Annotated[PictureSource, Field(description="the picture that should steer the model")]
     controlnet: Annotated[
         str | None, Model("controlnet"), Field(description="the ControlNet, or none for no control")
     ] = None
     preprocess: Annotated[
-        Literal["none", "canny", "depth", "gray", "blur", "soft-edge", "line-art"] | None,
+        MapName | None,
         Field(description="the map to make of the picture; none if it is a map already"),
     ] = None
     scale: Annotated[
@@ -247,13 +255,39 @@ class Control(Options):
         return self.scale != 0
 
 
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
+class _ControlPicture(Options):
+    image: Annotated[PictureSource, Field(description="the picture that should steer the model")]
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
+class Control(Steering, _ControlPicture):
+    """In this order of its bases, the picture is its first option."""
+
+
+_Steering = TypeVar("_Steering", bound=Steering)
+
+
+def nets_of(controls: Sequence[Steering]) -> tuple[str, ...]:
+    nets = (control.controlnet for control in controls if control.is_on)
+    return tuple(dict.fromkeys(filter(None, nets)))
+
+
+def with_nets(controls: Sequence[_Steering], lookup: Lookup) -> tuple[_Steering, ...]:
+    """A second control that names no ControlNet shares the first one's."""
+    return tuple(
+        replace(c, controlnet=lookup(c.controlnet or controls[0].controlnet, "controlnet"))
+        for c in controls
+    )
+
+
 def is_no_controlnet(name: object) -> bool:
     return isinstance(name, str) and name.lower() == NO_CONTROLNET
 
 
-def _wanted_controls(controls: Any) -> Any:
+def wanted_controls(controls: Any) -> Any:
     def is_wanted(control: Any) -> bool:
-        fields = vars(control) if isinstance(control, Control) else control
+        fields = vars(control) if isinstance(control, Steering) else control
         if not isinstance(fields, Mapping):
             return True  # the field says what is wrong with it
         is_empty = fields.get("scale") == 0 and fields.get("image") is None
@@ -271,7 +305,7 @@ class DrawRequest(Request):
     controls: Annotated[
         tuple[Control, ...],
         Field(max_length=2, description="controls (give a flag twice for two controls)"),
-        BeforeValidator(_wanted_controls),
+        BeforeValidator(wanted_controls),
     ] = ()
     init_image: Annotated[
         PictureSource | None, Field(description="a picture to start from, in place of noise")
@@ -282,10 +316,10 @@ class DrawRequest(Request):
     fit: Annotated[
         Literal["crop", "pad"], Field(description="what to do with a picture of another shape")
     ] = "crop"
-    negative_prompt: _NegativePrompt = ""
-    sampler: _Sampler = "default"
-    emphasis: _Emphasis = True
-    clip_skip: _ClipSkip = USUAL_CLIP_SKIP
+    negative_prompt: NegativePrompt = ""
+    sampler: Sampler = "default"
+    emphasis: Emphasis = True
+    clip_skip: ClipSkip = USUAL_CLIP_SKIP
 
     def __post_init__(self) -> None:
         if self.strength is not None and self.init_image is None:
@@ -299,17 +333,15 @@ class DrawRequest(Request):
         return *self.prompts, self.negative_prompt
 
     @property
+    def photo(self) -> PictureSource | None:
+        return self.init_image
+
+    @property
     def controlnets(self) -> tuple[str, ...]:
-        nets = (control.controlnet for control in self.controls if control.is_on)
-        return tuple(dict.fromkeys(filter(None, nets)))
+        return nets_of(self.controls)
 
     def with_models(self, lookup: Lookup) -> Self:
-        """A second control that names no ControlNet shares the first one's."""
-        controls = tuple(
-            replace(c, controlnet=lookup(c.controlnet or self.controls[0].controlnet, "controlnet"))
-            for c in self.controls
-        )
-        return replace(super().with_models(lookup), controls=controls)
+        return replace(super().with_models(lookup), controls=with_nets(self.controls, lookup))
 
     @classmethod
     def with_examples(cls, values: Values, example: Example) -> Values:
@@ -329,11 +361,11 @@ class InpaintRequest(Request):
     mask: Annotated[
         PictureSource | None, Field(description="what is white or painted in it is repainted")
     ] = None
-    negative_prompt: _NegativePrompt = ""
+    negative_prompt: NegativePrompt = ""
     strength: Annotated[
         Number | None, Field(ge=0.01, le=1, description="how much of what is there to redraw")
     ] = None
-    sampler: _Sampler = "default"
+    sampler: Sampler = "default"
     invert: Annotated[Switch, Field(description="repaint all but the mask")] = False
     grow: Annotated[
         Whole,
@@ -357,14 +389,14 @@ class InpaintRequest(Request):
         Shown(None, "PX", "four numbers of pixels: left, top, right and bottom", parts=SIDES),
         Field(description="extend the picture by so many pixels"),
     ] = (0, 0, 0, 0)
-    emphasis: _Emphasis = True
+    emphasis: Emphasis = True
     remove: Annotated[
         Switch, Field(description="first fill the area from its surroundings, to remove an object")
     ] = False
     match_colours: Annotated[
         Switch, Field(description="match the result's colours to the picture's at the seam")
     ] = False
-    clip_skip: _ClipSkip = USUAL_CLIP_SKIP
+    clip_skip: ClipSkip = USUAL_CLIP_SKIP
 
     def __post_init__(self) -> None:
         if self.mask is None and not any(self.outpaint):
@@ -373,6 +405,10 @@ class InpaintRequest(Request):
     @property
     def texts(self) -> tuple[str, ...]:
         return *self.prompts, self.negative_prompt
+
+    @property
+    def photo(self) -> PictureSource:
+        return self.image
 
     @classmethod
     def with_examples(cls, values: Values, example: Example) -> Values:
@@ -391,8 +427,12 @@ class EditRequest(Request):
         Shown("image"),
         Field(max_length=3, description="a picture to edit or to refer to; up to three"),
     ] = ()
-    negative_prompt: _NegativePrompt = ""
+    negative_prompt: NegativePrompt = ""
 
     @property
     def texts(self) -> tuple[str, ...]:
         return *self.prompts, self.negative_prompt
+
+    @property
+    def photo(self) -> PictureSource | None:
+        return next(iter(self.images), None)

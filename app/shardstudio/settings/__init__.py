@@ -15,6 +15,7 @@ from pydantic.dataclasses import dataclass
 
 from shardstudio.errors import BadInput
 from shardstudio.requests.options import Option, Options, Shown
+from shardstudio.requests.rendering import MAP_KINDS
 from shardstudio.settings import forms
 from shardstudio.settings.forms import REPEATS, SERVE_ONLY
 from shardstudio.units import GIB, MAX_BYTES, MIB
@@ -187,10 +188,16 @@ class Settings(_Group):
     depth_model: Annotated[_Model, Field(description="the model that makes depth maps")] = (
         "depth-anything-small"
     )
+    person_model: Annotated[
+        _Model, Field(description="the model that finds the people for a pose map")
+    ] = "detr-resnet-50"
+    pose_model: Annotated[_Model, Field(description="the model that finds their joints")] = (
+        "vitpose-base"
+    )
     select_model: Annotated[
         _Model, Field(description="the model that selects an object by a click")
     ] = "sam-base"
-    no_metadata: Annotated[bool, Field(description="write PNGs without their settings")] = False
+    no_metadata: Annotated[bool, Field(description="write pictures without their settings")] = False
     hang_seconds: Annotated[
         float,
         Shown(metavar="S"),
@@ -251,6 +258,11 @@ class Settings(_Group):
     def has_login(self) -> bool:
         """A shared page gets a made-up one, unless it is meant to be public."""
         return self.auth is not None or (self.shared and not (self.public or self.on_space))
+
+    @property
+    def map_models(self) -> dict[str, str]:
+        """By kind."""
+        return {kind: getattr(self, f"{kind}_model") for kind in MAP_KINDS}
 
     def count_limit(self, owner: bool) -> tuple[int, str]:
         """The most pictures in a job, and its flag. A lone --max-count holds for the owner too."""

@@ -18,7 +18,6 @@ import filelock
 
 from shardstudio import drafts
 from shardstudio.errors import StudioError
-from shardstudio.imaging.metadata.png_record import free_name
 from shardstudio.store.database import Database
 from shardstudio.store.erasing import Eraser
 from shardstudio.store.history import OWNER, History, Thumbnails
@@ -107,7 +106,7 @@ class Store:
         draft = self.draft(job, picture, path.parent)
         drafts.sync(draft)
         with self._naming:
-            path = free_name(path)
+            path = drafts.free_name(path)
             self.jobs.add_result(job, Result(picture, path.name, seed))
             try:
                 return drafts.commit(draft, path)
@@ -150,7 +149,7 @@ class Store:
                 if (match := _DRAFT.fullmatch(draft.name)) and self.jobs.find(match[1]):
                     names = {r.picture: r.name for r in self.jobs.results(match[1])}
                     if name := names.get(int(match[2])):
-                        path = drafts.commit(draft, free_name(draft.with_name(name)))
+                        path = drafts.commit(draft, drafts.free_name(draft.with_name(name)))
                         self.history.add(visitor, path)
                     else:
                         draft.unlink()

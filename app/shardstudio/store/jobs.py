@@ -16,6 +16,7 @@ from shardstudio.events import Done, Ending, Failed
 from shardstudio.pipelines import request_type
 from shardstudio.requests.batches import Batch, Sweep
 from shardstudio.requests.batches.slots import fields_with, pictures_of, slots_in, with_slots
+from shardstudio.requests.output import Output
 from shardstudio.requests.rendering import Rendering
 from shardstudio.requests.tasks import Lora
 from shardstudio.store.database import Database
@@ -24,7 +25,7 @@ KEPT_DAYS = 7  # after it has ended
 State = Literal["open", "done", "failed", "cancelled"]
 _log = logging.getLogger(__name__)
 _PROMPT_LENGTH = 200
-_DELETED = ".deleted"  # in place of a result's name. Its row stays, or it would be made again.
+DELETED = ".deleted"  # in place of a result's name. Its row stays, or it would be made again.
 _CANCELLED = ".cancelled"  # ends the name of an empty file, which a full disk still takes
 _LAST_KEPT = """
     FROM results WHERE job = id AND EXISTS (
@@ -70,6 +71,7 @@ def spec_to_json(spec: Spec, root: Path) -> str:
         "previews": spec.previews,
         "rendering": spec.batch.rendering.given,
         "parts": spec.parts,
+        "output": asdict(spec.batch.output),
     }
     return json.dumps(stored, default=Path.as_posix)
 
@@ -86,6 +88,7 @@ def spec_from_json(text: str, root: Path) -> Spec:
             tuple(map(absolute, stored["sources"])),
             tuple(Sweep(sweep["name"], tuple(sweep["values"])) for sweep in stored["sweeps"]),
             rendering=Rendering(**{"int8": False} | stored.get("rendering", {})),
+            output=Output(**stored.get("output", {})),
         )
         loras = tuple(tuple(Lora(**lora) for lora in own) for own in stored["loras"])
         copies = absolute(stored["lora_copies"])
@@ -246,12 +249,21 @@ class Jobs:
         """Returns the jobs that made a picture of this name."""
         rows = "name = ? AND job IN (SELECT id FROM jobs WHERE visitor = ?)"
         found = self._database.run(f"SELECT job FROM results WHERE {rows}", name, visitor)
-        self._database.run(f"UPDATE results SET name = ? WHERE {rows}", _DELETED, name, visitor)
+        self._database.run(f"UPDATE results SET name = ? WHERE {rows}", DELETED, name, visitor)
         return [row[0] for row in found]
+
+    def maker_of(self, visitor: str, name: str) -> tuple[str, Result] | None:
+        """The job that made a picture of this name, while that job is kept."""
+        rows = self._database.run(
+            "SELECT job, picture, name, seed FROM results WHERE name = ? AND job IN "
+            "(SELECT id FROM jobs WHERE visitor = ?) ORDER BY saved DESC",
+            *(name, visitor),
+        )
+        return (rows[0][0], Result(*tuple(rows[0])[1:])) if rows else None
 
     def has_deleted(self, job: str) -> bool:
         sql = "SELECT 1 FROM results WHERE job = ? AND name = ? LIMIT 1"
-        return bool(self._database.run(sql, job, _DELETED))
+        return bool(self._database.run(sql, job, DELETED))
 
     def results(self, job: str) -> list[Result]:
         """In the order in which they were saved."""

@@ -36,11 +36,13 @@ _REPORT_SECONDS = 0.25
 _SERVICES = {
     protocol.Baseline: "services.baselines:StockPipeline",
     protocol.Depth: "services.small_models:DepthMaps",
+    protocol.Enlarge: "services.enlarging:Enlarger",
     protocol.Fetch: "services.without_torch:Fetcher",
     protocol.Load: "runner:Runner",
     protocol.Measure: "services.measuring:Measurer",
     protocol.Outline: "services.tracing:Builder",
     protocol.Pictures: "services.without_torch:PictureWork",
+    protocol.Poses: "services.poses:PoseFinder",
     protocol.Probe: "services.probe:Prober",
     protocol.Select: "services.small_models:Segmenter",
     protocol.TimeCollectives: "services.measuring:CollectiveTimer",

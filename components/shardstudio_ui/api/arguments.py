@@ -41,13 +41,13 @@ class Argument:
 
 
 def arguments_of(
-    holder: type[Options], first: Sequence[str] = (), more: type[Options] | None = None
+    holder: type[Options], first: Sequence[str] = (), *more: type[Options]
 ) -> list[Argument]:
     """Those named in ``first``, the holder's own, those that every task has, and ``more``."""
     options = list(holder.options().values())
     if issubclass(holder, Request):
         options.sort(key=lambda option: option.name in Request.options())
-    options += more.options().values() if more else ()
+    options += (option for other in more for option in other.options().values())
 
     def place(argument: Argument) -> tuple[int, bool]:
         index = first.index(argument.name) if argument.name in first else len(first)

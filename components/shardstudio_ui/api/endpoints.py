@@ -16,7 +16,9 @@ from shardstudio import pipelines, system
 from shardstudio.engine import plans
 from shardstudio.errors import BadInput
 from shardstudio.planning import LINKS, Host, named_host
-from shardstudio.requests.options import CONFIG, Options, Switch, Text, Whole
+from shardstudio.requests.batches import Batch
+from shardstudio.requests.options import CONFIG, Number, Options, Switch, Text, Whole
+from shardstudio.requests.output import Output
 from shardstudio.requests.tasks import DrawRequest, is_no_controlnet
 from shardstudio.settings import Hardware
 from shardstudio_ui.api import jobs as api_jobs
@@ -46,6 +48,7 @@ class _PlanQuery(Options):
     size: Text | None = None
     assume_gpus: Text | None = None
     assume_link: _Word | None = None
+    scale: Number | None = None
 
 
 @pydantic.dataclasses.dataclass(frozen=True, config=CONFIG)
@@ -77,7 +80,7 @@ def add_endpoints(studio: Studio, blocks: Any) -> None:
         trigger(handler, inputs, outputs, api_name=name, api_description=summary, preprocess=False)
 
     for command, task in pipelines.commands().items():
-        arguments = arguments_of(task, _POSITIONS.get(task.endpoint, "").split(), _Waiting)
+        arguments = arguments_of(task, _POSITIONS.get(task.endpoint, "").split(), _Waiting, Output)
         handler = _generation(studio, command, arguments)
         name = task.endpoint if command == task.kind else command
         add(name, pipelines.summary_of(command), handler, arguments, [pictures, info])
@@ -146,11 +149,11 @@ def _generation(studio: Studio, command: str, arguments: list[Argument]) -> Call
         sent, visitor, progress = _by_name(arguments, values), visitor_of(caller), gr.Progress()
         with explained():
             fields = resolver.with_default_model(command, fields_of(task, sent), is_owner(caller))
-            request = task(**fields)
+            batch = Batch(task(**fields), output=Output(**fields_of(Output, sent)))
             if not _Waiting(**fields_of(_Waiting, sent)).wait:
-                yield [], await api_jobs.start(studio, request, visitor)
+                yield [], await api_jobs.start(studio, batch, visitor)
                 return
-            async with contextlib.aclosing(api_jobs.follow(studio, request, visitor)) as following:
+            async with contextlib.aclosing(api_jobs.follow(studio, batch, visitor)) as following:
                 async for call in following:
                     done, total = (getattr(call.progress, name, 0) for name in ("done", "total"))
                     progress((done, total or None), desc=call.info["status"])
@@ -162,6 +165,8 @@ def _generation(studio: Studio, command: str, arguments: list[Argument]) -> Call
 def _plan(studio: Studio, query: _PlanQuery, owner: bool) -> dict[str, Any]:
     engine = studio.engine
     values: dict[str, Any] = {"model": query.model, "size": query.size}
+    if query.scale is not None:
+        values["scale"] = query.scale
     if query.controlnet and "controls" in pipelines.request_type(query.pipeline).options():
         values["controls"] = [{"controlnet": query.controlnet}]
     elif query.controlnet and not is_no_controlnet(query.controlnet):

@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from shardstudio.engine import Job
@@ -14,7 +13,8 @@ from shardstudio.engine.queue.summaries import Summary
 from shardstudio.engine.wording import ending_text, progress_text
 from shardstudio.errors import StudioError
 from shardstudio.events import Done, Notice, Progress, Queued, Saved
-from shardstudio.requests.tasks import Request
+from shardstudio.requests.batches import Batch
+from shardstudio.store.jobs import Result
 from shardstudio_ui.studio import Studio
 
 _POLL_SECONDS = 0.1
@@ -43,23 +43,23 @@ class Call:
         }
 
 
-async def start(studio: Studio, request: Request, visitor: str) -> dict[str, Any]:
+async def start(studio: Studio, batch: Batch, visitor: str) -> dict[str, Any]:
     """For ``wait=False``."""
 
     def submit() -> dict[str, Any]:
-        return job_info(studio, studio.engine.submit(request, visitor).id, visitor)
+        return job_info(studio, studio.engine.submit(batch, visitor).id, visitor)
 
     return await asyncio.wrap_future(_submitting.submit(submit))
 
 
-async def follow(studio: Studio, request: Request, visitor: str) -> AsyncGenerator[Call, None]:
+async def follow(studio: Studio, batch: Batch, visitor: str) -> AsyncGenerator[Call, None]:
     """Yields whenever there is news, without holding a thread. Leaving cancels the job."""
     engine, call = studio.engine, Call()
 
     def update(event: Progress | Notice) -> None:
         call.progress = event if isinstance(event, Progress) else call.progress
 
-    submitted = _submitting.submit(engine.submit, request, visitor, update=update)
+    submitted = _submitting.submit(engine.submit, batch, visitor, update=update)
     try:
         accepted = asyncio.wrap_future(submitted)
         while not (await asyncio.wait([accepted], timeout=_WAITING_SECONDS / 3))[0]:
@@ -72,8 +72,9 @@ async def follow(studio: Studio, request: Request, visitor: str) -> AsyncGenerat
                 call.progress, shown = engine.progress(job), time.monotonic()
                 yield call
             await asyncio.sleep(_POLL_SECONDS if job.started else 3 * _POLL_SECONDS)
-        paths = [saved.path for saved in call.saved]
-        call.files = await asyncio.to_thread(_published, studio, visitor, paths)
+        results = [Result(saved.picture, saved.path.name, saved.seed) for saved in call.saved]
+        arguments = studio, visitor, job.id, results, call.notices
+        call.files = await asyncio.to_thread(_published, *arguments)
         yield call
     finally:
         submitted.add_done_callback(functools.partial(_cancel, engine.cancel))
@@ -94,7 +95,7 @@ def job_with_pictures(
     results = store.jobs.results(info["id"])[skip : info["made"]]
     results = [result for result in results if (folder / result.name).is_file()]
     info["seeds"], info["numbers"] = [r.seed for r in results], [r.picture for r in results]
-    return _published(studio, visitor, [folder / result.name for result in results]), info
+    return _published(studio, visitor, info["id"], results, info["notices"]), info
 
 
 def all_jobs(studio: Studio, visitor: str) -> list[dict[str, Any]]:
@@ -139,9 +140,17 @@ def _take_events(job: Job, call: Call) -> bool:
     return False
 
 
-def _published(studio: Studio, visitor: str, paths: Sequence[Path]) -> list[str]:
+def _published(
+    studio: Studio, visitor: str, job_id: str, results: Sequence[Result], notices: list[str]
+) -> list[str]:
+    """In the format and under the names that the job was asked for. It adds to ``notices``."""
+    files = []
     try:
-        return [studio.files.publish(visitor, path) for path in paths]
+        for export in studio.engine.exporter.of_job(job_id, results):
+            file, more = studio.downloads.picture(visitor, export)
+            files.append(file)
+            notices += [text for text in more if text not in notices]
+        return files
     except StudioError as error:
         raise StudioError(f"{error} The job's pictures are in History.") from None
 

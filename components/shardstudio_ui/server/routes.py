@@ -1,4 +1,4 @@
-"""Our own routes beside Gradio's: for a visitor's pictures, the page's scripts and the canvas."""
+"""Our own routes beside Gradio's: for a visitor's pictures, the page's scripts, and its calls."""
 
 import asyncio
 import json
@@ -21,6 +21,7 @@ from shardstudio.errors import BadInput, StudioError, without_secrets
 from shardstudio.events import Progress
 from shardstudio.imaging.io import views
 from shardstudio.imaging.masks import painting
+from shardstudio.requests.output import Output
 from shardstudio.settings import ASSETS
 from shardstudio_ui.stored_pictures import StoredFile
 from shardstudio_ui.studio import Studio
@@ -179,6 +180,28 @@ def canvas_routes(studio: Studio) -> list[Route]:
         return studio.engine.selector.select(path, click.point, update)
 
     return [_streaming_route("keep", _Upload, keep), _streaming_route("select", _Click, select)]
+
+
+class _Wanted(pydantic.BaseModel):
+    picture: str
+    whole_job: bool
+    output: dict[str, Any]
+
+
+def download_route(studio: Studio) -> Route:
+    """It writes the file, and answers with where to fetch it."""
+
+    def write(wanted: _Wanted, visitor: str, update: _Update) -> Any:
+        downloads, output = studio.downloads, Output(**wanted.output)
+        if wanted.whole_job:
+            path, notices = downloads.job_of(visitor, wanted.picture, output, update)
+        else:
+            export = studio.engine.exporter.of_picture(visitor, wanted.picture, output)
+            path, notices = downloads.picture(visitor, export)
+        source = f"gradio_api/file={quote(path)}"
+        return {"source": source, "name": Path(path).name, "notices": notices}
+
+    return _streaming_route("download", _Wanted, write)
 
 
 def _streaming_route(

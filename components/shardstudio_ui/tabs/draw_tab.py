@@ -21,30 +21,22 @@ from shardstudio.pipelines.picture_work import control_region
 from shardstudio.requests.tasks import Control, DrawRequest, EditRequest
 from shardstudio_ui.studio import PRIVATE, Form, is_owner, on, visitor_of
 from shardstudio_ui.tabs.forecasts import Question, subject_of
+from shardstudio_ui.tabs.form import control_fields
 from shardstudio_ui.tabs.form.common_settings import VARIANT
+from shardstudio_ui.tabs.form.control_fields import MAPS, MODE, RANGE
 from shardstudio_ui.tabs.task_tab import Inputs, TaskTab, Updates
 from shardstudio_ui.widgets import fold, in_browser
 from shardstudio_ui.widgets.fields import Fields
 from shardstudio_ui.widgets.pictures import EMPTY, picture_box, picture_in
 from shardstudio_ui.widgets.results import Results
 
-_MAPS = {
-    "canny": "Canny edges",
-    "soft-edge": "Soft edges",
-    "line-art": "Line art",
-    "depth": "Depth",
-    "gray": "Gray",
-    "blur": "Blur",
-    "none": "Ready-made map",
-}
 _BOXES = _CONTROL, _SECOND_CONTROL, _INIT = "control_0_image", "control_1_image", "init_image"
 _SLOTS = dict(zip(_BOXES, ("controls.0.image", "controls.1.image", "init_image"), strict=True))
 _PICTURE_NAMES = {_CONTROL: "a control picture", _INIT: "an init image"}
 _SHARED_NET = "The first control's"
 _FITS = {"crop": "Crop", "pad": "Pad"}
 # What a model may lack, beside whole options.
-_SECOND, _RANGE, _MODE = "second control", "control range", "control mode"
-_BOTH, _EDITS = "init image with a control", "edits"
+_SECOND, _BOTH, _EDITS = "second control", "init image with a control", "edits"
 
 
 class DrawTab(TaskTab):
@@ -96,7 +88,7 @@ class DrawTab(TaskTab):
             with self._while_used(_BOTH, is_used=False):
                 text = "This model takes a control picture or an init image, but not both."
                 gr.HTML(f'<p class="hint">{text}</p>', elem_id="flux-either")
-            self._map_and_scale(first, usual)
+            control_fields.map_and_scale(first, usual)
             fields.slider(
                 "strength", "Strength", USUAL_STRENGTH, step=0.01, elem_id="flux-strength"
             )
@@ -118,7 +110,7 @@ class DrawTab(TaskTab):
                 self.form["second"] = gr.Checkbox(label="Use a second control")
                 hint = "Without one, it uses the first control's"
                 second.add("image", picture_box("Its picture", hint, "flux-image-2"))
-                self._map_and_scale(second, usual)
+                control_fields.map_and_scale(second, usual)
                 self._control(second, usual, blank=_SHARED_NET)
 
     def _unused(self, chosen: Chosen) -> tuple[str, ...]:
@@ -126,9 +118,9 @@ class DrawTab(TaskTab):
         uses = {_EDITS: stack.kind in pipelines.kinds_of(EditRequest.kind)}
         if isinstance(pipeline, Drawing):
             uses[_SECOND] = pipeline.takes_second_control
-            uses[_RANGE] = pipeline.takes_control_range
+            uses[RANGE] = pipeline.takes_control_range
             uses[_BOTH] = pipeline.takes_init_with_control
-            uses[_MODE] = bool(stack.family.control_modes)
+            uses[MODE] = bool(stack.family.control_modes)
         return *super()._unused(chosen), *(name for name, is_used in uses.items() if not is_used)
 
     def _usual_control(self) -> Control:
@@ -142,30 +134,11 @@ class DrawTab(TaskTab):
         hint = "Type a prompt and press Generate. A control picture steers the outlines."
         return Results(self._studio, self.kind, hint=hint)
 
-    def _map_and_scale(self, fields: Fields, usual: Control) -> None:
-        with gr.Row():
-            look = {"value": usual.preprocess, "filterable": False, "min_width": 110}
-            fields.choice("preprocess", gr.Dropdown, "Control map", _MAPS, **look)
-            fields.slider("scale", "Control scale", usual.scale, info=None, min_width=150)
-
     def _control(self, fields: Fields, usual: Control, **blank: str) -> None:
         fields.model(
             "controlnet", self._studio, "controlnet", "ControlNet", family=self._family, **blank
         )
-        with self._while_used(_RANGE):
-            fields.slider("start", "Control start")
-            fields.slider("end", "Control end", usual.end)
-        fields.slider("canny_low", "Canny low")
-        fields.slider("canny_high", "Canny high")
-        with self._while_used(_MODE):
-            mode = gr.Dropdown(
-                _modes(self._family.value),
-                value="",
-                label="Mode",
-                info="Only some Union ControlNets have modes.",
-                allow_custom_value=True,
-            )
-        fields.add("mode", mode)
+        control_fields.details(fields, usual, self._family, self._while_used)
 
     def _wire(self) -> None:
         form = self.form
@@ -213,7 +186,7 @@ class DrawTab(TaskTab):
         for control, blank in zip(self._controls, ([], [(_SHARED_NET, "")]), strict=True):
             net = values[control.key("controlnet")] or values[self._controls[0].key("controlnet")]
             listed: dict[str, Any] = {"choices": blank + choices}
-            modes: dict[str, Any] = {"choices": _modes(family)}
+            modes: dict[str, Any] = {"choices": control_fields.modes_of(family)}
             if not (net and self._suits(net, family, owner)):
                 scale, end = _advice_for_map(usual, "", values[control.key("preprocess")], family)
                 updates |= {control["scale"]: scale, control["end"]: end}
@@ -222,16 +195,11 @@ class DrawTab(TaskTab):
             updates[control["mode"]] = gr.update(**modes)
         return updates
 
-    def _suits(self, net: str, family: str, owner: bool) -> bool:
-        """A name that the owner has typed may suit any."""
-        listed = self._studio.engine.resolver.choices("controlnet", owner)
-        return all(choice.suits(family) for choice in listed if choice.name == net)
-
     def _read(self, values: Form) -> dict[str, Any]:
         first, second = (control.read(values) for control in self._controls)
         shared = {name: first[name] for name in ("image", "controlnet") if name in first}
         controls = [first, shared | second] if _has_second(values) else [first]
-        if _RANGE in values["unused"]:
+        if RANGE in values["unused"]:
             controls = [control | {"start": 0.0, "end": 1.0} for control in controls]
         fields = super()._read(values) | {"controls": [c for c in controls if "image" in c]}
         return fields if "init_image" in fields else fields | {"strength": None}
@@ -271,7 +239,7 @@ class DrawTab(TaskTab):
             region = studio.engine.pool.read(control_region, picture, control, size, asked.fit)
             made = studio.engine.control_maps.of_region(region, control, size)
             source = f"gradio_api/file={quote(studio.files.show(visitor, made))}"
-            title = f"Control map: {_MAPS[control.preprocess or 'none']}, {size[0]}x{size[1]}"
+            title = f"Control map: {MAPS[control.preprocess or 'none']}, {size[0]}x{size[1]}"
             yield (
                 f'<button type="button" data-large="{source}" title="{title}">'
                 f'<img alt="{title}" src="{source}"></button>'
@@ -306,11 +274,6 @@ def _picture_notice(values: Form, request: gr.Request) -> tuple[str, Any]:
         text = "The second control is on, and uses the first control's picture."
     shown = f'<p class="notice">{text}</p>' if text else ""
     return shown, gr.skip() if missing == values["restored"] else missing
-
-
-def _modes(family: str | None) -> list[tuple[str, Any]]:
-    names = next((own.control_modes for own in FAMILIES if own.name == family), ())
-    return [("Automatic", ""), *((f"{index} {name}", index) for index, name in enumerate(names))]
 
 
 def _advice_for_map(

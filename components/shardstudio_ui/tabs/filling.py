@@ -40,7 +40,8 @@ class Filler:
         self.switches = [switch, task]
         self._inputs = [widget for tab in tabs.values() for widget in tab.inputs.values()]
         self._batches = [w for tab in tabs.values() for w in batch_fold.files_of(tab.form).values()]
-        self._sent_to = [*self.switches, *self._inputs, *self._batches]
+        taken = (tab.form[key] for tab in tabs.values() for key in tab.taken)
+        self._sent_to = [*self.switches, *self._inputs, *self._batches, *taken]
 
     def switch_to(self, task: str) -> Updates:
         return dict(zip(self.switches, (gr.Tabs(selected=task), task), strict=True))

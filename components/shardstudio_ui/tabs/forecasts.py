@@ -1,5 +1,6 @@
 """Keeps the panel's forecast in step with the settings of the tab that was last in use."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ class Question(NamedTuple):
 
     task: str
     fields: Values
-    depth_model: str | None = None  # of a restored picture, in place of the server's
+    map_models: Mapping[str, str] | None = None  # of a restored picture, in place of the server's
 
 
 @dataclass(eq=False)
@@ -71,7 +72,7 @@ class Forecasts:
             question = gr.skip()
             try:
                 rendering = rendering_in(values)
-                question = Question(tab.kind, tab.sizing_fields(values), rendering.depth_model)
+                question = Question(tab.kind, tab.sizing_fields(values), rendering.map_models)
                 forecast.answer, forecast.download = self._answer(question, rendering, request)
             except StudioError as cause:
                 forecast.answer, forecast.download = without_secrets(str(cause)), None
@@ -87,9 +88,11 @@ class Forecasts:
 
     def _answer(
         self, question: Question, rendering: Rendering, request: gr.Request
-    ) -> tuple[Plan | str, Download | None]:
+    ) -> tuple[Plan | str | None, Download | None]:
         engine, owner = self._studio.engine, is_owner(request)
         subject = subject_of(self._studio, question, owner)
+        if not subject.work.tiles:  # so no model is loaded
+            return None, None
         hardware = engine.hardware_for(rendering, subject)
         offered = [choice.name for choice in engine.resolver.choices(question.task, owner)]
         download = download_for(subject, engine.planner(subject, hardware), offered)
@@ -101,5 +104,5 @@ class Forecasts:
 
 
 def subject_of(studio: Studio, question: Question, owner: bool) -> Resolved:
-    task, fields, depth_model = question
-    return studio.engine.subject(task, fields, owner, depth_model=depth_model)
+    task, fields, map_models = question
+    return studio.engine.subject(task, fields, owner, map_models)

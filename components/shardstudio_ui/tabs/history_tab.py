@@ -216,6 +216,7 @@ def _details_html(picture: Listed, path: Path) -> str:
         f'picture" src="{source}"></a><div><p><b>{name}</b><br>{_date(picture.made)}</p>'
         f'<pre class="settings">{escape(text)}</pre><div class="pager">{_star(picture)}'
         f'<a href="{source}" download="{name}">Download</a>'
+        f'<button type="button" data-download="{name}">Download as…</button>'
         f"{button('delete', picture.name, 'Delete', data_question=question)}</div></div></div>"
     )
 

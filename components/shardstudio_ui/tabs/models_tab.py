@@ -17,6 +17,7 @@ _WORDS = {
     "lora": "LoRA",
     "controlnet": "ControlNet",
     "vae": "VAE",
+    "upscaler": "upscaler",
     "text_encoder": "text encoder",
     "text_encoder_2": "text encoder",
 }

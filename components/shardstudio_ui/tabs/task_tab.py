@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import gradio as gr
+from PIL import Image
 
 from shardstudio.engine.intake.resolve import Chosen
 from shardstudio.errors import BadInput, StudioError
@@ -40,8 +41,11 @@ class TaskTab(ABC):
     title: ClassVar[str]
     names_its_model: ClassVar[bool] = True  # in its title
     prompt_label: ClassVar[str] = "Prompt"
+    prompt_hint: ClassVar[str] = ""  # in place of its first example
+    size_label: ClassVar[str] = "Size"
     advised: ClassVar[tuple[str, ...]] = ("steps", "guidance")  # choosing a model sets them
     boxes: ClassVar[tuple[str, ...]] = ()  # the keys of its picture boxes
+    taken: ClassVar[tuple[str, ...]] = ()  # the keys that ``take`` may fill beside its inputs
     batch_uses: ClassVar[Mapping[str, str]]  # the pictures that many files may stand in for, by key
     # With and without the demo models: each example's prompt, and the name of its picture.
     examples: ClassVar[Mapping[bool, Mapping[str, str | None]]]
@@ -110,9 +114,9 @@ class TaskTab(ABC):
     def sizing_fields(self, values: Form) -> dict[str, Any]:
         """From the values of ``sizing``. Outlines stand in for the pictures, so none is read."""
         pictures = {key: picture_in(values[key]) for key in self.boxes}
-        outlines = {key: p and outline((p.width, p.height)) for key, p in pictures.items()}
+        outlines = {key: p and self._stand_in((p.width, p.height)) for key, p in pictures.items()}
         if values["files_use"] in outlines and batch_fold.files_in(values, "files"):
-            outlines[values["files_use"]] = outline((1, 1))
+            outlines[values["files_use"]] = self._stand_in(None)
         fields = self._request_fields(values | outlines)
         if (values["prompt"] or "").strip():
             # Their tags and length count. What is past a job's limits does not.
@@ -128,6 +132,10 @@ class TaskTab(ABC):
         if values["files"] and not batch.sources:
             raise BadInput("This model takes no picture here. Clear the batch, or choose another.")
         return replace(batch, rendering=rendering_in(values))
+
+    def _stand_in(self, size: tuple[int, int] | None) -> Image.Image | None:
+        """For a picture of this size, or for a batch's files."""
+        return outline(size or (1, 1))
 
     def _with_files(self, values: Form, visitor: str) -> Form:
         """With paths for its pictures. A batch's files take the place of one."""
@@ -165,8 +173,9 @@ class TaskTab(ABC):
         with gr.Row(elem_classes="workspace", elem_id=f"{self.kind}-workspace"):
             with gr.Column(elem_classes="controls", min_width=0):
                 with gr.Column(elem_classes="settings", min_width=0):
+                    hint = self.prompt_hint or next(iter(self._examples))
                     self.form["prompt"] = gr.Textbox(
-                        label=self.prompt_label, lines=2, placeholder=next(iter(self._examples))
+                        label=self.prompt_label, lines=2, placeholder=hint
                     )
                     self._settings()
                     self._more_settings()
@@ -181,7 +190,7 @@ class TaskTab(ABC):
             _terms_html(self._start), elem_id=f"{self.kind}-terms", apply_default_css=False
         )
         self._variant = common_settings.ModelVariant(self._studio, self.kind, self.form)
-        common_settings.size_and_seed(self._studio, self.kind, self.fields)
+        common_settings.size_and_seed(self._studio, self.kind, self.fields, self.size_label)
 
     def _steps_and_loras(self) -> None:
         common_settings.steps_and_guidance(self._studio, self.fields, self._start.request)
@@ -239,6 +248,11 @@ class TaskTab(ABC):
         fields = {name: values[name] or None for name in ("model", "base")} | more
         fields |= variant_field(values)
         return self._studio.engine.recommended(self.kind, fields, is_owner(request))
+
+    def _suits(self, net: str, family: str, owner: bool) -> bool:
+        """A name that the owner has typed may suit any."""
+        listed = self._studio.engine.resolver.choices("controlnet", owner)
+        return all(choice.suits(family) for choice in listed if choice.name == net)
 
     def _advice(self, values: Form, request: gr.Request) -> Updates:
         return self._as_advised(self._chosen(values, request))

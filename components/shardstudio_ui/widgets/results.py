@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from shardstudio.imaging.io.views import SCREEN_SIDE
 from shardstudio.requests.batches import Batch
 from shardstudio.requests.tasks import DrawRequest, EditRequest, InpaintRequest
+from shardstudio.requests.upscale import UpscaleRequest
 from shardstudio.store.jobs import Result
 from shardstudio_ui.server.routes import address
 from shardstudio_ui.studio import Studio
@@ -23,6 +24,7 @@ SENDS = {
     EditRequest.kind: "Edit this",
     InpaintRequest.kind: "Inpaint this",
     DrawRequest.kind: "Steer with this",
+    UpscaleRequest.kind: "Upscale",
 }
 
 

@@ -17,7 +17,8 @@ from shardstudio.cli.repeating import values_from
 from shardstudio.engine import plans
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import ModelError
-from shardstudio.imaging.metadata.png_record import read_record, write_png
+from shardstudio.imaging.io.writing import write_png
+from shardstudio.imaging.metadata.png_record import read_record
 from shardstudio.pipelines.records import request_records
 from shardstudio.runtime.weights import loading
 from shardstudio.settings import ASSETS, Settings

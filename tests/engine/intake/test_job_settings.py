@@ -10,7 +10,8 @@ import pytest
 from shardstudio.engine.intake import job_settings
 from shardstudio.errors import BadInput
 from shardstudio.events import Failed
-from shardstudio.imaging.metadata.png_record import read_record, write_png
+from shardstudio.imaging.io.writing import write_png
+from shardstudio.imaging.metadata.png_record import read_record
 from shardstudio.pipelines.records import request_records
 from shardstudio.planning import named_host
 from shardstudio.requests.batches import Batch

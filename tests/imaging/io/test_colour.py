@@ -10,8 +10,8 @@ from PIL import Image, ImageCms
 from shardstudio.errors import BadInput
 from shardstudio.imaging.io import icc
 from shardstudio.imaging.io.reading import read_mask, read_picture
+from shardstudio.imaging.io.writing import write_png
 from shardstudio.imaging.masks import inpainting
-from shardstudio.imaging.metadata import png_record
 from shardstudio.requests.tasks import InpaintRequest
 from tests.imaging.files import png
 
@@ -54,7 +54,7 @@ def test_a_png_keeps_its_values_and_its_look(tmp_path, chunks, looks):
     made = canvas(path, (16, 16))
     seen, _ = made.model_inputs()
     assert gap(seen, looks) <= 1
-    result = png_record.write_png(made.merged(seen), tmp_path / "result.png", None)
+    result = write_png(made.merged(seen), tmp_path / "result.png", None)
     assert gap(read_picture(result).flattened(), looks) <= 1
     assert gap(read_picture(result).rgb.crop((8, 0, 16, 16)), STORED) == 0
 

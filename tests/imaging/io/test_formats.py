@@ -11,6 +11,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 from shardstudio.errors import BadInput
 from shardstudio.imaging.io import views
 from shardstudio.imaging.io.reading import read_mask, read_picture, stored_size
+from shardstudio.imaging.io.writing import write_png
 from shardstudio.imaging.metadata import png_record
 from shardstudio.store import indexing
 from tests.imaging.files import chunk, png, tiff
@@ -130,7 +131,7 @@ def test_a_result_with_a_large_profile_and_prompt_opens_everywhere(tmp_path):
     record = {"pipeline": "inpaint", "prompt": "猫 " * 400_000, "loras": [], "model": "m"}
     record |= {"steps": 1, "guidance": 1, "seed": 1, "size": [16, 16]}
     image = read_picture(tmp_path / "photo.jpg").image()
-    path = png_record.write_png(image, tmp_path / "result.png", record)
+    path = write_png(image, tmp_path / "result.png", record)
     assert read_picture(path).icc_profile == profile
     assert png_record.read_record(path)["prompt"] == record["prompt"]
     assert indexing.entry_of(path).prompt == "猫 " * 100

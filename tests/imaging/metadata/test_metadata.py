@@ -6,6 +6,7 @@ from PIL import Image
 
 from shardstudio.errors import BadInput
 from shardstudio.events import Saved
+from shardstudio.imaging.io.writing import write_png
 from shardstudio.imaging.metadata import png_record
 from shardstudio.requests.tasks import Lora
 from tests import jobs
@@ -65,9 +66,7 @@ def test_version_1_files_open_whole():
 
 def test_a_newer_version_is_refused_and_no_file_is_replaced(tmp_path, monkeypatch):
     record, image = png_record.read_record(STORED / "flux-v1.png"), Image.new("RGB", (1, 1))
-    paths = [
-        png_record.write_png(image, tmp_path / "a.png", record | {"version": v}) for v in (1, 2)
-    ]
+    paths = [write_png(image, tmp_path / "a.png", record | {"version": v}) for v in (1, 2)]
     assert sorted(tmp_path.iterdir()) == sorted(set(paths))
     assert png_record.read_record(paths[0]) == record
     with pytest.raises(BadInput, match="newer Shard Studio"):

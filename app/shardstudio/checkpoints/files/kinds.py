@@ -26,6 +26,8 @@ _TITLES = {
     "text_encoder": "a first text encoder (CLIP-L or Qwen)",
     "text_encoder_2": "a second text encoder (T5 or CLIP-G)",
     "depth": "a depth model",
+    "person": "a model that finds people",
+    "pose": "a pose model",
     "select": "a model that selects objects",
     "lora": "a LoRA",
 }

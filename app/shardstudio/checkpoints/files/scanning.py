@@ -21,7 +21,9 @@ from shardstudio.requests.tasks import WEIGHT_SUFFIXES
 from shardstudio.settings import cache_dir
 
 MAX_DEPTH = 8
-SUFFIXES = (*WEIGHT_SUFFIXES, ".ckpt", ".pt", ".pth", ".bin")  # the last are listed as unusable
+SUFFIXES = (*WEIGHT_SUFFIXES, ".ckpt", ".pt", ".pth", ".bin")  # the last only as upscalers
+# Only a worker can open an upscaler, so it is told by its folder, as ComfyUI and Forge name those.
+_UPSCALER_FOLDERS = {"upscale_models", "ESRGAN", "RealESRGAN", "SwinIR", "DAT", "HAT", "ScuNET"}
 _OTHER_EDITION = re.compile(r"diffusion_pytorch_model_\w+\.safetensors")
 _WEIGHTS_OF_A_FOLDER = ("diffusion_pytorch_model.", "model.")
 
@@ -103,6 +105,17 @@ def _verdict(path: Path) -> Verdict:
     return Verdict(*identity, alias=notes.get("ss_output_name", ""))
 
 
+def _verdict_in_place(found: Found) -> Verdict:
+    path = Path(found.path)
+    # From the models folder down, and none above it.
+    folders = set(path.parent.parts[-1 - found.name.count("/") :])
+    verdict = _verdict(path)
+    is_weights = found.version and path.suffix.lower() != ".gguf"
+    if is_weights and folders & _UPSCALER_FOLDERS and not verdict.kinds:
+        return Verdict(("upscaler",))
+    return verdict
+
+
 _FILE = TypeAdapter(tuple[str, dict[str, tuple[Version, Verdict]]])
 
 
@@ -123,7 +136,7 @@ class Verdicts:
     def read(self, found: Found) -> Verdict:
         if "\ufffd" in found.name and not found.path.isprintable():
             return Verdict(refusal=f"{found.name} has a name that is not UTF-8. Rename it.")
-        verdict = self.known(found) or _verdict(Path(found.path))
+        verdict = self.known(found) or _verdict_in_place(found)
         # A name that is not UTF-8 cannot be written as JSON.
         if found.version and not self.known(found) and found.path.isprintable():
             self._known[found.path], self._is_changed = (found.version, verdict), True

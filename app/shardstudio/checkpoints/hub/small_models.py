@@ -1,4 +1,4 @@
-"""Finds the small transformers models that helpers run: those for depth maps and for selecting."""
+"""Finds the small transformers models that helpers run, for control maps and for selecting."""
 
 from shardstudio.checkpoints import catalog
 from shardstudio.checkpoints.files.kinds import accepted_kind
@@ -7,9 +7,15 @@ from shardstudio.checkpoints.hub.sources import Source, open_source
 from shardstudio.errors import ModelError
 
 CONFIG, PROCESSOR, WEIGHTS = FILES = "config.json", "preprocessor_config.json", "model.safetensors"
-TITLES = {"depth": "Depth Anything", "select": "Segment Anything"}  # by the catalog's kind
-_MODEL_TYPES = {"depth": "depth_anything", "select": "sam"}
-_CATALOG_DEPTH_BYTES = 99_000_000
+# By the catalog's kind.
+TITLES = {
+    "depth": "Depth Anything",
+    "person": "DETR",
+    "pose": "ViTPose",
+    "select": "Segment Anything",
+}
+_MODEL_TYPES = {"depth": "depth_anything", "person": "detr", "pose": "vitpose", "select": "sam"}
+_CATALOG_BYTES = {"depth": 99_000_000, "person": 167_000_000, "pose": 344_000_000}
 
 
 def checked_source(reference: str, kind: str) -> Source:
@@ -25,10 +31,10 @@ def checked_source(reference: str, kind: str) -> Source:
     return source
 
 
-def missing_depth_bytes(reference: str) -> int:
-    """Raises ModelError if it is no depth model. The catalog's needs no connection."""
+def missing_bytes(reference: str, kind: str) -> int:
+    """Raises ModelError if it is no model of this kind. The catalog's needs no connection."""
     if entry := catalog.find(reference):
-        accepted_kind(entry.name, [entry.kind], ["depth"])
-        return 0 if is_cached(entry.repo, FILES) else _CATALOG_DEPTH_BYTES
-    source = checked_source(reference, "depth")
+        accepted_kind(entry.name, [entry.kind], [kind])
+        return 0 if is_cached(entry.repo, FILES) else _CATALOG_BYTES[kind]
+    source = checked_source(reference, kind)
     return sum(source.sizes[file] for file in FILES if not source.has_locally(file))

@@ -1,8 +1,9 @@
 """Decides what is loaded on the GPUs."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from cachetools import TTLCache
@@ -17,7 +18,7 @@ from shardstudio.engine.fleet.processes import Abandoned, ask_once, never
 from shardstudio.engine.queue.job import Job, Placed, covering
 from shardstudio.events import Notice, Progress
 from shardstudio.planning import Host, Plan, Planner, Workload
-from shardstudio.protocol import Fetch, Update
+from shardstudio.protocol import Fetch, Share, Update
 from shardstudio.readings import with_free_memory
 from shardstudio.settings import Hardware, Settings
 
@@ -27,9 +28,10 @@ _RELOAD_GAIN, _RELOAD_SECONDS = 1.15, 2.0
 _RECENT_SECONDS = 300
 
 
-def serves_as_well(loaded: Plan, fresh: Plan, prefer: str) -> bool:
+def serves_as_well(loaded: Plan, fresh: Plan, prefer: str, tiles: int = 1) -> bool:
     """Both are forecasts for one job."""
-    bearable = max(_RELOAD_GAIN * fresh.seconds(prefer), fresh.seconds(prefer) + _RELOAD_SECONDS)
+    best = fresh.seconds(prefer)
+    bearable = max(_RELOAD_GAIN * best, best + _RELOAD_SECONDS / tiles)
     return _draws_same_picture(loaded, fresh) and loaded.seconds(prefer) <= bearable
 
 
@@ -65,8 +67,9 @@ class Fleet:
         pictures: int | None,
         check_files: Callable[[Stack], list[str]],
     ) -> None:
-        self._settings, self._host, self._changed = settings, host, changed
+        self._host, self._changed = host, changed
         self._pictures, self._check_files = pictures, check_files
+        self.hang_seconds = settings.hang_seconds
         self.deployments: list[Deployment] = []
         self.measurements = Measurements(host, settings.hang_seconds)
         self._ceiling_bytes: dict[int, int] = {}  # by card, since it ran out of memory
@@ -94,7 +97,8 @@ class Fleet:
         ceilings = None if host else self._ceiling_bytes
         host = host or self.measurements.applied_to(self.host, hardware.via_host)
         # A server keeps its plan for whatever comes, so it plans for full use.
-        work = replace(work, pictures=self._pictures or 2 * len(host.cards))
+        pictures = self._pictures * work.tiles if self._pictures else 2 * len(host.cards)
+        work = replace(work, pictures=max(pictures, work.tiles))
         return profiles.planner(stack, work, host, hardware, ceilings, unwanted)
 
     def place(
@@ -170,6 +174,26 @@ class Fleet:
                     self.deployments.remove(deployment)
         self._share_cards()
 
+    @contextlib.contextmanager
+    def at_rest(
+        self, hardware: Hardware, unwanted: Callable[[], bool]
+    ) -> Iterator[tuple[Host, dict[int, int]]]:
+        """For the thread that places jobs. Yields what each card has free while nothing draws."""
+        self._wait_until_idle(list(self.deployments), unwanted)
+        host = self.host
+        room = {c.index: host.budget_bytes(c, hardware) for c in host.selected(hardware).cards}
+        with self._changed:
+            for loaded in self.deployments:
+                loaded.share(Share(loaded.needed_bytes, alone=False))  # it gives its cache back
+                for gpu in loaded.plan.gpus:
+                    if gpu.peak_bytes and gpu.index in room:
+                        held = gpu.weights_bytes + host.reserve_bytes(loaded.hardware)
+                        room[gpu.index] = max(0, room[gpu.index] - held)
+        try:
+            yield host, room
+        finally:
+            self._share_cards()
+
     def ran_out(self, plan: Plan, cards: Sequence[int], deployment: Deployment | None) -> None:
         """From now on, plan for less on these cards, or on all if none is given."""
         with self._changed:
@@ -198,7 +222,7 @@ class Fleet:
         unwanted: Callable[[], bool] = never,
     ) -> None:
         if missing_files(parts):
-            seconds, virtual = self._settings.hang_seconds, self._host.backend == "vgpu"
+            seconds, virtual = self.hang_seconds, self._host.backend == "vgpu"
             ask_once(Fetch(tuple(parts)), seconds, update, unwanted, virtual=virtual)
 
     def _stack(self, job: Job) -> Stack:
@@ -242,7 +266,7 @@ class Fleet:
                 continue
             if (
                 loaded is own
-                or serves_as_well(plan, fresh, hardware.prefer)
+                or serves_as_well(plan, fresh, planner.hardware.prefer, work.tiles)
                 or (largest != work and self._larger_work_needs(loaded, largest, fresh))
             ):
                 return loaded, plan, planner.host
@@ -279,12 +303,15 @@ class Fleet:
 
     def _drain(self, leaving: list[Deployment], unwanted: Callable[[], bool]) -> None:
         """Unload them once their pictures in flight are done."""
+        self._wait_until_idle(leaving, unwanted)
+        self.unload(leaving)
+
+    def _wait_until_idle(self, deployments: list[Deployment], unwanted: Callable[[], bool]) -> None:
         with self._changed:
-            while not all(loaded.idle for loaded in leaving):
+            while not all(loaded.idle for loaded in deployments):
                 if unwanted():
                     raise Abandoned
                 self._changed.wait(0.25)
-        self.unload(leaving)
 
     def _load(
         self, job: Job, stack: Stack, host: Host, plan: Plan, unwanted: Callable[[], bool]
@@ -295,7 +322,7 @@ class Fleet:
         self._share_cards()  # the other pipeline gives its cache back
         job.emit(Progress("Starting a worker"))
         try:
-            deployment.load(self._settings.hang_seconds, job.emit, unwanted)
+            deployment.load(self.hang_seconds, job.emit, unwanted)
         except BaseException:
             self.unload([deployment])
             raise

@@ -1,11 +1,12 @@
-"""The helpers that run small models: Depth Anything for control maps, and Segment Anything."""
+"""The helpers that run small models: those for depth and pose maps, and Segment Anything."""
 
 import functools
 import hashlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import numpy as np
 from cachetools import LRUCache
 from PIL import Image
 
@@ -17,31 +18,35 @@ from shardstudio.errors import BadInput, StudioError
 from shardstudio.events import Progress
 from shardstudio.imaging.control import maps
 from shardstudio.imaging.control.maps import Size
+from shardstudio.imaging.control.poses import pose_map
 from shardstudio.imaging.io.reading import Picture
 from shardstudio.imaging.masks.outlines import Outline, Point, reduced
 from shardstudio.pipelines.picture_work import control_region
-from shardstudio.protocol import KEPT_PICTURES, Click, Depth, Select, Update
-from shardstudio.requests.tasks import Control
+from shardstudio.protocol import KEPT_PICTURES, Click, Depth, Poses, Select, Setup, Update
+from shardstudio.requests.options import PictureSource
+from shardstudio.requests.rendering import MAP_MODELS
+from shardstudio.requests.tasks import Steering
 from shardstudio.settings import Settings
 
 _KEPT_MAPS = 4
+_SETUPS: dict[str, Callable[..., Setup]] = {"depth": Depth, "pose": Poses}
 MAX_CLICKS = 4  # being answered or waiting, of all visitors together
 _SELECTOR_IDLE_SECONDS = 300
 
 
-class ControlMaps(Helper):
-    """Makes control maps, and keeps the recent depth maps."""
+class ControlMaps:
+    """Makes control maps, and keeps the recent ones that took a model."""
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings.hang_seconds)
-        self._usual_model = settings.depth_model
+        self._usual_models = settings.map_models
+        self.helpers = {name: Helper(settings.hang_seconds) for name in MAP_MODELS}
         self._kept: LRUCache[object, Image.Image] = LRUCache(_KEPT_MAPS)
         self._keeping = threading.Lock()
 
     def make(
         self,
-        picture: Picture,
-        control: Control,
+        picture: Picture | PictureSource,
+        control: Steering,
         size: maps.Size,
         fit: str,
         update: Callable[[Update], None] = ignore,
@@ -51,28 +56,54 @@ class ControlMaps(Helper):
     def of_region(
         self,
         region: Image.Image,
-        control: Control,
+        control: Steering,
         size: maps.Size,
         update: Callable[[Update], None] = ignore,
-        depth_model: str | None = None,
+        models: Mapping[str, str] | None = None,
     ) -> Image.Image:
-        """``depth_model`` is a job's own, in place of the server's."""
-        if control.preprocess != "depth":
-            thresholds = control.canny_low, control.canny_high
-            made = maps.simple_map(region, control.preprocess or "none", thresholds)
+        """``models`` are a job's own, by kind, in place of the server's."""
+        name = control.preprocess or "none"
+        if name not in MAP_MODELS:
+            made = maps.simple_map(region, name, (control.canny_low, control.canny_high))
             return maps.padded(made, size)
-        model = depth_model or self._usual_model
-        versions = local_versions(model)
-        key = hashlib.sha256(region.tobytes()).digest(), region.size, size, model, versions
+        setup, versions = self._setup(name, models or {})
+        key = hashlib.sha256(region.tobytes()).digest(), region.size, size, setup, versions
         with self._keeping:
             if key not in self._kept:
-                depth = self.call(Depth(model), region, update, versions)
-                self._kept[key] = maps.padded(depth, size)
+                answer = self.helpers[name].call(setup, region, update, versions)
+                made = _pose_map(answer, region.size, size) if name == "pose" else answer
+                self._kept[key] = maps.padded(made, size)
             return self._kept[key]
 
-    def start(self, depth_model: str, update: Callable[[Update], None]) -> None:
-        """Downloads it, if need be."""
-        self.call(Depth(depth_model), None, update, local_versions(depth_model))
+    def start(self, models: Mapping[str, str], update: Callable[[Update], None]) -> None:
+        """Downloads them, if need be."""
+        for name, kinds in MAP_MODELS.items():
+            if models.keys() >= set(kinds):
+                setup, versions = self._setup(name, models)
+                self.helpers[name].call(setup, None, update, versions)
+
+    def unload(self) -> None:
+        for helper in self.helpers.values():
+            helper.unload()
+
+    def close(self) -> None:
+        for helper in self.helpers.values():
+            helper.close()
+
+    def _setup(self, name: str, models: Mapping[str, str]) -> tuple[Setup, object]:
+        """With the versions of its files."""
+        own = [models.get(kind, self._usual_models[kind]) for kind in MAP_MODELS[name]]
+        return _SETUPS[name](*own), tuple(map(local_versions, own))
+
+
+def _pose_map(people: np.ndarray, seen: Size, size: Size) -> Image.Image:
+    made = pose_map(people, maps.scaled_size(seen, min(size[0] / seen[0], size[1] / seen[1])))
+    if not made.getbbox():
+        raise BadInput(
+            "Nobody was found in the picture, so it has no pose. Use one in which people can be "
+            "seen. If it is a pose map already, choose Ready-made map (--preprocess none)."
+        )
+    return made
 
 
 class Selector(Helper):

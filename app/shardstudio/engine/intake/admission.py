@@ -133,4 +133,4 @@ def _measured(folder: Path, known: tuple[int, int] | None) -> tuple[int, int]:
 
 def _bytes_to_come(job: Job) -> int:
     pixels = job.known_needs.result_pixels if job.known_needs else 0
-    return (len(job.pending) + job.running) * max(_LEAST_BYTES, _BYTES_A_PIXEL * pixels)
+    return job.pictures_left * max(_LEAST_BYTES, _BYTES_A_PIXEL * pixels)

@@ -71,10 +71,14 @@ class Intake:
         spec, notices = self.with_rendering(spec, needs, hardware, owner)
         for slot, picture in batch.files():
             self._pool.size(picture, role_of(slot))
+        if request.is_tiled:
+            variants = map(spec.batch.variant, range(batch.variants))
+            tiles = (needs.pipeline.tile_count(v, needs.stack, self._pool.size) for v in variants)
+            resolver.check_tiles(request.pictures * sum(tiles), owner)
         with contextlib.ExitStack() as undo:
             spec = replace(spec, batch=self._with_copies(spec.batch, visitor, undo))
-            if model := spec.batch.rendering.depth_model:
-                self._maps.start(model, update)  # or its download would hold the queue up
+            # Now, or their download would hold the queue up.
+            self._maps.start(spec.batch.rendering.map_models, update)
             spec = replace(spec, lora_copies=self._copy_loras(loras, update))
             undo.pop_all()
         return spec, replace(needs, notices=(*batch.notices, *needs.notices, *notices))
@@ -83,10 +87,11 @@ class Intake:
         self, spec: Spec, needs: Needs, hardware: Hardware, owner: bool
     ) -> tuple[Spec, list[str]]:
         """With the server's settings for those that it leaves open, and notices."""
-        asked, depth_model = spec.batch.rendering, None
-        if needs.uses_depth:
-            depth_model = self._resolver.depth_model(asked.depth_model, owner)
-        asked = replace(asked, depth_model=depth_model)
+        asked, look_up = spec.batch.rendering, self._resolver.map_model
+        models = {
+            kind: look_up(kind, asked.map_models.get(kind), owner) for kind in needs.map_kinds
+        }
+        asked = asked.with_map_models(models)
         rendering, notices = job_settings.completed(asked, hardware, needs.stack, self._fleet.host)
         return replace(spec, batch=replace(spec.batch, rendering=rendering)), notices
 
@@ -130,13 +135,13 @@ class Intake:
         self.lora_copies.release(spec.lora_copies.values())
 
     def _needs(self, spec: Spec, loras: RequestLoras) -> Needs:
-        batch, works, notices, uses_depth = spec.batch, [], list[str](), False
+        batch, works, notices, kinds = spec.batch, [], list[str](), frozenset[str]()
         selections = set()
         for variant in _each_value_once(batch):
             sample = self._sample(spec, variant, loras)
             works.append(_widened(sample) if batch.variants > 1 else sample.work)
             notices += sample.notices
-            uses_depth |= sample.uses_depth
+            kinds |= sample.map_kinds
             selections.add(sample.selection)
         if len({selection.controlnets for selection in selections} - {()}) > 1:
             raise BadInput(
@@ -146,13 +151,15 @@ class Intake:
         fullest = max(selections, key=lambda selection: len(selection.controlnets))
         work = replace(covering(works), previews=spec.previews)
         return Needs(
-            fullest, sample.pipeline, work, loras.sizes, sample.stack, uses_depth, tuple(notices)
+            fullest, sample.pipeline, work, loras.sizes, sample.stack, kinds, tuple(notices)
         )
 
     def _sample(self, spec: Spec, variant: int, loras: RequestLoras) -> Resolved:
-        """With stand-ins for its pictures."""
+        """With stand-ins for its pictures, unless their size counts."""
         request, resolver = spec.batch.variant(variant), self._resolver
-        request = with_slots(request, dict.fromkeys(pictures_of(request), plans.square_stand_in()))
+        if not request.is_tiled:
+            blanks = dict.fromkeys(pictures_of(request), plans.square_stand_in())
+            request = with_slots(request, blanks)
         sample = resolver.complete(
             resolver.seeded(resolver.choose(request, True, spec.parts)),
             replace(loras, by_prompt=variant_loras(spec, variant)),
@@ -206,7 +213,7 @@ def _each_value_once(batch: Batch) -> Iterator[int]:
 def _widened(sample: Resolved) -> Workload:
     """For pictures of any shape, where the size follows them."""
     work, stack = sample.work, sample.stack
-    if sample.request.size or not pictures_of(sample.request):
+    if sample.request.size or sample.request.is_tiled or not pictures_of(sample.request):
         return work
     size = largest_size(stack.native_size, stack.size_multiple)
     size = max(size, (work.width, work.height), key=math.prod)

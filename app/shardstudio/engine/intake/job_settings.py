@@ -1,5 +1,6 @@
 """Fixes the settings that change a job's pictures, and finds the hardware that honours them."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from shardstudio.checkpoints import Stack
@@ -27,7 +28,7 @@ def completed(
 
 def hardware_for(rendering: Rendering, hardware: Hardware, stack: Stack, host: Host) -> Hardware:
     """The server's cards and placement, with the job's own settings."""
-    own = replace(hardware, **replace(rendering, depth_model=None).given)
+    own = replace(hardware, **rendering.with_map_models({}).given)
     # Under the name that other jobs use for it, so that one load serves them all.
     for same in (hardware, replace(hardware, dtype="auto")):
         if rendering.dtype == _dtype(stack, host, same):
@@ -47,10 +48,14 @@ def hardware_for(rendering: Rendering, hardware: Hardware, stack: Stack, host: H
 
 
 def differences(
-    rendering: Rendering, hardware: Hardware, stack: Stack, host: Host, servers_depth_model: str
+    rendering: Rendering,
+    hardware: Hardware,
+    stack: Stack,
+    host: Host,
+    map_models: Mapping[str, str],
 ) -> Rendering:
-    """Those of its settings that a new job would not get."""
-    usual = replace(_servers_rendering(stack, host, hardware), depth_model=servers_depth_model)
+    """Those of its settings that a new job would not get. ``map_models`` are the server's."""
+    usual = _servers_rendering(stack, host, hardware).with_map_models(map_models)
     given = rendering.given.items()
     return Rendering(**{name: value for name, value in given if value != getattr(usual, name)})
 
@@ -65,8 +70,7 @@ def in_words(rendering: Rendering) -> str:
         parts.append(f"fp8 {'on' if rendering.fp8 else 'off'}")
     if rendering.block_cache is not None:
         parts.append(f"first-block caching {rendering.block_cache or 'off'}")
-    if rendering.depth_model:
-        parts.append(f"depth model {rendering.depth_model}")
+    parts += [f"{kind} model {model}" for kind, model in rendering.map_models.items()]
     return ", ".join(parts)
 
 

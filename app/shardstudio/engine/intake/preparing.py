@@ -81,8 +81,8 @@ class Preparer:
         def prepare(pipeline: Pipeline[Any, Any], request: Request, stack: Stack) -> Prepared:
             inputs, unmade = self.inputs(pipeline, request, stack)
             for blank, region, control in unmade:
-                model = job.batch.rendering.depth_model
-                blank.paste(self._maps.of_region(region, control, blank.size, job.emit, model))
+                models = job.batch.rendering.map_models
+                blank.paste(self._maps.of_region(region, control, blank.size, job.emit, models))
             return inputs
 
         request = job.batch.variant(variant)
@@ -93,6 +93,7 @@ class Preparer:
         chosen = self._resolver.choose(request, True, job.spec.parts)
         resolved = self._resolver.complete(chosen, loras, prepare)
         self._resolver.check_size(resolved.inputs.size, resolved.stack)
+        self._resolver.check_prompts(resolved.request)  # a picture may have brought its own
         resolved.pipeline.check_job(resolved.inputs)
         for text in resolved.notices:
             job.emit(Notice(text))

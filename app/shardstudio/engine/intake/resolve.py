@@ -27,16 +27,18 @@ from shardstudio.engine.intake.loras import (
 from shardstudio.errors import BadInput
 from shardstudio.families import family_of
 from shardstudio.imaging.control.maps import Size
-from shardstudio.pipelines.pipeline import MakeMap, Pipeline
+from shardstudio.pipelines.pipeline import UPSCALE, MakeMap, Pipeline
 from shardstudio.planning import Workload
 from shardstudio.requests.batches import Batch
 from shardstudio.requests.prepared import Prepared
 from shardstudio.requests.prompts import emphasis
 from shardstudio.requests.prompts.prompt_tags import split_tags
+from shardstudio.requests.rendering import MAP_MODELS
 from shardstudio.requests.tasks import MAX_SEED, Lora, Request, Values
 from shardstudio.settings import Settings
 
 _MOST_LISTED = 20
+_WORDS = {"controlnet": "ControlNet", "lora": "LoRA", "upscaler": "upscaler"}
 Prepare = Callable[[Pipeline[Any, Any], Request, Stack], Prepared]
 
 
@@ -61,9 +63,11 @@ class Resolved(Chosen):
     notices: tuple[str, ...]
 
     @property
-    def uses_depth(self) -> bool:
-        controls = getattr(self.request, "controls", ())
-        return any(control.is_on and control.preprocess == "depth" for control in controls)
+    def map_kinds(self) -> frozenset[str]:
+        """Of the small models that its control maps need."""
+        controls = getattr(self.request, "controls", ()) if self.work.tiles else ()
+        maps = (control.preprocess for control in controls if control.is_on)
+        return frozenset(kind for name in maps for kind in MAP_MODELS.get(name, ()))
 
 
 class Resolver:
@@ -94,7 +98,7 @@ class Resolver:
             return choice.reference
         if owner and (reference := self.library.reference(name)) != name:
             return reference
-        is_file_name = task_or_kind == "lora" or name.lower().endswith(SUFFIXES)
+        is_file_name = task_or_kind in ("lora", "upscaler") or name.lower().endswith(SUFFIXES)
         is_path = owner and (os.path.lexists(path := local_path(name)) or path.is_absolute())
         if is_file_name and not is_path and (file := self._file(name, kinds, family, owner)):
             return file.reference
@@ -181,22 +185,27 @@ class Resolver:
         )
         return assumption_of(selection)
 
-    def depth_model(self, asked: str | None, owner: bool) -> str:
+    def map_model(self, kind: str, asked: str | None, owner: bool) -> str:
         """A visitor's text is only looked up."""
-        if asked is None or asked == self.library.public_name(self.settings.depth_model):
-            asked = self.settings.depth_model
-        elif not (owner or ((entry := catalog.find(asked)) and entry.kind == "depth")):
+        usual = self.settings.map_models[kind]
+        if asked is None or asked == self.library.public_name(usual):
+            asked = usual
+        elif not (owner or ((entry := catalog.find(asked)) and entry.kind == kind)):
             raise BadInput(
-                "The picture's depth model is not offered here. Use the server's settings."
+                f"The picture's {kind} model is not offered here. Use the server's settings."
             )
         if catalog.find(asked) or not (path := local_path(asked)).exists():
             return asked
         return str(path.absolute())  # the next start may be in another folder
 
     def resolve(
-        self, request: Request, owner: bool, make_map: MakeMap, depth_model: str | None = None
+        self,
+        request: Request,
+        owner: bool,
+        make_map: MakeMap,
+        map_models: Mapping[str, str] | None = None,
     ) -> Resolved:
-        """All steps at once, in this process. ``depth_model`` is in place of the server's."""
+        """All steps at once, in this process. ``map_models`` are in place of the server's."""
 
         def prepare(pipeline: Pipeline[Any, Any], completed: Request, stack: Stack) -> Prepared:
             return pipeline.prepare(completed, stack, make_map)
@@ -205,9 +214,9 @@ class Resolver:
         resolved = self.complete(chosen, self.loras(chosen, owner), prepare)
         self.check_size(resolved.inputs.size, resolved.stack)
         to_fetch = {"a LoRA": sum(map(hub_loras.missing_bytes, resolved.loras.on_the_hub))}
-        if resolved.uses_depth:
-            model = self.depth_model(depth_model, owner)
-            to_fetch[model] = small_models.missing_depth_bytes(model)
+        for kind in sorted(resolved.map_kinds):
+            model = self.map_model(kind, (map_models or {}).get(kind), owner)
+            to_fetch[model] = small_models.missing_bytes(model, kind)
         return replace(resolved, work=replace(resolved.work, download_bytes=to_fetch))
 
     def seeded(self, chosen: Chosen) -> Chosen:
@@ -282,16 +291,24 @@ class Resolver:
             others = "prompts, files or swept values" if batch.variants > 1 else "prompts"
             remedy = f"Lower Count, use fewer {others}"
             raise _over(f"The job has {batch.pictures} pictures", most, remedy, flag)
-        if (length := max(map(len, request.texts))) > limits.max_prompt:
-            what = f"A prompt has {length} characters"
-            raise _over(what, limits.max_prompt, "Shorten it", "--max-prompt")
+        self.check_prompts(request)
         check_lora_count(len(request.loras))
+
+    def check_prompts(self, request: Request) -> None:
+        if (length := max(map(len, request.texts))) > (most := self.settings.limits.max_prompt):
+            raise _over(f"A prompt has {length} characters", most, "Shorten it", "--max-prompt")
+
+    def check_tiles(self, count: int, owner: bool) -> None:
+        """For a visitor, each counts as a picture."""
+        most, flag = self.settings.count_limit(owner)
+        if count > most and not owner:
+            raise _over(f"The job has {count:,} tiles", most, "Upscale less at once", flag)
 
     def check_size(self, size: Size, stack: Stack) -> None:
         (width, height), multiple = size, stack.size_multiple
         if width * height > (most := self.settings.limits.max_pixels):
             what = f"Size {width}x{height} has {width * height:,} pixels"
-            raise _over(what, most, "Use a smaller size", "--max-pixels")
+            raise _over(what, most, f"Use a smaller size and then {UPSCALE}", "--max-pixels")
         if width % multiple or height % multiple:
             near = "x".join(str(max(1, round(side / multiple)) * multiple) for side in size)
             raise BadInput(
@@ -305,7 +322,7 @@ def _over(what: str, most: int, remedy: str, flag: str) -> BadInput:
 
 
 def _not_offered_text(task_or_kind: str, listed: Sequence[Choice]) -> str:
-    what = (PARTS | {"controlnet": "ControlNet", "lora": "LoRA"}).get(task_or_kind, "model")
+    what = (PARTS | _WORDS).get(task_or_kind, "model")
     if not listed:
         return f"That {what} is not offered here, nor is any other. Ask the owner to offer one."
     names = ", ".join(choice.name for choice in listed[:_MOST_LISTED])

@@ -16,9 +16,12 @@ _MOST_IN_A_ROW = 3  # then the fault is not with single pictures
 
 
 def may_try_again(
-    job: Job, picture: int, error: Exception, fleet: Fleet, deployment: Deployment | None
+    job: Job, picture: object, error: Exception, fleet: Fleet, deployment: Deployment | None
 ) -> bool:
-    """After the first loss of a worker or change of a file, and when memory first runs out."""
+    """After the first loss of a worker or change of a file, and when memory first runs out.
+
+    ``picture`` is its number, with that of the tile if it has several.
+    """
     if isinstance(error, FilesRewritten):
         job.losses[picture] += 1
         job.emit(Notice(f"{error.name} was overwritten. The remaining pictures use the new file."))
@@ -76,6 +79,8 @@ def fail_pictures(job: Job, pictures: Sequence[int], failure: Failed) -> None:
         failure = Failed(f"{names}: {failure.message}", failure.bad_input)
         job.emit(Notice(NOT_MADE + failure.message))
     job.failures |= dict.fromkeys(pictures, failure)
+    for number in pictures:
+        job.tiled.pop(number, None)
 
 
 def is_loss(error: Exception) -> bool:

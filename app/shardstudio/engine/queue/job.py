@@ -1,5 +1,6 @@
 """A job that has not ended: its pictures, its state, and the events that its caller reads."""
 
+import functools
 import math
 import threading
 import time
@@ -11,9 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardstudio.checkpoints import Selection, Stack
 from shardstudio.checkpoints.loras.sizes import LoraSizes, largest_of
+from shardstudio.engine.queue.naming import Names
 from shardstudio.events import Ending, Event, Failed, Notice, Progress
+from shardstudio.imaging.tiles import TileFolder
 from shardstudio.pipelines import Pipeline
 from shardstudio.planning import Plan, Workload
+from shardstudio.requests.output import Output
 from shardstudio.settings import Hardware
 from shardstudio.store.jobs import Spec
 
@@ -42,7 +46,7 @@ class Needs:
     work: Workload  # enough for any of them
     lora_sizes: LoraSizes
     stack: Stack
-    uses_depth: bool
+    map_kinds: frozenset[str]  # of the small models for its control maps
     notices: tuple[str, ...] = ()
     result_pixels: int = 0  # of its largest picture; known for a visitor's job
 
@@ -51,6 +55,16 @@ class Placed(NamedTuple):
     deployment: "Deployment"
     plan: Plan
     work: Workload
+
+
+@dataclass
+class TiledPicture:
+    """One that has been enlarged. It stays among the pending until its last tile has started."""
+
+    folder: TileFolder
+    waiting: deque[int]
+    tiles: int  # to redraw in all
+    drawn: int = 0
 
 
 class Job:
@@ -62,14 +76,17 @@ class Job:
         """It can start once the engine has given it its ``known_needs``."""
         self.id, self.visitor, self.spec, self.batch = job_id, visitor, spec, spec.batch
         self.hardware, self.folder = hardware, folder
+        self.is_for_history = True  # or else its files are written as its batch's output says
         self.known_needs: Needs | None = None
         self.rank = 0
         self.made: set[int] = set()
+        self.skipped = frozenset[int]()
         self.pending = deque(range(self.batch.pictures))
-        self.running = 0
+        self.running = 0  # pictures or tiles
+        self.tiled: dict[int, TiledPicture] = {}  # by picture, until it is saved
         self.failures: dict[int, Failed] = {}  # by picture
         self.failures_in_a_row = 0
-        self.losses: Counter[int] = Counter()  # by picture: the workers that died with it
+        self.losses: Counter[object] = Counter()  # by picture or tile: workers that died with it
         self.outcome: Ending | None = None  # decided, though pictures may still be stopping
         self.ended = False
         self.placed: Placed | None = None
@@ -90,17 +107,31 @@ class Job:
         assert self.known_needs is not None
         return self.known_needs
 
+    @functools.cached_property
+    def names(self) -> Names:
+        output = Output() if self.is_for_history else self.batch.output
+        command = self.known_needs and self.known_needs.pipeline.command
+        when = time.time() if output.name else None
+        return Names(self.batch, command or self.batch.request.kind, output, when)
+
     @property
     def models(self) -> tuple[object, Hardware]:
         """Jobs that differ in this need different things loaded."""
         return self.known_needs and self.known_needs.selection, self.hardware
+
+    @property
+    def pictures_left(self) -> int:
+        if self.tiled:
+            return len({*self.pending, *self.tiled})
+        return len(self.pending) + self.running
 
     def revise(self, spec: Spec) -> None:
         self.spec, self.batch = spec, spec.batch
 
     def skip(self, made: Iterable[int]) -> None:
         """The pictures and grids that it made in an earlier run."""
-        self.made = set(made)
+        self.skipped = frozenset(made)
+        self.made = set(self.skipped)
         self.pending = deque(number for number in self.pending if number not in self.made)
 
     def emit(self, event: Event) -> None:
@@ -167,5 +198,5 @@ def covering(works: Sequence[Workload]) -> Workload:
 
 
 def effort(work: Workload) -> int:
-    """A picture's time is about in proportion to it."""
+    """The time of a picture, or of one of its tiles, is about in proportion to it."""
     return work.steps * work.width * work.height

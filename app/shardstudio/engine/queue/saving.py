@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,17 +12,21 @@ from PIL import Image
 from shardstudio.engine.helpers.picture_pool import PicturePool
 from shardstudio.engine.intake.resolve import Resolved
 from shardstudio.engine.queue.job import Job
+from shardstudio.engine.queue.naming import Target
 from shardstudio.errors import CannotWrite, StudioError
-from shardstudio.events import Saved
+from shardstudio.events import Notice, Saved
 from shardstudio.imaging import grid
-from shardstudio.imaging.metadata.png_record import Record, write_png
+from shardstudio.imaging.io.writing import write_png
+from shardstudio.imaging.metadata.png_record import Record
+from shardstudio.imaging.tiles import TileFolder
 from shardstudio.pipelines import picture_work
+from shardstudio.pipelines.picture_work import Finished
 from shardstudio.pipelines.records import request_records
 from shardstudio.planning import Plan
 from shardstudio.requests.batches.slots import pictures_of
+from shardstudio.requests.prepared import TiledInputs
 from shardstudio.store import Store
 
-_LONGEST_STEM = 150  # in bytes, of a file name's 255
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OF_THE_NAME = (errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)  # waiting would not help
 
@@ -36,18 +39,24 @@ class Saver:
         self._store, self._pool, self._public_name = store, pool, public_name
 
     def picture(
-        self, job: Job, index: int, resolved: Resolved, plan: Plan, drawn: Image.Image
+        self,
+        job: Job,
+        index: int,
+        resolved: Resolved,
+        plan: Plan | None,
+        drawn: Image.Image | TileFolder,
     ) -> Saved:
+        """``plan`` is None if no model has drawn any of it."""
         pipeline, request, seed = resolved.pipeline, resolved.request, job.batch.seed(index)
         record = None
         if self._public_name:
             record = _record(job, index, resolved, plan, self._public_name)
         pixels = pipeline.canvas_pixels(request, self._pool.size)
+        target = job.names[index]
         with self._draft(job, index) as draft:
-            arguments = pipeline, request, resolved.stack, drawn, draft, record
-            thumbnail = self._pool.run(pixels, picture_work.finish, *arguments)
-            name = f"{pipeline.command or request.kind}-{index:03d}-{seed}"
-            return Saved(index, self._publish(job, index, seed, name, thumbnail), seed)
+            arguments = pipeline, request, resolved.stack, drawn, draft, record, target.encoding
+            finished = self._pool.run(pixels, picture_work.finish, *arguments)
+            return self._publish(job, index, seed, target, finished)
 
     def grid(self, job: Job, source: int) -> Saved | None:
         """None if there is nothing to compare."""
@@ -62,86 +71,72 @@ class Saver:
         sweep = None
         if self._public_name:
             sweep = request_records.sweep_record(job.batch, job.spec.loras, self._public_name)
+        target = job.names[index]
         with self._draft(job, index) as draft:
-            thumbnail = self._pool.run(
-                pixels, picture_work.finish_grid, layout, files, draft, sweep
-            )
-            command = job.known_needs and job.known_needs.pipeline.command
-            name = f"{command or job.batch.request.kind}-grid"
-            return Saved(index, self._publish(job, index, None, name, thumbnail), None)
+            arguments = layout, files, sweep, draft, target.encoding
+            finished = self._pool.run(pixels, picture_work.finish_grid, *arguments)
+            return self._publish(job, index, None, target, finished)
 
     @contextlib.contextmanager
     def _draft(self, job: Job, index: int) -> Iterator[Path]:
         draft = self._store.draft(job.id, index, job.folder)
         try:
-            with _explained():
+            with explaining_the_disk():
                 yield draft
         except Exception:
             with contextlib.suppress(OSError):
                 draft.unlink()
             raise
 
-    def _publish(self, job: Job, index: int, seed: int | None, name: str, thumbnail: bytes) -> Path:
-        source, store = job.batch.source_of(index), self._store
-        path = job.folder / f"{_stem(source) if source else _now()}-{name}.png"
-        path = store.publish(job.id, index, seed, path)
-        if job.folder == store.history.folder(job.visitor):
-            store.thumbnails.keep(path, thumbnail)
+    def _publish(
+        self, job: Job, index: int, seed: int | None, target: Target, finished: Finished
+    ) -> Saved:
+        store, name = self._store, target.name_as(finished.format)
+        path = store.publish(job.id, index, seed, job.folder / name)
+        if job.is_for_history:
+            store.thumbnails.keep(path, finished.thumbnail)
             store.history.add(job.visitor, path)
-        return path
+        elif path.name != name:
+            job.emit(Notice(f"{name!r} is there already, so the new picture is {path.name!r}."))
+        for text in (*target.notices, *finished.notices):
+            job.emit(Notice(text))
+        return Saved(index, path, seed)
 
 
 def save_plain(image: Image.Image, folder: Path, name: str) -> Path:
     """A picture that is no job's result, such as a control map."""
-    with _explained():
-        return write_png(image, folder / f"{_now()}-{name}.png", None)
+    with explaining_the_disk():
+        return write_png(image, folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}.png", None)
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def explaining_the_disk(what: str = "The picture could not be saved") -> Iterator[None]:
     try:
         yield
     except OSError as error:
         remedy = "Free some space" if error.errno in _FULL else "Check the output folder"
         kind = CannotWrite if error.errno and error.errno not in _OF_THE_NAME else StudioError
-        raise kind(
-            f"The picture could not be saved: {error.strerror}. {remedy}; earlier pictures are "
-            "kept."
-        ) from None
+        raise kind(f"{what}: {error.strerror}. {remedy}; earlier pictures are kept.") from None
 
 
 def _record(
-    job: Job, index: int, resolved: Resolved, plan: Plan, public_name: Callable[[str], str]
+    job: Job, index: int, resolved: Resolved, plan: Plan | None, public_name: Callable[[str], str]
 ) -> Record:
     prompt = job.batch.position(index).prompt
     request = replace(resolved.request, loras=resolved.loras.by_prompt[prompt])
     seed, size = job.batch.seed(index), resolved.inputs.size
     record = request_records.record_of(request, request.prompts[prompt], seed, size, public_name)
     record["inputs"] = {slot: Path(str(f)).parent.name for slot, f in pictures_of(request).items()}
-    record["run"] = {
-        "strategy": plan.strategy,
-        "dtypes": plan.dtypes,
-        "tile_vae": plan.tile_vae,
-        "int8": job.hardware.int8,
-        "fp8": job.hardware.fp8,
-        "block_cache": job.hardware.block_cache,
-    }
-    if depth_model := job.batch.rendering.depth_model:
-        record["run"]["depth_model"] = public_name(depth_model)
+    record["run"] = {name: getattr(job.hardware, name) for name in ("int8", "fp8", "block_cache")}
+    if plan:
+        record["run"] |= {name: getattr(plan, name) for name in ("strategy", "dtypes", "tile_vae")}
+    for kind, model in job.batch.rendering.map_models.items():
+        record["run"][f"{kind}_model"] = public_name(model)
+    if isinstance(resolved.inputs, TiledInputs):
+        record["result_size"] = resolved.inputs.tiling.size
+        record["size"] = request.size or size  # a small picture makes its tiles smaller
     if files := request_records.file_records(request, job.spec.lora_copies, public_name):
         record["run"]["files"] = files
     if resolved.found:
         record["run"]["parts"] = dict(resolved.found)
     return record
-
-
-def _now() -> str:
-    return time.strftime("%Y%m%d-%H%M%S")
-
-
-def _stem(source: Path) -> str:
-    """A path is printed on a line of its own, so it gets no control character."""
-    stem = re.sub("[\0-\x1f\x7f-\x9f\ud800-\udfff]", "_", source.stem).lstrip(".")
-    # History would take a leading date and time for the result's own.
-    stem = re.sub(r"^(\d{8})-(?=\d{6})", r"\1_", stem)
-    return stem.encode()[:_LONGEST_STEM].decode(errors="ignore")

@@ -7,6 +7,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import TypeVar
+
+from PIL import Image
 
 from shardstudio.engine.fleet.deployment import InFlight
 from shardstudio.engine.fleet.fleet import Fleet, MustDownload
@@ -17,14 +20,17 @@ from shardstudio.engine.queue import faults
 from shardstudio.engine.queue.fair_queue import FairQueue
 from shardstudio.engine.queue.job import Job, Placed, effort
 from shardstudio.engine.queue.saving import Saver
+from shardstudio.engine.queue.tiled import Piece, Tiler
 from shardstudio.errors import CannotWrite, DoesNotFit
-from shardstudio.events import Done, Drawn, Ending, Notice, Progress, Saved
+from shardstudio.events import TILES, Done, Drawn, Ending, Notice, Progress
+from shardstudio.planning import Plan
 from shardstudio.protocol import Draw, Update
 from shardstudio.store.jobs import Jobs
 
 _MOST_UNSAVED = 4  # drawn pictures, beyond which the GPUs wait for the disk
 _HELD_SECONDS = 1.0  # at least, between two tries to save
 _HELD_SHARE = 0.1  # at most, of the time spent on those tries
+_Value = TypeVar("_Value")
 _log = logging.getLogger(__name__)
 
 
@@ -37,13 +43,15 @@ class Scheduler:
         fleet: Fleet,
         preparer: Preparer,
         saver: Saver,
+        tiler: Tiler,
         stored: Jobs,
         is_new: Callable[[str], bool],
         release: Callable[[Job], None],
         waits_for_the_disk: bool,
     ) -> None:
         self._changed, self._fleet, self._preparer = changed, fleet, preparer
-        self._saver, self._stored, self._release = saver, stored, release
+        self._saver, self._tiler = saver, tiler
+        self._stored, self._release = stored, release
         self.queue = FairQueue[Job](self._can_start, is_new)
         self.paused, self.closed = stored.paused, False
         self.placing: Job | None = None
@@ -79,6 +87,7 @@ class Scheduler:
         elif job.outcome:
             self.queue.remove(job)
             self._preparer.forget(job)
+            self._tiler.forget(job)
             if not self.closed:
                 self._release(job)
             job.emit(job.outcome)
@@ -102,11 +111,12 @@ class Scheduler:
 
     def _schedule(self) -> None:
         while unplaced := self._next_to_place():
-            self._place(*unplaced)
-            del unplaced  # or its pictures would stay in memory while the queue is idle
+            job, index, _ = unplaced
+            (self._enlarge if _awaits_enlarging(job, index) else self._place)(*unplaced)
+            del unplaced, job, _  # or its pictures would stay in memory while the queue is idle
 
     def _next_to_place(self) -> tuple[Job, int, Resolved] | None:
-        """Start pictures as groups have room, until one needs planning or loading."""
+        """Start pictures as groups have room, until one needs enlarging, planning or loading."""
         with self._changed:
             self.placing = None
             while not self.closed:
@@ -114,8 +124,10 @@ class Scheduler:
                     self._changed.wait()
                 elif (resolved := self._prepared(job)) is None:
                     continue
-                elif not (job.placed and job.placed.deployment.usable) or (
-                    job.placed.work != resolved.work
+                elif (
+                    _awaits_enlarging(job, job.pending[0])
+                    or not (job.placed and job.placed.deployment.usable)
+                    or job.placed.work != resolved.work
                 ):
                     self.placing = job
                     return job, job.pending[0], resolved
@@ -144,6 +156,32 @@ class Scheduler:
             return outcome.result()
         return None
 
+    def _enlarge(self, job: Job, index: int, resolved: Resolved) -> None:
+        """In this thread, so that no picture starts on the card that an upscaler has."""
+        enlarge = functools.partial(self._tiler.enlarge, job, index, resolved)
+        tiled, error = None, None
+        with self._changed:
+            job.running, job.started = job.running + 1, job.started or time.monotonic()
+        with self._running(job):
+            try:
+                tiled = self._saved(job, enlarge)
+            except Exception as cause:
+                error = cause
+            with self._changed:
+                if job.outcome or index not in job.pending:
+                    return
+                if tiled:
+                    job.tiled[index] = tiled
+                elif error and not faults.may_try_again(job, index, error, self._fleet, None):
+                    self.queue.served(job)
+                    self._give_up(job, index, error)
+                if tiled and not tiled.tiles:
+                    self.queue.served(job)
+                    job.pending.remove(index)
+                    job.running, self._unsaved = job.running + 1, self._unsaved + 1
+                    piece = Piece(job, index, resolved, tiled)
+                    threading.Thread(target=self._save_enlarged, args=[piece], daemon=True).start()
+
     def _place(self, job: Job, index: int, resolved: Resolved) -> None:
         with self._changed:
             if job.batch.variants == 1:  # its true shape is known now
@@ -166,7 +204,6 @@ class Scheduler:
                     return
                 if faults.is_loss(error) or isinstance(error, DoesNotFit):
                     self.queue.served(job)
-                    job.pending.remove(index)
                     self._give_up(job, index, error)
                 else:
                     self.decide(job, faults.failure_of(job, error))
@@ -209,7 +246,7 @@ class Scheduler:
         return self.closed or not self._waiting_for(job)
 
     def _start(self, job: Job, resolved: Resolved, placed: Placed) -> bool:
-        """Whether a group had room for the job's next picture."""
+        """Whether a group had room for the job's next picture, or its next tile."""
         index, copies = job.pending[0], job.spec.lora_copies
         prompt = job.batch.position(index).prompt
         own = resolved.loras.by_prompt[prompt]
@@ -219,7 +256,10 @@ class Scheduler:
             return False
         self.queue.served(job)
         placed.deployment.add(group, picture)
-        job.pending.popleft()
+        tiled = job.tiled.get(index)
+        piece = Piece(job, index, resolved, tiled, tiled.waiting.popleft() if tiled else 0)
+        if not (tiled and tiled.waiting):
+            job.pending.popleft()
         job.running, job.started = job.running + 1, job.started or time.monotonic()
         task = Draw(
             replace(resolved.inputs, loras=loras),
@@ -228,45 +268,62 @@ class Scheduler:
             placed.plan.tile_vae,
             job.spec.previews,
         )
-        arguments = job, index, resolved, placed, group, picture, task
+        arguments = piece, placed, group, picture, task
         threading.Thread(target=self._picture, args=arguments, daemon=True).start()
         return True
 
     def _picture(
-        self,
-        job: Job,
-        index: int,
-        resolved: Resolved,
-        placed: Placed,
-        group: Workers,
-        picture: InFlight,
-        task: Draw,
+        self, piece: Piece, placed: Placed, group: Workers, picture: InFlight, task: Draw
     ) -> None:
-        def relay(update: Update) -> None:
-            job.emit(replace(update, picture=index) if isinstance(update, Progress) else update)
-
-        answers = None
+        job, answers = piece.job, None
         try:
-            drawn = group.run(task, relay, lambda: job.outcome is not None)
+            drawn = group.run(piece.task_from(task), piece.tell, lambda: job.outcome is not None)
             placed.deployment.check_files()
             answers = drawn
         except Exception as error:
-            self._drawing_failed(job, index, error, placed)
+            self._drawing_failed(piece, error, placed)
         with self._changed:  # the GPUs go on while the picture is saved
             placed.deployment.in_flight[group].remove(picture)
             self._unsaved += 1
             self._changed.notify_all()
+        with self._saving(job):
+            if answers:
+                self._count(job, placed, answers)
+                self._keep(piece, placed.plan, answers[0].image)
+                if picture.alone and group is placed.deployment.groups[0]:
+                    self._fleet.note_steps(placed, answers[0].step_seconds)
+
+    def _save_enlarged(self, piece: Piece) -> None:
+        with self._saving(piece.job):
+            self._keep(piece, None, None)
+
+    def _keep(self, piece: Piece, plan: Plan | None, image: Image.Image | None) -> None:
+        """Saves a picture, or a tile, and after the last of those their picture."""
+        job, index, resolved, tiled, _ = piece
+        if tiled and image:
+            if not self._saved(job, functools.partial(piece.keep_tile, image)):
+                return
+            with self._changed:
+                tiled.drawn += 1
+                piece.tell(Progress(TILES))
+                if tiled.drawn < tiled.tiles:
+                    return
+        drawn = tiled.folder if tiled else image
+        assert drawn is not None
+        save = functools.partial(self._saver.picture, job, index, resolved, plan, drawn)
+        if saved := self._saved(job, save):
+            with self._changed:
+                job.made.add(index)
+                job.failures_in_a_row = 0
+                self._tiler.forget(job, index)
+            job.emit(saved)
+
+    @contextlib.contextmanager
+    def _saving(self, job: Job) -> Iterator[None]:
+        """As ``_running``, for what ``_unsaved`` counts too."""
         with self._running(job):
             try:
-                if not answers:
-                    return
-                assert answers[0].image is not None
-                drawing = job, index, resolved, placed.plan, answers[0].image
-                if saved := self._saved(job, functools.partial(self._saver.picture, *drawing)):
-                    self._count(job, index, placed, answers)
-                    job.emit(saved)
-                    if picture.alone and group is placed.deployment.groups[0]:
-                        self._fleet.note_steps(placed, answers[0].step_seconds)
+                yield
             finally:
                 with self._changed:
                     self._unsaved -= 1
@@ -280,7 +337,7 @@ class Scheduler:
                 if is_wanted and (saved := self._saved(job, save)):
                     job.emit(saved)
 
-    def _saved(self, job: Job, save: Callable[[], Saved | None]) -> Saved | None:
+    def _saved(self, job: Job, save: Callable[[], _Value]) -> _Value | None:
         """A full or read-only folder holds the queue, until it is mended or the job has ended."""
         try:
             while True:
@@ -319,11 +376,9 @@ class Scheduler:
                     job.drop_preview()
                 self.settle(job)
 
-    def _count(self, job: Job, index: int, placed: Placed, answers: list[Drawn]) -> None:
+    def _count(self, job: Job, placed: Placed, answers: list[Drawn]) -> None:
         plan, phases = placed.plan, answers[0].phase_seconds
         with self._changed:
-            job.made.add(index)
-            job.failures_in_a_row = 0
             for phase, seconds in phases.items():
                 job.phase_seconds[phase] += seconds
             for card, seconds in (item for drawn in answers for item in drawn.busy_seconds.items()):
@@ -332,19 +387,26 @@ class Scheduler:
             rate = sum(phases.values()) / effort(placed.work) / at_once
             self.seconds_per_effort[job.needs.pipeline] = rate
 
-    def _drawing_failed(self, job: Job, index: int, error: Exception, placed: Placed) -> None:
+    def _drawing_failed(self, piece: Piece, error: Exception, placed: Placed) -> None:
+        job, index, _, tiled, tile = piece
         with self._changed:
-            may_retry = faults.may_try_again(job, index, error, self._fleet, placed.deployment)
-            if job.outcome:
+            key = (index, tile) if tiled else index
+            may_retry = faults.may_try_again(job, key, error, self._fleet, placed.deployment)
+            if job.outcome or index in job.failures:  # another of its tiles has failed
                 return
-            if may_retry:
-                job.pending.appendleft(index)
-                self.queue.give_turn_back(job)
-            else:
+            if not may_retry:
                 self._give_up(job, index, error)
+                return
+            if tiled:
+                tiled.waiting.appendleft(tile)
+            if index not in job.pending:
+                job.pending.appendleft(index)
+            self.queue.give_turn_back(job)
 
     def _give_up(self, job: Job, index: int, error: Exception) -> None:
         failure = faults.failure_of(job, error)
+        if index in job.pending:
+            job.pending.remove(index)
         if faults.is_loss(error):
             faults.fail_pictures(job, [index], failure)
         else:
@@ -352,3 +414,7 @@ class Scheduler:
         if faults.is_hopeless(job, error):
             job.pending.clear()
         self.settle(job)
+
+
+def _awaits_enlarging(job: Job, index: int) -> bool:
+    return job.batch.request.is_tiled and index not in job.tiled

@@ -68,13 +68,13 @@ def _wait(job: Job, picture: int, scheduler: Scheduler) -> tuple[int, float | No
     }
     for other in queue.jobs:
         if other.running:
-            progress = other.progress
+            progress, begun = other.progress, other.pictures_left - len(other.pending)
             done = progress.done / progress.total if progress.total else 0
-            ahead[other] = ahead.get(other, 0) + other.running - done
+            ahead[other] = max(0, ahead.get(other, 0) + begun - done)
     seconds = 0.0
     for other, count in ahead.items():
         needs = other.known_needs
         if not (needs and (rate := scheduler.seconds_per_effort.get(needs.pipeline))):
             return len(ahead), None
-        seconds += count * rate * effort(needs.work)
+        seconds += count * rate * effort(needs.work) * needs.work.tiles
     return len(ahead), seconds

@@ -1,5 +1,6 @@
 """The file formats that can be read, and the true reason why some other file cannot."""
 
+import contextlib
 import re
 import warnings
 from pathlib import Path
@@ -76,6 +77,13 @@ def check(image: Image.Image) -> None:
         head = image.fp.read(16)  # type: ignore[union-attr]
         if _is_raw(image.tag_v2) or re.match(_OTHERS[_RAW], head, re.DOTALL):
             raise Unreadable(unsupported(_RAW))
+
+
+def format_of(path: Path) -> str:
+    """One of FORMATS, by its content. PNG stands in for one that cannot be told."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return _match(_OURS, file.read(_HEAD_BYTES)) or "PNG"
+    return "PNG"
 
 
 def fault(path: Path, error: Exception) -> str:

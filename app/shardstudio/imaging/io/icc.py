@@ -51,13 +51,13 @@ def space_of(profile: bytes | None) -> str:
 
 def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     """As a viewer shows it. It is the same object if that changes nothing."""
-    if profile is None or (space_of(profile) == "RGB" and _is_srgb(profile)):
+    if profile is None or (space_of(profile) == "RGB" and is_srgb(profile)):
         return image
     return _converted(image, profile, None)
 
 
 def from_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    if profile is None or _is_srgb(profile):
+    if profile is None or is_srgb(profile):
         return image
     return _converted(image, None, profile)
 
@@ -112,7 +112,7 @@ def _xyz(values: np.ndarray) -> bytes:
     return b"XYZ " + bytes(4) + (values * 65536).round().astype(">i4").tobytes()
 
 
-def _is_srgb(profile: bytes) -> bool:
+def is_srgb(profile: bytes) -> bool:
     """There are many sRGB profiles, so they are told by what they do."""
     return bool(_gaps(_converted(_PROBE, profile, None), _PROBE).mean() < 1)
 

@@ -92,6 +92,12 @@ def stored_size(source: PictureSource, role: str = "image") -> tuple[int, int]:
         return image.size
 
 
+def upright_size(source: PictureSource, role: str = "image") -> tuple[int, int]:
+    """It reads a whole file, as only that tells how each format's reader turns it."""
+    is_bare = isinstance(source, Image.Image) and not source.getexif()
+    return stored_size(source) if is_bare else read_picture(source, role).rgb.size
+
+
 def _split(pixels: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     rgb = pixels if pixels.mode == "RGB" else pixels.convert("RGB")
     rgb.info = {}

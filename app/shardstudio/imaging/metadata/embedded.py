@@ -3,6 +3,7 @@
 Pillow would decode the whole picture to reach the chunks that follow it.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from typing import BinaryIO
 from PIL import ExifTags, Image
 
 from shardstudio.errors import BadInput
+from shardstudio.imaging.metadata import xmp
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _TEXTS = b"tEXt", b"zTXt", b"iTXt"
@@ -88,14 +90,17 @@ def _inflated(data: bytes) -> bytes:
     return text if inflater.eof else b""
 
 
-def exif_texts(path: Path) -> dict[str, str]:
-    """No pixel is decoded. Raises BadInput for a file that is none of these formats."""
+def exif_texts(path: Path, own_key: str) -> dict[str, str]:
+    """With our own record, from XMP. Raises BadInput for a file that is none of these formats."""
     try:
         with (
             warnings.catch_warnings(action="ignore"),
             Image.open(path, formats=_EXIF_FORMATS) as image,
         ):
-            return _settings_among([*_exif_values(image.getexif()), image.info.get("comment")])
+            texts = _settings_among([*_exif_values(image.getexif()), image.info.get("comment")])
+            with contextlib.suppress(ValueError, KeyError):
+                texts[own_key] = xmp.read_texts(image.info["xmp"])["settings"]
+            return texts
     except Exception:  # Pillow's plugins raise errors of many classes
         raise BadInput(
             f"'{path.name}' is damaged, or is no PNG, JPEG, WebP or AVIF picture. Settings are "
@@ -120,11 +125,15 @@ def _exif_values(exif: Image.Exif) -> list[object]:
 
 
 def _settings_among(values: list[object]) -> dict[str, str]:
-    texts = (_decoded(value) for value in values if isinstance(value, str | bytes))
+    texts = (decoded(value) for value in values if isinstance(value, str | bytes))
     return dict(entry for text in texts for entry in _entries(text.strip("\0\ufeff \r\n")))
 
 
-def _decoded(value: str | bytes) -> str:
+def is_settings(text: str) -> bool:
+    return bool(_settings_among([text]))
+
+
+def decoded(value: str | bytes) -> str:
     """A user comment starts with the name of its encoding."""
     data = value.encode("latin-1", "replace") if isinstance(value, str) else value
     if data.startswith((b"UNICODE\0", b"ASCII\0\0\0", bytes(8))):

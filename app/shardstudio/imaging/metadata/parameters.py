@@ -24,9 +24,12 @@ def parameters_text(record: Mapping[str, Any]) -> str:
         "CFG scale": 1 if is_distilled else max(1, record["guidance"]),  # below 1 it is off
         "Distilled CFG Scale": record["guidance"] if is_distilled else None,
         "Seed": record["seed"],
-        "Size": "{}x{}".format(*record["size"]),
+        "Size": "{}x{}".format(*record.get("result_size", record["size"])),
         "Model": record["model"],
         "Denoising strength": record.get("strength"),
+        "Postprocess upscale by": record.get("scale"),
+        "Postprocess upscaler": record.get("upscaler")
+        or ("Lanczos" if "scale" in record else None),
         "Clip skip": clip_skip if clip_skip > USUAL_CLIP_SKIP else None,
     }
     for index, control in enumerate(record.get("controls", ())):

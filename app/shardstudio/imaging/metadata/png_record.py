@@ -1,46 +1,19 @@
-"""A picture's settings inside its PNG. docs/formats.md describes both chunks."""
+"""Reads a picture's settings from its file. docs/formats.md says where they are."""
 
 import json
-import uuid
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, PngImagePlugin
-
-from shardstudio import drafts
 from shardstudio.errors import BadInput
 from shardstudio.imaging.metadata import embedded, invoke
 from shardstudio.imaging.metadata.embedded import is_png, read_chunk
-from shardstudio.imaging.metadata.parameters import parameters_text
 
 KEY = "shardstudio"
 VERSION = 1
 Record = dict[str, Any]
 # Automatic1111 and its relatives, ComfyUI's two, and InvokeAI's.
 _OF_OTHER_TOOLS = ("parameters", "prompt", "workflow", "invokeai_metadata", *invoke.UNREAD)
-
-
-def write_png(image: Image.Image, path: Path, record: Record | None) -> Path:
-    """Appears whole or not at all, and never replaces a file. Returns the name that it got."""
-    with drafts.draft_in(path.parent) as draft:
-        write_draft(image, draft, record)
-        return drafts.commit(draft, free_name(path))
-
-
-def free_name(path: Path) -> Path:
-    return path.with_stem(f"{path.stem}-{uuid.uuid4().hex[:8]}") if path.exists() else path
-
-
-def write_draft(image: Image.Image, draft: Path, record: Record | None) -> None:
-    info = PngImagePlugin.PngInfo()
-    if record is not None:
-        info.add_text(KEY, json.dumps({"version": VERSION, **record}))
-        info.add_text("parameters", parameters_text(record))
-    drafts.make_folder(draft.parent)
-    with draft.open("wb") as file:
-        level = 6 if image.width * image.height < 5e6 else 2  # a photo would take ten seconds
-        profile = image.info.get("icc_profile")
-        image.save(file, "PNG", pnginfo=info, compress_level=level, icc_profile=profile)
+KEYWORDS = (KEY, *_OF_OTHER_TOOLS)
 
 
 def read_record(path: Path) -> Record:
@@ -59,19 +32,19 @@ def read_record(path: Path) -> Record:
     if newer:
         raise BadInput(f"'{path.name}' was made by a newer Shard Studio. Upgrade to read it.")
     if not known:
-        raise BadInput(f"The settings in '{path.name}' are damaged. Use the PNG as it was saved.")
+        raise BadInput(f"The settings in '{path.name}' are damaged. Use the file as it was saved.")
     return record
 
 
 def read_settings(path: Path) -> dict[str, str]:
     """The texts in which we or another tool keep settings. There is at least one."""
-    if not (texts := embedded.png_texts(path, (KEY, *_OF_OTHER_TOOLS))):
+    if not (texts := embedded.png_texts(path, KEYWORDS)):
         if is_png(path):
             texts = _texts_of_animation(path) or embedded.exif_chunk_texts(
                 read_chunk(path, b"eXIf")
             )
         else:
-            texts = embedded.exif_texts(path)
+            texts = embedded.exif_texts(path, KEY)
     if not texts:
         raise _no_settings(path)
     return texts

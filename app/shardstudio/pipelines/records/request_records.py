@@ -79,7 +79,8 @@ def rendering_of(record: Record) -> Rendering:
     dtypes = table(run, "dtypes")
     denoiser = dtypes.get("transformer") or dtypes.get("unet")
     run = {"int8": False, **run} if run else run  # a record without it was made without it
-    return Rendering.of(run | {"dtype": denoiser, "depth_model": _name(run.get("depth_model"))})
+    models = {name: _name(value) for name, value in run.items() if name.endswith("_model")}
+    return Rendering.of(run | models | {"dtype": denoiser})
 
 
 def found_parts(record: Record) -> dict[str, str]:

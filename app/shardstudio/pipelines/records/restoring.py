@@ -10,7 +10,8 @@ from shardstudio.checkpoints import catalog
 from shardstudio.checkpoints.library import Lookup
 from shardstudio.errors import BadInput
 from shardstudio.families import FAMILIES, Family, family_of
-from shardstudio.imaging.metadata import comfy, invoke, png_record, webui
+from shardstudio.imaging.metadata import comfy, invoke, png_record
+from shardstudio.imaging.metadata.any_tool import read_foreign
 from shardstudio.imaging.metadata.foreign import Foreign, listed, number, shown
 from shardstudio.pipelines import PIPELINES, Pipeline, kinds_of, request_type, tasks
 from shardstudio.pipelines.records.request_records import request_of
@@ -55,12 +56,8 @@ def restore(
     texts = png_record.read_settings(path)
     if png_record.KEY in texts:
         return Restored(request_of(png_record.read_record(path)))
-    graph = comfy.read_graph(texts.get("prompt", ""), path.name)
-    # Some of ComfyUI's savers add `parameters`, which has a prompt that a node worked out.
-    found = graph if graph and graph.prompt else webui.read_parameters(texts.get("parameters", ""))
-    if (
-        found := found or graph or invoke.read_metadata(texts.get("invokeai_metadata", ""))
-    ) is None:
+    found, tool = read_foreign(texts, path.name)
+    if found is None:
         cause = (
             "only as InvokeAI's graph or in the form of InvokeAI 2, and neither is read here"
             if texts.keys() <= set(invoke.UNREAD)
@@ -72,7 +69,7 @@ def restore(
             "made it, and copy them by hand."
         )
     restored = _Translation(found, find, task, named_kind).restored(most_loras)
-    return replace(restored, tool=(graph or found).tool)
+    return replace(restored, tool=tool)
 
 
 class _Translation:

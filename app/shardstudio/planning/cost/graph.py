@@ -176,6 +176,7 @@ class Workload:
     guided: bool = True  # SDXL's classifier-free guidance, which doubles the batch
     loras: LoraSizes = field(default_factory=dict)
     pictures: int = 1  # that may be wanted at once
+    tiles: int = 1  # of an upscale, each drawn as a picture of this size; with 0, none is
     batch: int = 1  # pictures in one call of a script. They run in turn, but are all held.
     previews: bool = False
     references: tuple[Size, ...] = ()  # sizes of the pictures whose tokens join a step

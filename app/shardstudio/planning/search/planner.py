@@ -28,6 +28,8 @@ class Planner:
         ceiling_bytes: Mapping[int, int] | None = None,
     ) -> None:
         """``ceiling_bytes`` bounds a GPU's budget, after an out-of-memory error."""
+        if work.tiles > 1:  # the picture is ready when its last tile is
+            hardware = replace(hardware, prefer="throughput")
         self.stack, self.work, self.hardware = stack, work, hardware
         self.host = host = host.selected(hardware)
         budgets = {card.index: host.budget_bytes(card, hardware) for card in host.cards}

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from shardstudio.errors import BadInput
 from shardstudio.requests.batches.slots import pictures_of, with_slots
 from shardstudio.requests.batches.sweeps import LORA_WEIGHT, MOST_SWEEPS, Sweep, sweepable
+from shardstudio.requests.output import Output
 from shardstudio.requests.rendering import Rendering
 from shardstudio.requests.tasks import Request
 
@@ -38,6 +39,7 @@ class Batch:
     sweeps: tuple[Sweep, ...] = ()
     notices: tuple[str, ...] = ()
     rendering: Rendering = field(default_factory=Rendering)
+    output: Output = field(default_factory=Output)  # outside History, which keeps PNGs
 
     def __post_init__(self) -> None:
         names = [sweep.name for sweep in self.sweeps]

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,7 @@ from shardstudio.worker.service import Channel, Service
 
 class DepthMaps(Service):
     def start(self, channel: Channel) -> None:
-        self._model, self._processor = _load(
+        self._model, self._processor = load_small_model(
             self._setup.model,
             transformers.DepthAnythingForDepthEstimation,
             transformers.DPTImageProcessorPil,
@@ -52,7 +53,7 @@ class Segmenter(Service):
         self._embeddings: LRUCache[object, torch.Tensor] = LRUCache(KEPT_PICTURES)
 
     def start(self, channel: Channel) -> None:
-        self._model, self._processor = _load(
+        self._model, self._processor = load_small_model(
             self._setup.model,
             transformers.SamModel,
             transformers.SamImageProcessorPil,  # the other one needs torchvision
@@ -114,8 +115,13 @@ class Segmenter(Service):
         return self._embeddings[key]
 
 
-def _load(
-    reference: str, model_class: Any, processor_class: Any, kind: str, channel: Channel
+def load_small_model(
+    reference: str,
+    model_class: Any,
+    processor_class: Any,
+    kind: str,
+    channel: Channel,
+    more_options: Callable[[dict[str, Any]], dict[str, Any]] = lambda config: {},
 ) -> tuple[Any, Any]:
     """The model and its image processor. ``kind`` is the catalog's."""
     source = small_models.checked_source(reference, kind)
@@ -133,6 +139,7 @@ def _load(
         dtype=torch.float32,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
+        **more_options(source.read_json(small_models.CONFIG)),
     )
     # transformers would go on with random values in their place.
     if lacking := [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]:

@@ -28,14 +28,14 @@ _DEMO_SIZES = ("64x64", "128x128")
 VARIANT = "model_variant"  # in the form: a restored picture's variant, by the name of its model
 
 
-def size_and_seed(studio: Studio, kind: str, fields: Fields) -> None:
+def size_and_seed(studio: Studio, kind: str, fields: Fields, label: str) -> None:
     with gr.Row(elem_classes="size-and-seed"):
         sizes = [("Automatic", ""), *(_DEMO_SIZES if studio.settings.demo else _SIZES)]
         look = {"min_width": 90, "scale": 1}
         size = gr.Dropdown(
             sizes,
             value="",
-            label="Size",
+            label=label,
             allow_custom_value=True,
             elem_classes="takes-typed",
             **look,

@@ -96,7 +96,8 @@ def job_text(engine: Engine, subject: Resolved) -> str:
         models += f" with {' and '.join(map(title, nets))}"
     elif "controls" in subject.pipeline.options:
         models += " without a control"
-    return f"{models}, {work.width}x{work.height}, {counted(subject.inputs.steps, 'step')}"
+    tiles = f"each of {work.tiles} tiles of " if work.tiles > 1 else ""
+    return f"{models}, {tiles}{work.width}x{work.height}, {counted(subject.inputs.steps, 'step')}"
 
 
 def plan_html(planner: Planner, job: str) -> str:
