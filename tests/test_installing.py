@@ -33,8 +33,11 @@ print("Imported from", shardstudio.__file__)
 def test_the_tested_versions_are_those_of_scripts_and_the_app_together():
     lines = (ROOT / "requirements.txt").read_text("utf-8").split()
     pins = {canonicalize_name(name): pin for name, pin in (line.split("==") for line in lines)}
+    _, alone = (ROOT / "requirements-no-deps.txt").read_text("utf-8").splitlines()
+    pins |= [alone.split("==")]
     for_scripts = [*map(Requirement, PROJECT["dependencies"])]
-    wanted = [*for_scripts, *map(Requirement, PROJECT["optional-dependencies"]["app"])]
+    extras = PROJECT["optional-dependencies"]
+    wanted = [*for_scripts, *map(Requirement, extras["app"] + extras["upscalers"])]
     assert {canonicalize_name(each.name) for each in wanted} == pins.keys()
     assert all(pins[canonicalize_name(each.name)] in each.specifier for each in wanted)
     assert not [each for each in for_scripts if each.name == "gradio" or "==" in str(each)]

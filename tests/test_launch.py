@@ -9,7 +9,7 @@ import pytest
 
 pytestmark = pytest.mark.posix  # the stand-ins are shell scripts
 ROOT = Path(__file__).parents[1]
-PYTHON = ".venv/bin/python"
+PYTHON, NO_DEPS = ".venv/bin/python", "requirements-no-deps.txt"
 
 
 @pytest.fixture
@@ -39,6 +39,7 @@ def launch(tmp_path):
 
 def test_the_environment_is_made_once_and_the_app_gets_the_arguments(launch, tmp_path):
     each_time = [f"uv pip install --python {PYTHON} -r - <-e .", "python app.py doctor"]
+    each_time.insert(1, f"uv pip install --python {PYTHON} --no-deps -r {NO_DEPS} <-e .")
     assert launch("doctor") == (7, ["uv venv --python 3.11 --seed .venv <-e .", *each_time])
     assert launch("doctor") == (7, each_time)
     assert (tmp_path / "pins").read_text() == (ROOT / "requirements.txt").read_text()
@@ -58,7 +59,7 @@ def test_the_torch_fits_the_driver_and_the_cards(launch, cards, ending):
 
 
 def test_the_tests_get_their_tools(launch):
-    _, (_, installing, testing) = launch("test", "-x")
+    _, (_, installing, _, testing) = launch("test", "-x")
     assert installing.endswith("-e .[dev]")
     assert testing == "python -m pytest -n 2 --dist loadgroup -m not slow -x"
 

@@ -289,6 +289,66 @@ def sam(folder):
     return folder
 
 
+def esrgan(file=None, channels=3):
+    """Enlarges four times. With a file, it is saved there."""
+    from shardstudio.runtime.upscalers import import_spandrel
+
+    cls = import_spandrel().architectures.ESRGAN.ESRGAN
+    torch.manual_seed(12)
+    model = cls(in_nc=channels, out_nc=channels, num_filters=8, num_blocks=1).eval()
+    with torch.no_grad():  # or its picture would be nearly flat
+        model.model[-1].weight *= 60
+        model.model[-1].bias.fill_(0.5)
+    if file:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(model.state_dict(), file)
+    return model
+
+
+def detr(backbone=None):
+    small = {"embedding_size": 8, "hidden_sizes": [8, 8], "depths": [1, 1], "layer_type": "basic"}
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    config = transformers.DetrConfig(
+        backbone_config=backbone or transformers.ResNetConfig(**small, out_features=["stage2"]),
+        d_model=16,
+        num_queries=12,
+        id2label={0: "cat", 1: "person"},
+        **{f"{half}_{name}": n for half in ("encoder", "decoder") for name, n in sizes.items()},
+    )
+    return transformers.DetrForObjectDetection(config)
+
+
+def pose_models(folder, experts=1):
+    """Saves a pose model, and a detector that sees cats and people, but nobody in black."""
+    torch.manual_seed(109)  # with which it does so
+    detector = detr().eval()
+    for weight in detector.parameters():
+        if weight.ndim > 1:
+            torch.nn.init.normal_(weight, std=2 / weight[0].numel() ** 0.5)
+    sizing = {"shortest_edge": 32, "longest_edge": 64}
+    processor = transformers.DetrImageProcessorPil(size=sizing)
+    detector.class_labels_classifier.weight.data *= 10  # so that it is sure
+    backbone = transformers.VitPoseBackboneConfig(
+        image_size=[64, 48],
+        patch_size=[8, 8],
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_experts=experts,
+        part_features=4,
+        out_indices=[1],
+        initializer_range=0.3,
+    )
+    config = transformers.VitPoseConfig(backbone_config=backbone, num_labels=17)
+    config.initializer_range = 0.3
+    pose = transformers.VitPoseForPoseEstimation(config)
+    sized = transformers.VitPoseImageProcessorPil(size={"height": 64, "width": 48})
+    for name, parts in (("detr", (detector, processor)), ("vitpose", (pose, sized))):
+        for part in parts:
+            part.save_pretrained(folder / name)
+    return {"person_model": str(folder / "detr"), "pose_model": str(folder / "vitpose")}
+
+
 def picture(width=SIZE, height=SIZE, seed=0):
     blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
     return Image.fromarray(blocks).resize((width, height), Image.Resampling.NEAREST)

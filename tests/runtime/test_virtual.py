@@ -70,3 +70,10 @@ def test_weightless_cards_count_memory_and_flops_without_values():
     product = square @ square
     assert product.shape == square.shape
     assert (card.allocated_bytes, card.flops) == (2 * 4 * 2**34, 2 * 2**51)
+
+
+def test_what_inference_mode_made_moves_between_devices(machine):
+    with torch.inference_mode():
+        made = torch.ones(2, 3).to("vgpu:0") * 2
+        assert made.to("vgpu:1").device == torch.device("vgpu:1")
+    assert made.cpu().numpy().sum() == 12

@@ -36,6 +36,8 @@ WRITTEN = {
     "demo": ("True", "1", True),
     "models_dir": ("~", "'~'", (Path.home(),)),
     "depth_model": ("a/b", "'a/b'", "a/b"),
+    "person_model": ("a/b", "'a/b'", "a/b"),
+    "pose_model": ("a/b", "'a/b'", "a/b"),
     "select_model": ("c/d", "'c/d'", "c/d"),
     "no_metadata": ("1", "true", True),
     "hang_seconds": ("30", "30", 30.0),

@@ -39,6 +39,9 @@ def studio(tmp_path_factory):
     )
     tiny.sam(folder / "sam")
     flags = "--models-dir", folder / "models", "--select-model", folder / "sam"
+    tiny.esrgan(folder / "models/upscale_models/4x.pth")
+    person, pose = tiny.pose_models(folder).values()
+    flags += "--person-model", person, "--pose-model", pose
     with Server(folder, *flags, CUDA_VISIBLE_DEVICES="") as server:
         yield server
 

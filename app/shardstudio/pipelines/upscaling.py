@@ -17,7 +17,7 @@ from shardstudio.imaging.control.maps import Size
 from shardstudio.imaging.io.reading import read_picture, upright_size
 from shardstudio.imaging.metadata.any_tool import own_prompt
 from shardstudio.pipelines.drawing import Drawing
-from shardstudio.pipelines.pipeline import Finisher, MakeMap, Pipeline, no_map
+from shardstudio.pipelines.pipeline import Finisher, MakeMap, Pipeline, given_or, no_map
 from shardstudio.planning import Workload
 from shardstudio.requests.options import PictureSource
 from shardstudio.requests.prepared import DrawInputs, TiledInputs
@@ -28,6 +28,7 @@ from shardstudio.requests.upscale import UpscaleRequest
 
 LONGEST_SIDE = 8192
 MOST_TILES = 1024
+_USUAL_STRENGTH, _DEMO_STRENGTH = 0.25, 0.1  # the toy model draws blobs above that
 _BLANK = Image.new("RGB", (1, 1))
 _SHARED = (UpscaleRequest.options().keys() & DrawRequest.options().keys()) - {
     "controls",
@@ -47,7 +48,7 @@ class Upscaling(Pipeline[UpscaleRequest, TiledInputs]):
             self.unused_options += ("controls",)
 
     def notices(self, request: UpscaleRequest, stack: Stack) -> Iterator[str]:
-        if request.strength:
+        if request.strength != 0:
             yield from self.drawing.notices(_as_drawing(request, None), stack)
             if not all(prompt.strip() for prompt in request.prompts) and _own_prompt(request):
                 yield "With no prompt given, the picture's own is used."
@@ -64,13 +65,13 @@ class Upscaling(Pipeline[UpscaleRequest, TiledInputs]):
         shared = {name: getattr(drawn, name) for name in _SHARED}
         shared["prompts"] = [p if p.strip() else _own_prompt(request) for p in request.prompts]
         controls = [{n: getattr(c, n) for n in Steering.options()} for c in drawn.controls]
-        return replace(request, **shared, controls=controls)  # type: ignore[arg-type]
+        return replace(request, **shared, controls=controls, strength=_strength(request))  # type: ignore[arg-type]
 
     def prepare(self, request: UpscaleRequest, stack: Stack, make_map: MakeMap) -> TiledInputs:
         """Its pictures are blank, but for the maps that a model makes of the whole picture."""
         image, shape = request.image, upright_size(request.image)
         tiling = _tiling(request, stack, shape)
-        is_drawn = request.strength > 0
+        is_drawn = request.strength != 0
         drawn = _as_drawing(request, tiling.tile if is_drawn else None)
         inputs = self.drawing.prepare(drawn, stack, no_map)
         # By itself, a tile shows no whole person, and would get its own range of depths.
@@ -143,8 +144,13 @@ def _as_drawing(request: UpscaleRequest, size: Size | None) -> DrawRequest:
         size=size,
         controls=tuple(controls),
         init_image=_BLANK,
-        strength=max(0.01, request.strength),
+        strength=max(0.01, _strength(request)),
     )
+
+
+def _strength(request: UpscaleRequest) -> float:
+    entry = catalog.find(request.model or "")
+    return given_or(request.strength, _DEMO_STRENGTH if entry and entry.demo else _USUAL_STRENGTH)
 
 
 def _map_of(control: Steering) -> Any:
@@ -172,7 +178,7 @@ def _result_size(request: UpscaleRequest, shape: Size) -> Size:
 
 def _tiling(request: UpscaleRequest, stack: Stack, shape: Size) -> Tiling:
     size = _result_size(request, shape)
-    if not request.strength:
+    if request.strength == 0:
         return Tiling(size, size, 0)
     if request.size:
         tiling = Tiling.of_tiles(size, request.size, stack.size_multiple)

@@ -39,8 +39,9 @@ class UpscaleRequest(Request):
     image: Annotated[PictureSource, Field(description="the picture to enlarge")]
     scale: Annotated[Number, Field(ge=1, le=4, description="how many times as wide it gets")] = 2.0
     strength: Annotated[
-        Number, Field(ge=0, le=1, description="how much of each tile to redraw; 0 only enlarges")
-    ] = 0.25
+        Number | None,
+        Field(ge=0, le=1, description="how much of each tile to redraw; 0 only enlarges"),
+    ] = None
     upscaler: Annotated[
         str | None,
         Model("upscaler"),

@@ -36,6 +36,7 @@ class UpscaleTab(TaskTab):
     prompt_hint = "Left empty, it is the picture's own"
     size_label = "Tile size"
     boxes = ("image",)
+    advised = (*TaskTab.advised, "strength")
     taken = (
         *("model", VARIANT, "base", *PARTS, "loras", "steps", "guidance"),
         *("negative_prompt", "sampler", "emphasis", "clip_skip"),
@@ -72,11 +73,12 @@ class UpscaleTab(TaskTab):
         return Image.new("L", size, None) if size else None
 
     def _settings(self) -> None:
-        fields, studio = self.fields, self._studio
+        fields, studio, advice = self.fields, self._studio, self._start.request
+        assert isinstance(advice, UpscaleRequest)
         fields.add("image", picture_box("Picture", "Drop, paste or click", "upscale-image"))
         with gr.Row():
             fields.slider("scale", "Scale", info=None)
-            fields.slider("strength", "Strength", step=0.01, info=None)
+            fields.slider("strength", "Strength", advice.strength, step=0.01, info=None)
         self._outcome = gr.HTML(elem_id="upscale-outcome", apply_default_css=False)
         fields.model("upscaler", studio, "upscaler", "First pass", blank="Lanczos")
         self._model_size_and_seed()
@@ -147,7 +149,7 @@ class UpscaleTab(TaskTab):
 
     def _sizing_keys(self) -> list[str]:
         own = map(self._control.key, ("controlnet", "scale", "preprocess", "mode"))
-        return [*super()._sizing_keys(), "scale", "strength", *own]
+        return [*super()._sizing_keys(), "scale", *own]
 
 
 def _before(request: UpscaleRequest) -> Before:

@@ -139,7 +139,7 @@ def test_so_does_an_engines_plan_which_may_name_another(engines):
 
     assert (download_bytes("depth"), download_bytes("canny")) == (99_000_000, 0)
     with pytest.raises(ModelError, match="'model' was not found"):
-        download_bytes("depth", depth_model="/no/such/model")
+        download_bytes("depth", map_models={"depth": "/no/such/model"})
 
 
 @pytest.mark.usefixtures("offline")

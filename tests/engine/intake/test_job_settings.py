@@ -113,7 +113,7 @@ def test_a_job_of_the_release_goes_on_as_its_pictures_were_made(start, tmp_path)
 
 
 def test_a_job_keeps_its_depth_model(start, monkeypatch):
-    from shardstudio.engine.helpers.small_models import ControlMaps
+    from shardstudio.engine.helpers import Helper
 
     asked = []
 
@@ -122,7 +122,7 @@ def test_a_job_keeps_its_depth_model(start, monkeypatch):
         if len(asked) > 1:
             raise BadInput("That is enough.")
 
-    monkeypatch.setattr(ControlMaps, "call", started)
+    monkeypatch.setattr(Helper, "call", started)
     request = jobs.flux(controls=(jobs.control(preprocess="depth"),))
     start(settings={"depth_model": "first/depth"}).submit(request)
     engine = start(settings={"depth_model": "second/depth"})

@@ -150,7 +150,7 @@ def test_a_download_does_not_hold_up_a_loaded_model(engines, hub, models, monkey
 
 def test_two_sizes_on_a_tight_card_share_one_load(engines, monkeypatch):
     # As with real models, any other placement is worth a load.
-    monkeypatch.setattr(fleet, "serves_as_well", lambda old, new, _: old.groups == new.groups)
+    monkeypatch.setattr(fleet, "serves_as_well", lambda old, new, *_: old.groups == new.groups)
     engine, workers = engines(host=assumed([12 * 2**20], "vgpu"), settings={"demo": True}), set()
     engine.pause(True)
     waiting = [

@@ -61,10 +61,10 @@ def read_location(path: Path) -> Image.Exif:
     kept = Image.Exif()
     with _opened(path) as image, contextlib.suppress(Exception):  # read_details tells of damage
         exif = _exif(image)
-        kept.update({int(tag): exif[tag] for tag in _CAMERA if tag in exif})
+        kept.update((tag, exif[tag]) for tag in _CAMERA if tag in exif)
         inner = exif.get_ifd(ExifTags.IFD.Exif)
-        if serials := {int(tag): inner[tag] for tag in _SERIALS if tag in inner}:
-            kept.get_ifd(ExifTags.IFD.Exif).update(serials)
+        if serials := {tag: inner[tag] for tag in _SERIALS if tag in inner}:
+            kept.get_ifd(ExifTags.IFD.Exif).update(serials.items())
         if position := exif.get_ifd(ExifTags.IFD.GPSInfo):
             kept.get_ifd(ExifTags.IFD.GPSInfo).update(position)
         kept.tobytes()  # a value of the wrong type must not cost the picture

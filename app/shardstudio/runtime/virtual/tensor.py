@@ -96,6 +96,8 @@ class VirtualTensor(torch.Tensor):
         base = args[0] if traits.is_view else None
         if not isinstance(base, VirtualTensor):
             return _run(func, traits, args, kwargs or {})
+        if traits.may_copy:  # as `to` does, which arrives whole only in inference mode
+            return func.decompose(*args, **(kwargs or {}))
         # Half of all operations are views, which need no check and launch nothing.
         views = traits.call(*_unwrapped(args, []), **(kwargs or {}))
         if isinstance(views, torch.Tensor):
@@ -125,6 +127,7 @@ class _Traits(NamedTuple):
     has_kernel: bool
     flops: Callable[..., int] | None
     waits: bool
+    may_copy: bool  # though it counts as a view
 
 
 @functools.cache
@@ -132,9 +135,9 @@ def _traits(func: Any) -> _Traits:
     writes_first = func._schema.is_mutable and func._schema.arguments[0].is_write
     waits = func.overloadpacket in _WAITING
     copies: Any = {aten.copy_.default: copy, aten._to_copy.default: to_copy}.get(func)
-    return _Traits(
-        func._op, copies, func.is_view, writes_first, has_kernel(func), flop_formula(func), waits
-    )
+    may_copy = func.overloadpacket in (aten.to, aten.reshape, aten.contiguous, aten.flatten)
+    kernel, flops = has_kernel(func), flop_formula(func)
+    return _Traits(func._op, copies, func.is_view, writes_first, kernel, flops, waits, may_copy)
 
 
 class PinnedTensor(torch.Tensor):

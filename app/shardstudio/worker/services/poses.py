@@ -25,7 +25,7 @@ class PoseFinder(Service):
             transformers.DetrImageProcessorPil,
             "person",
             channel,
-            _without_timm,
+            without_timm,
         )
         self._model, self._model_input = load_small_model(
             self._setup.pose_model,
@@ -66,7 +66,7 @@ class PoseFinder(Service):
         return np.column_stack([found["keypoints"], found["scores"]])
 
 
-def _without_timm(config: dict[str, Any]) -> dict[str, Any]:
+def without_timm(config: dict[str, Any]) -> dict[str, Any]:
     """DETR's published files name timm's ResNet-50, and transformers has the same network."""
     backbone = config.get("backbone_config") or {"backbone": config.get("backbone", "resnet50")}
     if backbone.get("backbone") != "resnet50" or config.get("dilation"):
