@@ -69,7 +69,7 @@ class DownloadDialog {
       const { source, name, notices } = await call("download", body, { signal: this.calls.signal, onprogress });
       store(KEPT, choices);
       make("a", { href: source, download: name }).click();
-      if (notices.length) this.show("notice", ...notices);
+      if (notices.length) this.show("notice", `${name} is on its way.`, ...notices);
       else this.dialog.close();
     } catch (error) {
       this.show("status failed", error.message);

@@ -101,7 +101,7 @@ function hasFiles(event) {
   return event.dataTransfer?.types.includes("Files");
 }
 
-// A file dropped where no picture is taken goes to "Restore settings".
+// A file dropped where no picture is taken goes to "Restore from a picture".
 function dropped(event) {
   if (!hasFiles(event) || event.defaultPrevented) return;
   event.preventDefault();

@@ -52,6 +52,8 @@ class Downloads:
         try:
             with self._files.draft(visitor) as draft:
                 notices = engine.exporter.write_zip(exports, draft, tell)
+                if not all(export.picture.exists() for export in exports):
+                    raise BadInput("One of its pictures was deleted meanwhile. Ask for it again.")
                 when = time.strftime("%Y%m%d-%H%M%S", time.localtime(row.accepted))
                 path = self._files.offer(visitor, draft, f"{when}-pictures.zip", None)
         finally:

@@ -61,7 +61,7 @@ def build(studio: Studio) -> tuple[Any, list[Route]]:
         with gr.Row(elem_id="top"):
             gr.HTML("<h1>Shard Studio</h1>", elem_id="brand")
             restore = gr.UploadButton(
-                "Restore settings from a PNG or JPEG",
+                "Restore from a picture",
                 size="sm",
                 scale=0,
                 min_width=0,

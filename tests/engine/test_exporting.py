@@ -5,8 +5,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from shardstudio.errors import BadInput
+from shardstudio.events import Saved
 from shardstudio.imaging.metadata.photo_details import read_details
 from shardstudio.imaging.metadata.png_record import read_record
 from shardstudio.requests.batches import Batch
@@ -17,6 +19,8 @@ from shardstudio_ui.downloads import Downloads
 from shardstudio_ui.files import Files
 from tests import jobs, tiny
 from tests.imaging import photos
+from tests.imaging.io.test_writing import P3
+from tests.pipelines.cases import edit
 
 AS_THE_PHOTOS = Output(format="same", name="{stem}", keep_location=True)
 
@@ -67,3 +71,19 @@ def test_a_picture_outlasts_its_job_and_then_its_input(shoot, tmp_path, has_job)
     engine.store.inputs.remove(OWNER, read_record(Path(path))["inputs"]["image"])
     path, notices = download()
     assert path.endswith(".png") and "no longer stored" in notices[0]
+
+
+def test_every_task_passes_on_what_its_photo_brought_and_tells_what_it_cannot(engines, tmp_path):
+    cut_out = Image.merge("RGBA", (*tiny.picture().split(), tiny.mask()))
+    photo = photos.save(tmp_path / "a.png", cut_out, exif=photos.exif(), icc_profile=P3)
+    engine, lost = engines(), ["on white, and its result is opaque", "its result is in sRGB"]
+    for request, texts, notices in (
+        (jobs.inpaint(model="flux", image=photo), photos.TEXTS, []),
+        (jobs.flux(controls=(), init_image=photo), photos.TEXTS, lost),
+        (jobs.flux(controls=(jobs.control(image=photo),)), {}, []),
+        (edit("kontext", photo), photos.TEXTS, lost),
+    ):
+        job = engine.submit(request)
+        (path,) = (event.path for event in job.events() if isinstance(event, Saved))
+        assert read_details(path).texts == texts and not photos.has_location(path)
+        assert [words for words in lost if any(words in text for text in job.notices)] == notices

@@ -86,7 +86,7 @@ def test_a_machine_whose_cards_all_lack_kernels_still_starts():
 
 @pytest.mark.posix
 def test_make_installs_the_named_build_before_the_rest(tmp_path):
-    for name in ("Makefile", "pyproject.toml", "requirements.txt"):
+    for name in ("Makefile", "pyproject.toml", "requirements.txt", "requirements-no-deps.txt"):
         (tmp_path / name).write_bytes((Path(__file__).parents[2] / name).read_bytes())
 
     def installs(*variables):
@@ -95,6 +95,7 @@ def test_make_installs_the_named_build_before_the_rest(tmp_path):
         return [line.partition("pip install ")[2] for line in lines if "pip install" in line]
 
     chosen = "torch==2.13.0+cu126 --index-url https://download.pytorch.org/whl/cu126"
-    rest = "--requirement requirements.txt --editable ."
-    assert installs("TORCH=cu126") == [chosen, rest]
-    assert installs() == [rest]
+    rest = ["--requirement requirements.txt --editable ."]
+    rest.append("--no-deps --requirement requirements-no-deps.txt")
+    assert installs("TORCH=cu126") == [chosen, *rest]
+    assert installs() == rest

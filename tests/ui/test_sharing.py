@@ -104,7 +104,7 @@ def arguments(client):
 def test_released_arguments_keep_their_names_places_and_defaults(visitors):
     released, now = json.loads(RELEASED.read_text()), arguments(visitors()[0])
     released["/sdxl_inpaint"]["emphasis"] = True  # the changelog gives the upgrade step
-    assert set(now) == {*released, "/restyle", "/sdxl", "/krea", "/qwen", "/z-image"}
+    assert set(now) == {*released, "/restyle", "/upscale", "/sdxl", "/krea", "/qwen", "/z-image"}
     for name, expected in released.items():
         assert list(now[name].items())[: len(expected)] == list(expected.items())
         assert "required" not in list(now[name].values())[len(expected) :]

@@ -9,7 +9,7 @@ from shardstudio.errors import BadInput
 from shardstudio.families import Family
 from shardstudio.imaging.control.maps import fitted_region, padded, size_like
 from shardstudio.imaging.io.reading import read_picture
-from shardstudio.pipelines.pipeline import MakeMap, Pipeline, given_or
+from shardstudio.pipelines.pipeline import SEEN_ON_WHITE, MakeMap, Pipeline, given_or
 from shardstudio.planning import Workload
 from shardstudio.requests.prepared import ControlMap, DrawInputs, EditInputs
 from shardstudio.requests.tasks import Control, DrawRequest
@@ -101,6 +101,7 @@ class Drawing(Pipeline[DrawRequest, DrawInputs]):
             controls=controls,
             init_image=init_image,
             strength=given_or(request.strength, 1.0),
+            notices=(SEEN_ON_WHITE,) if start and start.is_transparent else (),
         )
 
     def workload(self, inputs: DrawInputs, stack: Stack) -> Workload:

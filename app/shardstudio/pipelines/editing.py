@@ -11,7 +11,7 @@ from shardstudio.errors import BadInput
 from shardstudio.imaging.control.maps import Size, fitted_region, size_like
 from shardstudio.imaging.io.reading import Picture, read_picture
 from shardstudio.models.qwen_text import has_vision
-from shardstudio.pipelines.pipeline import MakeMap, Pipeline
+from shardstudio.pipelines.pipeline import SEEN_ON_WHITE, MakeMap, Pipeline
 from shardstudio.planning import Workload
 from shardstudio.requests.prepared import EditInputs
 from shardstudio.requests.tasks import EditRequest, Example, Values
@@ -29,7 +29,9 @@ class Editing(Pipeline[EditRequest, EditInputs]):
         return {"images": [example("shapes.png")], **values}
 
     def prepare(self, request: EditRequest, stack: Stack, make_map: MakeMap) -> EditInputs:
-        pictures = [self._as_shown(read_picture(image)) for image in request.images]
+        read = [read_picture(image) for image in request.images]
+        pictures = [self._as_shown(picture) for picture in read]
+        loses_alpha = not self.keeps_alpha and any(picture.is_transparent for picture in read)
         shape = pictures[0].size if pictures else (1, 1)
         size = request.size or self.automatic_size(shape, stack.native_size, stack.size_multiple)
         # A reference costs as much as a result of its size, so a small result gets small ones.
@@ -37,7 +39,12 @@ class Editing(Pipeline[EditRequest, EditInputs]):
         if request.size:
             side = min(side, max(self.least_side, math.isqrt(size[0] * size[1])))
         references = tuple(self.references(pictures, side, stack.size_multiple))
-        return EditInputs(**self.basics(request, size), references=references, reference_side=side)
+        return EditInputs(
+            **self.basics(request, size),
+            references=references,
+            reference_side=side,
+            notices=(SEEN_ON_WHITE,) if loses_alpha else (),
+        )
 
     def _as_shown(self, picture: Picture) -> Image.Image:
         return picture.in_srgb() if self.keeps_alpha else picture.flattened()

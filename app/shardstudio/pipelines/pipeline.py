@@ -30,6 +30,7 @@ SAMPLING_OPTIONS: dict[str, Any] = {
     "emphasis": False,
     "clip_skip": USUAL_CLIP_SKIP,
 }
+SEEN_ON_WHITE = "This model sees a transparent picture on white, and its result is opaque."
 UPSCALE = "Upscale (`generate upscale`)"  # as a message points to it
 Finisher = Callable[[Image.Image], Image.Image]
 

@@ -105,4 +105,4 @@ class Forecasts:
 
 def subject_of(studio: Studio, question: Question, owner: bool) -> Resolved:
     task, fields, map_models = question
-    return studio.engine.subject(task, fields, owner, map_models)
+    return studio.engine.subject(task, fields, owner, map_models=map_models)

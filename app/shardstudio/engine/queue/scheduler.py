@@ -161,7 +161,9 @@ class Scheduler:
         enlarge = functools.partial(self._tiler.enlarge, job, index, resolved)
         tiled, error = None, None
         with self._changed:
-            job.running, job.started = job.running + 1, job.started or time.monotonic()
+            job.running += 1
+            if not resolved.work.tiles:  # or else a job's time would count its model's loading
+                job.started = job.started or time.monotonic()
         with self._running(job):
             try:
                 tiled = self._saved(job, enlarge)

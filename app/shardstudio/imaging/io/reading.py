@@ -39,6 +39,11 @@ class Picture:
             return rgb
         return Image.composite(rgb, Image.new("RGB", rgb.size, background), self.alpha)
 
+    @property
+    def is_transparent(self) -> bool:
+        """Anywhere. Many opaque pictures have an alpha too."""
+        return self.alpha is not None and any(self.alpha.histogram()[:255])
+
     def in_srgb(self) -> Image.Image:
         """With its alpha, if it has one."""
         rgb = icc.to_srgb(self.rgb, self.icc_profile)

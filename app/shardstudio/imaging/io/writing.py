@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import ExifTags, Image, ImageStat, PngImagePlugin
+from PIL import ExifTags, Image, PngImagePlugin
 from PIL.ExifTags import Base as Tag
 
 from shardstudio import drafts
@@ -20,6 +20,7 @@ _TITLES = {"jpeg": "JPEG", "webp": "WebP"}
 _LONGEST_SIDES = {"jpeg": 65500, "webp": 16383}
 _MOST_JPEG_BYTES = 65500  # of its EXIF, and of its XMP
 _NO_DETAILS = Details()
+_NO_ALPHA = "A JPEG has no transparency, so what was transparent is white. PNG and WebP keep it."
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def write_with_texts(
             notices.append("The settings are too long for a JPEG. Only PNG and WebP keep them.")
             options = _lossy_options({}, details, encoding)
         if image.mode == "RGBA":
-            notices += _transparency_notices(image)
+            notices += [_NO_ALPHA] if any(image.getchannel("A").histogram()[:255]) else []
             image = Image.composite(image, Image.new("RGB", image.size, "white"), image)
     if details.dpi:
         options["dpi"] = details.dpi
@@ -86,12 +87,6 @@ def write_with_texts(
     with draft.open("wb") as file:
         image.save(file, encoding.format, icc_profile=profile, **options)
     return Written(encoding.format, notices)
-
-
-def _transparency_notices(image: Image.Image) -> list[str]:
-    if ImageStat.Stat(image.getchannel("A")).extrema[0][0] == 255:
-        return []
-    return ["A JPEG has no transparency, so what was transparent is white. PNG and WebP keep it."]
 
 
 def _png_options(
@@ -119,8 +114,10 @@ def _lossy_options(
         "exif": _exif(details, encoding, settings.get("parameters")),
         "xmp": xmp.packet_of(texts) if texts else b"",
     }
-    if encoding.format == "webp":
-        return options | {"lossless": quality == 100, "exact": quality == 100}
+    if encoding.format == "webp":  # for a lossless one, its quality is the effort
+        return options | (
+            {"lossless": True, "exact": True, "quality": 30} if quality == 100 else {}
+        )
     # Halved colour resolution would fray a red edge, however high the quality.
     return options | {"subsampling": "4:4:4" if quality >= USUAL_QUALITY else "4:2:0"}
 
