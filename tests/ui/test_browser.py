@@ -384,7 +384,7 @@ def test_new_files_are_found_and_each_list_suits_the_model(page, studio):
     listing = page.locator("#models-listing")
     try:
         press(page, "Models", "tab")
-        expect(listing).to_contain_text("2 models, 1 ControlNet, 1 LoRA.")
+        expect(listing).to_contain_text("2 models, 1 ControlNet, 1 LoRA, 1 upscaler.")
         press(page, "Refresh the list")
         expect(listing).to_contain_text("<b>old.safetensors is a Stable Diffusion 1.5")
         press(page, "Draw: Flux ControlNet", "tab")
@@ -430,7 +430,7 @@ def test_tags_count_in_the_forecast_and_five_loras_are_restored(page, studio):
         shutil.rmtree(folder)
         press(page, "Models", "tab")
         press(page, "Refresh the list")
-    expect(page.locator("#models-listing")).to_contain_text("1 LoRA.")
+    expect(page.locator("#models-listing")).to_contain_text("1 LoRA, 1 upscaler.")
 
 
 def test_another_tools_png_is_restored_with_notes_and_then_our_own(page, studio, tmp_path):

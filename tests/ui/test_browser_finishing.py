@@ -34,6 +34,7 @@ def downloaded(page, button, folder):
 
 def test_a_result_is_upscaled_with_its_model_and_then_another_picture(page, studio, tmp_path):
     choose(page, "Model", "my-flux")
+    expect(field(page, "number input for Steps")).to_have_value("28")
     field(page, "Prompt").fill("pink shapes")
     slide(page, "Steps", 3)
     generate(page, studio, "flux")

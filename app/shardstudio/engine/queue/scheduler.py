@@ -2,12 +2,10 @@
 
 import contextlib
 import functools
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TypeVar
 
 from PIL import Image
 
@@ -18,20 +16,17 @@ from shardstudio.engine.intake.preparing import Preparer
 from shardstudio.engine.intake.resolve import Resolved
 from shardstudio.engine.queue import faults
 from shardstudio.engine.queue.fair_queue import FairQueue
+from shardstudio.engine.queue.holding import DiskHold
 from shardstudio.engine.queue.job import Job, Placed, effort
 from shardstudio.engine.queue.saving import Saver
 from shardstudio.engine.queue.tiled import Piece, Tiler
-from shardstudio.errors import CannotWrite, DoesNotFit
+from shardstudio.errors import DoesNotFit
 from shardstudio.events import TILES, Done, Drawn, Ending, Notice, Progress
 from shardstudio.planning import Plan
 from shardstudio.protocol import Draw, Update
 from shardstudio.store.jobs import Jobs
 
 _MOST_UNSAVED = 4  # drawn pictures, beyond which the GPUs wait for the disk
-_HELD_SECONDS = 1.0  # at least, between two tries to save
-_HELD_SHARE = 0.1  # at most, of the time spent on those tries
-_Value = TypeVar("_Value")
-_log = logging.getLogger(__name__)
 
 
 class Scheduler:
@@ -60,15 +55,13 @@ class Scheduler:
         self.downloading: list[object] = []  # the ``models`` of jobs
         self._one_download = threading.Lock()  # so that each sees the disk's true free space
         self._unsaved = 0
-        self._waits_for_the_disk = waits_for_the_disk
-        self._blocked: dict[object, Progress] = {}  # each save that the disk refuses, with why
+        self._disk = DiskHold(changed, waits_for_the_disk)
         self.thread = threading.Thread(target=self._schedule, daemon=True)
         self.thread.start()
 
     @property
     def held(self) -> Progress | None:
-        """Why no picture starts, while one cannot be saved."""
-        return next(iter(self._blocked.values()), None)
+        return self._disk.reason
 
     def decide(self, job: Job, outcome: Ending) -> None:
         """Stored at once, though its pictures may take a moment to stop."""
@@ -111,9 +104,11 @@ class Scheduler:
 
     def _schedule(self) -> None:
         while unplaced := self._next_to_place():
-            job, index, _ = unplaced
-            (self._enlarge if _awaits_enlarging(job, index) else self._place)(*unplaced)
-            del unplaced, job, _  # or its pictures would stay in memory while the queue is idle
+            if _awaits_enlarging(*unplaced[:2]):
+                self._enlarge(*unplaced)
+            else:
+                self._place(*unplaced)
+            del unplaced  # or its pictures would stay in memory while the queue is idle
 
     def _next_to_place(self) -> tuple[Job, int, Resolved] | None:
         """Start pictures as groups have room, until one needs enlarging, planning or loading."""
@@ -159,25 +154,25 @@ class Scheduler:
     def _enlarge(self, job: Job, index: int, resolved: Resolved) -> None:
         """In this thread, so that no picture starts on the card that an upscaler has."""
         enlarge = functools.partial(self._tiler.enlarge, job, index, resolved)
-        tiled, error = None, None
         with self._changed:
             job.running += 1
             if not resolved.work.tiles:  # or else a job's time would count its model's loading
                 job.started = job.started or time.monotonic()
         with self._running(job):
             try:
-                tiled = self._saved(job, enlarge)
-            except Exception as cause:
-                error = cause
+                tiled = self._disk.written(job, enlarge)
+            except Exception as error:
+                with self._changed:
+                    is_wanted = index in job.pending  # and not cancelled or given up meanwhile
+                    if is_wanted and not faults.may_try_again(job, index, error, self._fleet, None):
+                        self.queue.served(job)
+                        self._give_up(job, index, error)
+                return
             with self._changed:
-                if job.outcome or index not in job.pending:
+                if not (tiled and index in job.pending):
                     return
-                if tiled:
-                    job.tiled[index] = tiled
-                elif error and not faults.may_try_again(job, index, error, self._fleet, None):
-                    self.queue.served(job)
-                    self._give_up(job, index, error)
-                if tiled and not tiled.tiles:
+                job.tiled[index] = tiled
+                if not tiled.tiles:
                     self.queue.served(job)
                     job.pending.remove(index)
                     job.running, self._unsaved = job.running + 1, self._unsaved + 1
@@ -303,7 +298,7 @@ class Scheduler:
         """Saves a picture, or a tile, and after the last of those their picture."""
         job, index, resolved, tiled, _ = piece
         if tiled and image:
-            if not self._saved(job, functools.partial(piece.keep_tile, image)):
+            if not self._disk.written(job, functools.partial(piece.keep_tile, image)):
                 return
             with self._changed:
                 tiled.drawn += 1
@@ -313,7 +308,7 @@ class Scheduler:
         drawn = tiled.folder if tiled else image
         assert drawn is not None
         save = functools.partial(self._saver.picture, job, index, resolved, plan, drawn)
-        if saved := self._saved(job, save):
+        if saved := self._disk.written(job, save):
             with self._changed:
                 job.made.add(index)
                 job.failures_in_a_row = 0
@@ -336,32 +331,8 @@ class Scheduler:
             for source in range(job.batch.grids):
                 is_wanted = not job.outcome and job.batch.pictures + source not in job.made
                 save = functools.partial(self._saver.grid, job, source)
-                if is_wanted and (saved := self._saved(job, save)):
+                if is_wanted and (saved := self._disk.written(job, save)):
                     job.emit(saved)
-
-    def _saved(self, job: Job, save: Callable[[], _Value]) -> _Value | None:
-        """A full or read-only folder holds the queue, until it is mended or the job has ended."""
-        try:
-            while True:
-                began = time.monotonic()
-                try:
-                    return save()
-                except CannotWrite as error:
-                    if not self._waits_for_the_disk:
-                        raise
-                    held = Progress(f"The queue is held, and will go on by itself. {error}")
-                seconds = max(_HELD_SECONDS, (time.monotonic() - began) / _HELD_SHARE)
-                with self._changed:
-                    if not self.held:
-                        _log.warning(held.stage)
-                    self._blocked[save] = held
-                    job.emit(held)
-                    if self._changed.wait_for(lambda: job.outcome, seconds):
-                        return None
-        finally:
-            with self._changed:
-                self._blocked.pop(save, None)
-                self._changed.notify_all()
 
     @contextlib.contextmanager
     def _running(self, job: Job) -> Iterator[None]:
