@@ -19,7 +19,7 @@ from shardstudio.errors import ModelError, StudioError
 from shardstudio.imaging import tiles
 from shardstudio.requests.tiling import Size, Tiling
 
-_PATCH_SIDE = 192  # in the small picture; ESRGAN then takes about half a GiB
+_PATCH_SIDE = 192  # in the small picture, so that a model fits beside what is loaded
 _CONTEXT = 8  # pixels round a patch, for the resampling of its edge
 
 
