@@ -22,6 +22,7 @@ from shardstudio.engine.wording import counted, ending_text, progress_text
 from shardstudio.errors import StudioError, without_secrets
 from shardstudio.events import Notice, Progress, Queued
 from shardstudio.requests.batches import Batch
+from shardstudio.requests.upscale import UpscaleRequest
 from shardstudio.units import seconds_text
 from shardstudio_ui.server.routes import address
 from shardstudio_ui.studio import PRIVATE, Form, Studio, error, explained, named, visitor_of
@@ -277,7 +278,8 @@ def _row(job: Summary, is_first: bool) -> str:
     if not (job.is_open or row.last_name):
         question = "Remove this job for good, with its prompt and its input pictures?"
         buttons += button("remove", row.id, "Remove", data_question=question)
-    prompt, text = escape(row.prompt) or "<i>No prompt</i>", escape(_job_text(job))
+    blank = "Upscale" if row.task == UpscaleRequest.kind else "No prompt"
+    prompt, text = escape(row.prompt) or f"<i>{blank}</i>", escape(_job_text(job))
     return (
         f'<li class="job {job.state}">{_thumbnail(job)}<div>'
         f'<p class="prompt" title="{escape(row.prompt)}">{prompt}</p>'

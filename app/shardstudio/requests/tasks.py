@@ -168,7 +168,7 @@ class Request(Options):
     @property
     def texts(self) -> tuple[str, ...]:
         """All that the text encoders may be given."""
-        return self.prompts
+        return *self.prompts, getattr(self, "negative_prompt", "")
 
     @property
     def controlnets(self) -> tuple[str, ...]:
@@ -329,10 +329,6 @@ class DrawRequest(Request):
             )
 
     @property
-    def texts(self) -> tuple[str, ...]:
-        return *self.prompts, self.negative_prompt
-
-    @property
     def photo(self) -> PictureSource | None:
         return self.init_image
 
@@ -403,10 +399,6 @@ class InpaintRequest(Request):
             raise BadInput("The mask is missing. Paint or give the area to repaint, or outpaint.")
 
     @property
-    def texts(self) -> tuple[str, ...]:
-        return *self.prompts, self.negative_prompt
-
-    @property
     def photo(self) -> PictureSource:
         return self.image
 
@@ -428,10 +420,6 @@ class EditRequest(Request):
         Field(max_length=3, description="a picture to edit or to refer to; up to three"),
     ] = ()
     negative_prompt: NegativePrompt = ""
-
-    @property
-    def texts(self) -> tuple[str, ...]:
-        return *self.prompts, self.negative_prompt
 
     @property
     def photo(self) -> PictureSource | None:

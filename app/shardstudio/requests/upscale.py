@@ -59,10 +59,6 @@ class UpscaleRequest(Request):
     clip_skip: ClipSkip = USUAL_CLIP_SKIP
 
     @property
-    def texts(self) -> tuple[str, ...]:
-        return *self.prompts, self.negative_prompt
-
-    @property
     def photo(self) -> PictureSource:
         return self.image
 
