@@ -87,3 +87,18 @@ def test_every_task_passes_on_what_its_photo_brought_and_tells_what_it_cannot(en
         (path,) = (event.path for event in job.events() if isinstance(event, Saved))
         assert read_details(path).texts == texts and not photos.has_location(path)
         assert [words for words in lost if any(words in text for text in job.notices)] == notices
+
+
+def test_a_result_that_was_sent_on_is_still_named_after_its_photo(shoot, tmp_path):
+    engine, downloads, made = shoot
+    request = UpscaleRequest(image=tmp_path / "data" / made[0], model="flux", strength=0)
+    (saved,) = (event for event in engine.submit(request).events() if isinstance(event, Saved))
+
+    def download():
+        export = engine.exporter.of_picture(OWNER, saved.path.name, AS_THE_PHOTOS)
+        return downloads.picture(OWNER, export)
+
+    path, notices = download()
+    assert (Path(path).name, notices, photos.has_location(Path(path))) == ("SKU-0.jpg", [], True)
+    engine.store.inputs.remove(OWNER, read_record(request.image)["inputs"]["image"])
+    assert "no longer stored" in download().notices[0]

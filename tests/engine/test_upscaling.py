@@ -13,7 +13,7 @@ from shardstudio.engine.fleet.processes import Workers
 from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import BadInput
 from shardstudio.events import TILES, Cancelled, Done, Progress, Saved
-from shardstudio.imaging.metadata.png_record import read_record
+from shardstudio.imaging.metadata.png_record import read_record, read_settings
 from shardstudio.imaging.tiles import TileFolder
 from shardstudio.pipelines.pipeline import no_map
 from shardstudio.pipelines.records.request_records import request_of
@@ -206,3 +206,16 @@ def test_a_plan_spreads_sixteen_tiles_over_all_cards(cli, tmp_path):
     assert gains[0] >= 1.9 and gains[1] >= 3.6
     assert "16 tiles of 1120x1120" in cli(*flags, "--assume-gpus", "3090")[1]
     assert "no model loads" in cli(*flags, "--assume-gpus", "3090", "--strength", 0)[1]
+
+
+@pytest.mark.parametrize("own", ["", "a fox\nSteps: 20, Sampler: Euler, Seed: 42, Model: foo"])
+def test_a_picture_that_is_only_enlarged_names_no_model_that_did_not_draw_it(
+    engines, tmp_path, own
+):
+    info = PngImagePlugin.PngInfo()
+    info.add_text("parameters", own)
+    PICTURE.save(tmp_path / "a.png", pnginfo=info)
+    request = upscale(image=tmp_path / "a.png", strength=0, prompts=("",))
+    *_, saved, _ = engines().submit(request).events()
+    enlarged = "Postprocess upscale by: 2.0, Postprocess upscaler: Lanczos"
+    assert read_settings(saved.path)["parameters"] == ", ".join(filter(None, (own, enlarged)))

@@ -107,13 +107,15 @@ class Engine:
         With a ``folder``, the files go there as the batch's output says, and not into History.
         """
         batch = request if isinstance(request, Batch) else Batch(request)
-        if skip_existing:
-            naming.check_repeatable(batch)
+        if skip_existing and folder:
+            naming.check_repeatable(batch, folder)
         with self._admission.place(visitor) as joined:
             hardware = self.hardware
             spec, needs = self._intake.accept(batch, visitor, hardware, previews, update)
             job = self._job(secrets.token_hex(8), visitor, spec, needs.notices, folder)
             with self._adding_to_queue(job, needs, hardware, joined):
+                if skip_existing:
+                    job.names.check_apart()
                 there = naming.existing(job.names, batch, folder) if folder else set()
                 self.store.jobs.add(job.id, visitor, spec, job.rank, job.notices)
                 if skip_existing and there:

@@ -1,6 +1,6 @@
 """Copies of History's PNGs as a client wants them: in another format, under other names."""
 
-import contextlib
+import functools
 import shutil
 import zipfile
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ from shardstudio.store.jobs import DELETED, Result
 _INPUT_GONE = (
     "The input picture is no longer stored, so its name, its format and its location are not known."
 )
+_MOST_GENERATIONS = 50
 
 
 class Export(NamedTuple):
@@ -59,15 +60,16 @@ class Exporter:
         batch = self._store.jobs.spec(job_id).batch
         output, folder = output or batch.output, self._store.history.folder(row.visitor)
         deleted = {r.picture for r in self._store.jobs.results(job_id) if r.name == DELETED}
-        task = naming.task_in(results[0].name) or row.task
-        names = Names(batch, task, output, row.accepted, deleted)
+        task, _ = naming.task_and_number(results[0].name) or (row.task, 0)
+        origin = functools.partial(self._origin, row.visitor)
+        names = Names(batch, task, output, row.accepted, deleted=deleted, origin=origin)
         exports = []
         for result in results:
             picture, target = folder / result.name, names[result.picture]
             if not output.name:
                 target = target._replace(stem=picture.stem)
             inputs = names.input_of(result.picture), names.photo_of(result.picture)
-            if _needs_its_input(output) and not all(file.exists() for file in inputs if file):
+            if _needs_its_input(output) and not all(f.exists() for f in inputs if f):
                 encoding = naming.target_of("", output, inputs[0], None).encoding
                 target = target._replace(encoding=encoding, notices=(_INPUT_GONE,))
             exports.append(Export(picture, target))
@@ -101,23 +103,40 @@ class Exporter:
 
     def _by_its_record(self, visitor: str, picture: Path, output: Output) -> Target:
         """For a picture that has outlasted its job."""
-        record: Record = {}
-        inputs, photo = dict[str, Path | None](), None
-        with contextlib.suppress(BadInput):  # it has none of ours
+        record, inputs, photo = self._made_from(visitor, picture)
+        source = self._origin(visitor, inputs[0]) if inputs else None
+        photo, stem = photo and self._origin(visitor, photo), picture.stem
+        if output.name:
+            task, number = naming.task_and_number(picture.name) or (record.get("pipeline", ""), 0)
+            fields = {name: str(record.get(name, "")) for name in ("seed", "prompt", "model")}
+            fields |= {"stem": (source or picture).stem, "task": task, "number": f"{number:03d}"}
+            stem = naming.filled(output.name, fields, picture.stat().st_mtime)
+        if all(file.exists() for file in (source, photo) if file):
+            return naming.target_of(stem, output, source, photo)
+        notices = (_INPUT_GONE,) if _needs_its_input(output) or output.name else ()
+        return naming.target_of(stem, output, None, None)._replace(notices=notices)
+
+    def _origin(self, visitor: str, file: Path) -> Path:
+        """A result that was sent on stands for the photo that it was made of, which may be gone."""
+        for _ in range(_MOST_GENERATIONS):
+            is_a_result = naming.task_and_number(file.name) and file.exists()
+            if not (is_a_result and (photo := self._made_from(visitor, file)[2])):
+                break
+            file = photo
+        return file
+
+    def _made_from(self, visitor: str, picture: Path) -> tuple[Record, list[Path], Path | None]:
+        """Its record, its inputs, and the photo among those. A path stands for one that is gone."""
+        try:
             record = read_record(picture)
             request = request_records.request_of(record)
-            digests = request_records.input_digests(record, request)
-            inputs = {slot: self._store.inputs.find(visitor, d) for slot, d in digests.items()}
-            photo = with_slots(request, {slot: f for slot, f in inputs.items() if f}).photo
-        source, stem = next(iter(inputs.values()), None), picture.stem
-        if output.name:
-            fields = {name: str(record.get(name, "")) for name in ("seed", "prompt", "model")}
-            fields["task"] = naming.task_in(picture.name) or str(record.get("pipeline", ""))
-            fields |= {"stem": (source or picture).stem, "number": "000"}
-            stem = naming.filled(output.name, fields, picture.stat().st_mtime)
-        target = naming.target_of(stem, output, source, photo if isinstance(photo, Path) else None)
-        is_gone = inputs and not source and (_needs_its_input(output) or output.name)
-        return target._replace(notices=(_INPUT_GONE,)) if is_gone else target
+        except BadInput:  # it has none of ours
+            return {}, [], None
+        gone = self._store.root / "gone" / picture.name
+        digests = request_records.input_digests(record, request)
+        inputs = {slot: self._store.inputs.find(visitor, d) or gone for slot, d in digests.items()}
+        photo = with_slots(request, inputs).photo
+        return record, list(inputs.values()), photo if isinstance(photo, Path) else None
 
 
 def _needs_its_input(output: Output) -> bool:

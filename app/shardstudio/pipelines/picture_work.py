@@ -14,8 +14,9 @@ from shardstudio.imaging.io import backdrops, views
 from shardstudio.imaging.io.reading import Picture, read_picture
 from shardstudio.imaging.io.writing import Encoding, Written, write_draft, write_with_texts
 from shardstudio.imaging.metadata import embedded
+from shardstudio.imaging.metadata.parameters import is_only_enlarged
 from shardstudio.imaging.metadata.photo_details import Details, keep_colour_space, read_details
-from shardstudio.imaging.metadata.png_record import KEYWORDS, Record, read_record
+from shardstudio.imaging.metadata.png_record import KEYWORDS, Record, read_record, read_settings
 from shardstudio.imaging.tiles import TileFolder
 from shardstudio.pipelines.pipeline import Pipeline
 from shardstudio.requests.batches import Grid
@@ -76,10 +77,14 @@ def finish(
 ) -> Finished:
     """Writes the user's picture."""
     drawn = drawn.joined() if isinstance(drawn, TileFolder) else drawn
-    image, details, notices = pipeline.finisher(request, stack)(drawn), Details(), []
+    image = pipeline.finisher(request, stack)(drawn)
+    details, notices, earlier = Details(), [], ""
     if isinstance(request.photo, Path):
         details, notices = read_details(request.photo), keep_colour_space(image, request.photo)
-    written = write_draft(image, draft, record, details, encoding)
+        with contextlib.suppress(BadInput):  # it has no settings
+            if record and is_only_enlarged(record):
+                earlier = read_settings(request.photo).get("parameters", "")
+    written = write_draft(image, draft, record, details, encoding, earlier)
     return Finished(written.format, notices + written.notices, views.thumbnail(image))
 
 

@@ -76,6 +76,6 @@ def _check_template(template: str) -> None:
         raise BadInput(f"The name must have 1 to {_LONGEST_TEMPLATE} characters, as in {{stem}}.")
     if re.search(r"[/\\]", template):
         raise BadInput("The name has a slash, but all files go into one folder. Leave it out.")
-    if re.search(r"\.(png|jpe?g|webp)$", template, re.IGNORECASE):
+    if re.search(r"\.(png|jpe?g|webp|tiff?|avif|hei[cf]|bmp|gif)$", template, re.IGNORECASE):
         raise BadInput("The name's ending comes from the format. Leave it out, and set the format.")
     fields_in(template)

@@ -54,6 +54,9 @@ def test_the_fields_and_pictures_that_would_share_a_name():
     ]
     batch = of_files("a.jpg", "A.png", "a-2.png")
     assert names(batch, name="{stem}", format="JPG") == ["a.jpg", "A-2.jpg", "a-2-2.jpg"]
+    assert names(of_files("20261225-071500.jpg"), name="{stem}") == ["20261225-071500.png"]
+    after_delete = Names(of_files("a.jpg", count=3), "sdxl", Output(name="{stem}"), deleted={0})
+    assert after_delete[2].name == "a-3.png"
     swept = replace(of_files("a.jpg"), sweeps=(Sweep("scale", (1, 2)),))
     assert names(swept, name="{stem}") == ["a.png", "a-2.png", "a-grid.png"]
     assert names(swept) == ["a-sdxl-000-7.png", "a-sdxl-001-7.png", "a-sdxl-grid.png"]
@@ -102,10 +105,13 @@ def test_a_folder_goes_on_and_no_file_is_ever_replaced(cli, tmp_path):
     code, made, errors = run("--name", "{stem}", "--keep-location")
     assert len(set(made) - {path.name for path in before}) == 3 and "is there already" in errors
     assert photos.has_location(out / made[0])
-    for more in ([], ["--skip-existing"]):
-        code, made, errors = run("--name", "{stem}", *more, to=shoot / ".." / "shoot")
-        assert (code, made, "which is one of the inputs" in errors) == (2, [], True)
-    assert "a random seed" in run("--skip-existing")[2]
+    code, made, errors = run("--name", "{stem}", to=shoot / ".." / "shoot")
+    assert (code, made, "which is one of the inputs" in errors) == (2, [], True)
+    assert "a number that moves" in run("--skip-existing", "--seed", 1)[2]
+    assert "a random seed" in run("--skip-existing", "--name", "{stem}{seed}")[2]
+    assert "the folder of the inputs" in run("--skip-existing", "--name", "{stem}-x", to=shoot)[2]
+    photos.save(shoot / "SKU-3.png")
+    assert "would both give 'SKU-3.png'" in run("--skip-existing", "--name", "{stem}")[2]
     assert "have the time" in run("--skip-existing", "--name", "{stem}{time}")[2]
     assert all(path.read_bytes() == content for path, content in before.items())
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 from PIL.ExifTags import Base as Tag
 
 from shardstudio.imaging.io import icc
+from shardstudio.imaging.io.reading import read_picture
 from shardstudio.imaging.io.writing import Encoding, write_draft
 from shardstudio.imaging.metadata.parameters import parameters_text
 from shardstudio.imaging.metadata.photo_details import Details, keep_colour_space, read_details
@@ -113,3 +114,27 @@ def test_a_change_of_colour_space_gets_a_notice(tmp_path):
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     assert notices() == notices(result=kept, icc_profile=P3) == []
     assert (notices(result=plain, icc_profile=srgb), plain.info) == ([], {"icc_profile": srgb})
+
+
+def test_rarer_ways_to_say_the_same(tmp_path):
+    tags, raw = Image.Exif(), PngImagePlugin.PngInfo()
+    rights, caption = "© O\u2019Neil \u2013 “Studio”", "Oak ladder. Steps: 3, height 80 cm"
+    tags.update({Tag.Copyright: rights.encode("cp1252"), Tag.ImageDescription: caption})
+    tags.update({Tag.XResolution: 72, Tag.YResolution: 72})
+    photo = photos.save(tmp_path / "a.jpg", exif=tags.tobytes(), dpi=(300, 300))
+    assert read_details(photo) == Details({"copyright": rights, "caption": caption}, (300, 300))
+    assert "has no location" in written(tmp_path, "jpeg", location_from=photo)[1].notices[0]
+    raw.add_text(
+        "Raw profile type xmp", f"\nxmp\n {len(photos.XMP)}\n{photos.XMP.hex()}\n", zip=True
+    )
+    assert read_details(photos.save(tmp_path / "a.png", pnginfo=raw)).texts == TEXTS
+
+
+def test_a_cameras_adobe_rgb_is_read_as_that(tmp_path):
+    tags = Image.Exif()
+    inner = {Tag.ColorSpace: 0xFFFF, ExifTags.IFD.Interop: {ExifTags.Interop.InteropIndex: "R03"}}
+    tags.get_ifd(ExifTags.IFD.Exif).update(inner)
+    green = Image.new("RGB", (8, 8), (100, 150, 100))
+    photo = photos.save(tmp_path / "_DSC0001.jpg", green, exif=tags.tobytes(), quality=100)
+    assert read_picture(photo).flattened().getpixel((0, 0)) == pytest.approx((66, 151, 97), abs=3)
+    assert "its result is in sRGB" in keep_colour_space(tiny.picture(), photo)[0]

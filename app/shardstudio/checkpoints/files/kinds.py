@@ -160,7 +160,8 @@ def accepted_kind(name: str, found: Sequence[str], wanted: Sequence[str]) -> str
         if kind and kind in wanted:
             return kind
     what = f"is {_TITLES[found[0]]}, not" if found else "is not in a format that can be loaded as"
-    listed = " or ".join(_TITLES[kind] for kind in wanted)
+    *first, last = (_TITLES[kind] for kind in wanted)
+    listed = f"{', '.join(first)} or {last}" if first else last
     usable = [entry for entry in catalog.CATALOG.values() if entry.kind in wanted]
     related = [entry for entry in usable if found and family_of(entry.kind) == family_of(found[0])]
     examples = related or usable

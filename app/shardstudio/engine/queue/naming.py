@@ -5,7 +5,7 @@ import os
 import re
 import time
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -52,43 +52,86 @@ class Names:
         task: str,
         output: Output,
         when: float | None = None,
+        *,
         deleted: Collection[int] = (),
+        origin: Callable[[Path], Path] = lambda file: file,
     ) -> None:
-        """Without ``when``, a name has the time at which it is asked for."""
-        self._deleted = deleted  # a job forgets their inputs, so they would take others' names
+        """Without ``when``, a name has the time at which it is asked for.
+
+        ``origin`` gives the photo that stands behind an input.
+        """
         self._batch, self._task, self._output, self._when = batch, task, output, when
+        self._deleted, self._origin = deleted, functools.cache(origin)
 
     def __getitem__(self, number: int) -> Target:
         """With a template, pictures that would share a name are told apart by -2, -3 and so on."""
         if self._output.name:
             return self._distinct[number]
-        start = "{stem}" if self._batch.sources else "{date}-{time}"
         end = "{number}-{seed}" if number < self._batch.pictures else "grid"
-        return self._target(number, f"{start}-{{task}}-{end}")
+        if not self._batch.sources:
+            return self._target(number, f"{{date}}-{{time}}-{{task}}-{end}")
+        target = self._target(number, f"{{stem}}-{{task}}-{end}")
+        # History would take a leading date and time for the result's own.
+        return target._replace(stem=re.sub(r"^(\d{8})-(?=\d{6})", r"\1_", target.stem))
 
     def input_of(self, number: int) -> Path | None:
         """The file that gives it its stem and its format."""
         first = next(iter(pictures_of(self._batch.request).values()), None)
-        return self._batch.source_of(number) or (Path(str(first)) if first else None)
+        file = self._batch.source_of(number) or first
+        return self._origin(Path(str(file))) if file else None
 
     def photo_of(self, number: int) -> Path | None:
         if number >= self._batch.pictures:
             return None
         photo = self._batch.variant(self._batch.position(number).variant).photo
-        return Path(str(photo)) if photo else None
+        return self._origin(Path(str(photo))) if photo else None
+
+    def check_apart(self) -> None:
+        """Raises BadInput if only their order tells two inputs' results apart."""
+        owners: dict[str, Path | None] = {}
+        for number, target in self._distinct.items() if self._output.name else ():
+            source = self._batch.source_of(number)
+            for name in (self._as_asked(number).name, target.name):
+                if (
+                    (other := owners.setdefault(folded(name), source)) != source
+                    and other
+                    and source
+                ):
+                    raise BadInput(
+                        f"{other.name!r} and {source.name!r} would both give {name!r}, so "
+                        "--skip-existing could not tell their results apart. Rename one, or put "
+                        "{stem} in --name."
+                    )
 
     @functools.cached_property
     def _distinct(self) -> dict[int, Target]:
-        batch, targets, counts = self._batch, {}, dict[str, int]()
-        for number in sorted({*range(batch.pictures + batch.grids)}.difference(self._deleted)):
-            ending = "" if number < batch.pictures else "-grid"
-            target = first = self._target(number, f"{self._output.name}{ending}")
+        targets, counts = {}, dict[str, int]()
+        for number in self._numbers():
+            target = first = self._as_asked(number)
             while folded(target.name) in counts:
                 counts[folded(first.name)] += 1
                 target = first._replace(stem=f"{first.stem}-{counts[folded(first.name)]}")
             counts[folded(target.name)] = 1
             targets[number] = target
         return targets
+
+    def _numbers(self) -> list[int]:
+        """A deleted picture keeps its name, unless its job has forgotten what that was made of."""
+        batch, has_prompt = self._batch, "prompt" in fields_in(self._output.name or "")
+
+        def made_of(number: int) -> tuple[int, int]:
+            if number >= batch.pictures:
+                return number - batch.pictures, 0
+            variant, prompt, _ = batch.position(number)
+            return variant // batch.combinations, prompt * has_prompt
+
+        numbers = range(batch.pictures + batch.grids)
+        known = {made_of(number) for number in numbers if number not in self._deleted}
+        return [number for number in numbers if made_of(number) in known]
+
+    def _as_asked(self, number: int) -> Target:
+        ending = "" if number < self._batch.pictures else "-grid"
+        return self._target(number, f"{self._output.name}{ending}")
 
     def _target(self, number: int, template: str) -> Target:
         batch, source = self._batch, self.input_of(number)
@@ -126,11 +169,9 @@ def filled(template: str, fields: Mapping[str, str], when: float) -> str:
     """A name that any system takes, and that leads to no other folder."""
     date, clock = time.strftime("%Y%m%d %H%M%S", time.localtime(when)).split()
     model = PurePath(fields["model"].replace("\\", "/"))
-    # History would take a leading date and time for the result's own.
-    stem = re.sub(r"^(\d{8})-(?=\d{6})", r"\1_", fields["stem"].lstrip("."))
     values = {
         **fields,
-        "stem": _cut(stem, _LONGEST_STEM) or f"{date}-{clock}",
+        "stem": _cut(fields["stem"].lstrip("."), _LONGEST_STEM) or f"{date}-{clock}",
         "prompt": _cut(" ".join(fields["prompt"].split()), _LONGEST_PROMPT).strip(),
         "model": model.stem if model.suffix.lower() in WEIGHT_SUFFIXES else model.name,
         "date": date,
@@ -151,14 +192,23 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def check_repeatable(batch: Batch) -> None:
+def check_repeatable(batch: Batch, folder: Path) -> None:
     """For going on with a folder. Raises BadInput if another run would give other names."""
+    if _identity(folder) in {
+        _identity(f.parent) for files in batch.sources for f in files.values()
+    }:
+        raise BadInput(
+            "--out is the folder of the inputs, so the next run would take the results for more "
+            "inputs. Choose another --out."
+        )
     has_input = bool(pictures_of(batch.request))
-    template = batch.output.name or ("{stem}{seed}" if batch.sources else "{time}")
+    template = batch.output.name or ("{stem}{number}" if batch.sources else "{time}")
     used = fields_in(template)
     is_seeded = batch.request.seed is not None or any(s.name == "seed" for s in batch.sweeps)
-    if "seed" in used and not is_seeded:
-        cause, remedy = "a random seed", 'Give --seed, or --name "{stem}"'
+    if "number" in used and batch.sources:
+        cause, remedy = "a number that moves as files are added", 'Give --name "{stem}"'
+    elif "seed" in used and not is_seeded:
+        cause, remedy = "a random seed", "Give --seed, or leave it out of --name"
     elif used & {"date", "time"} or ("stem" in used and not has_input):
         example = "{stem}" if has_input else "{prompt}"
         cause, remedy = "the time", f'Give a --name without it, such as "{example}"'
@@ -186,8 +236,8 @@ def _identity(path: Path) -> str | None:
     return folded(os.path.realpath(path)) if path.exists() else None
 
 
-def task_in(name: str) -> str | None:
-    """The word that a name in History has for its task, such as sdxl."""
+def task_and_number(name: str) -> tuple[str, int] | None:
+    """From a name in History. Its word for the task may be a family's, such as sdxl."""
     words = "|".join(pipelines.commands())
-    found = re.search(rf"-({words})-(\d+-\d+|grid)(-[0-9a-f]{{8}})?\.png$", name)
-    return found[1] if found else None
+    found = re.search(rf"-({words})-(?:(\d+)-\d+|grid)(-[0-9a-f]{{8}})?\.png$", name)
+    return (found[1], int(found[2] or 0)) if found else None

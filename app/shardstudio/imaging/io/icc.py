@@ -1,6 +1,6 @@
 """ICC profiles: converts pixels to and from sRGB, and builds one from a file's colour tags.
 
-Those are PNG's chunks and HEIF's nclx.
+Those are PNG's chunks, HEIF's nclx, and a camera's mark for Adobe RGB.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageCms
+from PIL import ExifTags, Image, ImageCms
 
 from shardstudio.imaging.io.formats import Unreadable, unsupported
 from shardstudio.imaging.metadata.embedded import read_chunk
@@ -26,6 +26,7 @@ _LEVELS = np.array([0, 8, 24, 64, 128, 192, 255], np.uint8)
 _PROBE = Image.fromarray(np.stack(np.meshgrid(*[_LEVELS] * 3), -1).reshape(1, -1, 3))
 _D65, _C = (0.3127, 0.329), (0.31, 0.316)
 _P3 = 0.68, 0.32, 0.265, 0.69, 0.15, 0.06
+_ADOBE_RGB = *_D65, 0.64, 0.33, 0.21, 0.71, 0.15, 0.06
 _NTSC = *_D65, 0.63, 0.34, 0.31, 0.595, 0.155, 0.07
 # The code points of ITU-T H.273. The others are sRGB's, or say nothing.
 _PRIMARIES = {
@@ -155,6 +156,8 @@ def tag_of(image: Image.Image, path: Path | None) -> Tag | None:
         return None if is_stand_in else _coded(cicp[0], cicp[1])._replace(is_narrow=not cicp[3])
     if has_profile:
         return None
+    if image.format in ("JPEG", "MPO") and _is_adobe_rgb(image):
+        return Tag(_ADOBE_RGB, 563 / 256)
     nclx = image.info.get("nclx_profile")
     if path and image.format == "AVIF":  # Pillow does not pass it on
         with contextlib.suppress(ValueError, SyntaxError, RuntimeError, EOFError):
@@ -164,6 +167,17 @@ def tag_of(image: Image.Image, path: Path | None) -> Tag | None:
     if "srgb" in image.info:
         return Tag()
     return Tag(_primaries(image.info.get("chromaticity")), _gamma(image.info.get("gamma")))
+
+
+def _is_adobe_rgb(image: Image.Image) -> bool:
+    """Cameras embed no profile for it, and only name it in EXIF."""
+    try:
+        return (
+            image.getexif().get_ifd(ExifTags.IFD.Interop).get(ExifTags.Interop.InteropIndex)
+            == "R03"
+        )
+    except Exception:  # it has none, or Pillow raises one of many classes for a damaged one
+        return False
 
 
 def _coded(primaries: int, transfer: int) -> Tag:

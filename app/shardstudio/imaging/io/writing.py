@@ -51,11 +51,13 @@ def write_draft(
     record: Record | None,
     details: Details = _NO_DETAILS,
     encoding: Encoding = PNG,
+    earlier: str = "",
 ) -> Written:
+    """``earlier`` is as for ``parameters_text``."""
     settings = {}
     if record is not None:
         stored = json.dumps({"version": VERSION, **record})
-        settings = {KEY: stored, "parameters": parameters_text(record)}
+        settings = {KEY: stored, "parameters": parameters_text(record, earlier)}
     return write_with_texts(image, draft, settings, details, encoding)
 
 
@@ -64,6 +66,8 @@ def write_with_texts(
 ) -> Written:
     """``settings`` has the texts as a PNG names them."""
     notices, profile = list(details.notices), image.info.get("icc_profile")
+    if (photo := encoding.location_from) and not photo_details.has_location(photo):
+        notices.append(f"{photo.name!r} has no location in its EXIF, so its result has none.")
     if max(image.size) > _LONGEST_SIDES.get(encoding.format, max(image.size)):
         notices.append(
             f"A {_TITLES[encoding.format]} has at most {_LONGEST_SIDES[encoding.format]:,} pixels "

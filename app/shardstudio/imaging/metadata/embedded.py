@@ -130,7 +130,9 @@ def _settings_among(values: list[object]) -> dict[str, str]:
 
 
 def is_settings(text: str) -> bool:
-    return bool(_settings_among([text]))
+    """A ladder's caption may count its steps too, so those alone do not tell."""
+    found = _settings_among([text])
+    return bool(found) and bool(re.search(r"Sampler: |Seed: \d|[{]", text))
 
 
 def decoded(value: str | bytes) -> str:
@@ -145,7 +147,7 @@ def decoded(value: str | bytes) -> str:
     try:
         return data.decode()
     except UnicodeDecodeError:
-        return data.decode("latin-1")
+        return data.decode("cp1252", "replace")  # Latin-1, with Windows' quotes and dashes
 
 
 def _entries(text: str) -> Iterator[tuple[str, str]]:

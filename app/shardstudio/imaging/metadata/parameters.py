@@ -10,7 +10,12 @@ from shardstudio.requests.samplers import SAMPLERS, USUAL_CLIP_SKIP
 _SCHEDULE_TYPES = {"normal": "Uniform", "karras": "Karras", "sgm_uniform": "SGM Uniform"}
 
 
-def parameters_text(record: Mapping[str, Any]) -> str:
+def parameters_text(record: Mapping[str, Any], earlier: str = "") -> str:
+    """``earlier`` is the text of a picture that was only enlarged, which still holds for it."""
+    if is_only_enlarged(record):
+        if not re.search("(?m)^Steps: ", earlier):
+            return f"{_prompt(record['prompt'], True)}\n{_listed(_enlarging(record))}".lstrip()
+        return f"{earlier.rstrip()}, {_listed(_enlarging(record))}"
     components = record.get("run", {}).get("dtypes", {})
     is_sdxl = "unet" in components if components else record["pipeline"] == "inpaint"
     # FLUX.1, the one transformer with two text encoders. For all others, guidance is real CFG.
@@ -27,9 +32,7 @@ def parameters_text(record: Mapping[str, Any]) -> str:
         "Size": "{}x{}".format(*record.get("result_size", record["size"])),
         "Model": record["model"],
         "Denoising strength": record.get("strength"),
-        "Postprocess upscale by": record.get("scale"),
-        "Postprocess upscaler": record.get("upscaler")
-        or ("Lanczos" if "scale" in record else None),
+        **_enlarging(record),
         "Clip skip": clip_skip if clip_skip > USUAL_CLIP_SKIP else None,
     }
     for index, control in enumerate(record.get("controls", ())):
@@ -41,12 +44,24 @@ def parameters_text(record: Mapping[str, Any]) -> str:
     lines = [_prompt(record["prompt"], emphasis) + "".join(map(_tag, record["loras"]))]
     if record.get("negative_prompt"):
         lines.append(f"Negative prompt: {_prompt(record['negative_prompt'], emphasis)}")
-    lines.append(
-        ", ".join(
-            f"{name}: {_quoted(value)}" for name, value in fields.items() if value is not None
-        )
-    )
+    lines.append(_listed(fields))
     return "\n".join(lines).replace("\0", "")
+
+
+def is_only_enlarged(record: Mapping[str, Any]) -> bool:
+    return "scale" in record and record.get("strength") == 0
+
+
+def _enlarging(record: Mapping[str, Any]) -> dict[str, object]:
+    if "scale" not in record:
+        return {}
+    upscaler = record["upscaler"] or "Lanczos"
+    return {"Postprocess upscale by": record["scale"], "Postprocess upscaler": upscaler}
+
+
+def _listed(fields: Mapping[str, object]) -> str:
+    given = ((name, value) for name, value in fields.items() if value is not None)
+    return ", ".join(f"{name}: {_quoted(value)}" for name, value in given)
 
 
 def _sdxl_sampler(name: str | None) -> tuple[str | None, str | None]:

@@ -20,10 +20,13 @@ PNG_KEYWORDS = {"author": "Author", "copyright": "Copyright", "caption": "Descri
 XMP_KEYWORD = "XML:com.adobe.xmp"
 _IPTC_FIELDS = {"author": (2, 80), "copyright": (2, 116), "caption": (2, 120)}
 _WINDOWS_TAGS = {"author": Tag.XPAuthor, "caption": Tag.XPTitle}
+_RAW = "Raw profile type "
 _CAMERA = (Tag.Make, Tag.Model, Tag.CameraSerialNumber)
 _SERIALS = (Tag.BodySerialNumber, Tag.LensSerialNumber)
 _MOST_BYTES = 6000  # of a text, so that all three fit a JPEG
 _SPACES = {"CMYK": "CMYK", "LAB": "Lab", **dict.fromkeys(("1", "L", "LA", "I", "F"), "gray")}
+_PHOTOSHOP_RESOLUTION = 0x03ED
+_UNSET_DPI = (72, 96)  # what programs write when nobody has chosen one
 _PER_INCH = {2: 1, 3: 2.54}  # by EXIF's unit
 
 
@@ -72,6 +75,10 @@ def read_location(path: Path) -> Image.Exif:
     return Image.Exif()
 
 
+def has_location(path: Path) -> bool:
+    return bool(read_location(path).get_ifd(ExifTags.IFD.GPSInfo))
+
+
 def keep_colour_space(result: Image.Image, path: Path) -> list[str]:
     """Gives an sRGB result its photo's own sRGB profile. Returns a notice if the space changed."""
     if result.info.get("icc_profile"):
@@ -100,9 +107,8 @@ def _opened(path: Path) -> Any:
         Image.open(path, formats=formats.FORMATS) as image,
     ):
         if image.format == "PNG":  # these may follow the pixels
-            image.info.update(
-                embedded.png_texts(path, (XMP_KEYWORD, *PNG_KEYWORDS.values())).items()
-            )
+            keywords = XMP_KEYWORD, *PNG_KEYWORDS.values(), f"{_RAW}xmp", f"{_RAW}exif"
+            image.info.update(embedded.png_texts(path, keywords).items())
             image.info["xmp"] = image.info.get(XMP_KEYWORD, "").encode()
             if chunk := embedded.read_chunk(path, b"eXIf"):
                 image.info["exif"] = chunk
@@ -111,6 +117,11 @@ def _opened(path: Path) -> Any:
 
 def _exif(image: Image.Image) -> Image.Exif:
     return Image.Image.getexif(image)  # a PNG's own method would decode the picture
+
+
+def _raw_profile(image: Image.Image, kind: str) -> bytes:
+    """ImageMagick keeps one in a PNG as its name, its length, and then hexadecimal digits."""
+    return bytes.fromhex("".join(image.info.get(_RAW + kind, "").split()[2:]))
 
 
 def _is_worded(text: str) -> bool:
@@ -144,23 +155,28 @@ def _of_iptc(image: Any) -> dict[str, str]:
 
 
 def _of_xmp(image: Image.Image) -> dict[str, str]:
-    texts = xmp.read_texts(packet) if (packet := image.info.get("xmp")) else {}
+    packet = image.info.get("xmp") or _raw_profile(image, "xmp")
+    texts = xmp.read_texts(packet) if packet else {}
     return {name: text for name, text in texts.items() if name in EXIF_TAGS}
 
 
 def _dpi(image: Image.Image) -> tuple[float, float] | None:
-    exif = _exif(image)
-    unit = _PER_INCH.get(exif.get(Tag.ResolutionUnit, 2))
-    stated = image.info.get("dpi")
-    if image.format in ("JPEG", "MPO") and not image.info.get("jfif_unit"):
-        stated = None  # Pillow has made up 72
-    if unit and Tag.XResolution in exif and not (stated and image.format == "PNG"):
+    """A program may set it in one place, and leave the camera's 72 in another."""
+    exif, info, stated = _exif(image), image.info, []
+    if (unit := _PER_INCH.get(exif.get(Tag.ResolutionUnit, 2))) and Tag.XResolution in exif:
         across = exif[Tag.XResolution]
-        stated = unit * across, unit * exif.get(Tag.YResolution, across)
-    if not (stated and all(1 < value < 2**16 - 1 for value in stated)):
+        stated.append((unit * across, unit * exif.get(Tag.YResolution, across)))
+    # Without a JFIF header that has one, Pillow makes up 72.
+    if "dpi" in info and (image.format not in ("JPEG", "MPO") or info.get("jfif_unit")):
+        stated.append(info["dpi"])
+    if own := info.get("photoshop", {}).get(_PHOTOSHOP_RESOLUTION):
+        stated.append((own["XResolution"], own["YResolution"]))
+    valid = [(_as_typed(x), _as_typed(y)) for x, y in stated if 1 < x < 65535 and 1 < y < 65535]
+    if not valid:
         return None
-    across, down = map(_as_typed, stated)
-    return (down, across) if exif.get(Tag.Orientation) in (5, 6, 7, 8) else (across, down)
+    across, down = min(valid, key=lambda dpi: dpi[0] in _UNSET_DPI)
+    orientation = info.get("original_orientation") or exif.get(Tag.Orientation)  # HEIF's, first
+    return (down, across) if orientation in (5, 6, 7, 8) else (across, down)
 
 
 def _as_typed(dpi: float) -> float:
