@@ -4,6 +4,7 @@ The new environment borrows this one's dependencies, which saves installing torc
 """
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -14,6 +15,8 @@ import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+# The one complaint that is meant: see requirements-no-deps.txt.
+LEFT_OUT = r"spandrel \S+ requires torchvision, which is not installed\.\n"
 # It can import none of what only the app needs.
 SHARDED = """
 import os, sys
@@ -38,7 +41,8 @@ def check(folder: Path) -> None:
     packages = next(folder.glob("env/lib/*/site-packages"))
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     run(python, "-m", "pip", "install", "--no-deps", *folder.glob("*.whl"))
-    subprocess.check_call([python, "-m", "pip", "check"])
+    verdict = subprocess.run([python, "-m", "pip", "check"], stdout=subprocess.PIPE, text=True)
+    assert not verdict.returncode or re.fullmatch(LEFT_OUT, verdict.stdout), verdict.stdout
     installed = {path.name for path in packages.iterdir() if path.is_dir() and not path.suffix}
     assert installed == {"shardstudio", "shardstudio_ui"}, installed
     assert len(list(packages.rglob("accelerate_hooks.py"))) == 1, "routing is there twice"

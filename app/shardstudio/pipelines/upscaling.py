@@ -64,8 +64,10 @@ class Upscaling(Pipeline[UpscaleRequest, TiledInputs]):
         drawn = self.drawing.complete(_as_drawing(request, None), stack)
         shared = {name: getattr(drawn, name) for name in _SHARED}
         shared["prompts"] = [p if p.strip() else _own_prompt(request) for p in request.prompts]
-        controls = [{n: getattr(c, n) for n in Steering.options()} for c in drawn.controls]
-        return replace(request, **shared, controls=controls, strength=_strength(request))  # type: ignore[arg-type]
+        shared["controls"] = [
+            {n: getattr(c, n) for n in Steering.options()} for c in drawn.controls
+        ]
+        return replace(request, **shared, strength=_strength(request))
 
     def prepare(self, request: UpscaleRequest, stack: Stack, make_map: MakeMap) -> TiledInputs:
         """Its pictures are blank, but for the maps that a model makes of the whole picture."""
