@@ -156,7 +156,7 @@ def test_flux_says_which_inpainting_options_it_leaves_out(resolver):
         (edit("kontext"), "The picture is missing"),
         (
             edit("flux", tiny.picture()),
-            "flux is a Flux model, not a FLUX.2 klein model or a Flux K",
+            "flux is a Flux model, not a FLUX.2 klein model, a Flux K",
         ),
         (jobs.flux(model="fill"), "fill is a Flux Fill model, not a Flux model"),
         (jobs.flux(model="klein"), "klein takes no ControlNet"),
