@@ -120,14 +120,19 @@ def test_a_job_downloads_as_a_client_wants_it_and_restores_from_that(page, studi
 
     page.reload()
     page.locator("#queue .job").first.get_by_role("button", name="Download").click()
+    assert downloaded(page, "Its whole job, as a zip", tmp_path).read_bytes()[:2] == b"PK"
+    press(page, "Close")
+    press(page, "History", "tab")
+    page.locator('#history [data-action=choose][data-subject^="SKU #2"]').first.click()
+    press(page, "Download as")
     expect(field(page, "Name")).to_have_value("{stem}")
     field(page, "Format").select_option("same")
     dialog.get_by_role("checkbox").check()
     single = downloaded(page, "This picture", tmp_path)
     assert single.name == "SKU #2.jpg" and photos.has_location(single)
     expect(dialog).to_have_count(0)
-    press(page, "History", "tab")
     page.locator('#history [data-action=choose][data-subject^="logo"]').first.click()
+    expect(page.locator("#history-details b")).to_contain_text("logo")
     press(page, "Download as")
     expect(dialog.get_by_role("checkbox")).not_to_be_checked()
     assert downloaded(page, "This picture", tmp_path).name == "logo.png"

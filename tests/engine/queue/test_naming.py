@@ -88,7 +88,7 @@ def test_a_folder_goes_on_and_no_file_is_ever_replaced(cli, tmp_path):
 
     def run(*more, to=out):
         code, output, errors = cli(*start, "--out", to, "--format", "same", *more)
-        return code, [Path(line).name for line in output.splitlines()], errors
+        return code, sorted(Path(line).name for line in output.splitlines()), errors
 
     code, made, errors = run("--name", "'{stem}'")
     assert (code, made) == (0, ["SKU-1.JPEG", "SKU-2.webp", "SKU-3.png"]) and "TIFF" in errors
