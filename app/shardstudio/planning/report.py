@@ -160,7 +160,7 @@ def as_text(planner: Planner, outcome: Plan | str, *, blocks: bool = False) -> s
     return _paragraphs(
         [
             verdict,
-            tiles_text(planner, plan),
+            _tiles_text(planner, plan),
             estimate,
             comparison.gain_text(plan),
             advice.int8_text,
@@ -172,7 +172,7 @@ def as_text(planner: Planner, outcome: Plan | str, *, blocks: bool = False) -> s
     )
 
 
-def tiles_text(planner: Planner, plan: Plan) -> str:
+def _tiles_text(planner: Planner, plan: Plan) -> str:
     work = planner.work
     if work.tiles == 1:
         return ""

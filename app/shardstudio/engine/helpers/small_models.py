@@ -39,7 +39,7 @@ class ControlMaps:
 
     def __init__(self, settings: Settings) -> None:
         self._usual_models = settings.map_models
-        self.helpers = {name: Helper(settings.hang_seconds) for name in MAP_MODELS}
+        self._helpers = {name: Helper(settings.hang_seconds) for name in MAP_MODELS}
         self._kept: LRUCache[object, Image.Image] = LRUCache(_KEPT_MAPS)
         self._keeping = threading.Lock()
 
@@ -70,7 +70,7 @@ class ControlMaps:
         key = hashlib.sha256(region.tobytes()).digest(), region.size, size, setup, versions
         with self._keeping:
             if key not in self._kept:
-                answer = self.helpers[name].call(setup, region, update, versions)
+                answer = self._helpers[name].call(setup, region, update, versions)
                 made = _pose_map(answer, region.size, size) if name == "pose" else answer
                 self._kept[key] = maps.padded(made, size)
             return self._kept[key]
@@ -80,14 +80,14 @@ class ControlMaps:
         for name, kinds in MAP_MODELS.items():
             if models.keys() >= set(kinds):
                 setup, versions = self._setup(name, models)
-                self.helpers[name].call(setup, None, update, versions)
+                self._helpers[name].call(setup, None, update, versions)
 
     def unload(self) -> None:
-        for helper in self.helpers.values():
+        for helper in self._helpers.values():
             helper.unload()
 
     def close(self) -> None:
-        for helper in self.helpers.values():
+        for helper in self._helpers.values():
             helper.close()
 
     def _setup(self, name: str, models: Mapping[str, str]) -> tuple[Setup, object]:

@@ -4,7 +4,6 @@ import functools
 import os
 import re
 import time
-import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePath
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from shardstudio.imaging.io import formats
 from shardstudio.imaging.io.writing import SUFFIXES, Encoding
 from shardstudio.requests.batches import Batch
 from shardstudio.requests.batches.slots import pictures_of
+from shardstudio.requests.batches.sources import folded
 from shardstudio.requests.output import Output, fields_in
 from shardstudio.requests.prompts.prompt_tags import split_tags
 from shardstudio.requests.tasks import WEIGHT_SUFFIXES
@@ -88,15 +88,14 @@ class Names:
 
     def check_apart(self) -> None:
         """Raises BadInput if only their order tells two inputs' results apart."""
-        owners: dict[str, Path | None] = {}
-        for number, target in self._distinct.items() if self._output.name else ():
-            source = self._batch.source_of(number)
+        if not self._output.name:
+            return
+        owners: dict[str, Path] = {}
+        for number, target in self._distinct.items():
+            if (source := self._batch.source_of(number)) is None:
+                continue
             for name in (self._as_asked(number).name, target.name):
-                if (
-                    (other := owners.setdefault(folded(name), source)) != source
-                    and other
-                    and source
-                ):
+                if (other := owners.setdefault(folded(name), source)) != source:
                     raise BadInput(
                         f"{other.name!r} and {source.name!r} would both give {name!r}, so "
                         "--skip-existing could not tell their results apart. Rename one, or put "
@@ -185,11 +184,6 @@ def _cut(text: str, most_bytes: int) -> str:
     """A path is printed on a line of its own, so it gets no control character."""
     text = re.sub("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\ud800-\udfff]", "_", text)
     return text.encode()[:most_bytes].decode(errors="ignore")
-
-
-def folded(name: str) -> str:
-    """Windows and macOS take names that differ only in these for one."""
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def check_repeatable(batch: Batch, folder: Path) -> None:

@@ -9,6 +9,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 from PIL.ExifTags import Base as Tag
 
 from shardstudio import drafts
+from shardstudio.imaging.io.reading import Picture
 from shardstudio.imaging.metadata import photo_details, xmp
 from shardstudio.imaging.metadata.parameters import parameters_text
 from shardstudio.imaging.metadata.photo_details import Details
@@ -83,8 +84,9 @@ def write_with_texts(
             notices.append("The settings are too long for a JPEG. Only PNG and WebP keep them.")
             options = _lossy_options({}, details, encoding)
         if image.mode == "RGBA":
-            notices += [_NO_ALPHA] if any(image.getchannel("A").histogram()[:255]) else []
-            image = Image.composite(image, Image.new("RGB", image.size, "white"), image)
+            picture = Picture(image.convert("RGB"), image.getchannel("A"))
+            notices += [_NO_ALPHA] if picture.is_transparent else []
+            image = picture.flattened()
     if details.dpi:
         options["dpi"] = details.dpi
     drafts.make_folder(draft.parent)

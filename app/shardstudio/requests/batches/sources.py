@@ -143,17 +143,17 @@ def _by_name(files: list[Path]) -> dict[str, list[Path]]:
 
 
 def _candidates(lead: Path, by_name: Mapping[str, list[Path]]) -> list[Path]:
-    found = by_name.get(_folded(lead.name)) or by_name.get(_stem(lead), [])
+    found = by_name.get(folded(lead.name)) or by_name.get(_stem(lead), [])
     return [file for file in found if file != lead]
 
 
-def _folded(name: str) -> str:
-    """macOS stores accents apart from their letters."""
+def folded(name: str) -> str:
+    """Windows and macOS ignore case, and macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def _stem(file: Path) -> str:
-    return _folded(file.stem)
+    return folded(file.stem)
 
 
 def _unmarked(file: Path) -> str:
@@ -162,7 +162,7 @@ def _unmarked(file: Path) -> str:
 
 def _natural(file: Path) -> tuple[list[Any], bytes]:
     """So that 2 comes before 10."""
-    parts = re.split("([0-9]+)", _folded(file.name))
+    parts = re.split("([0-9]+)", folded(file.name))
     return [int(p) if n % 2 else p for n, p in enumerate(parts)], os.fsencode(file)
 
 
