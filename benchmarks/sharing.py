@@ -1,16 +1,16 @@
 """Twenty visitors keep the queue full, while workers and the server itself are killed.
 
-It starts its own server on loopback, and exits 1 if a picture or a bound is missed.
-docs/sharing.md has the figures.
+Half of them use OpenAI's routes. It starts its own server on loopback, and exits 1 if a picture or
+a bound is missed. docs/sharing.md has the figures.
 """
 
 import contextlib
+import functools
 import io
-import os
+import json
 import random
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import threading
@@ -21,13 +21,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 import numpy as np
-import psutil
-from PIL import Image
+from PIL import Image, ImageOps
 
+from benchmarks.server import Server
 from benchmarks.visitor import Refused, Visitor
 from shardstudio.imaging.metadata.png_record import read_record
 from shardstudio.settings import ASSETS
@@ -35,7 +35,6 @@ from shardstudio.settings import ASSETS
 VISITORS, JOBS, WORKER_KILLS, SERVER_KILLS = 20, 200, 10, 3
 PHOTO_SHARE, CANCEL_SHARE = 0.2, 0.15
 MOST_MILLISECONDS, MOST_MEGABYTES = 250, 400
-ADDRESS, PORT = "http://127.0.0.1:7893", "7893"
 EXAMPLES = ASSETS / "examples"
 _NEARLY_FULL = 90  # answers are timed from this many jobs on
 _LOST = httpx.TransportError, httpx.HTTPStatusError  # the server went, and its uploads with it
@@ -50,41 +49,19 @@ class Wish:
     is_photo: bool
     waits: bool  # a call that stays open, as clients of the first release do
     is_cancelled: bool = False
+    answer: str | None = None  # the verdict on what OpenAI's route answered, if it did
 
 
-class Server:
-    def __init__(self, folder: Path) -> None:
-        self.data, self._folder = folder / "data", folder
-        self.megabytes: list[float] = []
-        self.start()
-
-    def start(self) -> None:
-        flags = "--public", "--demo", "--virtual-gpus", "2", "--port", PORT, "--data-dir"
-        self._process = subprocess.Popen(
-            [sys.executable, Path(__file__).parents[1] / "app.py", *flags, self.data],
-            stdout=subprocess.PIPE,
-            text=True,
-            env=os.environ | {"TMPDIR": str(self._folder)},
-        )
-        assert self._process.stdout and "Shard Studio is at" in self._process.stdout.readline()
-
-    def stop(self, kill: bool = False) -> None:
-        """Notes the most memory that the web process ever had, as Linux counts it."""
-        status = Path(f"/proc/{self._process.pid}/status").read_text()
-        self.megabytes.append(int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6)
-        self._process.kill() if kill else self._process.terminate()
-        self._process.communicate()
-
-    def workers(self) -> list[psutil.Process]:
-        children = psutil.Process(self._process.pid).children()
-        return [worker for child in children for worker in child.children()]
+class Photo(NamedTuple):
+    file: Path
+    mask: Path
+    erased_mask: Path  # as OpenAI's API wants it: of the photo's size, and transparent
 
 
 class Soak:
     def __init__(self, server: Server, folder: Path) -> None:
         self.server, self._random = server, random.Random(0)
-        config = httpx.get(f"{ADDRESS}/config").json()
-        self.visitors = [Visitor(ADDRESS, config) for _ in range(VISITORS)]
+        self.visitors = server.visitors(VISITORS)
         self._photos = {v: _photo(folder / f"{n}.jpg", n) for n, v in enumerate(self.visitors)}
         self.wishes = [self._wish(number) for number in range(JOBS)]
         self.seconds: dict[str, list[float]] = defaultdict(list)
@@ -92,8 +69,9 @@ class Soak:
         self._jobs, self._over = 0, threading.Event()  # the first, as the panel last said
 
     def run(self) -> None:
-        for visitor in self.visitors:  # new visitors could fill only half of the queue
-            visitor.call("flux_controlnet", prompt="first", steps=1)
+        # New visitors could fill only half of the queue.
+        for number, visitor in enumerate(self.visitors):
+            visitor.call("flux_controlnet", prompt=f"first {number}", steps=1)
         with ThreadPoolExecutor(2 * VISITORS + JOBS + 1) as pool:
             pages = [pool.submit(self._watch, visitor) for visitor in self.visitors]
             killer = pool.submit(self._kill)
@@ -139,12 +117,11 @@ class Soak:
 
     def _ask(self, wish: Wish, pool: ThreadPoolExecutor) -> None:
         """Until the server has the job. After a kill, the client looks before it asks again."""
-        name = "sdxl_inpaint" if wish.is_photo else "flux_controlnet"
-        arguments: dict[str, Any] = {}
+        send: Callable[[], Any] | None = None
         while not _patiently(lambda: self._job_of(wish)):
             try:
-                arguments = arguments or self._arguments(wish)
-                call = pool.submit(wish.visitor.call, name, **arguments)
+                send = send or self._sender(wish)
+                call = pool.submit(send)
                 while not (call.done() or self._job_of(wish)):
                     time.sleep(0.1)
                 if call.done():
@@ -155,7 +132,7 @@ class Soak:
                 with contextlib.suppress(*_LOST):
                     self._time_a_refusal(wish.visitor)
             except _LOST:
-                arguments = {}
+                send = None
 
     def _time_a_refusal(self, visitor: Visitor) -> None:
         start = time.perf_counter()
@@ -166,11 +143,31 @@ class Soak:
         else:
             self._cancel(visitor, job["id"])
 
+    def _sender(self, wish: Wish) -> Callable[[], Any]:
+        if wish.visitor.has_key:
+            return functools.partial(self._ask_as_openai, wish)
+        name = "sdxl_inpaint" if wish.is_photo else "flux_controlnet"
+        return functools.partial(wish.visitor.call, name, **self._arguments(wish))
+
+    def _ask_as_openai(self, wish: Wish) -> None:
+        """Such a call always waits, so ``waits`` chooses the form of its answer."""
+        fields: dict[str, Any] = {"prompt": wish.prompt, "seed": wish.seed, "n": wish.count}
+        fields["response_format"], files = "b64_json" if wish.waits else "url", {}
+        if wish.is_photo:
+            photo = self._photos[wish.visitor]
+            fields["feather"], files = 8, {"image": photo.file, "mask": photo.erased_mask}
+        try:
+            pictures = wish.visitor.images(files, **fields)
+        except Refused as refusal:
+            wish.answer = None if "queue is full" in str(refusal) else f"REFUSED: {refusal}"
+            raise
+        wish.answer = self._fault_in(pictures, wish) or "answered"
+
     def _arguments(self, wish: Wish) -> dict[str, Any]:
         upload = wish.visitor.upload
         values = {"prompt": wish.prompt, "seed": wish.seed, "count": wish.count, "wait": wish.waits}
         if wish.is_photo:
-            photo, mask = self._photos[wish.visitor]
+            photo, mask, _ = self._photos[wish.visitor]
             return values | {"image": upload(photo), "mask": upload(mask), "feather": 8}
         return values | {"image": upload(EXAMPLES / "shapes.png")}
 
@@ -224,14 +221,16 @@ class Soak:
             record = read_record(path)
             on_disk[record["prompt"]].append((path.parent.name, record["seed"]))
         for wish in self.wishes:
-            verdicts[self._verdict(wish, sorted(on_disk[wish.prompt]))] += 1
+            [(name, _)] = on_disk[f"first {self.visitors.index(wish.visitor)}"]
+            verdicts[self._verdict(wish, name, sorted(on_disk[wish.prompt]))] += 1
+        verdicts["SHARED FOLDERS"] = VISITORS - len(list(self.server.data.glob("visitors/*")))
         verdicts["UNFINISHED FILES"] = len(list(self.server.data.rglob("*.part")))
         return +verdicts
 
-    def _verdict(self, wish: Wish, on_disk: list[tuple[str, int]]) -> str:
+    def _verdict(self, wish: Wish, name: str, on_disk: list[tuple[str, int]]) -> str:
         visitor = wish.visitor
         jobs = [job for job in visitor.call("jobs")[0] if job["prompt"] == wish.prompt]
-        wanted = [(visitor.name, wish.seed + offset) for offset in range(wish.count)]
+        wanted = [(name, wish.seed + offset) for offset in range(wish.count)]
         if len(jobs) != 1 or len(set(on_disk)) < len(on_disk) or not set(on_disk) <= set(wanted):
             return "LOST, DOUBLED OR MISPLACED"
         if jobs[0]["state"] == "cancelled" and wish.is_cancelled:
@@ -239,13 +238,26 @@ class Soak:
         files, job = visitor.call("job", id=jobs[0]["id"])
         if job["state"] != "done" or on_disk != wanted or len(files) != wish.count:
             return f"NOT DELIVERED: {job['status']}"
-        for file in files:
-            with Image.open(io.BytesIO(visitor.http.get(file["url"]).content)) as picture:
-                if f'"{wish.prompt}"' not in picture.info["shardstudio"]:
-                    return "WRONG PICTURE"
-                if wish.is_photo and not _has_the_corner_of(picture, self._photos[visitor][0]):
-                    return "WRONG PHOTO"
+        files = [file for _, file in sorted(zip(job["numbers"], files, strict=True))]
+        if fault := self._fault_in([visitor.http.get(file["url"]).content for file in files], wish):
+            return fault
+        if visitor.has_key:
+            return wish.answer or "kept in History, as its call ended with the server"
         return "delivered, a photo" if wish.is_photo else "delivered"
+
+    def _fault_in(self, pictures: list[bytes], wish: Wish) -> str | None:
+        seeds = []
+        for data in pictures:
+            with Image.open(io.BytesIO(data)) as picture:
+                record = json.loads(picture.info["shardstudio"])
+                if record["prompt"] != wish.prompt:
+                    return "WRONG PICTURE"
+                if wish.is_photo and not _has_the_corner_of(
+                    picture, self._photos[wish.visitor].file
+                ):
+                    return "WRONG PHOTO"
+                seeds.append(record["seed"] - wish.seed)
+        return None if seeds == list(range(wish.count)) else "WRONG SEEDS"
 
 
 def _patiently(call: Callable[[], Any]) -> Any:
@@ -256,14 +268,17 @@ def _patiently(call: Callable[[], Any]) -> Any:
     raise TimeoutError("The server did not come back.")
 
 
-def _photo(path: Path, seed: int) -> tuple[Path, Path]:
-    """24 megapixels with some grain, so that it costs what a photo does; and its mask."""
+def _photo(path: Path, seed: int) -> Photo:
+    """24 megapixels with some grain, so that it costs what a photo does."""
     colours = np.random.default_rng(seed).integers(0, 256, (400, 600, 3), dtype=np.uint8)
     Image.fromarray(colours).resize((6000, 4000), Image.Resampling.BILINEAR).save(path, quality=90)
     mask = Image.new("1", (600, 400))
     mask.paste(1, (200, 100, 400, 300))
-    mask.save(path.with_suffix(".png"))
-    return path, path.with_suffix(".png")
+    photo = Photo(path, path.with_suffix(".png"), path.with_suffix(".erased.png"))
+    mask.save(photo.mask)
+    alpha = ImageOps.invert(mask.resize((6000, 4000)).convert("L"))
+    Image.merge("LA", (alpha, alpha)).save(photo.erased_mask, compress_level=1)
+    return photo
 
 
 def _has_the_corner_of(picture: Image.Image, photo: Path) -> bool:

@@ -35,6 +35,14 @@ class DoesNotFit(BadInput):
     """No plan fits the selected GPUs, or the strategy cannot work on them."""
 
 
+class QueueFull(BadInput):
+    """The same will be accepted once some jobs have ended."""
+
+
+class OverQuota(BadInput):
+    """A visitor's pictures have no room until some are deleted."""
+
+
 class CannotWrite(StudioError):
     """A folder is full or read-only. The same will work once that is mended."""
 
@@ -59,6 +67,11 @@ class KernelsFailed(Exception):
         )
         super().__init__(" ".join(sentences))
         self.faults = faults
+
+
+def printable(text: str) -> str:
+    """For text of a file's, which may reach a terminal."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
 def without_tokens(text: str) -> str:

@@ -69,6 +69,7 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
                 from starlette.middleware import Middleware
 
                 from shardstudio_ui import page
+                from shardstudio_ui.openai_api import routes as openai_routes
                 from shardstudio_ui.server import gradio_patches
                 from shardstudio_ui.server.account import Account
                 from shardstudio_ui.server.guard import Guard
@@ -94,7 +95,8 @@ def running(settings: Settings) -> Iterator[tuple[str, Engine]]:
         studio = Studio(settings, engine, watcher, files)
         blocks, routes = page.build(studio)
         uploads = Uploads(files, settings.limits.max_visitor_uploads, engine.is_new)
-        guard = Middleware(Guard, rules, files, uploads, Account(rules, store))
+        openai_api = openai_routes.build(studio, rules, uploads)
+        guard = Middleware(Guard, rules, files, uploads, Account(rules, store), openai_api)
         gradio_patches.start_without_time_limit()
         gradio_patches.keep_first_upload()
         try:

@@ -49,6 +49,8 @@ WRITTEN = {
     "auth": ("team:a:b", "'team:a:b'", ("team", "a:b")),
     "public": ("1", "true", True),
     "owner_key": ('["k"]', """'["k"]'""", '["k"]'),
+    "api_keys": ("k, l", "['k', 'l']", ("k", "l")),
+    "unload_after": ("90", "90", 90.0),
     "offer": ("a, b", "['a', 'b']", ("a", "b")),
     "max_pixels": ("1_000_000", "1_000_000", 10**6),
     "max_steps": ("9", "9", 9),

@@ -191,5 +191,5 @@ def test_what_a_form_spared_goes_at_a_logout_after_a_restart(engine, photos, tmp
         assert store.inputs.find(OWNER, digest)
         request = Request({"type": "http", "path": "/logout", "headers": []})
         with ThreadPoolExecutor(1) as pool:  # a browser test may have a loop in this thread
-            pool.submit(asyncio.run, account.answer(request, Caller("", is_owner=True))).result()
+            pool.submit(asyncio.run, account.answer(request, Caller("", OWNER))).result()
         assert [*store.root.glob("inputs/*/*"), *store.root.glob("deleted/*/*")] == []

@@ -184,7 +184,7 @@ def test_a_start_waits_for_a_slow_server_and_not_for_a_dead_one(monkeypatch):
 @pytest.mark.parametrize("login", [None, ("team", "word")])
 def test_ownership_outlives_a_restart_only_where_no_login_ends_with_it(login):
     before, after = (access.Access(True, login, "key", False, b"secret") for _ in range(2))
-    header = before.set_cookie(access.Caller("a" * 32, is_owner=True))
+    header = before.set_cookie(access.Caller("a" * 32, "owner"))
     cookie = header.partition(";")[0].partition("=")[2]
     assert before.caller(cookie).is_owner
-    assert after.caller(cookie) == access.Caller("a" * 32, is_owner=login is None)
+    assert after.caller(cookie) == access.Caller("a" * 32, None if login else "owner")

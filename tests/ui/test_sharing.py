@@ -314,7 +314,7 @@ def test_a_wrong_owner_key_is_refused_in_the_address_and_in_a_header(visitors):
 
 def test_an_owners_cookie_holds_for_one_browser_and_one_key():
     rules = access.Access(True, None, "the-key", False, b"secret")
-    owner, other = access.Caller("a" * 32, is_owner=True), access.Caller("b" * 32)
+    owner, other = access.Caller("a" * 32, "owner"), access.Caller("b" * 32)
     owners, others = (re.search("=(.*?);", rules.set_cookie(c))[1] for c in (owner, other))
     assert rules.caller(owners) == owner
     assert rules.caller(f"{others}.{owners.rpartition('.')[2]}") == other
@@ -403,7 +403,7 @@ def test_who_needs_a_password(tmp_path, flags, environment, shared, login):
     rules, printed = access.decide(chosen)
     assert (rules.shared, rules.login and rules.login[0]) == (shared, login)
     assert any(rules.login and rules.login[1] in line for line in printed) == (login == "guest")
-    caller = access.Caller("a" * 32, is_owner=not shared)
+    caller = access.Caller("a" * 32, None if shared else "owner")
     cookie = rules.set_cookie(caller).partition(";")[0].partition("=")[2]
     assert access.decide(chosen)[0].caller(cookie) == caller  # after a restart too
 

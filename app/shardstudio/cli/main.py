@@ -22,6 +22,7 @@ _COMMANDS = {
     "serve": "open the page (the default)",
     "generate": "make pictures",
     "plan": "say whether a model fits, and how it would be placed",
+    "models": "list what can be used for which task, and why the rest cannot",
     "doctor": "check the GPUs, and print a report",
     "bench": "time the strategies against stock diffusers",
 }
@@ -106,6 +107,8 @@ def parser() -> argparse.ArgumentParser:
         _settings_flags(command, serving=name == "serve")
         if name == "bench":
             _bench_flags(command)
+        if name == "models":
+            command.add_argument("--json", action="store_true", help="print it as JSON")
         if name in ("generate", "plan"):
             for leaf in add_tasks(command, name):
                 _settings_flags(leaf, serving=False)

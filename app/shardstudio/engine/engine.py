@@ -14,6 +14,7 @@ from shardstudio import pipelines
 from shardstudio.engine import plans
 from shardstudio.engine.exporting import Exporter
 from shardstudio.engine.fleet.fleet import Fleet
+from shardstudio.engine.fleet.idle import IdleUnloader
 from shardstudio.engine.fleet.processes import ignore
 from shardstudio.engine.helpers.picture_pool import PicturePool
 from shardstudio.engine.helpers.small_models import ControlMaps, Selector
@@ -88,6 +89,9 @@ class Engine:
         self._quota = ResultQuota(settings.limits, self.store.history.visitors_folder)
         self._queue = self._scheduler.queue
         self._admission = Admission(settings.limits, self._changed, self._queue.jobs, self.is_new)
+        self._unloader = IdleUnloader(
+            self.fleet, self._changed, self._is_idle, settings.unload_after
+        )
         if self.store.lasting:
             self._resume()
         self.store.keep_pruning(settings.limits.max_visitor_uploads)
@@ -121,6 +125,11 @@ class Engine:
                 if skip_existing and there:
                     self._skip(job, there)
         return job
+
+    def check_room(self, visitor: str) -> None:
+        """Raises QueueFull, for a caller that has much to do before it can submit."""
+        with self._changed:
+            self._admission.check(visitor)
 
     def _skip(self, job: Job, numbers: set[int]) -> None:
         """They count as its results, so that a grid has them too."""
@@ -279,21 +288,32 @@ class Engine:
     def unload(self, visitor: str = OWNER) -> None:
         require_owner(visitor, "unload the models")
         with self._changed:
-            is_busy = self._scheduler.placing or any(job.running for job in self._queue.jobs)
-            if self._queue.jobs and (is_busy or not self.paused):
+            if self._needs_the_gpus():
                 raise BadInput(
                     "Jobs are running or waiting. Pause the queue or cancel them, let the running "
                     "pictures end, and then unload."
                 )
-            loaded = list(self.fleet.deployments)
-            for deployment in loaded:
-                deployment.retired = True
-            self.fleet.forget_shortages()
-        self.fleet.unload(loaded)
+            retired = self.fleet.retire_all()
+        self.fleet.unload(retired)
         self.control_maps.unload()
         self.selector.unload()
 
+    def _needs_the_gpus(self) -> bool:
+        is_busy = self._scheduler.placing or any(job.running for job in self._queue.jobs)
+        return bool(self._queue.jobs and (is_busy or not self.paused))
+
+    def _is_idle(self) -> bool:
+        is_starting = self._admission.has_arrivals or self._scheduler.placing
+        return not (is_starting or self._needs_the_gpus())
+
+    @property
+    def is_healthy(self) -> bool:
+        """Whether jobs go on. A pause is no fault, but a disk that takes no picture is."""
+        scheduler = self._scheduler
+        return scheduler.thread.is_alive() and not (scheduler.closed or scheduler.held)
+
     def close(self) -> None:
+        self._unloader.close()
         with self._changed:
             self._scheduler.closed = True
             for job in self.jobs():
@@ -368,6 +388,7 @@ class Engine:
             self.store.jobs.set_spec(job.id, job.spec)
 
     def _release(self, job: Job) -> None:
+        self._unloader.note_use()
         self._intake.release(job.spec)
         self.store.eraser.job_ended(job.id, job.visitor)
 

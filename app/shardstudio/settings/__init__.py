@@ -221,6 +221,12 @@ class Settings(_Group):
     open_browser: Annotated[bool, SERVE_ONLY, Field(description="open the page in a browser")] = (
         False
     )
+    unload_after: Annotated[
+        float | None,
+        Shown(metavar="SECONDS"),
+        SERVE_ONLY,
+        Field(ge=0, le=10**9, description="unload the models when idle for so long"),
+    ] = None
     share: Annotated[bool, SERVE_ONLY, Field(description="open a Gradio share link")] = False
     auth: Annotated[
         tuple[str, str] | None, forms.LOGIN, SERVE_ONLY, Field(description="require this login")
@@ -234,6 +240,12 @@ class Settings(_Group):
         SERVE_ONLY,
         Field(description="a key that makes its holder the owner"),
     ] = field(default=None, repr=False)
+    api_keys: Annotated[
+        tuple[str, ...],
+        forms.KEYS,
+        SERVE_ONLY,
+        Field(description="keys for OpenAI's API; each makes its holder one visitor"),
+    ] = field(default=(), repr=False)
     offer: Annotated[
         tuple[str, ...],
         forms.NAMES,

@@ -136,4 +136,5 @@ PINS = _form(
 )
 LOGIN = _form("USER:PASSWORD", "the form USER:PASSWORD", _from_text(_login))
 FOLDERS = _form("DIR", "a path, in quotes, or a list of them", folders)
+KEYS = _form("SECRET,...", "a list of keys", _items)
 NAMES = _form("X,...", "a list of names", _items)

@@ -6,23 +6,29 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from shardstudio.engine import Job
 from shardstudio.engine.queue.summaries import Summary
 from shardstudio.engine.wording import ending_text, progress_text
-from shardstudio.errors import StudioError
-from shardstudio.events import Done, Notice, Progress, Queued, Saved
+from shardstudio.errors import BadInput, StudioError
+from shardstudio.events import Cancelled, Done, Failed, Notice, Progress, Queued, Saved
 from shardstudio.requests.batches import Batch
 from shardstudio.store.jobs import Result
 from shardstudio_ui.studio import Studio
 
+_Result = TypeVar("_Result")
 _POLL_SECONDS = 0.1
 # Gradio notices a closed connection only at a yield, but each one takes the event loop's time.
 _WAITING_SECONDS, _RUNNING_SECONDS = 3.0, 0.3
 _MOST_ENDED = 100
 # Not asyncio's few, or a call that is over a limit would wait for its refusal.
 _submitting = ThreadPoolExecutor(10**4)
+
+
+class JobCancelled(StudioError):
+    def __init__(self) -> None:
+        super().__init__("The job was cancelled.")
 
 
 @dataclass
@@ -43,13 +49,17 @@ class Call:
         }
 
 
+async def in_own_thread(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    return await asyncio.wrap_future(_submitting.submit(function, *arguments))
+
+
 async def start(studio: Studio, batch: Batch, visitor: str) -> dict[str, Any]:
     """For ``wait=False``."""
 
     def submit() -> dict[str, Any]:
         return job_info(studio, studio.engine.submit(batch, visitor).id, visitor)
 
-    return await asyncio.wrap_future(_submitting.submit(submit))
+    return await in_own_thread(submit)
 
 
 async def follow(studio: Studio, batch: Batch, visitor: str) -> AsyncGenerator[Call, None]:
@@ -135,8 +145,10 @@ def _take_events(job: Job, call: Call) -> bool:
             call.saved = sorted([*call.saved, event], key=lambda saved: saved.picture)
         elif isinstance(event, Done):
             return True
-        elif not isinstance(event, Progress):
-            raise StudioError(getattr(event, "message", "The job was cancelled."))
+        elif isinstance(event, Failed):
+            raise (BadInput if event.bad_input else StudioError)(event.message)
+        elif isinstance(event, Cancelled):
+            raise JobCancelled
     return False
 
 

@@ -1,5 +1,6 @@
 """Who a request is from: a visitor is a signed cookie, and the owner knows a secret."""
 
+import functools
 import hashlib
 import hmac
 import re
@@ -7,6 +8,7 @@ import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gradio.route_utils import get_hostname, is_cross_origin_browser_request
 from starlette.requests import Request
 
 from shardstudio import drafts
@@ -17,6 +19,7 @@ from shardstudio.settings import Settings, is_loopback
 COOKIE = "shard_visitor"
 LOGOUT_COOKIE = "shard_logout"  # new at each logout, so that a page can tell that there was one
 OWNER_HEADER = "x-shard-owner"
+ANOTHER_SITE = "Another site's page may not act here. Open the app's own address."
 _SECRET_BYTES = 32
 _COOKIE_SECONDS = 365 * 24 * 3600
 _HOST = re.compile(r"(?:https?://)?(\[[0-9a-f:.]+\]|[\w.-]+)(?::\d+)?(?:/.*)?")
@@ -32,13 +35,17 @@ _REMEDY = (
 
 @dataclass(frozen=True)
 class Caller:
-    browser: str  # its name as a visitor, which it keeps while it is the owner
-    is_owner: bool = False
+    browser: str  # its name as a visitor, which it keeps while it has a key
+    holder: str | None = None  # whose key it has given: the owner's, or a visitor's
     has_cookie: bool = True
 
     @property
     def visitor(self) -> str:
-        return OWNER if self.is_owner else self.browser
+        return self.holder or self.browser
+
+    @property
+    def is_owner(self) -> bool:
+        return self.holder == OWNER
 
 
 @dataclass(frozen=True)
@@ -48,29 +55,40 @@ class Access:
     owner_key: str | None
     embedded: bool  # a Space shows the page in a frame on another site
     secret: bytes
+    api_keys: tuple[str, ...] = ()
     start: str = field(default_factory=secrets.token_hex)  # differs in each run of the server
 
-    def is_owner_key(self, text: str | None) -> bool:
-        return bool(
-            text and self.owner_key and hmac.compare_digest(text.encode(), self.owner_key.encode())
-        )
+    @functools.cached_property
+    def _keys(self) -> dict[str, str]:
+        """By their holders. A key's visitor is the same after a restart."""
+        keys = {self._sign(f"key:{key}")[:32]: key for key in self.api_keys}
+        return keys | ({OWNER: self.owner_key} if self.owner_key else {})
+
+    def holder_of(self, text: str) -> str | None:
+        keys = self._keys.items()
+        return next((who for who, key in keys if _is_same(text, key)), None)
+
+    def is_owner_key(self, text: str) -> bool:
+        return self.holder_of(text) == OWNER
 
     @property
     def needs_cookies(self) -> bool:
         return self.shared or self.login is not None
 
     def caller(self, cookie: str | None) -> Caller:
-        """A cookie holds a browser's name, its signature, and for the owner a second one."""
+        """A cookie holds a browser's name, its signature, and for a key's holder a second one."""
         parts = (cookie or "").split(".")
-        name, signature, owners = [*parts, "", ""][:3]
+        name, signature, of_a_key = [*parts, "", ""][:3]
+        usual = None if self.shared else OWNER
         if not (re.fullmatch("[0-9a-f]{32}", name) and self._is_signed(name, signature)):
-            return Caller(_new_name(), not self.shared, has_cookie=False)
-        return Caller(name, self._is_signed(self._as_owner(name), owners) or not self.shared)
+            return Caller(_new_name(), usual, has_cookie=False)
+        holders = (who for who in self._keys if self._is_signed(self._as(who, name), of_a_key))
+        return Caller(name, usual or next(holders, None))
 
     def set_cookie(self, caller: Caller) -> str:
         parts = [caller.browser, self._sign(caller.browser)]
-        if caller.is_owner and self.shared:
-            parts.append(self._sign(self._as_owner(caller.browser)))
+        if caller.holder and self.shared:
+            parts.append(self._sign(self._as(caller.holder, caller.browser)))
         return self.cookie_header(COOKIE, ".".join(parts), _COOKIE_SECONDS)
 
     def cookies_after_logout(self) -> list[str]:
@@ -82,17 +100,21 @@ class Access:
         scope = "SameSite=None; Secure; Partitioned" if self.embedded else "SameSite=Lax"
         return f"{name}={value}; Path=/; Max-Age={seconds}; HttpOnly; {scope}"
 
-    def _as_owner(self, browser: str) -> str:
-        # With the key in it, changing the key ends every owner's cookie.
-        text = f"{browser}:{OWNER}:{self.owner_key}"
+    def _as(self, holder: str, browser: str) -> str:
+        # With the key in it, changing the key ends every cookie that was got with it.
+        text = f"{browser}:{holder}:{self._keys[holder]}"
         # A restart ends every login, and the next to log in at that browser may be someone else.
         return f"{text}:{self.start}" if self.login else text
 
     def _is_signed(self, text: str, signature: str) -> bool:
-        return hmac.compare_digest(signature.encode(), self._sign(text).encode())
+        return _is_same(signature, self._sign(text))
 
     def _sign(self, text: str) -> str:
         return hmac.new(self.secret, text.encode(), hashlib.sha256).hexdigest()
+
+
+def _is_same(text: str, secret: str) -> bool:
+    return hmac.compare_digest(text.encode(), secret.encode())
 
 
 def _new_name() -> str:
@@ -113,8 +135,24 @@ def decide(settings: Settings) -> tuple[Access, list[str]]:
         made.append(
             f"To be the owner, add this to the address, and keep it to yourself: /?owner={key}"
         )
+    elif login and not (key or settings.shared):  # or programs would have no way in
+        key = secrets.token_urlsafe(18)
+        made.append(f"Programs need this API key (or use --owner-key): {key}")
+    _check_api_keys(settings)
     secret = _secret(settings.data_dir / ".cookie-secret") if settings.shared else b""
-    return Access(settings.shared, login, key, settings.on_space, secret), made
+    return Access(settings.shared, login, key, settings.on_space, secret, settings.api_keys), made
+
+
+def _check_api_keys(settings: Settings) -> None:
+    if settings.api_keys and not settings.shared:
+        raise BadInput(
+            "--api-keys are for visitors, and this server has none. Add --public, or leave them "
+            "out: a program on this machine may then use any key."
+        )
+    if settings.owner_key in settings.api_keys:
+        raise BadInput("One of --api-keys is also the --owner-key. Give visitors other keys.")
+    if not all(re.fullmatch("[!-~]+", key) for key in settings.api_keys):
+        raise BadInput("One of --api-keys cannot be sent in a header. Use letters and digits.")
 
 
 def _secret(path: Path) -> bytes:
@@ -130,13 +168,23 @@ def _secret(path: Path) -> bytes:
     return secret
 
 
+def is_act_of_another_site(request: Request) -> bool:
+    return request.method not in ("GET", "HEAD") and is_cross_origin_browser_request(request)
+
+
 def workstation_refusal(request: Request) -> str | None:
-    """Why a request may not have been made on this machine, as only that is the owner's."""
+    """Why a request may not be the owner's own: one of a program or a page on this machine."""
     if not _names_this_machine(request.headers.get("host", "")):
         # As after DNS rebinding, where another site's name leads here.
         return f"This Shard Studio is private, and answers to no other host name. {_REMEDY}"
     if _is_forwarded(request):
         return f"This Shard Studio is private, and answers no proxy or tunnel. {_REMEDY}"
+    # A workstation asks for no cookie, and Gradio lets any site read from such as [::1].
+    origin = request.headers.get("origin")
+    could_read = origin is not None and is_cross_origin_browser_request(request)
+    is_local = is_loopback(get_hostname(origin or ""))
+    if (could_read or is_act_of_another_site(request)) and not is_local:
+        return ANOTHER_SITE
     return None
 
 

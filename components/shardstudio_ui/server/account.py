@@ -1,4 +1,4 @@
-"""Becoming the owner and logging out, and the cookies and the script that go with them."""
+"""Giving a key and logging out, and the cookies and the script that go with them."""
 
 import asyncio
 import contextlib
@@ -38,11 +38,19 @@ _LOG_OUT_QUESTION = _PAGE.format(
     '<a href="logout">Log out</a> or <a href="./">stay logged in</a>',
 )
 # A key that is typed here stays out of the browser's history.
-_KEY_FORM = _PAGE.format(
-    "Give the owner key.",
-    '<form method="post"><input name="key" type="password" aria-label="Owner key" autofocus '
-    'autocomplete="off"> <button>Become the owner</button></form>',
+_FORM = (
+    '<form method="post"><input name="key" type="password" aria-label="{}" autofocus '
+    'autocomplete="off"> <button>{}</button></form>'
 )
+_OWNER_FORM = _PAGE.format(
+    "Give the owner key.",
+    _FORM.format("Owner key", "Become the owner"),
+)
+_API_KEY_FORM = _PAGE.format(
+    "Give an API key. This browser then has that key's jobs and History, until it logs out.",
+    _FORM.format("API key", "Use this key"),
+)
+_WRONG_API_KEY = "That API key is wrong. Use one of those in --api-keys."
 _MOST_FORM_BYTES = 4096
 
 
@@ -65,8 +73,17 @@ class Account:
         path = request.scope["path"]
         if path == "/" and self._access.shared and "owner" in request.query_params:
             if key := request.query_params["owner"] or await _posted_key(request):
-                return await self._become_owner(key, caller)
-            return HTMLResponse(_KEY_FORM)
+                if not self._access.is_owner_key(key):
+                    return _wrong_key(wrong_key_text(self._access))
+                return await self._become(OWNER, caller)
+            return HTMLResponse(_OWNER_FORM)
+        if path == "/" and self._access.shared and "key" in request.query_params:
+            # Never from the address, or a link could make its reader share a stranger's History.
+            if request.method != "POST":
+                return HTMLResponse(_API_KEY_FORM)
+            if holder := self._access.holder_of(await _posted_key(request)):
+                return await self._become(holder, caller)
+            return _wrong_key(_WRONG_API_KEY)
         if path == "/logout":
             return await self._log_out(request, caller)
         if path == _PROBE:
@@ -107,15 +124,12 @@ class Account:
         if not (caller.has_cookie or _cookies_are_withheld(request)):
             headers.append("set-cookie", self._access.set_cookie(caller))
 
-    async def _become_owner(self, key: str, caller: Caller) -> Response:
-        if not self._access.is_owner_key(key):
-            link = '<a href="./">Go on without it</a>'
-            return HTMLResponse(_PAGE.format(escape(wrong_key_text(self._access)), link), 403)
+    async def _become(self, holder: str, caller: Caller) -> Response:
         try:
-            await asyncio.to_thread(self._store.inputs.share, caller.browser, OWNER)
+            await asyncio.to_thread(self._store.inputs.share, caller.browser, holder)
         except OSError as error:  # an open form then says that its picture is no longer stored
-            _log.warning("A visitor's input pictures were not passed to the owner: %s", error)
-        cookie = self._access.set_cookie(replace(caller, is_owner=True))
+            _log.warning("A visitor's input pictures were not passed on: %s", error)
+        cookie = self._access.set_cookie(replace(caller, holder=holder))
         # Redirected, so that the key does not stay in the address bar.
         return RedirectResponse("./", 303, {"set-cookie": cookie})
 
@@ -137,6 +151,10 @@ class Account:
         for cookie in (*cookies, *self._access.cookies_after_logout()):
             response.headers.append("set-cookie", cookie)
         return response
+
+
+def _wrong_key(text: str) -> Response:
+    return HTMLResponse(_PAGE.format(escape(text), '<a href="./">Go on without it</a>'), 403)
 
 
 async def _posted_key(request: Request) -> str:

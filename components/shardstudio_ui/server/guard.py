@@ -12,7 +12,6 @@ from typing import Any
 import pydantic
 from cachetools import LRUCache
 from gradio.data_classes import CancelBody, PredictBody, ResetBody, SimplePredictBody
-from gradio.route_utils import get_hostname, is_cross_origin_browser_request
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -21,10 +20,17 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardstudio.engine import OWNER
 from shardstudio.errors import BadInput, StudioError
-from shardstudio.settings import is_loopback
 from shardstudio.units import MIB
 from shardstudio_ui.files import Files, Uploads
-from shardstudio_ui.server.access import COOKIE, OWNER_HEADER, Access, Caller, workstation_refusal
+from shardstudio_ui.server.access import (
+    ANOTHER_SITE,
+    COOKIE,
+    OWNER_HEADER,
+    Access,
+    Caller,
+    is_act_of_another_site,
+    workstation_refusal,
+)
 from shardstudio_ui.server.account import ENDED_HEADER, Account, wrong_key_text
 from shardstudio_ui.server.routes import LIVE_PATH, PREFIX, is_logged_out, read_body
 
@@ -38,6 +44,7 @@ _PLAIN = re.compile(
 )
 _WITH_BODY = re.compile(r"queue/join|cancel|reset/?|call/(v2/)?\w+/?")
 _WITH_SESSION = re.compile(r"(?:heartbeat|call/(?:v2/)?\w+)/([\w-]+)")
+_FOR_PROGRAMS = re.compile(r"/health|/v1(/.*)?")
 _API = "/gradio_api/"
 _MAX_JSON_BYTES = 2 * MIB
 _MAX_SESSIONS = 20_000
@@ -58,10 +65,16 @@ class _Refused(Exception):
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, access: Access, files: Files, uploads: Uploads, account: Account
+        self,
+        app: ASGIApp,
+        access: Access,
+        files: Files,
+        uploads: Uploads,
+        account: Account,
+        openai_api: ASGIApp,
     ) -> None:
         self._app, self._access, self._files, self._uploads = app, access, files, uploads
-        self._account = account
+        self._account, self._openai_api = account, openai_api
         self._sessions: LRUCache[str, str] = LRUCache(_MAX_SESSIONS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,6 +82,8 @@ class Guard:
             return await self._app(scope, receive, send)
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
+        if _FOR_PROGRAMS.fullmatch(scope["path"]):  # which has a gate of its own
+            return await self._openai_api(scope, receive, send)
         request, route = Request(scope, receive), scope["path"].removeprefix(_API)
         uploading = route == "upload"
         with contextlib.ExitStack() as stack:
@@ -97,18 +112,10 @@ class Guard:
         if access.shared and (key := request.headers.get(OWNER_HEADER)):
             if not access.is_owner_key(key):
                 raise _Refused(403, wrong_key_text(access))
-            return Caller(OWNER, is_owner=True)
-        # A workstation asks for no cookie, and Gradio lets any site read from such as [::1].
-        could_read = not access.shared and "origin" in request.headers
-        could_act = request.method not in ("GET", "HEAD")
-        if (could_read or could_act) and self._is_from_another_site(request):
-            raise _Refused(403, "Another site's page may not act here. Open the app's own address.")
+            return Caller(OWNER, OWNER)
+        if access.shared and is_act_of_another_site(request):
+            raise _Refused(403, ANOTHER_SITE)
         return access.caller(request.cookies.get(COOKIE))
-
-    def _is_from_another_site(self, request: Request) -> bool:
-        """On a workstation, a page that is served from the same machine is the owner's own."""
-        is_local = is_loopback(get_hostname(request.headers.get("origin", "")))
-        return is_cross_origin_browser_request(request) and (self._access.shared or not is_local)
 
     def _replying(self, route: str, visitor: str, send: Send) -> Send:
         uploading, answer = route == "upload", b""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from shardstudio.checkpoints.files.headers import Entry, read_metadata
 from shardstudio.checkpoints.hub.sources import incomplete
+from shardstudio.errors import printable
 
 MARKER = ".comfy_quant"
 ROTATION_GROUPS = 256, 64, 16, 4  # powers of four. The first is ComfyUI's default.
@@ -121,8 +122,7 @@ def _recipe(stated: Mapping[str, Any]) -> Recipe:
 
 
 def _shown(value: object) -> str:
-    """It is the file's text, and reaches a terminal."""
-    return "".join(c if c.isprintable() else "?" for c in str(value)[:60])
+    return printable(str(value)[:60])
 
 
 def _ends(layer: str) -> Iterator[str]:

@@ -166,6 +166,13 @@ class Fleet:
         if not (loaded.hardware.block_cache or loaded.hardware.compile):
             self.measurements.note_steps(loaded.stack.family.name, placed.plan, step_seconds)
 
+    def retire_all(self) -> list[Deployment]:
+        """Under the lock. They take no more pictures, and are to be unloaded outside it."""
+        for deployment in self.deployments:
+            deployment.retired = True
+        self.forget_shortages()
+        return list(self.deployments)
+
     def unload(self, deployments: list[Deployment]) -> None:
         for deployment in deployments:
             deployment.close()

@@ -31,7 +31,7 @@ from shardstudio.settings import Settings
 _KEPT_MAPS = 4
 _SETUPS: dict[str, Callable[..., Setup]] = {"depth": Depth, "pose": Poses}
 MAX_CLICKS = 4  # being answered or waiting, of all visitors together
-_SELECTOR_IDLE_SECONDS = 300
+_IDLE_SECONDS = 300
 
 
 class ControlMaps:
@@ -39,7 +39,9 @@ class ControlMaps:
 
     def __init__(self, settings: Settings) -> None:
         self._usual_models = settings.map_models
-        self._helpers = {name: Helper(settings.hang_seconds) for name in MAP_MODELS}
+        # They hold no card, and a batch may need them only once a minute.
+        idle_seconds = None if settings.unload_after is None else _IDLE_SECONDS
+        self._helpers = {name: Helper(settings.hang_seconds, idle_seconds) for name in MAP_MODELS}
         self._kept: LRUCache[object, Image.Image] = LRUCache(_KEPT_MAPS)
         self._keeping = threading.Lock()
 
@@ -112,7 +114,7 @@ class Selector(Helper):
     remedy = "Click again"
 
     def __init__(self, settings: Settings, pool: PicturePool) -> None:
-        super().__init__(settings.hang_seconds, _SELECTOR_IDLE_SECONDS)
+        super().__init__(settings.hang_seconds, _IDLE_SECONDS)
         self._model, self._pool = settings.select_model, pool
         self._places = threading.Semaphore(MAX_CLICKS)
         self._turn = threading.Lock()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from shardstudio.engine.queue.job import Job
 from shardstudio.engine.wording import counted
-from shardstudio.errors import BadInput
+from shardstudio.errors import OverQuota, QueueFull
 from shardstudio.settings import Limits
 from shardstudio.store import OWNER, indexing
 from shardstudio.units import GIB, memory_text
@@ -43,28 +43,33 @@ class Admission:
                     self._arriving.remove(held.pop())
 
         with self._lock:
-            self._check(visitor)
+            self.check(visitor)
             self._arriving.append(visitor)
         try:
             yield leave
         finally:
             leave()
 
-    def _check(self, visitor: str) -> None:
+    @property
+    def has_arrivals(self) -> bool:
+        return bool(self._arriving)
+
+    def check(self, visitor: str) -> None:
+        """Raises QueueFull. Call it under the lock."""
         limits = self._limits
         visitors = [job.visitor for job in self._jobs] + self._arriving
         if len(visitors) >= limits.max_queue:
-            raise BadInput(
+            raise QueueFull(
                 f"The queue is full, at {counted(limits.max_queue, 'job')}. Try again shortly."
             )
         if visitor != OWNER and visitors.count(visitor) >= limits.max_visitor_queue:
-            raise BadInput(
+            raise QueueFull(
                 f"You have {counted(limits.max_visitor_queue, 'job')} waiting, which is the limit. "
                 "Let one finish, or cancel one."
             )
         share = math.ceil(limits.max_queue / 2)
         if self._is_new(visitor) and sum(map(self._is_new, visitors)) >= share:
-            raise BadInput(
+            raise QueueFull(
                 f"New visitors have {counted(share, 'job')} waiting, which is their half of the "
                 "queue. Try again shortly; you stop being new with your first picture."
             )
@@ -90,27 +95,27 @@ class ResultQuota:
             return Counter({visitor: size for visitor, (_, size) in self._sizes.items()})
 
     def check(self, job: Job, open_jobs: Iterable[Job], stored: Counter[str]) -> None:
-        """Raises BadInput. Pictures that are still to be made count too."""
+        """Raises OverQuota. Pictures that are still to be made count too."""
         coming = Counter[str]()
         for other in (job, *open_jobs):
             if other.visitor != OWNER:
                 coming[other.visitor] += _bytes_to_come(other)
         taken, limits = stored + coming, self._limits
         if taken[job.visitor] > limits.max_visitor_results:
-            raise BadInput(
+            raise OverQuota(
                 "With this job, your pictures would pass their limit of "
                 f"{memory_text(limits.max_visitor_results)}. Delete some in History, ask for "
                 "fewer, or ask the owner for a higher --max-visitor-results."
             )
         # A new cookie makes a new visitor, so only a limit on all of them bounds the disk.
         if taken.total() > limits.max_shared_results:
-            raise BadInput(
+            raise OverQuota(
                 "With this job, all visitors' pictures together would pass their limit of "
                 f"{memory_text(limits.max_shared_results)}. Delete some of yours in History, or "
                 "ask the owner to make room or for a higher --max-shared-results."
             )
         if not self._has_room(coming.total()):
-            raise BadInput(
+            raise OverQuota(
                 "The server's disk is nearly full, so it takes no job from visitors. Delete some "
                 "of your pictures in History, or ask the owner to make room."
             )

@@ -93,7 +93,7 @@ class Resolver:
         """
         listed = self.choices(task_or_kind, owner)
         kinds = pipelines.kinds_of(task_or_kind) or (task_or_kind,)
-        name = name or self._default(task_or_kind, owner, family)
+        name = name or self.default(task_or_kind, owner, family)
         if choice := next((choice for choice in listed if choice.name == name), None):
             return choice.reference
         if owner and (reference := self.library.reference(name)) != name:
@@ -107,7 +107,16 @@ class Resolver:
         suited = [choice for choice in listed if choice.suits(family)]
         raise BadInput(_not_offered_text(task_or_kind, suited))
 
-    def _default(self, task_or_kind: str, owner: bool, family: str | None = None) -> str:
+    def listed(self, name: str, task: str, owner: bool) -> Choice | None:
+        """One of a task's choices: by its name, its Hub id in the catalog, or its file's name."""
+        name = entry.name if (entry := catalog.find(name)) else name
+        named = next((choice for choice in self.choices(task, owner) if choice.name == name), None)
+        if named or entry:
+            return named
+        file = self._file(name, pipelines.kinds_of(task), None, owner)
+        return file if file in self.choices(task, owner) else None
+
+    def default(self, task_or_kind: str, owner: bool, family: str | None = None) -> str:
         kinds = pipelines.kinds_of(task_or_kind) or (task_or_kind,)
         default = catalog.default(*kinds, family=family, demo=self.settings.demo).name
         offered = [c.name for c in self.choices(task_or_kind, owner) if c.suits(family)]
@@ -117,7 +126,7 @@ class Resolver:
         """A request knows only its task, so a word such as sdxl must name its model."""
         if values.get("model") or command in pipelines.tasks():
             return values
-        return {**values, "model": self._default(command, owner)}
+        return {**values, "model": self.default(command, owner)}
 
     def _file(
         self, name: str, kinds: Sequence[str], family: str | None, owner: bool

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from shardstudio.errors import printable
+
 ENCODERS = ("text_encoder", "text_encoder_2")
 _MOST_LISTED, _MOST_SHOWN = 8, 80
 
@@ -68,7 +70,7 @@ def shown(value: object) -> str:
     """Short and printable, for a note."""
     text = str(value)
     text = text if len(text) <= _MOST_SHOWN else f"{text[:_MOST_SHOWN]}..."
-    return "".join(letter if letter.isprintable() else "?" for letter in text)
+    return printable(text)
 
 
 def listed(names: Iterable[str]) -> str:

@@ -1,0 +1,1 @@
+"""OpenAI's images API, and /health. docs/api.md describes them."""
