@@ -107,6 +107,7 @@ def build(studio: Studio) -> tuple[Any, list[Route]]:
     gradio_patches.load_tree_script()
     blocks.queue(api_open=False, default_concurrency_limit=None)
     gradio_patches.poll_less_often(blocks)
+    gradio_patches.forget_old_sessions(blocks)
     return blocks, [
         *picture_routes(studio),
         *canvas_routes(studio),

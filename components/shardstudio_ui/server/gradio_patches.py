@@ -5,9 +5,11 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import jinja2
+from cachetools import LRUCache
 from gradio import http_server, routes
 from gradio.blocks import BlocksConfig
 from gradio.exceptions import ServerFailedToStartError
@@ -16,6 +18,7 @@ from shardstudio_ui.server.routes import PREFIX
 
 Hook = Callable[[Any, list[Any], Any], list[Any]]  # from a handler, its values and the session
 _ENTRY = '<script type="module"'
+_NO_CONFIG = MappingProxyType[str, Any]({})  # shared, as a session has one for each component
 
 
 def load_tree_script() -> None:
@@ -39,6 +42,12 @@ def poll_less_often(blocks: Any) -> None:
     """Gradio's queue looks for events every millisecond, which takes 7% of a core."""
     blocks._queue.sleep_when_free = 0.02
     blocks._queue.progress_update_sleep_when_free = 0.2
+
+
+def forget_old_sessions(blocks: Any) -> None:
+    """Gradio bounds the sessions' messages, but would keep a set of events for each for ever."""
+    queue = blocks._queue
+    queue.pending_event_ids_session = LRUCache(2 * queue.pending_messages_per_session.max_size)
 
 
 def intercept(blocks: Any, hook: Hook) -> None:
@@ -68,7 +77,7 @@ def keep_conversions(function: Any, values: list[Any], session: Any) -> list[Any
 class _Config(BlocksConfig):
     def __copy__(self) -> Any:
         copy = super().__copy__()
-        copy.config_for_block = lambda *_: {}
+        copy.config_for_block = lambda *_: _NO_CONFIG
         return copy
 
 
