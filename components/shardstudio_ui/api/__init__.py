@@ -1,1 +1,1 @@
-"""The HTTP API."""
+"""Gradio's API."""

@@ -1,6 +1,6 @@
 """The named endpoints: one for each task, and those for jobs, plans and GPUs.
 
-docs/api.md describes them.
+docs/gradio-api.md describes them.
 """
 
 import contextlib
