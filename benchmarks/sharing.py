@@ -59,8 +59,8 @@ class Photo(NamedTuple):
 
 
 class Soak:
-    def __init__(self, server: Server, folder: Path) -> None:
-        self.server, self._random = server, random.Random(0)
+    def __init__(self, server: Server, folder: Path, server_kills: int) -> None:
+        self.server, self._server_kills, self._random = server, server_kills, random.Random(0)
         self.visitors = server.visitors(VISITORS)
         self._photos = {v: _photo(folder / f"{n}.jpg", n) for n, v in enumerate(self.visitors)}
         self.wishes = [self._wish(number) for number in range(JOBS)]
@@ -161,7 +161,8 @@ class Soak:
         except Refused as refusal:
             wish.answer = None if "queue is full" in str(refusal) else f"REFUSED: {refusal}"
             raise
-        wish.answer = self._fault_in(pictures, wish) or "answered"
+        verdict = "answered, a photo" if wish.is_photo else "answered"
+        wish.answer = self._fault_in(pictures, wish) or verdict
 
     def _arguments(self, wish: Wish) -> dict[str, Any]:
         upload = wish.visitor.upload
@@ -195,7 +196,7 @@ class Soak:
     def _kill(self) -> None:
         """Evenly spread over the pictures, at any moment of their making."""
         victims = ["worker"] * WORKER_KILLS
-        for number in range(SERVER_KILLS):
+        for number in range(self._server_kills):
             victims.insert(2 + 4 * number, "server")
         apart = 0.7 * sum(wish.count for wish in self.wishes) / len(victims)
         for number, victim in enumerate(victims, 1):
@@ -242,7 +243,7 @@ class Soak:
         if fault := self._fault_in([visitor.http.get(file["url"]).content for file in files], wish):
             return fault
         if visitor.has_key:
-            return wish.answer or "kept in History, as its call ended with the server"
+            return wish.answer or ("kept in History" if self._server_kills else "NOT ANSWERED")
         return "delivered, a photo" if wish.is_photo else "delivered"
 
     def _fault_in(self, pictures: list[bytes], wish: Wish) -> str | None:
@@ -286,18 +287,18 @@ def _has_the_corner_of(picture: Image.Image, photo: Path) -> bool:
         return source.crop((0, 0, 99, 99)).tobytes() == picture.crop((0, 0, 99, 99)).tobytes()
 
 
-def main() -> int:
+def _is_missed(server_kills: int) -> bool:
     with tempfile.TemporaryDirectory() as name:
         server = Server(Path(name))
         try:
-            soak, start = Soak(server, Path(name)), time.monotonic()
+            soak, start = Soak(server, Path(name), server_kills), time.monotonic()
             soak.run()
             print(f"Killed in {(time.monotonic() - start) / 60:.0f} min: {dict(soak.kills)}")
             print(f"Jobs: {dict(verdicts := soak.verdicts())}")
         finally:
             server.stop()
     is_missed = any(verdict[0].isupper() for verdict in verdicts)
-    is_missed |= soak.kills != {"worker": WORKER_KILLS, "server": SERVER_KILLS}
+    is_missed |= soak.kills != +Counter(worker=WORKER_KILLS, server=server_kills)
     for name in ("panel and queue", "cancel", "refusal"):
         seconds = soak.seconds[name]
         middle, slow = statistics.median(seconds), statistics.quantiles(seconds, n=20)[-1]
@@ -306,6 +307,11 @@ def main() -> int:
         is_missed |= 1000 * slow > MOST_MILLISECONDS
     print(f"Each web process at its largest, in MB: {[round(size) for size in server.megabytes]}")
     return is_missed or max(server.megabytes) > MOST_MEGABYTES
+
+
+def main() -> int:
+    """Also without killing the server, as that ends all waiting calls before they are answered."""
+    return max(_is_missed(server_kills) for server_kills in (SERVER_KILLS, 0))
 
 
 if __name__ == "__main__":
