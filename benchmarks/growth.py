@@ -1,7 +1,8 @@
 """Whether the web process stops growing, over 4,000 jobs of which half come by OpenAI's routes.
 
 Each of the others is a new Gradio session, which is what costs most. It exits 1 if the process
-still grows in the last quarter. docs/sharing.md has the figures.
+still grows in the last quarter. An argument gives another number of jobs. docs/sharing.md has the
+figures.
 """
 
 import statistics
@@ -15,7 +16,7 @@ from benchmarks.server import Server
 from benchmarks.visitor import Visitor
 from shardstudio.settings import ASSETS
 
-VISITORS, ROUNDS, JOBS_EACH = 20, 20, 10
+VISITORS, JOBS_EACH, USUAL_JOBS = 20, 10, 4000
 MOST_BYTES_A_JOB = 4000
 _SCENE = ASSETS / "examples/scene.png"
 
@@ -36,24 +37,25 @@ def _ask(visitor: Visitor) -> None:
             [_], _ = visitor.call("flux_controlnet", **fields)
 
 
-def main() -> int:
+def main(rounds: int) -> int:
     jobs, sizes = [], []
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(VISITORS) as pool:
         server = Server(Path(name))
         try:
             visitors = server.visitors(VISITORS)
-            for done in range(1, ROUNDS + 1):
+            for done in range(1, rounds + 1):
                 list(pool.map(_ask, visitors))
                 jobs.append(done * VISITORS * JOBS_EACH)
                 sizes.append(server.memory_bytes())
                 print(f"{jobs[-1]} jobs: {sizes[-1] / 1e6:.1f} MB", flush=True)
         finally:
             server.stop()
-    last = slice(-1 - ROUNDS // 4, None)
+    last = slice(-1 - rounds // 4, None)
     growth = statistics.linear_regression(jobs[last], sizes[last]).slope
     print(f"Over the last quarter: {growth / 1000:.1f} kB a job")
     return growth > MOST_BYTES_A_JOB
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    jobs = int(sys.argv[1]) if sys.argv[1:] else USUAL_JOBS
+    sys.exit(main(jobs // (VISITORS * JOBS_EACH)))

@@ -26,7 +26,7 @@ _KEPT_SECONDS = 24 * 3600  # an open page still needs its uploads
 _KEPT_BYTES = 10 * GIB
 _SHOWN, _OF_SEVERAL = "shown-", "several"
 _KEPT_FORMS = 2  # of one picture, and of zips
-_SPARED_SECONDS = 600  # a form may still need it
+SPARED_SECONDS = 600  # a form may still need it
 _LEAST_BYTES = 64 * 2**10  # so that tiny files count too
 _NEW_SHARES = 2  # of one visitor's quota, for all new visitors together
 
@@ -146,16 +146,17 @@ class Files:
     def sweep(self) -> None:
         """Remove what is old, and then the oldest of what is too much."""
         found = []
-        for path in self.root.rglob("*"):
-            with contextlib.suppress(OSError):
-                if path.is_file():
-                    found.append((path.stat().st_mtime, path.stat().st_size, path))
+        for folder, _, names in os.walk(self.root):  # a Path for each would take megabytes
+            for path in (f"{folder}{os.sep}{name}" for name in names):
+                with contextlib.suppress(OSError):
+                    status = os.stat(path)  # noqa: PTH116
+                    found.append((status.st_mtime, status.st_size, path))
         kept_bytes = 0
         for changed, size, path in sorted(found, reverse=True):
             kept_bytes += size
             if kept_bytes > _KEPT_BYTES or time.time() - changed > _KEPT_SECONDS:
-                self._uploaders.pop(str(path), None)
-                self._remove(path)
+                self._uploaders.pop(path, None)
+                self._remove(Path(path))
 
     def close(self) -> None:
         self._closed.set()
@@ -247,7 +248,7 @@ class Uploads:
         counted = upload, *kept.values(), *filter(counts, self._arriving)
         excess = sum(other.size_bytes for other in counted) - quota_bytes
         for (visitor, path), other in kept.items():
-            if excess <= 0 or upload.time - other.time < _SPARED_SECONDS:
+            if excess <= 0 or upload.time - other.time < SPARED_SECONDS:
                 break
             excess -= other.size_bytes
             del self._kept[visitor, path]
@@ -255,5 +256,5 @@ class Uploads:
         if excess > 0:
             raise BadInput(
                 f"{whose} are at their limit of {memory_text(quota_bytes)}. Try again in "
-                f"{_SPARED_SECONDS // 60} minutes."
+                f"{SPARED_SECONDS // 60} minutes."
             )

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import huggingface_hub
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -10,7 +11,7 @@ from shardstudio.settings import ASSETS
 
 
 @pytest.fixture
-def folder(tmp_path, models):
+def folder(tmp_path):
     shutil.copytree(ASSETS / "demo/flux", tmp_path / "mine")
     shutil.copytree(ASSETS / "demo/controlnet", tmp_path / "net")
     shutil.copytree(ASSETS / "demo/flux", tmp_path / "gaps")
@@ -48,6 +49,14 @@ def test_a_token_opens_the_gated_models(cli, monkeypatch):
     found = listed(cli)
     assert found["models"]["flux-dev"]["default_for"] == ["draw", "upscale"]
     assert found["unusable"] == {}
+
+
+def test_offline_only_what_is_on_the_disk_can_be_used(cli, folder, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    found = listed(cli, "--models-dir", folder)
+    assert ([*found["models"]], [*found["parts"]]) == (["mine"], ["net"])
+    for name in ("sdxl-base", "sdxl-union"):
+        assert "nothing can be downloaded" in found["unusable"][name]["reason"]
 
 
 @pytest.mark.posix

@@ -1,11 +1,14 @@
 """OpenAI's routes on a workstation, with the real client and with what front ends really send."""
 
 import base64
+import contextlib
 import io
 import json
 import re
+import shutil
 import socket
 import typing
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -15,8 +18,10 @@ import pytest
 from gradio_client import Client, handle_file
 from PIL import Image
 
+from shardstudio.engine import OWNER
 from shardstudio.imaging.metadata.png_record import read_record
 from shardstudio.settings import ASSETS
+from shardstudio_ui.files import Files
 from shardstudio_ui.openai_api import answers, batches
 from shardstudio_ui.openai_api.schema import Picture, Pictures
 from tests.jobs import pixels, wait_until
@@ -138,13 +143,18 @@ def test_front_ends_get_the_default_model_in_the_form_that_they_read(http, sent,
 def test_what_is_not_used_is_told(client):
     answer = client.images.generate(
         prompt="red",
+        size="64 X 64",
         background="transparent",
         moderation="low",
         user="someone",
-        extra_body=QUICK | {"num_inference_steps": 9, "negative_prompt": "blue"},
+        extra_body=QUICK | {"num_inference_steps": 9, "grow": 3, "negative_prompt": "blue"},
     )
     told = "\n".join(answer.notices)
-    for words in ("'num_inference_steps'", "takes no negative prompt", "is not transparent"):
+    for words in (
+        ": 'grow', 'num_inference_steps'.",
+        "takes no negative prompt",
+        "is not transparent",
+    ):
         assert words in told
     assert len(answer.notices) == 3
 
@@ -203,7 +213,10 @@ def test_several_pictures_keep_their_order_in_any_spelling(client, gradio, http)
     )
     answer = client.images.edit(image=[SCENE, SHAPES], **own, extra_body=QUICK)
     assert np.array_equal(pixels(opened(answer.data[0])), pixels(expected))
-    files = [("image", ("../a:b", SCENE.read_bytes())), ("image", ("../a:b", SHAPES.read_bytes()))]
+    files = {
+        "image[1]": ("../a:b", SHAPES.read_bytes()),
+        "image[0]": ("../a:b", SCENE.read_bytes()),
+    }
     form = http.build_request("POST", "/v1/images/edits", data=own | QUICK, files=files)
     # Without its length, as LibreChat sends what it streams from its own storage.
     headers = {"content-type": form.headers["content-type"]}
@@ -292,7 +305,10 @@ def test_a_wrong_edit_is_refused_with_its_true_cause(http):
         ({}, 4 * [image], "at most 3"),
         ({}, [image, ("markup", ("m.png", hole))], "markup is not supported"),
         ({"model": "demo-inpaint"}, [image], "can edit without a mask"),
+        ({}, [image, ("mask[]", ("m.png", hole))], "'mask[]' would not be used"),
+        ({"size": "large"}, [image, ("mask", ("m.png", hole))], "large"),
         ({"loras": '{"a": '}, [image], "cannot be read"),
+        ({"loras": '["a",' + "[" * 50_000}, [image], "cannot be read"),
         ({"n": "two"}, [image], "value of n"),
     ):
         found = refusal(http.post("/v1/images/edits", data={"prompt": "red"} | data, files=files))
@@ -314,20 +330,43 @@ def test_only_this_machine_is_answered(http):
     assert http.get("/v1/models", headers=own_front_end).status_code == 200
 
 
-def test_an_address_tells_nothing_and_ends_with_its_picture(client, http, tmp_path):
+def test_an_address_tells_nothing_and_ends_with_its_picture(client, http):
     answer = client.images.generate(prompt="red", n=2, response_format="url", extra_body=QUICK)
     names = [re.fullmatch(r".*/v1/results/([0-9a-f]{32})\.png", p.url)[1] for p in answer.data]
     assert names[0][:8] != names[1][:8]
     assert refusal(http.get(f"/v1/results/{names[0][::-1]}.png"))[0] == 404
-    links, file = answers.Links(), tmp_path / "a.png"
-    name = links.add(file)
-    with pytest.raises(answers.Refusal, match="no such picture"):
-        links.response(name)  # Delete removes the file
-    file.touch()
-    assert links.response(name).path == file
-    links._files.expire(links._files.timer() + 3601)
-    with pytest.raises(answers.Refusal, match="no such picture"):
-        links.response(name)
+    links = answers.Links()
+    with contextlib.closing(Files()) as files:
+        for end in (
+            lambda: files.remove_copies(OWNER, [SCENE]),  # as Delete does
+            lambda: links._files.expire(links._files.timer() + 3601),
+        ):
+            name = links.add(Path(files.publish(OWNER, SCENE)))
+            assert links.response(name).path.read_bytes() == SCENE.read_bytes()
+            end()
+            with pytest.raises(answers.Refusal, match="no such picture"):
+                links.response(name)
+
+
+def test_a_picture_that_is_deleted_meanwhile_does_not_take_the_others_with_it(client, studio):
+    with ThreadPoolExecutor(1) as pool:
+        own = {"seed": 987650, "steps": 25}
+        call = pool.submit(client.images.generate, prompt="red", n=3, extra_body=own)
+        wait_until(lambda: list(studio.data.glob("*-987650.png")))[0].unlink()
+    assert [record(picture)["seed"] for picture in call.result().data] == [987651, 987652]
+    assert call.result().notices == ["Deleted from History meanwhile: 1 picture."]
+
+
+def test_a_model_of_the_users_wins_over_a_name_of_openais(client, studio):
+    folder = shutil.copytree(ASSETS / "demo/flux", studio.data.parent / "models/dall-e-style")
+    try:
+        assert "dall-e-style" in [model.id for model in client.models.list()]
+        answer = client.images.generate(model="dall-e-style", prompt="red", extra_body=QUICK)
+        assert record(answer.data[0])["model"] == "dall-e-style"
+    finally:
+        client.post("/unload", cast_to=object)  # on Windows, its files are in use
+        shutil.rmtree(folder)
+        client.models.list()
 
 
 def test_base64_in_pieces_is_that_of_the_whole_file(tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -11,8 +12,11 @@ import pytest
 
 from benchmarks.visitor import Visitor
 from shardstudio.engine import OWNER
+from shardstudio.engine.intake.resolve import Resolver
 from shardstudio.errors import BadInput
 from shardstudio.settings import Settings
+from shardstudio_ui.openai_api import batches
+from shardstudio_ui.openai_api.errors import Refusal
 from shardstudio_ui.server import access
 from tests.jobs import wait_until
 from tests.ui.serving import Server
@@ -26,8 +30,9 @@ GENERATIONS, EDITS = "/v1/images/generations", "/v1/images/edits"
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keys")
     (folder / "tmp").mkdir()
-    flags = "--public --auth team:word --owner-key own --api-keys ann,bob --demo --virtual-gpus 2"
-    flags += " --offer demo-flux,demo-edit --max-queue 4 --max-visitor-queue 1 --max-upload 3MiB"
+    flags = "--public --auth team:word --owner-key own --api-keys ann,bob,cyd --demo"
+    flags += " --offer demo-flux,demo-edit --virtual-gpus 2"
+    flags += " --max-queue 4 --max-visitor-queue 1 --max-upload 3MiB"
     flags += " --max-visitor-uploads 1MiB --max-visitor-results 400KiB"
     with Server(folder, *flags.split(), TMPDIR=str(folder / "tmp")) as server:
         yield server
@@ -166,10 +171,21 @@ def test_bodies_count_against_the_upload_limits(http, states_length):
         content = form.read() if states_length else iter([form.read()])
         status, _, message = refusal(http.post(path, content=content, headers=headers))
         assert (status, words in message) == (413, True), message
-    for _ in range(3):  # each gives its share back
-        files = {"image": ("a.png", bytes(2**19))}
-        answer = http.post(EDITS, data={"prompt": "red"}, files=files, headers=bearer("ann"))
-        assert refusal(answer)[0] == 400
+
+
+def test_an_edit_counts_after_its_call_unless_it_was_refused_unread(http):
+    def status(**fields):
+        files = {"image": ("a.png", SCENE.read_bytes() + bytes(600_000))}
+        data = {"prompt": "red"} | QUICK | fields
+        return http.post(EDITS, data=data, files=files, headers=bearer("cyd")).status_code
+
+    assert [status(n=0), status(model="absent"), status(), status()] == [400, 400, 200, 413]
+
+
+def test_a_task_without_an_offered_model_says_so():
+    settings = Settings(demo=True, offer=("demo-flux",))
+    with pytest.raises(Refusal, match="No model that can edit without a mask is offered"):
+        batches._model(SimpleNamespace(resolver=Resolver(settings)), "gpt-image-1", "edit", False)
 
 
 def test_a_keys_visitor_outlasts_a_restart_and_its_cookie_ends_with_the_key(tmp_path):

@@ -60,7 +60,7 @@ def test_dropping_the_cookie_gives_no_new_quota(send):
 def test_old_uploads_make_room_unless_someone_else_has_them(send, files, monkeypatch):
     first, shared, third = (send("one", name) for name in "abc")
     send("two", "b")
-    monkeypatch.setattr(module, "_SPARED_SECONDS", 0)
+    monkeypatch.setattr(module, "SPARED_SECONDS", 0)
     send("one", "d", 2 * MIB)
     assert [path.exists() for path in (first, shared, third)] == [False, True, True]
     assert [files.may_read(visitor, str(shared)) for visitor in ("one", "two")] == [False, True]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from shardstudio.engine import Job
 from shardstudio.engine.queue.summaries import Summary
-from shardstudio.engine.wording import ending_text, progress_text
+from shardstudio.engine.wording import counted, ending_text, progress_text
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.events import Cancelled, Done, Failed, Notice, Progress, Queued, Saved
 from shardstudio.requests.batches import Batch
@@ -27,8 +27,8 @@ _submitting = ThreadPoolExecutor(10**4)
 
 
 class JobCancelled(StudioError):
-    def __init__(self) -> None:
-        super().__init__("The job was cancelled.")
+    def __init__(self, message: str = "The job was cancelled.") -> None:
+        super().__init__(message)
 
 
 @dataclass
@@ -82,6 +82,7 @@ async def follow(studio: Studio, batch: Batch, visitor: str) -> AsyncGenerator[C
                 call.progress, shown = engine.progress(job), time.monotonic()
                 yield call
             await asyncio.sleep(_POLL_SECONDS if job.started else 3 * _POLL_SECONDS)
+        await asyncio.to_thread(_leave_out_deleted, call)
         results = [Result(saved.picture, saved.path.name, saved.seed) for saved in call.saved]
         arguments = studio, visitor, job.id, results, call.notices
         call.files = await asyncio.to_thread(_published, *arguments)
@@ -150,6 +151,16 @@ def _take_events(job: Job, call: Call) -> bool:
         elif isinstance(event, Cancelled):
             raise JobCancelled
     return False
+
+
+def _leave_out_deleted(call: Call) -> None:
+    """History shows a job's first pictures while its call still waits for the last."""
+    kept = [saved for saved in call.saved if saved.path.is_file()]
+    if not kept:
+        raise JobCancelled("The job's pictures were deleted from History.")
+    if gone := len(call.saved) - len(kept):
+        call.notices.append(f"Deleted from History meanwhile: {counted(gone, 'picture')}.")
+    call.saved = kept
 
 
 def _published(

@@ -46,7 +46,7 @@ def described(asked: Generation | Edit, model: str, call: Call) -> Pictures:
     with Image.open(first := Path(call.files[0])) as picture:
         size, has_alpha = f"{picture.width}x{picture.height}", picture.has_transparency_data
     notices = list(call.notices)
-    if asked.size.lower() not in ("auto", size):
+    if asked.wanted_size not in (None, picture.size):
         notices.append(f"A repainted picture keeps its own size, which is {size}.")
     if asked.background == "transparent" and not has_alpha:
         notices.append(
@@ -62,9 +62,10 @@ def described(asked: Generation | Edit, model: str, call: Call) -> Pictures:
     )
 
 
-def wants_urls(asked: Generation | Edit) -> bool:
+def wants_urls(asked: Generation | Edit, used_model: str) -> bool:
     """Each of OpenAI's models has its own default, and clients count on that."""
-    usual = "url" if (asked.model or "").startswith("dall-e") else "b64_json"
+    is_dall_e = asked.model != used_model and (asked.model or "").startswith("dall-e")
+    usual = "url" if is_dall_e else "b64_json"
     return (asked.response_format or usual) == "url"
 
 

@@ -20,8 +20,8 @@ from shardstudio_ui.openai_api.errors import Refusal
 from shardstudio_ui.openai_api.schema import Edit, Generation
 
 _OPENAI_MODELS = re.compile(r"(dall-e|gpt-image|chatgpt-image)(-[\w.-]+)?")
-_OWN_FIELDS: tuple[str, ...] = ("seed", "steps", "guidance", "negative_prompt", "sampler", "loras")
-_OWN_FIELDS += ("strength", "grow", "feather")
+_OWN_FIELDS = {"seed", "steps", "guidance", "negative_prompt", "sampler", "loras"}
+_OWN_FIELDS |= {"strength", "grow", "feather"}
 # To leave one of these out would give a picture of something else.
 _UNSUPPORTED = {
     "images": "Send the pictures as files, in image or image[].",
@@ -38,7 +38,7 @@ _MOST_LISTED = 50
 
 def generation(engine: Engine, asked: Generation, owner: bool) -> Batch:
     model = _model(engine, asked.model, DrawRequest.kind, owner)
-    return _batch(asked, DrawRequest, model=model, size=_size(asked))
+    return _batch(asked, DrawRequest, model=model, size=asked.wanted_size)
 
 
 def edit(engine: Engine, asked: Edit, owner: bool, folder: Path) -> Batch:
@@ -46,12 +46,16 @@ def edit(engine: Engine, asked: Edit, owner: bool, folder: Path) -> Batch:
     for name in asked.unknown_fields:
         if remedy := _UNSUPPORTED.get(field := name.partition("[")[0]):
             raise Refusal(400, f"The field {field} is not supported. {remedy}", param=field)
+    if asked.unknown_files:
+        sent = reprlib.repr(asked.unknown_files[0])
+        raise Refusal(400, f"The file in {sent} would not be used. Send it as image or as mask.")
     if not asked.image:
         raise Refusal(400, "The field image is missing.", "missing_required_parameter", "image")
     if asked.mask and len(asked.image) > 1:
         raise Refusal(
             400, "A mask goes with one picture. Leave it or the others out.", None, "mask"
         )
+    size = asked.wanted_size  # a wrong one is refused now, even if it is not used
     try:
         images = [_saved(file, folder / str(n)) for n, file in enumerate(asked.image)]
         mask = _mask(engine, asked, owner, images, folder)
@@ -59,7 +63,7 @@ def edit(engine: Engine, asked: Edit, owner: bool, folder: Path) -> Batch:
         raise no_room("The upload", error.strerror) from None
     if mask is None:
         model = _model(engine, asked.model, EditRequest.kind, owner)
-        return _batch(asked, EditRequest, model=model, size=_size(asked), images=images)
+        return _batch(asked, EditRequest, model=model, size=size, images=images)
     model = _model(engine, asked.model, InpaintRequest.kind, owner)
     return _batch(asked, InpaintRequest, model=model, image=images[0], mask=mask)
 
@@ -87,7 +91,7 @@ def _mask(
 
 def _repaints_holes(engine: Engine, name: str | None, owner: bool) -> bool:
     """As DALL-E 2 does, and a model that can change a picture in no other way."""
-    if name is None or _OPENAI_MODELS.fullmatch(name):
+    if name is None or _is_openais(engine, name, owner):
         return name == "dall-e-2"
     return engine.resolver.listed(name, EditRequest.kind, owner) is None
 
@@ -105,26 +109,29 @@ def _saved(upload: UploadFile, folder: Path) -> Path:
 def _model(engine: Engine, name: str | None, task: str, owner: bool) -> str:
     """Even for the owner it is no path or Hub id, as a front end's users may choose it."""
     resolver = engine.resolver
-    if name is None or _OPENAI_MODELS.fullmatch(name):
-        name = resolver.default(task, owner)
+    names = [choice.name for choice in resolver.choices(task, owner)]
+    if not names:
+        message = f"No model that can {_PURPOSES[task]} is offered here. Ask the owner for one."
+        raise Refusal(400, message, "model_not_found", "model")
+    if name is None or _is_openais(engine, name, owner):
+        return resolver.default(task, owner)
     if choice := resolver.listed(name, task, owner):
         return choice.name
-    names = [choice.name for choice in resolver.choices(task, owner)]
     listed = ", ".join(names[:_MOST_LISTED]) + (" and more" if names[_MOST_LISTED:] else "")
     message = f"No model called {reprlib.repr(name)} can {_PURPOSES[task]} here. "
     if fault := resolver.library.named(name, (), owner=owner).refusal:
         message += f"{without_secrets(fault)} "
-    message += f"Choose from {listed}." if names else "Ask the owner to offer one that can."
-    raise Refusal(400, message, "model_not_found", "model")
+    raise Refusal(400, f"{message}Choose from {listed}.", "model_not_found", "model")
 
 
-def _size(asked: Generation | Edit) -> str | None:
-    return None if asked.size.lower() == "auto" else asked.size
+def _is_openais(engine: Engine, name: str, owner: bool) -> bool:
+    """A folder of the user's may be called dall-e-style."""
+    listed = (c.name for task in _PURPOSES for c in engine.resolver.choices(task, owner))
+    return bool(_OPENAI_MODELS.fullmatch(name)) and name not in listed
 
 
 def _batch(asked: Generation | Edit, task: type[Request], **fields: Any) -> Batch:
-    given = {name: getattr(asked, name, None) for name in _OWN_FIELDS}
-    given = {name: value for name, value in given.items() if value is not None}
+    given = asked.model_dump(include=_OWN_FIELDS & {*type(asked).model_fields}, exclude_none=True)
     own: dict[str, Any] = {name: value for name, value in given.items() if name in task.options()}
     unused = [*asked.unknown_fields, *sorted(given.keys() - own.keys())]
     notices = [f"These fields are not used here: {reprlib.repr(unused)[1:-1]}."] if unused else []

@@ -1,5 +1,6 @@
 """Stands in front of these routes, as the guard does for the page. A cookie counts for nothing."""
 
+import asyncio
 import contextlib
 
 from fastapi.security.utils import get_authorization_scheme_param
@@ -9,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from shardstudio.engine import OWNER
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.units import MIB, memory_text
-from shardstudio_ui.files import Uploads
+from shardstudio_ui.files import SPARED_SECONDS, Uploads
 from shardstudio_ui.openai_api.errors import Refusal
 from shardstudio_ui.server.access import OWNER_HEADER, Access, workstation_refusal
 
@@ -34,7 +35,12 @@ class Gate:
                     receive = self._counting(request, receive, counted)
             except Refusal as refusal:
                 return await refusal.response()(scope, receive, send)
-            return await self._app(scope, receive, send)
+            try:
+                return await self._app(scope, receive, send)
+            finally:
+                if getattr(request.state, "has_inputs", False):
+                    # Its job's copies stay, so it counts for as long as the page's uploads do.
+                    asyncio.get_running_loop().call_later(SPARED_SECONDS, counted.pop_all().close)
 
     def _visitor(self, request: Request) -> str:
         if not self._access.needs_cookies:
@@ -53,7 +59,7 @@ class Gate:
         )
 
     def _counting(self, request: Request, receive: Receive, held: contextlib.ExitStack) -> Receive:
-        """The body counts as an upload until the call ends. It need not state its length."""
+        """The body counts as an upload until ``held`` is closed. It need not state its length."""
         allowed_bytes = received_bytes = 0
 
         def allow(size_bytes: int) -> None:

@@ -61,7 +61,7 @@ def _picture_routes(studio: Studio) -> APIRouter:
         if asked.stream:
             task = "edit" if isinstance(asked, Edit) else "generation"
             return answers.as_events(pictures, files, f"image_{task}.completed")
-        if not answers.wants_urls(asked):
+        if not answers.wants_urls(asked, pictures.model):
             return answers.with_base64(pictures, files)
         root = get_request_origin(request, request.url.path)
         return answers.with_urls(pictures, [f"{root}{RESULTS}/{links.add(f)}" for f in files])
@@ -83,6 +83,7 @@ def _picture_routes(studio: Studio) -> APIRouter:
         folder = _new_folder(studio)
         try:
             batch = await jobs.in_own_thread(batches.edit, engine, asked, visitor == OWNER, folder)
+            request.state.has_inputs = visitor != OWNER  # who has no quota
             return await answer(request, asked, batch)
         finally:
             await jobs.in_own_thread(shutil.rmtree, folder, True)

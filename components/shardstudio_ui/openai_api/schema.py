@@ -1,13 +1,14 @@
 """What is sent and answered, under OpenAI's names. The requests check our own fields' ranges."""
 
-import json
 import re
 from typing import Annotated, Any, Literal
 
 from fastapi import UploadFile
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic_core import from_json
 
 from shardstudio.requests.options import Text
+from shardstudio.units import parse_size
 
 Format = Literal["png", "jpeg", "webp"]
 # OpenAI's fields that tune its own models, or name its customers.
@@ -44,6 +45,11 @@ class _Asked(BaseModel):
         return {name: value for name, value in sent.items() if value not in (None, "")}
 
     @property
+    def wanted_size(self) -> tuple[int, int] | None:
+        """Raises BadInput."""
+        return None if self.size.lower() == "auto" else parse_size(self.size)
+
+    @property
     def unknown_fields(self) -> list[str]:
         return sorted((self.model_extra or {}).keys() - _UNUSED)
 
@@ -66,11 +72,12 @@ class Edit(_Asked):
     def _with_brackets_read(cls, sent: dict[str, Any]) -> dict[str, Any]:
         """Clients spell a list as image[] or image[0], and a map as loras[NAME] or in JSON."""
         fields: dict[str, Any] = {}
-        images, loras, weights = list[Any](), list[Any](), dict[str, Any]()
+        numbered: list[tuple[int, Any]] = []
+        loras, weights = list[Any](), dict[str, Any]()
         for name, value in sent.items():
             values = value if isinstance(value, list) else [value]
-            if re.fullmatch(r"image(\[\d*\])?", name):
-                images += values
+            if indexed := re.fullmatch(r"image(?:\[([0-9]{0,4})\])?", name):
+                numbered += ((int(indexed[1] or 0), image) for image in values)
             elif name in ("loras", "loras[]"):
                 loras += filter(None, values)
             elif keyed := re.fullmatch(r"loras\[(.+)\]", name):
@@ -80,8 +87,15 @@ class Edit(_Asked):
         if loras and weights:
             raise ValueError("give loras as a list or as a map, not as both")
         if len(loras) == 1 and re.match(r'[\[{]\s*["\]}]', str(loras[0])):
-            loras = json.loads(loras[0])
+            loras = from_json(loras[0])
+        images = [image for _, image in sorted(numbered, key=lambda pair: pair[0])]
         return fields | {"image": images, "loras": weights or loras or None}
+
+    @property
+    def unknown_files(self) -> list[str]:
+        extra = (self.model_extra or {}).items()
+        values = ((name, value if isinstance(value, list) else [value]) for name, value in extra)
+        return [name for name, sent in values if not all(isinstance(one, str) for one in sent)]
 
 
 class Picture(BaseModel):

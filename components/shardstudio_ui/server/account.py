@@ -47,7 +47,7 @@ _OWNER_FORM = _PAGE.format(
     _FORM.format("Owner key", "Become the owner"),
 )
 _API_KEY_FORM = _PAGE.format(
-    "Give an API key. This browser then has that key's jobs and History, until it logs out.",
+    "Give an API key. This browser then shows that key's jobs and History.",
     _FORM.format("API key", "Use this key"),
 )
 _WRONG_API_KEY = "That API key is wrong. Use one of those in --api-keys."

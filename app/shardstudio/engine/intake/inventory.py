@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 
+from huggingface_hub import is_offline_mode
+
 from shardstudio import pipelines
 from shardstudio.checkpoints import catalog
+from shardstudio.checkpoints.hub.repos import offline_text
+from shardstudio.checkpoints.hub.sources import cached_source
 from shardstudio.checkpoints.library import Choice
 from shardstudio.engine import plans
 from shardstudio.engine.fleet import profiles
@@ -62,17 +66,25 @@ def inventory(resolver: Resolver, host: Host) -> Inventory:
     library.read_all()
     models, parts, reasons = [], [], library.unusable
     for choice in library.choices:
-        if not tasks_of(choice):
-            parts.append(Part(choice.name, choice.title, [*choice.kinds], [*choice.families]))
-            continue
         try:
-            models.append(_model(resolver, host, choice))
+            if tasks_of(choice):
+                models.append(_model(resolver, host, choice))
+            else:
+                parts.append(_part(choice))
         except BadInput as error:
             reasons[choice.name] = str(error)
     listed = {choice.name for choice in library.choices}
     unlisted = (e for e in catalog.CATALOG.values() if e.family and not e.demo)
     reasons |= {entry.name: _NOT_A_DEMO for entry in unlisted if entry.name not in listed}
     return Inventory(models, parts, [Unusable(*item) for item in reasons.items()])
+
+
+def _part(choice: Choice) -> Part:
+    """Raises BadInput if it is not here, and cannot be downloaded."""
+    entry = catalog.find(choice.name)
+    if entry and not entry.demo and is_offline_mode() and not cached_source(entry.repo):
+        raise BadInput(f"It is not on this disk yet. {offline_text()}")
+    return Part(choice.name, choice.title, [*choice.kinds], [*choice.families])
 
 
 def _model(resolver: Resolver, host: Host, choice: Choice) -> Model:
