@@ -80,13 +80,17 @@ def _machine_html(settings: Settings, has_fault: bool) -> str:
 
 
 def _account_html(settings: Settings) -> str:
-    """Every visitor gets the same page, so its script says whether this one is the owner."""
-    owner = "<b>You are the owner.</b> " if settings.shared else ""
+    """Every visitor gets the same page, so its script says whether this one has given a key."""
+    holder = (
+        '<b class="for-owner">You are the owner.</b> '
+        '<b class="for-key">You see an API key\'s pictures.</b> '
+    )
+    holder = holder if settings.shared else ""
     title = "This browser forgets its forms, and a visitor's History. Download what you want first."
     link = f'<a href="logout" target="_self" title="{title}">Log out</a>'
     if settings.has_login:
-        return f'<div class="account"><span class="for-owner">{owner}</span>{link}</div>'
-    return f'<div class="account for-owner">{owner}{link}</div>' if owner else ""
+        return f'<div class="account">{holder}{link}</div>'
+    return f'<div class="account for-either">{holder}{link}</div>' if holder else ""
 
 
 def _fault_html(fault: str) -> str:

@@ -22,7 +22,7 @@ DEMO = "--demo", "--virtual-gpus", "1", "--owner-key", "the-key"
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
     space = Server(tmp_path_factory.mktemp("space"), *DEMO, "--auth", "team:word", SPACE_ID="a/b")
-    public = Server(tmp_path_factory.mktemp("public"), *DEMO, "--public")
+    public = Server(tmp_path_factory.mktemp("public"), *DEMO, "--public", "--api-keys", "chat")
     with contextlib.ExitStack() as stack:  # they start side by side
         stack.push(public)
         yield stack.enter_context(space), public.__enter__()
@@ -97,6 +97,23 @@ def test_a_login_holds_in_a_frame_without_third_party_cookies_and_ends_there(spa
     frame.get_by_role("link", name="Log out").click()
     log_in(frame)
     expect(frame.get_by_role("alertdialog")).to_have_count(0)
+
+
+def test_an_api_key_shows_its_pictures_until_the_browser_logs_out(public, context):
+    asked = {"json": {"prompt": "from a chat", "steps": 1}, "timeout": 120}
+    address = f"{public.address}/v1/images/generations"
+    httpx.post(address, headers={"authorization": "Bearer chat"}, **asked).raise_for_status()
+    page = opened(context, f"{public.address}/?key")
+    page.get_by_label("API key").fill("chat")
+    page.get_by_role("button", name="Use this key").click()
+    expect(page.get_by_text("You see an API key's pictures.")).to_be_visible()
+    expect(page.locator("#side").get_by_text("from a chat")).to_be_visible()
+    expect(ownership(page)).to_be_hidden()
+    with page.expect_navigation():
+        page.get_by_role("link", name="Log out").click()
+    expect_running(page)
+    expect(page.get_by_role("link", name="Log out")).to_be_hidden()
+    expect(page.get_by_text("from a chat")).to_have_count(0)
 
 
 def test_a_frame_that_keeps_no_cookies_offers_the_apps_own_address(space, public, framed, context):

@@ -186,5 +186,5 @@ def test_ownership_outlives_a_restart_only_where_no_login_ends_with_it(login):
     before, after = (access.Access(True, login, "key", False, b"secret") for _ in range(2))
     header = before.set_cookie(access.Caller("a" * 32, "owner"))
     cookie = header.partition(";")[0].partition("=")[2]
-    assert before.caller(cookie).is_owner
+    assert before.caller(cookie).visitor == OWNER
     assert after.caller(cookie) == access.Caller("a" * 32, None if login else "owner")

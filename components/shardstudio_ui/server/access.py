@@ -43,10 +43,6 @@ class Caller:
     def visitor(self) -> str:
         return self.holder or self.browser
 
-    @property
-    def is_owner(self) -> bool:
-        return self.holder == OWNER
-
 
 @dataclass(frozen=True)
 class Access:

@@ -120,7 +120,7 @@ class Account:
         if self._access.embedded:
             headers.raw[:] = [(name, _partitioned(name, value)) for name, value in headers.raw]
         if request.method == "POST":
-            headers[_ROLE_HEADER] = "owner" if caller.is_owner else "visitor"
+            headers[_ROLE_HEADER] = {None: "visitor", OWNER: "owner"}.get(caller.holder, "key")
         if not (caller.has_cookie or _cookies_are_withheld(request)):
             headers.append("set-cookie", self._access.set_cookie(caller))
 
