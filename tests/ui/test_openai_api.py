@@ -268,6 +268,7 @@ def test_a_wrong_generation_is_refused_with_its_field(http):
         ({"size": "large"}, None, "large"),
         ({"size": "65x64"}, None, "Try 64x64"),
         ({"output_format": "gif"}, "output_format", "'png', 'jpeg' or 'webp'"),
+        ({"image": "data:image/png;base64,"}, "image", "/v1/images/edits"),
         ({"loras": 3}, "loras", "map of names"),
         ({"loras": {"absent": 1}}, None, "absent"),
     ):

@@ -28,6 +28,7 @@ _UNSUPPORTED = {
     "previous_request_id": "Send the picture itself, in image.",
     "markup": "Send a mask, whose transparent part is repainted.",
 }
+_PICTURES = ("image", "images", "mask")
 _PURPOSES = {
     DrawRequest.kind: "draw",
     InpaintRequest.kind: "repaint under a mask",
@@ -37,6 +38,8 @@ _MOST_LISTED = 50
 
 
 def generation(engine: Engine, asked: Generation, owner: bool) -> Batch:
+    if field := next((name for name in asked.unknown_fields if name in _PICTURES), None):
+        raise Refusal(400, f"A generation takes no {field}. Use /v1/images/edits.", param=field)
     model = _model(engine, asked.model, DrawRequest.kind, owner)
     return _batch(asked, DrawRequest, model=model, size=asked.wanted_size)
 

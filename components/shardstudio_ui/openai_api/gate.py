@@ -12,7 +12,8 @@ from shardstudio.errors import BadInput, StudioError
 from shardstudio.units import MIB, memory_text
 from shardstudio_ui.files import SPARED_SECONDS, Uploads
 from shardstudio_ui.openai_api.errors import Refusal
-from shardstudio_ui.server.access import OWNER_HEADER, Access, workstation_refusal
+from shardstudio_ui.server.access import OWNER_HEADER, Access
+from shardstudio_ui.server.origins import workstation_refusal
 
 HEALTH, RESULTS, EDITS = "/health", "/v1/results", "/v1/images/edits"
 _MOST_JSON_BYTES = 2 * MIB  # it is read into memory, where files go to the disk

@@ -22,16 +22,9 @@ from shardstudio.engine import OWNER
 from shardstudio.errors import BadInput, StudioError
 from shardstudio.units import MIB
 from shardstudio_ui.files import Files, Uploads
-from shardstudio_ui.server.access import (
-    ANOTHER_SITE,
-    COOKIE,
-    OWNER_HEADER,
-    Access,
-    Caller,
-    is_act_of_another_site,
-    workstation_refusal,
-)
+from shardstudio_ui.server.access import COOKIE, OWNER_HEADER, Access, Caller
 from shardstudio_ui.server.account import ENDED_HEADER, Account, wrong_key_text
+from shardstudio_ui.server.origins import ANOTHER_SITE, is_act_of_another_site, workstation_refusal
 from shardstudio_ui.server.routes import LIVE_PATH, PREFIX, is_logged_out, read_body
 
 # Only these are served, so a route that a later Gradio adds is closed until it is listed.
