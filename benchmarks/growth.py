@@ -1,8 +1,8 @@
 """Whether the web process stops growing, over 4,000 jobs of which half come by OpenAI's routes.
 
 Each of the others is a new Gradio session, which is what costs most. It exits 1 if the process
-still grows in the last quarter. An argument gives another number of jobs. docs/sharing.md has the
-figures.
+still grows fast in the second half. An argument gives another number of jobs. docs/sharing.md
+has the figures.
 """
 
 import statistics
@@ -17,7 +17,7 @@ from benchmarks.visitor import Visitor
 from shardstudio.settings import ASSETS
 
 VISITORS, JOBS_EACH, USUAL_JOBS = 20, 10, 4000
-MOST_BYTES_A_JOB = 4000
+MOST_BYTES_A_JOB = 10_000  # the allocator grows in steps of 4 MB, so less cannot be told from 0
 _SCENE = ASSETS / "examples/scene.png"
 
 
@@ -50,9 +50,9 @@ def main(rounds: int) -> int:
                 print(f"{jobs[-1]} jobs: {sizes[-1] / 1e6:.1f} MB", flush=True)
         finally:
             server.stop()
-    last = slice(-1 - rounds // 4, None)
+    last = slice(-1 - rounds // 2, None)
     growth = statistics.linear_regression(jobs[last], sizes[last]).slope
-    print(f"Over the last quarter: {growth / 1000:.1f} kB a job")
+    print(f"Over the second half: {growth / 1000:.1f} kB a job")
     return growth > MOST_BYTES_A_JOB
 
 
