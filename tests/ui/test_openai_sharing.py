@@ -162,7 +162,7 @@ def test_a_full_quota_is_not_worth_another_try(clients):
 def test_bodies_count_against_the_upload_limits(http, states_length):
     for key, path, size_bytes, words in (
         ("own", EDITS, 4 * 2**20, "--max-upload"),
-        ("ann", EDITS, 2 * 2**20, "Uploads are limited to 1.0 MiB"),
+        ("bob", EDITS, 2 * 2**20, "Uploads are limited to 1.0 MiB"),  # ann's last edit still counts
         ("own", GENERATIONS, 5 * 2**19, "Send pictures as files"),
     ):
         files = {"image": ("a.png", bytes(size_bytes))}
