@@ -64,6 +64,7 @@ export class Viewport {
   }
 
   zoomTo(scale, [x, y] = [this.surface.clientWidth / 2, this.surface.clientHeight / 2]) {
+    if (this.isFitted) this.fit(); // the observer hears of a new size only with the next frame
     const least = Math.min(this.#fittingScale() / 4, 1 / devicePixelRatio);
     scale = Math.min(Math.max(scale, least), MOST_SCALE);
     const factor = scale / this.scale;

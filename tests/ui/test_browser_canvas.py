@@ -245,6 +245,20 @@ def test_a_phone_photo_is_painted_at_its_real_pixels_in_fullscreen(page, studio,
     expect(page.locator("#flux-image img")).to_be_visible()
 
 
+def test_a_zoom_in_the_same_frame_as_fullscreen_keeps_the_pictures_centre(page, tmp_path):
+    def centre(box):
+        return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+    at_once = """keys => [...keys].forEach(key =>
+        document.body.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true })))"""
+    open_picture(page, picture(tmp_path, "blue", (2000, 3000)))
+    for keys in ("0f1", "0f+"):  # into fullscreen, and out of it
+        page.evaluate(at_once, keys)
+        photo, surface = photo_box(page), page.locator(".canvas .surface").bounding_box()
+        assert photo["height"] > surface["height"]
+        assert centre(photo) == pytest.approx(centre(surface), abs=2)
+
+
 def test_one_finger_paints_and_two_zoom_over_a_chequerboard(page, tmp_path):
     def touch(kind, *points):
         listed = [{"x": x, "y": y, "id": n} for n, (x, y) in enumerate(points)]
