@@ -298,16 +298,18 @@ def test_make_many_and_find_them_again(page, studio, tmp_path):
 
 def test_cancel_stops_a_job_but_closing_the_owners_tab_does_not(page, studio):
     start_flux(page, "red")
+    # The page asks for news every 0.4 s, so a short job can end before it is seen to run.
     slide(page, "Steps", 150)
+    choose(page, "Size", "128x128")
     before = len(studio.pictures())
     press(page, "Generate")
     expect(page.get_by_alt_text("Live preview")).to_be_visible()
     press(page, "Cancel")
     expect(page.locator("#flux-status")).to_have_text("Cancelled.")
     assert len(studio.pictures()) == before
-    slide(page, "Steps", 20)
+    slide(page, "Steps", 100)
     press(page, "Generate")
-    expect(page.locator("#flux-status")).to_contain_text("of 20")
+    expect(page.locator("#flux-status")).to_contain_text("of 100")
     page.close()
     wait_until(lambda: len(studio.pictures()) == before + 1)
 

@@ -161,11 +161,11 @@ def test_text_to_image_and_edit_with_their_plans(visitors):
 def test_the_released_endpoints(visitors):
     client, _ = visitors()
     job = client.submit(
-        image=SHAPES, prompt="red", seed=3, count=2, steps=6, api_name="/flux_controlnet"
+        image=SHAPES, prompt="red", seed=3, count=2, steps=80, api_name="/flux_controlnet"
     )
     pictures, info = job.result()
     assert [read_record(Path(picture))["seed"] for picture in pictures] == info["seeds"] == [3, 4]
-    assert any(re.fullmatch(r"Step \d+ of 6", output[1]["status"]) for output in job.outputs())
+    assert any(re.fullmatch(r"Step \d+ of 80", output[1]["status"]) for output in job.outputs())
     pictures, _ = client.predict(
         image=SCENE, mask=MASK, prompt="red", grow=1, steps=2, api_name="/sdxl_inpaint"
     )
